@@ -1,0 +1,69 @@
+"""Hamilton-Jacobi safety and reach-avoid reinforcement learning on Stable-Baselines3.
+
+Names are imported on first use, so that importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from safety_sb3 import envs as envs
+from safety_sb3._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from safety_sb3.a2c import *  # noqa: F403
+    from safety_sb3.backups import *  # noqa: F403
+    from safety_sb3.buffers_replay import *  # noqa: F403
+    from safety_sb3.buffers_rollout import *  # noqa: F403
+    from safety_sb3.buffers_tensor import *  # noqa: F403
+    from safety_sb3.callbacks import *  # noqa: F403
+    from safety_sb3.dqn import *  # noqa: F403
+    from safety_sb3.envs import *  # noqa: F403
+    from safety_sb3.errors import *  # noqa: F403
+    from safety_sb3.eval_callbacks import *  # noqa: F403
+    from safety_sb3.gamma_anneal import *  # noqa: F403
+    from safety_sb3.loading import *  # noqa: F403
+    from safety_sb3.ppo_1p import *  # noqa: F403
+    from safety_sb3.ppo_base import *  # noqa: F403
+    from safety_sb3.reach_avoid_mixin import *  # noqa: F403
+    from safety_sb3.registry import *  # noqa: F403
+    from safety_sb3.sac_1p import *  # noqa: F403
+    from safety_sb3.sac_base import *  # noqa: F403
+    from safety_sb3.tensor_env import *  # noqa: F403
+    from safety_sb3.verify.evaluation import *  # noqa: F403
+
+_EXPORTS = {
+    "a2c": "AbstractA2C CumulativeA2C1P ReachAvoidA2C1P SafetyA2C1P",
+    "backups": "AVOID CUMULATIVE MODES REACH_AVOID avoid_target cumulative_target reach_avoid_target target",
+    "buffers_replay": "ReachAvoidReplayBuffer TensorReplayBuffer",
+    "buffers_rollout": "CumulativeRolloutBuffer ReachAvoidRolloutBuffer SafetyRolloutBuffer rollout_buffer_classes",
+    "buffers_tensor": "TensorCumulativeRolloutBuffer TensorReachAvoidRolloutBuffer TensorSafetyRolloutBuffer",
+    "callbacks": "StdCapCallback",
+    "dqn": "AbstractDQN CumulativeDQN1P ReachAvoidDQN1P SafetyDQN1P",
+    "envs": "make_tensor_env",
+    "errors": "ContractError",
+    "eval_callbacks": "SafeSuccessRateEvalCallback",
+    "gamma_anneal": "GammaAnnealMixin GeometricGammaAnneal StepGammaAnneal make_default_gamma_schedule",
+    "loading": "load",
+    "ppo_1p": "AbstractPPO1P CumulativePPO1P ReachAvoidPPO1P SafetyPPO1P",
+    "ppo_base": "AbstractPPO",
+    "reach_avoid_mixin": "ReachAvoidMixin",
+    "registry": "LearnerSpec get_learner hookimpl list_learners",
+    "sac_1p": "AbstractSAC1P CumulativeSAC1P ReachAvoidSAC1P SafetySAC1P",
+    "sac_base": "AbstractSAC",
+    "tensor_env": "TensorVecEnv TensorVecNormalize",
+    "verify.evaluation": "EvaluationReport evaluate",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in _EXPORTS:
+            return import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted([*_HOMES, "__version__", "envs"])

@@ -1,0 +1,42 @@
+"""Elementwise operations that accept numbers, NumPy arrays and torch tensors, without importing torch."""
+
+import sys
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A number, a NumPy array or a torch tensor."""
+
+
+def namespace(*arrays: Array) -> ModuleType:
+    """`torch` if any argument is a tensor, else `numpy`."""
+    # Whoever holds a tensor has imported torch already.
+    torch = sys.modules.get("torch")
+    if torch is not None and any(isinstance(array, torch.Tensor) for array in arrays):
+        return torch
+    return np
+
+
+def _elementwise(operation: str, *arrays: Array) -> Array:
+    xp = namespace(*arrays)
+    if xp is not np:
+        device = next(array.device for array in arrays if isinstance(array, xp.Tensor))
+        arrays = tuple(array if isinstance(array, xp.Tensor) else xp.as_tensor(array, device=device) for array in arrays)
+    return getattr(xp, operation)(*arrays)
+
+
+def minimum(a: Array, b: Array) -> Array:
+    """The smaller of each pair."""
+    return _elementwise("minimum", a, b)
+
+
+def maximum(a: Array, b: Array) -> Array:
+    """The larger of each pair."""
+    return _elementwise("maximum", a, b)
+
+
+def where(condition: Array, a: Array, b: Array) -> Array:
+    """`a` where the condition holds, else `b`."""
+    return _elementwise("where", condition, a, b)[()]

@@ -1,0 +1,60 @@
+"""Observations are a tensor or a dict of tensors; these helpers treat both alike."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+Obs: TypeAlias = Any
+"""A batch of observations: an array, or a dict of arrays for a Dict space."""
+
+WHOLE = ""
+"""The key under which `parts` lists an observation that is not a dict."""
+
+
+def parts(obs: Obs) -> Mapping[str, Any]:
+    """The arrays of an observation, or the subspaces of a space, by key."""
+    if isinstance(obs, spaces.Dict):
+        return obs.spaces
+    return obs if isinstance(obs, Mapping) else {WHOLE: obs}
+
+
+def from_parts(arrays: dict[str, Any], like: Obs) -> Obs:
+    """The inverse of `parts`: a dict if `like` is a dict or a Dict space, else the one array."""
+    return arrays if isinstance(like, Mapping | spaces.Dict) else arrays[WHOLE]
+
+
+def map_parts(function: Callable[..., Any], first: Obs, *others: Obs) -> Obs:
+    """Apply `function` key by key. The first argument, which may be a space, decides the keys."""
+    if isinstance(first, Mapping | spaces.Dict):
+        return {key: function(part, *(other[key] for other in others)) for key, part in parts(first).items()}
+    return function(first, *others)
+
+
+def to_device(obs: Obs, device: th.device) -> Obs:
+    """The observation as tensors on `device`; shares memory where it can."""
+    return map_parts(lambda part: th.as_tensor(part, device=device), obs)
+
+
+def to_numpy(obs: Obs) -> Obs:
+    """A copy of the observation's tensors in NumPy."""
+    return map_parts(lambda part: part.detach().to("cpu", copy=True).numpy(), obs)
+
+
+def storage_dtype(space: spaces.Space) -> th.dtype:
+    """How values of `space` are kept: images stay bytes, categories are integers, the rest is what networks take."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return th.int64
+    return th.uint8 if space.dtype == np.uint8 else th.float32
+
+
+def choose_rows(rows: th.Tensor, chosen: Obs, others: Obs) -> Obs:
+    """The rows of `chosen` where `rows` is true, and of `others` elsewhere."""
+    return map_parts(lambda a, b: th.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, others)
+
+
+def batch_length(obs: Obs) -> int:
+    """The number of observations in a batch."""
+    return len(next(iter(parts(obs).values())))

@@ -1,0 +1,1 @@
+"""What the learners stand on. Nothing here is public."""

@@ -1,0 +1,42 @@
+"""The action space as the engine sees it: rows of numbers, and the map between env units and the unit box."""
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from safety_sb3._observations import storage_dtype
+
+
+class ActionUnits:
+    """Converts batches of actions of shape `(n, action_dim)`. Discrete actions pass unchanged."""
+
+    def __init__(self, space: spaces.Space, device: th.device) -> None:
+        self.space, self.device = space, device
+        self.is_box = isinstance(space, spaces.Box)
+        if isinstance(space, spaces.Box):
+            self.low, self.high = (
+                th.tensor(np.ravel(bound), dtype=th.float32, device=device) for bound in (space.low, space.high)
+            )
+            self.centre = (self.high + self.low) / 2
+            # An entry whose bounds coincide is held there by `clip`.
+            self.half_width = th.where(self.high > self.low, (self.high - self.low) / 2, 1.0)
+
+    def clip(self, actions: th.Tensor) -> th.Tensor:
+        """A copy that lies inside the space."""
+        if self.is_box:
+            return actions.float().clamp(self.low, self.high)
+        return actions.to(storage_dtype(self.space), copy=True)
+
+    def from_unit(self, actions: th.Tensor) -> th.Tensor:
+        """From [-1, 1] to the env's units."""
+        return th.addcmul(self.centre, actions, self.half_width) if self.is_box else actions
+
+    def to_unit(self, actions: th.Tensor) -> th.Tensor:
+        """From the env's units to [-1, 1]."""
+        return (actions - self.centre) / self.half_width if self.is_box else actions
+
+    def uniform(self, n: int) -> th.Tensor:
+        """`n` uniformly random actions of a Box, in the unit box, or of a Discrete space."""
+        if isinstance(self.space, spaces.Discrete):
+            return th.randint(int(self.space.n), (n, 1), device=self.device)
+        return th.empty(n, len(self.low), device=self.device).uniform_(-1, 1)

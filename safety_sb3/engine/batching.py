@@ -1,0 +1,72 @@
+"""Turns whatever a user calls an environment into one of two kinds of batch."""
+
+from typing import TypeAlias
+
+import gymnasium as gym
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.preprocessing import (
+    check_for_nested_spaces,
+    is_image_space,
+    is_image_space_channels_first,
+)
+from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
+
+from safety_sb3._observations import Obs, from_parts, parts
+from safety_sb3.engine.gym_vector import GymVectorView
+from safety_sb3.errors import ContractError
+from safety_sb3.tensor_env import TensorObservationWrapper, TensorVecEnv
+
+Batch: TypeAlias = VecEnv | TensorVecEnv
+AnyEnv: TypeAlias = Batch | gym.Env | gym.vector.VectorEnv | str
+
+
+class _ChannelsFirst(TensorObservationWrapper):
+    """What SB3's `VecTransposeImage` does, for a tensor env."""
+
+    def __init__(self, venv: TensorVecEnv, keys: list[str]) -> None:
+        subspaces = dict(parts(venv.observation_space))
+        space = from_parts(
+            subspaces | {key: VecTransposeImage.transpose_space(subspaces[key]) for key in keys}, venv.observation_space
+        )
+        super().__init__(venv, spaces.Dict(space) if isinstance(space, dict) else space)
+        self._keys = keys
+
+    def _observe(self, obs: Obs) -> Obs:
+        return from_parts({**parts(obs), **{key: parts(obs)[key].permute(0, 3, 1, 2) for key in self._keys}}, obs)
+
+
+def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Batch:
+    """A `VecEnv` or a `TensorVecEnv` whose images have their channels first."""
+    if isinstance(env, gym.vector.VectorEnv):
+        env = GymVectorView(env)
+    batch: Batch
+    if isinstance(env, TensorVecEnv):
+        check_for_nested_spaces(env.observation_space)
+        keys = [
+            key
+            for key, space in parts(env.observation_space).items()
+            if is_image_space(space) and not is_image_space_channels_first(space)
+        ]
+        batch = _ChannelsFirst(env, keys) if keys else env
+    else:
+        batch = BaseAlgorithm._wrap_env(maybe_make_env(env, verbose), verbose, monitor_wrapper)
+    for space in (batch.action_space, *parts(batch.observation_space).values()):
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.start.any():
+            raise ContractError(
+                f"{space} does not count from 0, which SB3's networks assume. Shift it with Gymnasium's "
+                "TransformAction or TransformObservation wrapper."
+            )
+    return batch
+
+
+def layers(env: Batch) -> list[Batch]:
+    """The batch and everything that it wraps, outermost first."""
+    inner = vars(env).get("venv", vars(env).get("source"))
+    return [env, *layers(inner)] if isinstance(inner, Batch) else [env]
+
+
+def simulator(env: Batch) -> object:
+    """What really steps under all wrappers, to tell whether two batches are views of the same envs."""
+    innermost = vars(layers(env)[-1])
+    return innermost["envs"][0].unwrapped if "envs" in innermost else innermost.get("source", layers(env)[-1])

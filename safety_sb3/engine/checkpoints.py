@@ -1,0 +1,140 @@
+"""How a learner is described in a manifest, and rebuilt from one."""
+
+import io
+import zipfile
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import Any, ClassVar, Self
+
+import torch as th
+from stable_baselines3.common.save_util import recursive_getattr
+from stable_baselines3.common.utils import check_for_correct_spaces
+
+from safety_sb3._version import __version__
+from safety_sb3.engine.archive import File, locate, open_checkpoint, write_checkpoint
+from safety_sb3.engine.batching import AnyEnv
+from safety_sb3.engine.codec import NotPlainDataError, decode, encode
+from safety_sb3.engine.learner import Learner
+from safety_sb3.engine.swap import swapped
+from safety_sb3.errors import ContractError
+from safety_sb3.tensor_env import TensorVecEnv
+
+# Chosen anew on loading, or, like A2C's last two, already folded into policy_kwargs.
+_NOT_SETTINGS = {"policy", "env", "device", "_init_setup_model", "rms_prop_eps", "use_rms_prop"}
+
+
+class Checkpointed(Learner):
+    """A learner that writes a manifest beside SB3's entries."""
+
+    _STATE: ClassVar[dict[str, str]] = {
+        "num_timesteps": "num_timesteps",
+        "total_timesteps": "_total_timesteps",
+        "steps_learned": "_steps_learned",
+        "updates": "_n_updates",
+        "episodes": "_episode_num",
+        "progress_remaining": "_current_progress_remaining",
+        "gamma_fraction": "_gamma_fraction",
+        "wrapper_statistics": "_saved_statistics",
+    }
+    """What training changes besides tensors: the manifest's keys, which are fixed, and the attributes behind them."""
+
+    def _excluded_save_params(self) -> list[str]:
+        derived = ["_mode", "_port", "_players", "_units", "_recent", "_in_failure", "_unlogged"]
+        # Observations from a tensor env would tie the file to its device.
+        episode = ["_last_obs", "_last_original_obs"] if isinstance(self.env, TensorVecEnv) else []
+        return [*super()._excluded_save_params(), *derived, *episode]
+
+    def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """Write SB3's zip with a JSON manifest, from which `safety_sb3.load` rebuilds the model without pickle.
+
+        Args:
+            path: A file name, which gets `.zip` if it has no suffix, or an open binary file.
+            exclude: As in SB3: attributes to leave out of the pickled part.
+            include: As in SB3: attributes to put into the pickled part.
+        """
+        sb3_zip = io.BytesIO()
+        with swapped(self, _saved_statistics=self._wrapper_statistics()):
+            super().save(sb3_zip, exclude, include)
+            write_checkpoint(path, sb3_zip, self._manifest())
+
+    def _manifest(self) -> dict[str, Any]:
+        aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
+        values = {"policy": aliases[0] if aliases else self.policy_class}
+        for name in (*self._keywords(), *self._mode.options):
+            if name not in _NOT_SETTINGS:
+                values[name] = getattr(self, "_stats_window_size" if name == "stats_window_size" else name, _Unknown)
+        settings, custom = {}, []
+        for name, value in values.items():
+            try:
+                settings[name] = encode(value)
+            except NotPlainDataError:
+                custom.append(name)
+        return {
+            "learner": f"{self._mode.prefix}{self.algorithm}{len(self._players)}P",
+            "class": f"{type(self).__module__}:{type(self).__qualname__}",
+            "mode": self.mode,
+            "algorithm": self.algorithm,
+            "players": len(self._players),
+            "observation_space": encode(self.observation_space),
+            "action_space": encode(self.action_space),
+            "n_envs": self.n_envs,
+            "settings": settings,
+            "custom_settings": custom,
+            "state": {key: encode(getattr(self, attribute)) for key, attribute in self._STATE.items()},
+            "versions": {"safety-sb3": __version__}
+            | {name: version(name) for name in ("stable-baselines3", "torch", "gymnasium", "numpy")},
+        }
+
+    @classmethod
+    def load(cls, path: File, env: AnyEnv | None = None, device: th.device | str = "auto", *args: Any, **kwargs: Any) -> Self:
+        """SB3's `load`. It unpickles the file, which can run code; `safety_sb3.load` does not.
+
+        Args:
+            path: A checkpoint of this class's mode and algorithm.
+            env: An env to go on learning with.
+            device: Where the networks go; by default a tensor env's device, else a GPU if there is one.
+            args: As in SB3.
+            kwargs: As in SB3: `custom_objects`, `force_reset`, or attributes to overwrite.
+        """
+        with open_checkpoint(path) as (_, manifest):
+            if manifest["algorithm"] != cls.algorithm or (cls._has_fixed_mode() and manifest["mode"] != cls.mode):
+                raise ContractError(
+                    f"{path} holds a {manifest['learner']}, whose values a {cls.__name__} would misread. "
+                    f"Use safety_sb3.load or {manifest['learner']}.load."
+                )
+        batch: Any = None if env is None else cls._wrap_env(env)
+        return super().load(locate(path), batch, cls._device_for(batch, device), *args, **kwargs)
+
+    @classmethod
+    def _from_manifest(
+        cls, archive: zipfile.ZipFile, manifest: dict[str, Any], env: AnyEnv | None, device: th.device | str
+    ) -> Self:
+        settings = {name: decode(value) for name, value in manifest["settings"].items()}
+        model = cls(settings.pop("policy"), None, device=cls._device_for(env, device), _init_setup_model=False, **settings)
+        # Some SB3 constructors add to what they are given.
+        model.policy_kwargs = settings["policy_kwargs"]
+        model.observation_space = decode(manifest["observation_space"])
+        model.action_space = decode(manifest["action_space"])
+        model.n_envs = manifest["n_envs"]
+        if env is not None:
+            model.env = batch = cls._wrap_env(env)
+            check_for_correct_spaces(batch, model.observation_space, model.action_space)
+            model.n_envs = batch.num_envs
+        for key, attribute in cls._STATE.items():
+            setattr(model, attribute, decode(manifest["state"][key]))
+        model._setup_model()
+
+        def tensors(name: str) -> Any:
+            return th.load(io.BytesIO(archive.read(f"{name}.pth")), map_location=model.device, weights_only=True)
+
+        state_dicts, variables = model._get_torch_save_params()
+        model.set_parameters({name: tensors(name) for name in state_dicts}, device=model.device)
+        for name in variables:
+            recursive_getattr(model, name).data = tensors("pytorch_variables")[name].data
+        if model.use_sde:
+            model.policy.reset_noise()  # type: ignore[operator]
+        return model
+
+
+class _Unknown:
+    """Stands for a subclass's keyword that is not kept under its own name."""

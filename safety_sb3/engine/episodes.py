@@ -1,0 +1,99 @@
+"""Episode bookkeeping for training logs and evaluation, and the one runner that plays whole episodes."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch as th
+
+from safety_sb3._observations import Obs
+from safety_sb3.engine.ports import Port, Step
+from safety_sb3.errors import ContractError
+from safety_sb3.modes import Mode
+
+EPISODE = np.dtype(
+    [
+        ("length", np.int64),
+        ("total", np.float64),
+        ("lowest", np.float32),
+        ("arrived", bool),
+        ("safe", bool),
+        ("won", bool),
+        ("start_value", np.float32),
+    ]
+)
+"""One episode, up to its first failure. `total` and `lowest` are the sum and the minimum of its rewards."""
+
+ENDLESS = 100_000
+"""An episode of this many steps, with no `max_ep_steps` given, is taken as a missing time limit."""
+
+
+class Tally:
+    """The episodes now running, one in each env."""
+
+    def __init__(self, n_envs: int, mode: Mode) -> None:
+        self.mode = mode
+        self.running = np.zeros(n_envs, EPISODE)
+        self.failed = np.zeros(n_envs, bool)
+        self.restart(np.ones(n_envs, bool))
+
+    def restart(self, envs: np.ndarray) -> None:
+        """Begin new episodes where `envs` is true."""
+        self.running[envs] = 0
+        self.running["lowest"][envs] = np.inf
+        self.failed[envs] = False
+
+    def add(self, step: Step) -> None:
+        """Count a step. What an env does after a failure does not count."""
+        running, live = self.running, ~self.failed
+        running["length"] += live
+        running["total"] += step.g * live
+        np.minimum(running["lowest"], step.g, out=running["lowest"], where=live)
+        self.failed |= self.mode.failed(step.g)
+        if self.mode.arrived is not None:
+            running["arrived"] |= self.mode.arrived(**step.signals) & ~self.failed
+
+    def verdicts(self, envs: np.ndarray) -> np.ndarray:
+        """The finished records of the episodes where `envs` is true."""
+        episodes = self.running[envs]
+        episodes["safe"] = episodes["lowest"] >= 0
+        episodes["won"] = self.mode.won(episodes["safe"], episodes["arrived"])
+        return episodes
+
+
+def run_episodes(
+    port: Port,
+    act: Callable[[Obs], th.Tensor],
+    value: Callable[[Obs], th.Tensor],
+    n_episodes: int,
+    max_steps: int | None = None,
+) -> np.ndarray:
+    """Play exactly `n_episodes`, and return their `EPISODE` records.
+
+    Each env plays a share that is fixed in advance. Taking the first episodes to finish would favour short ones, and
+    the short ones are the crashes.
+    """
+    n_envs = port.n_envs
+    owed = n_episodes // n_envs + (np.arange(n_envs) < n_episodes % n_envs)
+    tally, records = Tally(n_envs, port.mode), []
+    playing = np.zeros(n_envs, bool)
+    while owed.any():
+        # One env cannot be reset alone. If its episode is settled but runs on, it waits until all of them are.
+        if not playing.any():
+            obs, starting = port.reset(), owed > 0
+        if starting.any():
+            tally.restart(starting)
+            tally.running["start_value"][starting] = value(obs).cpu().numpy()[starting]
+            playing |= starting
+        step = port.step(act(obs))
+        tally.add(step)
+        out_of_time = playing & ~step.dones & (tally.running["length"] >= (max_steps or ENDLESS))
+        if max_steps is None and out_of_time.any():
+            raise ContractError(f"An episode has run {ENDLESS} steps. Give the env a time limit, or pass max_ep_steps.")
+        settled = playing & (step.dones | tally.failed | out_of_time)
+        if settled.any():
+            records.append(tally.verdicts(settled))
+            owed -= settled
+            playing &= ~settled
+        obs, starting = step.obs, step.dones & (owed > 0)
+        playing |= starting
+    return np.concatenate(records)

@@ -1,0 +1,60 @@
+"""A Gymnasium vector env behind SB3's `VecEnv` interface."""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+
+from safety_sb3._numpy_view import BatchView
+from safety_sb3._observations import map_parts
+from safety_sb3.errors import ContractError
+
+
+class GymVectorView(BatchView):
+    """Resets finished envs within the step, so that Gymnasium never gets to invent a step with reward 0."""
+
+    def __init__(self, source: VectorEnv) -> None:
+        super().__init__(source, source.single_observation_space, source.single_action_space)
+        # The attribute comes first: `metadata` can be one dict shared by all vector envs over the same class.
+        declared = source.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._autoreset = AutoresetMode(getattr(source.unwrapped, "autoreset_mode", declared))
+        resets_singly = isinstance(source.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        if self._autoreset == AutoresetMode.NEXT_STEP and not resets_singly:
+            raise ContractError(
+                f"{source} resets one step late, with a made-up reward of 0, and cannot reset single envs. Build it "
+                "with gymnasium.make_vec(..., vectorization_mode='sync'), or give it same-step autoreset."
+            )
+
+    def reset(self) -> VecEnvObs:
+        obs, _ = self.source.reset(seed=self._seeds[0], options=self._options[0] or None)
+        self._reset_seeds()
+        self._reset_options()
+        return deepcopy(obs)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        obs, rewards, terminated, truncated, columns = self.source.step(self._actions)
+        obs, dones = deepcopy(obs), np.logical_or(terminated, truncated)
+        infos = [self._info_of(columns, i) for i in range(self.num_envs)]
+        for i in np.flatnonzero(dones).tolist():
+            if self._autoreset == AutoresetMode.SAME_STEP:
+                final_obs, infos[i] = infos[i].get("final_obs"), infos[i].get("final_info", infos[i])
+            else:
+                final_obs = map_parts(lambda part, i=i: part[i], obs)
+            infos[i] |= {"terminal_observation": final_obs, "TimeLimit.truncated": not terminated[i]}
+        if dones.any() and self._autoreset != AutoresetMode.SAME_STEP:
+            obs = deepcopy(self.source.reset(options={"reset_mask": dones})[0])
+        return obs, np.array(rewards, np.float32), dones, infos
+
+    def _info_of(self, columns: dict[str, Any], i: int) -> dict[str, Any]:
+        if "l_x" in columns and self.num_envs > 1 and np.asarray(columns["l_x"]).dtype.kind in "iub":
+            raise ContractError(
+                f"info['l_x'] arrived as the integers {columns['l_x']}. Gymnasium rounds the whole column when the "
+                "first env reports an integer. Make the env report float(l_x)."
+            )
+        return {
+            key: self._info_of(column, i) if isinstance(column, dict) else column[i]
+            for key, column in columns.items()
+            if not key.startswith("_") and (f"_{key}" not in columns or columns[f"_{key}"][i])
+        }

@@ -1,0 +1,368 @@
+"""What all learners share: construction, the env, schedules, values and the log."""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import nn
+
+from safety_sb3 import backups
+from safety_sb3._observations import Obs, to_device
+from safety_sb3.engine.actions import ActionUnits
+from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, layers
+from safety_sb3.engine.players import Player, join
+from safety_sb3.engine.ports import Port, Step, open_port
+from safety_sb3.engine.progress import RecentEpisodes
+from safety_sb3.engine.returns import Calibration
+from safety_sb3.engine.scaling import MarginScale, ObsNormalizer, start_at
+from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
+from safety_sb3.errors import ContractError, did_you_mean
+from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule
+from safety_sb3.modes import Mode, get_mode
+from safety_sb3.tensor_env import TensorVecEnv
+
+
+class Learner(GammaAnnealMixin, BaseAlgorithm):
+    """The keywords and methods of every learner, beside those of its SB3 parent.
+
+    Args:
+        policy: `"MlpPolicy"`, `"CnnPolicy"`, `"MultiInputPolicy"` or a policy class.
+        env: A Gymnasium env or its id, a Gymnasium vector env, an SB3 `VecEnv` or a `TensorVecEnv`.
+        args: The SB3 parent's further positional arguments.
+        mode: For the `Abstract*` classes, one of `MODES`; `"safety"` by default. Other classes have theirs.
+        gamma_anneal: True for the default schedule, which starts at `gamma`; False for a constant discount; or a
+            schedule, which wins over `gamma`. By default on, and off for Cumulative.
+        normalize_obs: Whether the model standardises observations, inside itself. By default on, and off for
+            Cumulative and behind a normalising wrapper. Images and discrete observations are left alone.
+        bootstrap_on_timeout: Whether a time limit is looked through. False makes it an ending.
+        failure_penalty: What is subtracted from `g` on a failed step, as a share of the margin scale. It sharpens the
+            safe set's edge and does not move the undiscounted set. 0 gives the published backup. Cumulative
+            learners have no failures and ignore it.
+        schedule_steps: The env steps that all schedules span, over any number of `learn` calls. By default each
+            call's total.
+        kwargs: The SB3 parent's keywords. For margin learners, those left out get defaults that suit the env.
+    """
+
+    mode: str = backups.AVOID
+    algorithm: ClassVar[str]
+    """The middle part of the class name."""
+
+    _port: Port | None = None
+    _steps_learned: int = 0
+    _saved_statistics: Statistics | None = None
+
+    def __init__(
+        self,
+        policy: Any,
+        env: AnyEnv | None,
+        *args: Any,
+        mode: str | None = None,
+        gamma_anneal: bool | GammaSchedule | None = None,
+        normalize_obs: bool | None = None,
+        bootstrap_on_timeout: bool = True,
+        failure_penalty: float = 0.1,
+        schedule_steps: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._choose_mode(mode, kwargs)
+        if not failure_penalty >= 0:
+            raise ContractError(f"failure_penalty={failure_penalty} would reward failing. Pass 0 or more.")
+        if schedule_steps is not None and not schedule_steps > 0:
+            raise ContractError(f"schedule_steps={schedule_steps} spans nothing. Pass a positive step count, or None.")
+        is_margin = self._mode.is_margin
+        batch = None if env is None else as_batch(env, kwargs.get("verbose", 0))
+        self.gamma_anneal = is_margin if gamma_anneal is None else gamma_anneal
+        unwrapped = statistics_of(find_normalizer(batch)) is None
+        self.normalize_obs = is_margin and unwrapped if normalize_obs is None else normalize_obs
+        self.bootstrap_on_timeout, self.failure_penalty = bootstrap_on_timeout, failure_penalty
+        self.schedule_steps = schedule_steps
+
+        given = inspect.signature(super().__init__).bind(policy, batch, *args, **kwargs).arguments
+        given["policy_kwargs"] = dict(given.get("policy_kwargs") or {})
+        given["device"] = self._device_for(batch, given.get("device", "auto"))
+        if batch is not None and is_margin:
+            defaults = self._margin_defaults(batch, given)
+            given = defaults | given | {"policy_kwargs": defaults["policy_kwargs"] | given["policy_kwargs"]}
+        super().__init__(**given | {"_init_setup_model": False})
+        if batch is None and given.get("_init_setup_model", True):
+            raise ContractError("A new learner needs an env. To open a saved one without, use safety_sb3.load(path).")
+        if given.get("_init_setup_model", True):
+            self._setup_model()
+
+    def _choose_mode(self, mode: str | None, kwargs: dict[str, Any]) -> None:
+        """Set `mode` and its options, and take those out of `kwargs`."""
+        name = type(self).__name__
+        if self._has_fixed_mode() and mode not in (None, self.mode):
+            raise ContractError(f"{name} learns in the {self.mode} mode, not mode={mode!r}. Use that mode's class.")
+        self.mode = get_mode(mode or self.mode).name
+        for option, default in get_mode(self.mode).options.items():
+            setattr(self, option, kwargs.pop(option, default))
+        self._mode = self._configured_mode()
+        for keyword in kwargs.keys() - self._keywords():
+            known = [*self._keywords(), *self._mode.options]
+            raise ContractError(f"{name} has no keyword {keyword!r}.{did_you_mean(keyword, known)}")
+
+    @classmethod
+    def _has_fixed_mode(cls) -> bool:
+        return next(base for base in cls.__mro__ if "mode" in vars(base)) is not Learner
+
+    @staticmethod
+    def _device_for(env: AnyEnv | None, device: th.device | str) -> th.device | str:
+        return env.device if isinstance(env, TensorVecEnv) and device == "auto" else device
+
+    def _configured_mode(self) -> Mode:
+        mode = get_mode(self.mode)
+        return mode.with_options(**{option: getattr(self, option) for option in mode.options})
+
+    @classmethod
+    def _keywords(cls) -> list[str]:
+        """The constructor's parameters: ours, down to and including the SB3 parent's."""
+        names: list[str] = []
+        for base in cls.__mro__:
+            if "__init__" in vars(base):
+                parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+                names += [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+                if parameters[-1].kind != parameters[-1].VAR_KEYWORD:
+                    break
+        return list(dict.fromkeys(names))
+
+    @abstractmethod
+    def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+        """Settings for a margin mode on this env, `policy_kwargs` among them. What the user has `given` wins."""
+
+    @abstractmethod
+    def _make_players(self) -> list[Player]:
+        """The players, control first."""
+
+    @abstractmethod
+    def _value_heads(self) -> list[nn.Module]:
+        """The networks that end in a value, target copies included."""
+
+    @abstractmethod
+    def _network_value(self, obs: Obs) -> th.Tensor:
+        """The values of a batch of observations in the networks' units, of shape `(n,)`."""
+
+    # SB3's `load` constructs with defaults and then overwrites the attributes, so all derived state is made here.
+    def _setup_model(self) -> None:
+        self._mode = self._configured_mode()
+        self._setup_gamma()
+        self._adopt_env()
+        super()._setup_model()  # type: ignore[safe-super]
+        if self.normalize_obs:
+            self.policy.obs_normalizer = ObsNormalizer(self.policy).to(self.device)
+        if self._mode.is_margin:
+            self.policy.margin_scale = MarginScale()
+        if self._mode.initial_value is not None:
+            for head in self._value_heads():
+                start_at(head, self._mode.initial_value)
+        self._units = ActionUnits(self.action_space, self.device)
+        self._players = self._make_players()
+        # An update's figures stay on the device until the log is written.
+        self._unlogged: dict[str, th.Tensor] = {}
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
+        return as_batch(env, verbose, monitor_wrapper)
+
+    def _check_env(self, env: Batch) -> None:
+        if isinstance(env, TensorVecEnv) and env.device.type != self.device.type:
+            raise ContractError(
+                f"The env's tensors are on {env.device} and the networks on {self.device}. "
+                f"Pass device='{env.device}' or leave it out, or train on env.as_numpy()."
+            )
+        if self._mode.is_margin and any(isinstance(layer, VecNormalize) and layer.norm_reward for layer in layers(env)):
+            raise ContractError(
+                "VecNormalize(norm_reward=True) rescales and clips the reward, which is the safety margin. "
+                "Pass norm_reward=False; the learner scales margins itself."
+            )
+
+    def _adopt_env(self) -> None:
+        self._port = None
+        if self.env is not None:
+            self._check_env(self.env)
+            if self._saved_statistics is not None:
+                self.env = restore_statistics(self.env, self._saved_statistics)  # type: ignore[assignment]
+            self._vec_normalize_env = find_normalizer(self.env)  # type: ignore[assignment]
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        """Go on with another env of the same spaces and env count, of either kind.
+
+        Args:
+            env: The new env. If the model was trained behind a normalising wrapper, it gets those statistics.
+            force_reset: Whether the next `learn` starts new episodes.
+        """
+        batch = as_batch(env, self.verbose)
+        self._check_env(batch)
+        self._saved_statistics = self._wrapper_statistics()
+        super().set_env(batch, force_reset)  # type: ignore[arg-type]
+        self._adopt_env()
+
+    def _wrapper_statistics(self) -> Statistics | None:
+        """The statistics of the user's normalising wrapper, which the model's inputs are expected to have passed."""
+        return self._saved_statistics if self.env is None else statistics_of(self._vec_normalize_env)
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        if self.env is None:
+            raise ContractError("This model has no env to learn from. Pass env= to load, or call set_env.")
+        self._check_env(self.env)
+        restarts = reset_num_timesteps or self._last_obs is None
+        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        if restarts or self._port is None:
+            obs, self._last_obs, self._port = self._last_obs, None, open_port(self.env, self._mode)
+            self._on_new_episodes(self._port, self._port.adopt(obs))
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        return result
+
+    def _on_new_episodes(self, port: Port, obs: Obs) -> None:
+        """Collection starts afresh from `obs`."""
+        self._recent = RecentEpisodes(port.n_envs, self._mode, self._stats_window_size)
+        self._in_failure = np.zeros(port.n_envs, bool)
+        self._arrive_at(port, obs)
+
+    def _arrive_at(self, port: Port, obs: Obs) -> None:
+        self._last_obs = port.native(obs)
+        if self.normalize_obs:
+            self.policy.obs_normalizer.update(obs)  # type: ignore[operator, union-attr]
+
+    def _step_envs(self, port: Port, actions: th.Tensor) -> tuple[Step, np.ndarray]:
+        """Step with actions in the env's units. Returns the step, and which of its rows may be learned from."""
+        try:
+            step = port.step(actions)
+        except BaseException:
+            # The envs have moved on without a record, so a later `learn` must reset them.
+            self._last_obs = None
+            raise
+        self.num_timesteps += port.n_envs
+        self._steps_learned += port.n_envs
+        # An env that runs on after a failure must teach the same as one that stops there.
+        usable, self._in_failure = ~self._in_failure, self._mode.failed(step.g) & ~step.dones
+        self._recent.add(step)
+        if not isinstance(port.env, TensorVecEnv):
+            self._update_info_buffer(step.infos, step.dones)
+        if not self.bootstrap_on_timeout:
+            step.timeouts = np.zeros_like(step.timeouts)
+        if self._mode.is_margin:
+            worth = self._mode.target(step.g, 0.0, ~step.dones | step.timeouts, 0.0, step.signals)
+            self.policy.margin_scale.update(worth[usable])  # type: ignore[operator, union-attr]
+        return step, usable
+
+    def _is_time_for_new_noise(self, steps_into_rollout: int) -> bool:
+        """Whether gSDE draws new exploration matrices before this step."""
+        periodic = self.sde_sample_freq > 0 and steps_into_rollout % self.sde_sample_freq == 0
+        return self.use_sde and (steps_into_rollout == 0 or periodic)
+
+    @staticmethod
+    def _step_locals(port: Port, step: Step) -> dict[str, Any]:
+        """A step under the names that SB3's callbacks look for in `locals`."""
+        return {"new_obs": port.native(step.obs), "rewards": step.g, "dones": step.dones, "infos": step.infos}
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        done = self._steps_learned / self.schedule_steps if self.schedule_steps else num_timesteps / max(total_timesteps, 1)
+        self._current_progress_remaining = 1 - min(done, 1.0)
+        self._anneal_gamma(min(done, 1.0))
+
+    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
+        """Write the log, with the safety figures and a tensor env's metrics beside SB3's."""
+        for name, figure in self._recent.summary().items():
+            self.logger.record(f"rollout/{name}", figure)
+        self.logger.record("train/gamma", self.gamma)
+        for name in list(self._unlogged):
+            self.logger.record(f"train/{name}", self._unlogged.pop(name).item())
+        if isinstance(self.env, TensorVecEnv):
+            for name, metric in self.env.metrics().items():
+                self.logger.record(f"env/{name}", float(metric))
+        if self._mode.is_margin and self.ep_success_buffer:
+            # SB3 would log info["is_success"] under the same name as the mode's own verdict.
+            self.ep_success_buffer.clear()
+        super().dump_logs(*args, **kwargs)
+
+    def _calibration(self) -> Calibration:
+        if not self._mode.is_margin:
+            return Calibration()
+        return self.policy.margin_scale.calibration(self.failure_penalty)  # type: ignore[operator, union-attr]
+
+    def _in_env_units(self, network_value: th.Tensor) -> th.Tensor:
+        calibration = self._calibration()
+        return (network_value * calibration.scale).clamp(max=calibration.ceiling)
+
+    @th.no_grad()
+    def _value(self, obs: Obs) -> th.Tensor:
+        """`value` for a batch of tensors."""
+        return self._in_env_units(self._network_value(to_device(obs, self.device)))
+
+    @th.no_grad()
+    def _act(self, obs: Obs, deterministic: bool) -> th.Tensor:
+        """The joint action in the env's units, for a batch of tensors."""
+        return self._env_actions(self._sample_actions(to_device(obs, self.device), deterministic))
+
+    def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
+        """The joint action as the actors put it out."""
+        return join([player.actor._predict(obs, deterministic) for player in self._players])
+
+    def _env_actions(self, actions: th.Tensor) -> th.Tensor:
+        """The actors' output in the env's units."""
+        return self._units.from_unit(actions) if self.policy.squash_output else actions
+
+    def _answer(self, obs: Any, function: Callable[[Obs], th.Tensor]) -> np.ndarray:
+        """Apply a function of batches of tensors to what a user hands in."""
+        self.policy.set_training_mode(False)
+        batch, is_batch = self.policy.obs_to_tensor(from_user(obs))
+        result = function(batch).cpu().numpy()
+        return result if is_batch else result.reshape(result.shape[1:])
+
+    def value(self, obs: Any) -> np.ndarray:
+        """The learned value, in the margins' units. In a margin mode, `>= 0` means "can win from here".
+
+        It is an estimate, and it speaks of the future only: it leaves out `g(obs)` itself, and is not trained on
+        states that have already failed.
+
+        Args:
+            obs: One observation or a batch.
+
+        Returns:
+            An array of shape `(n,)`, or `()` for one observation.
+        """
+        return self._answer(obs, self._value)
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+    ) -> tuple[np.ndarray, Any]:
+        """SB3's `predict`, which here also takes tensors.
+
+        Args:
+            observation: One observation or a batch.
+            state: Unused; for recurrent policies.
+            episode_start: Unused; for recurrent policies.
+            deterministic: Whether to give the most likely action, which is the one to deploy.
+
+        Returns:
+            The action in the env's units, and `state`.
+        """
+        action, state = super().predict(from_user(observation), state, episode_start, deterministic)
+        space = self.policy.action_space
+        # Stretching [-1, 1] to the box can round to just outside it.
+        return (action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action), state
+
+
+def from_user(obs: Any) -> Any:
+    """Observations or actions in NumPy, however they were handed in."""
+    if isinstance(obs, dict):
+        return {key: from_user(part) for key, part in obs.items()}
+    if isinstance(obs, th.Tensor):
+        return obs.detach().cpu().numpy()
+    # SB3 recognises the (obs, info) pair of Gymnasium's reset, and explains it.
+    return obs if isinstance(obs, tuple) else np.asarray(obs)

@@ -1,0 +1,251 @@
+"""The collection loop of SAC and DQN, for both kinds of env and any number of players."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import should_collect_more_steps
+
+from safety_sb3._observations import Obs, batch_length, choose_rows, to_device, to_numpy
+from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
+from safety_sb3.engine.checkpoints import Checkpointed
+from safety_sb3.engine.learner import from_user
+from safety_sb3.engine.ports import Port, Step
+from safety_sb3.engine.swap import swapped
+from safety_sb3.errors import ContractError
+from safety_sb3.tensor_env import TensorVecEnv
+
+
+class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
+    """A learner with a Q-function and a replay buffer. An algorithm supplies `_next_value`, and gets its targets."""
+
+    replay_buffer: Any
+
+    def _setup_model(self) -> None:
+        cls = self.replay_buffer_class
+        if cls is not None and not issubclass(cls, ReachAvoidReplayBuffer):
+            if self._mode.is_margin:
+                raise ContractError(
+                    f"replay_buffer_class={cls.__name__} treats the margin as a reward to add up or relabel. "
+                    "Leave it out, or subclass ReachAvoidReplayBuffer."
+                )
+            super()._setup_model()
+            return
+        # SB3 would store its choice of buffer class. Ours depends on the env, which may change on loading.
+        with swapped(self, replay_buffer="built below", replay_buffer_class=None, n_steps=1):
+            super()._setup_model()
+        if self.replay_buffer is None:
+            self.replay_buffer = self._make_buffer()
+
+    def _make_buffer(self) -> ReachAvoidReplayBuffer:
+        default = TensorReplayBuffer if isinstance(self.env, TensorVecEnv) else ReachAvoidReplayBuffer
+        settings = {"n_steps": self.n_steps, "mode": self.mode, **self._mode.options, **self.replay_buffer_kwargs}
+        buffer: Any = (self.replay_buffer_class or default)(
+            self.buffer_size,
+            self.observation_space,
+            self.action_space,
+            device=self.device,
+            n_envs=self.n_envs,
+            optimize_memory_usage=self.optimize_memory_usage,
+            **settings,
+        )
+        self._check_buffer(buffer)
+        return buffer
+
+    def _check_buffer(self, buffer: Any) -> None:
+        mode = getattr(buffer, "mode", None)
+        if (mode != self.mode and (mode or self._mode.is_margin)) or buffer.n_envs != self.n_envs:
+            raise ContractError(
+                f"The replay buffer is for the {mode or 'stock SB3'} backup and {buffer.n_envs} envs, but this learner "
+                f"has the {self.mode} backup and {self.n_envs} envs. Use a buffer from a learner like it."
+            )
+
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        """SB3's `load_replay_buffer`, which unpickles the file. A buffer of another mode is refused.
+
+        Args:
+            path: A file written by `save_replay_buffer`.
+            truncate_last_traj: As in SB3; it concerns `HerReplayBuffer` only.
+        """
+        with swapped(self, replay_buffer=None):
+            super().load_replay_buffer(path, truncate_last_traj)
+            loaded = self.replay_buffer
+        self._check_buffer(loaded)
+        self.replay_buffer = loaded
+        if isinstance(loaded, ReachAvoidReplayBuffer):
+            loaded.n_steps, loaded.options = self.n_steps, dict(self._mode.options)
+            loaded.interrupt()
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        if isinstance(self.replay_buffer, ReachAvoidReplayBuffer) and self.replay_buffer.size() == 0:
+            self.replay_buffer = self._make_buffer()
+
+    def _on_new_episodes(self, port: Port, obs: Obs) -> None:
+        super()._on_new_episodes(port, obs)
+        if isinstance(self.replay_buffer, ReachAvoidReplayBuffer):
+            self.replay_buffer.interrupt()
+
+    @th.no_grad()
+    def collect_rollouts(
+        self,
+        env: Any,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: Any,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """Add steps to the replay buffer. Called by `learn`, with the arguments of SB3's method."""
+        port = self._port
+        assert port is not None, "learn() opens the port"
+        if train_freq.frequency < 1 or (port.n_envs > 1 and train_freq.unit != TrainFrequencyUnit.STEP):
+            raise ContractError(f"{train_freq} cannot be collected from {port.n_envs} envs. Pass a number of steps.")
+        self.policy.set_training_mode(False)
+        callback.on_rollout_start()
+        num_collected_steps = num_collected_episodes = 0
+        while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
+            if self._is_time_for_new_noise(num_collected_steps):
+                for player in self._players:
+                    player.actor.reset_noise(port.n_envs)
+            buffer_actions = self._explore(learning_starts, action_noise)
+            actions = self._env_actions(buffer_actions)
+            step, usable = self._step_envs(port, actions)
+            num_collected_steps += 1
+            callback.update_locals(locals() | self._step_locals(port, step))
+            keep_going = callback.on_step()
+            self._store(replay_buffer, port, step, usable)
+            self._arrive_at(port, step.obs)
+            if not keep_going:
+                return RolloutReturn(num_collected_steps * port.n_envs, num_collected_episodes, False)
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self._on_step()
+            num_collected_episodes += self._end_episodes(step.dones, action_noise, log_interval)
+        callback.on_rollout_end()
+        return RolloutReturn(num_collected_steps * port.n_envs, num_collected_episodes, True)
+
+    def _explore(self, learning_starts: int, action_noise: ActionNoise | None) -> th.Tensor:
+        """The joint action to try, in the unit box."""
+        if self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
+            actions = self._units.uniform(self.n_envs)
+        else:
+            actions = self._sample_actions(to_device(self._last_obs, self.device), deterministic=False)
+        if action_noise is not None:
+            noise = th.as_tensor(action_noise()).to(actions).reshape(actions.shape)
+            actions = (actions + noise).clamp(-1, 1)
+        return actions
+
+    def _store(self, buffer: Any, port: Port, step: Step, usable: np.ndarray) -> None:
+        obs, next_obs, g = self._last_obs, step.next_obs, step.g
+        if (wrapper := self._vec_normalize_env) is not None:
+            # As in SB3, replay keeps what the wrapper was given, and applies its latest statistics when sampling.
+            obs, self._last_original_obs = self._last_original_obs, wrapper.get_original_obs()
+            final_obs = port.copy(wrapper.unnormalize_obs(port.native(next_obs)))
+            ended = th.as_tensor(step.dones, device=port.device)
+            next_obs = choose_rows(ended, final_obs, port.copy(self._last_original_obs))
+            g = g if isinstance(port.env, TensorVecEnv) else wrapper.get_original_reward()
+        action = port.units.to_unit(step.executed_action)
+        if isinstance(buffer, ReachAvoidReplayBuffer):
+            # A time limit needs the final observation, unless the step failed anyway.
+            usable = usable & ~(step.timeouts & step.lost & ~self._mode.failed(g))
+            buffer.add(obs, next_obs, action, g, step.dones, timeouts=step.timeouts, usable=usable, **step.signals)
+        else:
+            infos = [info | {"TimeLimit.truncated": cut} for info, cut in zip(step.infos, step.timeouts, strict=True)]
+            buffer.add(from_user(obs), to_numpy(next_obs), to_numpy(action), g, step.dones, infos)
+
+    def _end_episodes(self, dones: np.ndarray, action_noise: ActionNoise | None, log_interval: int | None) -> int:
+        before, ended = self._episode_num, int(dones.sum())
+        self._episode_num += ended
+        if ended and action_noise is not None:
+            action_noise.reset(**({"indices": np.flatnonzero(dones)} if self.n_envs > 1 else {}))
+        if log_interval and self._episode_num // log_interval > before // log_interval:
+            self.dump_logs()
+        return ended
+
+    @abstractmethod
+    def _next_value(self, next_obs: Obs) -> th.Tensor:
+        """What targets bootstrap from, in the networks' units, of shape `(n, k)`."""
+
+    @abstractmethod
+    def _network_q(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
+        """The Q-values of flat actions as the buffer stores them, in the networks' units, of shape `(n,)`."""
+
+    @th.no_grad()
+    def _sample_targets(self, buffer: Any, batch_size: int) -> ReplayBufferSamples:
+        """A batch whose reward is the finished target, in the networks' units, and whose done flag is 1."""
+        batch = buffer.sample(batch_size, env=self._vec_normalize_env)
+        v_next = self._next_value(batch.next_observations)
+        if isinstance(buffer, ReachAvoidReplayBuffer):
+            calibration = self._calibration()
+            targets = buffer.targets(batch, v_next * calibration.scale, self.gamma, calibration) / calibration.scale
+        else:
+            discounts = self.gamma if batch.discounts is None else batch.discounts
+            targets = self._mode.target(batch.rewards, v_next, 1 - batch.dones, discounts, {})
+        return ReplayBufferSamples(
+            batch.observations, batch.actions, batch.next_observations, th.ones_like(targets), targets
+        )
+
+    def train(self, gradient_steps: int, batch_size: int) -> None:
+        """Update the networks from replay.
+
+        Args:
+            gradient_steps: The number of updates.
+            batch_size: The number of transitions in each.
+        """
+        if getattr(self.replay_buffer, "n_usable", 1) > 0:
+            self._update(gradient_steps, batch_size)
+
+    def _update(self, gradient_steps: int, batch_size: int) -> None:
+        """SB3's own update, on a view of the buffer that hands it finished targets."""
+        with swapped(self, replay_buffer=_TargetView(self, self.replay_buffer)):
+            super().train(gradient_steps, batch_size)
+
+    def q_value(self, obs: Any, control: Any) -> np.ndarray:
+        """The value of taking `control` now and following the learned controller afterwards, in the margins' units.
+
+        Args:
+            obs: One observation or a batch.
+            control: One action for each observation, or one for all, in the env's units.
+
+        Returns:
+            An array of shape `(n,)`, or `()` for one observation.
+        """
+
+        @th.no_grad()
+        def q(batch: Obs) -> th.Tensor:
+            actions = self._checked_controls(from_user(control), batch_length(batch))
+            return self._in_env_units(self._network_q(batch, self._units.to_unit(actions)))
+
+        return self._answer(obs, q)
+
+    def _checked_controls(self, control: Any, n: int) -> th.Tensor:
+        space = self.policy.action_space
+        width = int(np.prod(space.shape or ()))
+        control = np.asarray(control, np.float64)
+        if control.size != width and (control.size != n * width or len(control) != n):
+            raise ContractError(f"{n} observations got controls of shape {control.shape}. Pass one of {space} for each.")
+        rows = control.reshape(-1, width)
+        if isinstance(space, spaces.Box):
+            slack = 1e-5 * np.ravel(np.abs(space.low) + np.abs(space.high))
+            inside = (rows >= space.low.ravel() - slack) & (rows <= space.high.ravel() + slack)
+        else:
+            inside = np.isin(rows, range(space.n))  # type: ignore[attr-defined]
+        if not inside.all():
+            outside = rows[~inside.all(axis=1)][0]
+            raise ContractError(f"The control {outside} is outside {space}, where nothing was learned. Clip it first.")
+        return th.as_tensor(rows, dtype=th.float32, device=self.device).expand(n, width)
+
+
+class _TargetView:
+    def __init__(self, learner: OffPolicyLearner, buffer: Any) -> None:
+        self._learner, self._buffer = learner, buffer
+
+    def sample(self, batch_size: int, env: Any = None) -> ReplayBufferSamples:
+        return self._learner._sample_targets(self._buffer, batch_size)

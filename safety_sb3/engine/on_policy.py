@@ -1,0 +1,135 @@
+"""The collection loop of PPO and A2C, for both kinds of env and any number of players."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from torch import nn
+
+from safety_sb3._observations import Obs, map_parts, to_device
+from safety_sb3.buffers_rollout import rollout_buffer_classes
+from safety_sb3.engine.checkpoints import Checkpointed
+from safety_sb3.engine.players import join
+from safety_sb3.engine.ports import Step
+from safety_sb3.engine.rollout import ModeRolloutBuffer
+from safety_sb3.engine.scaling import fit_to_action_box
+from safety_sb3.engine.swap import swapped
+from safety_sb3.errors import ContractError
+from safety_sb3.modes import get_mode
+from safety_sb3.tensor_env import TensorVecEnv
+
+
+class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
+    """A learner that fits a state value to nested returns."""
+
+    rollout_buffer: ModeRolloutBuffer
+
+    def _setup_model(self) -> None:
+        # SB3 would store its choice of buffer class. Ours depends on the env, which may change on loading.
+        with swapped(self, rollout_buffer_class=lambda *_args, **_kwargs: None):
+            super()._setup_model()
+        for player in self._players:
+            fit_to_action_box(player.actor)
+        if self.use_sde:
+            self.policy.reset_noise()
+        self.rollout_buffer = self._make_buffer()
+
+    def _make_buffer(self) -> ModeRolloutBuffer:
+        cls = self.rollout_buffer_class or rollout_buffer_classes(self.mode)[isinstance(self.env, TensorVecEnv)]
+        if not issubclass(cls, ModeRolloutBuffer) or get_mode(cls.mode).name != self.mode:
+            raise ContractError(
+                f"rollout_buffer_class={cls.__name__} does not compute {self.mode} returns. "
+                f"Leave it out, or subclass {rollout_buffer_classes(self.mode)[0].__name__}."
+            )
+        return cls(
+            self.n_steps,
+            self.observation_space,
+            self.action_space,
+            device=self.device,
+            gae_lambda=self.gae_lambda,
+            gamma=self.gamma,
+            n_envs=self.n_envs,
+            n_players=len(self._players),
+            **{**self._mode.options, **self.rollout_buffer_kwargs},
+        )
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self.rollout_buffer = self._make_buffer()
+
+    def _value_heads(self) -> list[nn.Module]:
+        return [self.policy.value_net]
+
+    def _network_value(self, obs: Obs) -> th.Tensor:
+        return self.policy.predict_values(obs).flatten()
+
+    @th.no_grad()
+    def collect_rollouts(self, env: Any, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+        """Fill the rollout buffer and compute its returns. Called by `learn`, with the arguments of SB3's method."""
+        port = self._port
+        assert port is not None, "learn() opens the port"
+        self.policy.set_training_mode(False)
+        rollout_buffer.reset()
+        callback.on_rollout_start()
+        for n_steps in range(n_rollout_steps):
+            if self._is_time_for_new_noise(n_steps):
+                for player in self._players:
+                    player.actor.reset_noise(port.n_envs)
+            obs_tensor = to_device(self._last_obs, self.device)
+            sampled, estimates, log_densities = zip(*(player.actor(obs_tensor) for player in self._players), strict=True)
+            actions, values, log_probs = join(list(sampled)), estimates[0], th.stack(log_densities, dim=1)
+            clipped_actions = self._units.clip(self._env_actions(actions))
+            step, usable = self._step_envs(port, clipped_actions)
+            callback.update_locals(locals() | self._step_locals(port, step))
+            keep_going = callback.on_step()
+            values = self._in_env_units(values.flatten())
+            rollout_buffer.add(
+                obs_tensor,
+                actions,
+                step.g,
+                self._last_episode_starts,
+                values,
+                log_probs,
+                usable=usable,
+                **self._timeout_columns(step, values),
+                **step.signals,
+            )
+            self._last_episode_starts = step.dones
+            self._arrive_at(port, step.obs)
+            if not keep_going:
+                return False
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        rollout_buffer.gamma, rollout_buffer.calibration = self.gamma, self._calibration()
+        rollout_buffer.compute_returns_and_advantage(self._value(step.obs), step.dones)
+        callback.on_rollout_end()
+        return True
+
+    def _timeout_columns(self, step: Step, values: th.Tensor) -> dict[str, Any]:
+        """What to bootstrap from at a time limit: the final observation's value, or failing that the step's own."""
+        if not step.timeouts.any():
+            return {}
+        rows = np.flatnonzero(step.timeouts & ~step.lost)
+        timeout_values = values.clone()
+        if len(rows):
+            timeout_values[rows] = self._value(map_parts(lambda part: part[rows], step.next_obs))
+        return {"timeouts": step.timeouts, "timeout_values": timeout_values}
+
+    def train(self) -> None:
+        """Update the networks from the rollout just collected."""
+        if self.rollout_buffer.usable.any():
+            self._update()
+
+    def _update(self) -> None:
+        """SB3's own update, on a view of the buffer."""
+        with swapped(self, rollout_buffer=_HostView(self.rollout_buffer)):
+            super().train()
+
+
+class _HostView:
+    """A rollout as SB3's updates read it, whose `explained_variance` wants NumPy."""
+
+    def __init__(self, buffer: ModeRolloutBuffer) -> None:
+        self.get = buffer.get
+        self.values, self.returns = (th.as_tensor(column).cpu().numpy() for column in (buffer.values, buffer.returns))

@@ -1,0 +1,200 @@
+"""A port turns either kind of batched env into one step record, and refuses what would be silently wrong."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.vec_env import VecEnv
+
+from safety_sb3._observations import Obs, choose_rows, map_parts, parts, storage_dtype
+from safety_sb3.engine.actions import ActionUnits
+from safety_sb3.engine.batching import Batch
+from safety_sb3.errors import ContractError
+from safety_sb3.modes import Mode
+from safety_sb3.tensor_env import TensorVecEnv
+
+
+@dataclass(slots=True)
+class Step:
+    """One step of every env. Nothing in it shares memory with the env.
+
+    Observations and actions are tensors on the port's device. The scalars are NumPy arrays, which a tensor env
+    yields in one read, so that bookkeeping never waits for the device again.
+    """
+
+    obs: Obs
+    """Where the next step starts, after any reset."""
+    next_obs: Obs
+    """Where this step arrived, before any reset."""
+    executed_action: th.Tensor
+    """What ran, in the env's units, one flat row for each env."""
+    g: np.ndarray
+    signals: dict[str, np.ndarray]
+    dones: np.ndarray
+    timeouts: np.ndarray
+    """Done only because of a time limit."""
+    lost: np.ndarray
+    """Done without a final observation, so that `next_obs` is the one after the reset."""
+    infos: list[dict[str, Any]]
+
+
+class Port(ABC):
+    """The part of stepping that both kinds of env share."""
+
+    def __init__(self, env: Batch, mode: Mode, device: th.device) -> None:
+        self.env, self.mode, self.device = env, mode, device
+        self.n_envs = env.num_envs
+        self.units = ActionUnits(env.action_space, device)
+        self._action_shape = (self.n_envs, *(env.action_space.shape or ()))
+        self._steps = 0
+
+    def reset(self) -> Obs:
+        """Start a new episode in every env."""
+        return self.adopt(self.env.reset())
+
+    def adopt(self, obs: Obs) -> Obs:
+        """A checked copy of observations that the env returned from `reset`."""
+        obs = self.copy(obs)
+        self._require_finite_obs(obs)
+        return obs
+
+    def step(self, actions: th.Tensor) -> Step:
+        """Step with actions in the env's units, which are clipped to its bounds."""
+        self._steps += 1
+        step, obs_finite = self._step(self.units.clip(actions.to(self.device).reshape(self.n_envs, -1)))
+        for name, column in {"the reward": step.g, **step.signals}.items():
+            if not np.isfinite(column).all():
+                i = int(np.argmin(np.isfinite(column)))
+                raise self._refusal(f"{name} is {column[i]}", i, "Return a finite number.")
+        if not obs_finite:
+            self._require_finite_obs(step.next_obs)
+            self._require_finite_obs(step.obs)
+        return step
+
+    @abstractmethod
+    def _step(self, actions: th.Tensor) -> tuple[Step, bool]:
+        """The record, and whether all its observations are finite."""
+
+    @abstractmethod
+    def native(self, obs: Obs) -> Obs:
+        """Tensors in the form that this kind of env returns, which is what SB3's callbacks expect."""
+
+    def copy(self, obs: Obs) -> Obs:
+        """A batch of observations as fresh tensors on the port's device."""
+
+        def convert(space: Any, part: Any) -> th.Tensor:
+            tensor = part.detach() if isinstance(part, th.Tensor) else th.from_numpy(np.array(part))
+            if tensor.shape[:1] != (self.n_envs,) or tensor[0].numel() != np.prod(space.shape):
+                raise ContractError(
+                    f"The env returned observations of shape {tuple(tensor.shape)}. With {self.n_envs} envs and "
+                    f"{space}, return the shape {(self.n_envs, *space.shape)}."
+                )
+            return tensor.to(self.device, storage_dtype(space), copy=True).reshape(self.n_envs, *space.shape)
+
+        return map_parts(convert, self.env.observation_space, obs)
+
+    def _require_finite_obs(self, obs: Obs) -> None:
+        for key, part in parts(obs).items():
+            finite = part.isfinite().reshape(self.n_envs, -1).all(1)
+            if not finite.all():
+                i = int(finite.int().argmin())
+                name = f"observation[{key!r}]" if key else "the observation"
+                raise self._refusal(f"{name} is {part[i].cpu().numpy()}", i, "Return finite numbers.")
+
+    def _refusal(self, cause: str, env_index: int, remedy: str) -> ContractError:
+        return ContractError(f"In env {env_index} at step {self._steps}, {cause}. {remedy}")
+
+
+class NumpyPort(Port):
+    """For an SB3 `VecEnv`."""
+
+    env: VecEnv
+
+    def native(self, obs: Obs) -> Obs:
+        return map_parts(th.Tensor.numpy, obs)
+
+    def _step(self, actions: th.Tensor) -> tuple[Step, bool]:
+        sent = actions.numpy().astype(self.env.action_space.dtype).reshape(self._action_shape)
+        raw_obs, rewards, raw_dones, infos = self.env.step(sent)
+        dones = np.array(raw_dones, bool).reshape(self.n_envs)
+        timeouts, lost = np.zeros_like(dones), np.zeros_like(dones)
+        obs = self.copy(raw_obs)
+        next_obs = map_parts(th.clone, obs) if dones.any() else obs
+        for i in np.flatnonzero(dones):
+            timeouts[i] = infos[i].get("TimeLimit.truncated", False)
+            final_obs = infos[i].get("terminal_observation")
+            lost[i] = final_obs is None
+            if final_obs is not None:
+                for key, part in parts(next_obs).items():
+                    part.numpy()[i] = np.reshape(parts(final_obs)[key], part.shape[1:])
+        for i, info in enumerate(infos):
+            if info.get("executed_action") is not None:
+                actions.numpy()[i] = np.ravel(info["executed_action"])
+        g = np.array(rewards, np.float32).reshape(self.n_envs)
+        signals = {name: self._signal(infos, name) for name in self.mode.signals}
+        finite = all(np.isfinite(part.numpy()).all() for part in (*parts(obs).values(), *parts(next_obs).values()))
+        return Step(obs, next_obs, actions, g, signals, dones, timeouts, lost, infos), finite
+
+    def _signal(self, infos: list[dict[str, Any]], name: str) -> np.ndarray:
+        values: list[Any] = [info.get(name) for info in infos]
+        for i, value in enumerate(values):
+            if value is None:
+                raise self._refusal(
+                    f"info has no {name!r} (its keys are {list(infos[i])}), which the {self.mode.name} mode needs",
+                    i,
+                    f"Set info[{name!r}] on every step, or use a Safety learner if there is no target.",
+                )
+        return np.array([value.item() if hasattr(value, "item") else value for value in values], np.float32)
+
+
+class TensorPort(Port):
+    """For a `TensorVecEnv`."""
+
+    env: TensorVecEnv
+
+    def __init__(self, env: TensorVecEnv, mode: Mode) -> None:
+        super().__init__(env, mode, env.device)
+        self._infos: list[dict[str, Any]] = [{} for _ in range(self.n_envs)]
+
+    def native(self, obs: Obs) -> Obs:
+        return obs
+
+    def _step(self, actions: th.Tensor) -> tuple[Step, bool]:
+        env = self.env
+        raw_obs, g, dones, timeouts, l_x = env.step_tensor(actions.reshape(self._action_shape).clone())
+        offered = {"g": g, "dones": dones, "timeouts": timeouts, "l_x": l_x}
+        names = ("g", "dones", "timeouts", *self.mode.signals)
+        columns = [self._column(name, offered.get(name)) for name in names]
+        obs = next_obs = self.copy(raw_obs)
+        if env.final_obs is not None:
+            next_obs = choose_rows(columns[1] != 0, self.copy(env.final_obs), obs)
+        if env.executed_action is not None:
+            actions = env.executed_action.detach().to(actions, copy=True).reshape(actions.shape)
+        finite = th.stack([part.isfinite().all() for part in (*parts(obs).values(), *parts(next_obs).values())]).all()
+        *host, host_finite = th.stack([*columns, finite.float().expand(self.n_envs)]).cpu().numpy()
+        ended, timed_out = host[1] != 0, host[2] != 0
+        if (timed_out & ~ended).any():
+            i = int(np.argmax(timed_out & ~ended))
+            raise self._refusal("timeouts is set but dones is not", i, "Return dones = terminated | timeouts.")
+        lost = ended & (env.final_obs is None)
+        signals = dict(zip(self.mode.signals, host[3:], strict=True))
+        return Step(obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos), bool(host_finite[0])
+
+    def _column(self, name: str, value: Any) -> th.Tensor:
+        if not isinstance(value, th.Tensor):
+            got = "None" if value is None else f"a {type(value).__name__}"
+        elif value.shape not in ((self.n_envs,), (self.n_envs, 1)) or value.device.type != self.device.type:
+            got = f"a tensor of shape {tuple(value.shape)} on {value.device}"
+        else:
+            return value.detach().float().reshape(self.n_envs)
+        raise ContractError(
+            f"At step {self._steps}, step_tensor returned {got} as {name}. "
+            f"The {self.mode.name} mode needs a tensor of shape ({self.n_envs},) on {self.device} there."
+        )
+
+
+def open_port(env: Batch, mode: Mode) -> Port:
+    """The port for this kind of env, reading the signals that `mode` needs."""
+    return TensorPort(env, mode) if isinstance(env, TensorVecEnv) else NumpyPort(env, mode, th.device("cpu"))

@@ -1,0 +1,135 @@
+"""The maps between the env's units and the networks'. They live in the policy, so they are saved and moved with it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel, BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import nn
+
+from safety_sb3._moments import RunningMoments
+from safety_sb3._observations import Obs, from_parts, parts
+from safety_sb3.engine.actions import ActionUnits
+from safety_sb3.engine.returns import Calibration
+from safety_sb3.modes import PESSIMISTIC
+
+
+class _Standardizer(RunningMoments):
+    centre: th.Tensor
+    gain: th.Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.register_buffer("centre", th.zeros(shape))
+        self.register_buffer("gain", th.ones(shape))
+
+    def update(self, batch: th.Tensor) -> None:
+        super().update(batch)
+        self.centre.copy_(self.mean)
+        # The floor is relative, so that any unit works and float32 rounding of a constant entry is not magnified.
+        self.gain.copy_(th.addcmul(self.var + 1e-24, self.mean, self.mean, value=1e-10).rsqrt())
+
+    def forward(self, obs: th.Tensor) -> th.Tensor:
+        return ((obs - self.centre) * self.gain).clamp(-10, 10)
+
+
+class ObsNormalizer(nn.Module):
+    """Standardises every Box that is not an image, on its way into each of a policy's feature extractors."""
+
+    def __init__(self, policy: BasePolicy) -> None:
+        super().__init__()
+        boxes = {
+            key: space
+            for key, space in parts(policy.observation_space).items()
+            if isinstance(space, spaces.Box) and not is_image_space(space, normalized_image=not policy.normalize_images)
+        }
+        self._keys = list(boxes)
+        self.standardizers = nn.ModuleList(_Standardizer(space.shape) for space in boxes.values())
+        names = ("features_extractor", "pi_features_extractor", "vf_features_extractor")
+        networks = [module for module in policy.modules() if isinstance(module, BaseModel)]
+        for extractor in {getattr(network, name, None) for network in networks for name in names}:
+            if extractor is not None:
+                extractor.register_forward_pre_hook(self._standardize)
+
+    def update(self, obs: Obs) -> None:
+        """Add a batch of observations to the statistics."""
+        standardizer: Any
+        for key, standardizer in zip(self._keys, self.standardizers, strict=True):
+            standardizer.update(parts(obs)[key])
+
+    def _standardize(self, _extractor: nn.Module, inputs: tuple[Obs, ...]) -> tuple[Obs, ...]:
+        obs = dict(parts(inputs[0]))
+        for key, standardizer in zip(self._keys, self.standardizers, strict=True):
+            obs[key] = standardizer.forward(obs[key])
+        return from_parts(obs, inputs[0]), *inputs[1:]
+
+
+class MarginScale(nn.Module):
+    """Measures the margins, so that the networks see the same problem in metres and in millimetres.
+
+    It is fed what each step would be worth with no future: `g`, or `min(l, g)`. Both margins are divided by the one
+    scale and never shifted, which leaves every backup exact.
+    """
+
+    SAMPLES = 10_000
+    """The scale is fixed after this many steps, so that the networks do not chase it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count, self.total, self.lowest, self.highest = 0.0, 0.0, math.inf, -math.inf
+
+    def update(self, worth: np.ndarray) -> None:
+        """Add a batch of steps."""
+        self.highest = float(worth.max(initial=self.highest))
+        if self.count < self.SAMPLES:
+            self.count += len(worth)
+            self.total += float(np.abs(worth).sum())
+            self.lowest = float(worth.min(initial=self.lowest))
+
+    def calibration(self, failure_penalty: float) -> Calibration:
+        """The scale, what follows from it, and the ceiling: no state is worth more than the best step ever seen."""
+        if self.count == 0:
+            return Calibration()
+        scale = max(2 * self.total / self.count, self.lowest / PESSIMISTIC) or 1.0
+        return Calibration(scale, failure_penalty * scale, self.highest)
+
+    def get_extra_state(self) -> th.Tensor:
+        return th.tensor([self.count, self.total, self.lowest, self.highest], dtype=th.float64)
+
+    def set_extra_state(self, state: th.Tensor) -> None:
+        self.count, self.total, self.lowest, self.highest = state.tolist()
+
+
+class _ActionBox(nn.Module):
+    centre: th.Tensor
+    half_width: th.Tensor
+
+    def __init__(self, units: ActionUnits) -> None:
+        super().__init__()
+        self.register_buffer("centre", units.centre)
+        self.register_buffer("half_width", units.half_width)
+
+    def stretch(self, _layer: nn.Module, _inputs: Any, mean: th.Tensor) -> th.Tensor:
+        return th.addcmul(self.centre, mean, self.half_width)
+
+
+def fit_to_action_box(policy: ActorCriticPolicy) -> None:
+    """Make a Gaussian policy start and learn as it would in [-1, 1], while its actions stay in the env's units."""
+    units = ActionUnits(policy.action_space, policy.device)
+    if not units.is_box or policy.squash_output or ((units.low == -1) & (units.high == 1)).all():
+        return
+    policy.action_box = _ActionBox(units)
+    policy.action_net.register_forward_hook(policy.action_box.stretch)
+    log_width = units.half_width.log()
+    # gSDE with full_std=False has one column for all actions.
+    policy.log_std.data += log_width if policy.log_std.shape[-1] == len(log_width) else log_width.mean()
+
+
+def start_at(head: nn.Module, value: float) -> None:
+    """Make a critic's last linear layer give about `value` everywhere."""
+    layer = [module for module in head.modules() if isinstance(module, nn.Linear)][-1]
+    layer.weight.data *= 0.01
+    layer.bias.data.fill_(value)

@@ -1,0 +1,63 @@
+"""Columns of a buffer, as NumPy arrays or as tensors. Torch views of both share one implementation."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_obs_shape
+
+from safety_sb3._arrays import Array
+from safety_sb3._observations import Obs, map_parts, storage_dtype
+
+
+class Storage:
+    """Mixed into SB3's buffers. A column has the shape `(buffer_size, n_envs, ...)`."""
+
+    buffer_size: int
+    n_envs: int
+    action_dim: int
+    device: th.device
+    observation_space: spaces.Space
+    action_space: spaces.Space
+
+    on_device = False
+    """Whether the columns are tensors on `device`, and not NumPy arrays."""
+
+    def _column(self, shape: tuple[int, ...] = (), dtype: th.dtype = th.float32) -> Array:
+        shape = (self.buffer_size, self.n_envs, *shape)
+        if self.on_device and self.device.type != "cpu":
+            return th.zeros(shape, dtype=dtype, device=self.device)
+        # NumPy's zeros take memory only once they are written to.
+        column = np.zeros(shape, th.empty(0, dtype=dtype).numpy().dtype)
+        return th.from_numpy(column) if self.on_device else column
+
+    def _observation_column(self) -> Obs:
+        def column(space: Any) -> Array:
+            return self._column(get_obs_shape(space), storage_dtype(space))  # type: ignore[arg-type]
+
+        return map_parts(column, self.observation_space)
+
+    def _action_column(self) -> Array:
+        dtype = th.float32 if isinstance(self.action_space, spaces.Box) else storage_dtype(self.action_space)
+        return self._column((self.action_dim,), dtype)
+
+    def _gather(self, column: Obs, index: th.Tensor) -> Obs:
+        """The entries at `index = row * n_envs + env`, as tensors on `device`."""
+        return map_parts(lambda part: th.as_tensor(part).flatten(0, 1)[index].to(self.device), column)
+
+    def _index(self, index: np.ndarray) -> th.Tensor:
+        return th.as_tensor(index, device=self.device if self.on_device else "cpu")
+
+
+def write(column: Obs, row: int, values: Obs) -> None:
+    """Copy one step of all envs, given as arrays or tensors, into a row."""
+
+    def copy(part: Array, value: Array) -> None:
+        if isinstance(part, np.ndarray):
+            value = value.detach().cpu().numpy() if isinstance(value, th.Tensor) else value
+            part[row] = np.reshape(value, part.shape[1:])
+        else:
+            part[row] = th.as_tensor(value).detach().reshape(part.shape[1:])
+
+    map_parts(copy, column, values)

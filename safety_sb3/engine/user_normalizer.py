@@ -1,0 +1,88 @@
+"""The statistics of a `VecNormalize` or `TensorVecNormalize` that the user put around the env.
+
+A model trained behind one only makes sense with them, so they are saved with it and applied exactly once.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize
+
+from safety_sb3._moments import RunningMoments
+from safety_sb3._observations import WHOLE, from_parts, parts
+from safety_sb3.engine.batching import Batch, layers
+from safety_sb3.engine.swap import swapped
+from safety_sb3.tensor_env import TensorVecEnv, TensorVecNormalize
+
+Normalizer: TypeAlias = VecNormalize | TensorVecNormalize
+Statistics: TypeAlias = dict[str, Any]
+"""Plain data, the same for both wrappers."""
+
+
+def find_normalizer(env: Batch | None) -> Normalizer | None:
+    """The outermost normalising wrapper of an env."""
+    return None if env is None else next((layer for layer in layers(env) if isinstance(layer, Normalizer)), None)
+
+
+def statistics_of(wrapper: Normalizer | None) -> Statistics | None:
+    """What a wrapper does to observations; None if it does nothing."""
+    if wrapper is None or not wrapper.norm_obs:
+        return None
+    moments = {
+        key: {"mean": rms.mean.tolist(), "var": rms.var.tolist(), "count": float(rms.count)}
+        for key, rms in parts(wrapper.obs_rms).items()
+    }
+    return {"clip_obs": float(wrapper.clip_obs), "epsilon": float(wrapper.epsilon), "moments": moments}
+
+
+def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:
+    moments = {}
+    for key, saved in statistics["moments"].items():
+        mean, var = np.array(saved["mean"]), np.array(saved["var"])
+        rms: Any
+        if isinstance(wrapper, VecNormalize):
+            rms = RunningMeanStd()
+            rms.mean, rms.var = mean, var
+        else:
+            rms = RunningMoments(mean.shape)
+            rms.mean, rms.var = (th.as_tensor(moment, device=wrapper.device) for moment in (mean, var))
+        rms.count, moments[key] = saved["count"], rms
+    settings = {"clip_obs": statistics["clip_obs"], "epsilon": statistics["epsilon"]}
+    return {"obs_rms": from_parts(moments, wrapper.observation_space), **settings}
+
+
+def _wrap(env: Batch, statistics: Statistics) -> Normalizer:
+    keys = None if WHOLE in statistics["moments"] else list(statistics["moments"])
+    if isinstance(env, TensorVecEnv):
+        return TensorVecNormalize(env, norm_obs_keys=keys)
+    return VecNormalize(env, norm_reward=False, norm_obs_keys=keys)
+
+
+def restore_statistics(env: Batch, statistics: Statistics) -> Batch:
+    """The env to go on training with: a missing wrapper is added, and an unused one gets the model's statistics."""
+    wrapper = find_normalizer(env)
+    if wrapper is None or not wrapper.norm_obs:
+        env = wrapper = _wrap(env, statistics)
+    if all(rms.count < 1 for rms in parts(wrapper.obs_rms).values()):
+        vars(wrapper).update(_attributes(wrapper, statistics))
+    return env
+
+
+@contextmanager
+def observed_with(env: Batch, statistics: Statistics | None) -> Iterator[Batch]:
+    """The env with these statistics frozen in place of its own, and with its rewards left as they are."""
+    with ExitStack() as stack:
+        wrapper = find_normalizer(env)
+        if isinstance(wrapper, VecNormalize):
+            stack.enter_context(swapped(wrapper, norm_reward=False, training=False))
+        if statistics is not None:
+            if wrapper is None or not wrapper.norm_obs:
+                env = wrapper = _wrap(env, statistics)
+            stack.enter_context(swapped(wrapper, training=False, **_attributes(wrapper, statistics)))
+        elif wrapper is not None:
+            stack.enter_context(swapped(wrapper, norm_obs=False))
+        yield env

@@ -1,0 +1,57 @@
+"""A cart between two walls."""
+
+from dataclasses import dataclass
+
+from safety_sb3._arrays import Array, minimum, namespace
+from safety_sb3.envs.system import System
+
+
+@dataclass(frozen=True)
+class DoubleIntegrator(System):
+    """A cart with bounded acceleration must stay between two walls. It observes its position and velocity.
+
+    Args:
+        wall: The walls stand at plus and minus this.
+        max_acceleration: The bound on the control.
+        dt: The time step.
+    """
+
+    wall: float = 1.0
+    max_acceleration: float = 1.0
+    dt: float = 0.05
+
+    state_dim = obs_dim = 2
+    horizon = 200
+
+    @property
+    def control_bound(self) -> float:
+        return self.max_acceleration
+
+    @property
+    def top_speed(self) -> float:
+        """The highest speed from which the cart can stop, given the whole track. Starts reach 10% beyond it."""
+        return 2 * (self.max_acceleration * self.wall) ** 0.5
+
+    def start(self, uniform: Array) -> Array:
+        signed = 2 * uniform - 1
+        return namespace(uniform).stack([self.wall * signed[..., 0], 1.1 * self.top_speed * signed[..., 1]], -1)
+
+    def step(self, state: Array, control: Array) -> Array:
+        velocity = state[..., 1] + control * self.dt
+        position = state[..., 0] + (state[..., 1] + velocity) / 2 * self.dt
+        return namespace(state).stack([position, velocity], -1)
+
+    def g(self, state: Array) -> Array:
+        return self.wall - abs(state[..., 0])
+
+    def true_value(self, state: Array) -> Array:
+        """The closed form: the distance to a wall now or after full braking, whichever is less. Safe is `>= 0`.
+
+        It is for continuous time and counts the state's own margin, which a learned value leaves out. Between the
+        walls their signs agree, but for a band of width `max_acceleration * dt**2 / 8`.
+
+        Args:
+            state: Positions and velocities on the last axis.
+        """
+        rest = state[..., 0] + state[..., 1] * abs(state[..., 1]) / (2 * self.max_acceleration)
+        return minimum(self.g(state), self.wall - abs(rest))

@@ -1,0 +1,17 @@
+"""The library's exception."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = ["ContractError"]
+
+
+class ContractError(ValueError):
+    """An environment, a setting or a file would give a wrong result. The message names the cause and the remedy."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the `known` names nearest to `name`; empty if none is near."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    near = difflib.get_close_matches(name.lower(), by_lower, n=3)
+    return f" Did you mean {' or '.join(repr(by_lower[match]) for match in near)}?" if near else ""

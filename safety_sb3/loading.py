@@ -1,0 +1,41 @@
+"""Open a checkpoint without knowing its class."""
+
+import pkgutil
+from typing import Any
+
+import torch as th
+
+from safety_sb3.engine.archive import File, open_checkpoint
+from safety_sb3.engine.batching import AnyEnv
+from safety_sb3.errors import ContractError
+from safety_sb3.registry import get_learner
+
+__all__ = ["load"]
+
+
+def load(path: File, env: AnyEnv | None = None, device: th.device | str = "auto", *, trusted: bool = False) -> Any:
+    """Rebuild a saved learner from its manifest and tensors. Nothing that the file names is imported or run.
+
+    Args:
+        path: A file written by a learner's `save`, or an open binary file.
+        env: An env of either kind to go on learning with. `value` and `predict` need none.
+        device: Where the networks go; by default a tensor env's device, else a GPU if there is one.
+        trusted: Allows a model with code in it, such as a lambda, a custom policy or a subclass, to be opened with
+            pickle. That can run anything, so pass it only for your own files.
+
+    Returns:
+        The learner.
+    """
+    with open_checkpoint(path) as (archive, manifest):
+        cls = get_learner(manifest["learner"])
+        # The learner's runnable Abstract class behaves the same, so any of its ancestors will do.
+        is_registered = manifest["class"] in (f"{base.__module__}:{base.__qualname__}" for base in cls.__mro__)
+        custom = manifest["custom_settings"] if is_registered else [f"the class {manifest['class']}"]
+        if not custom:
+            return cls._from_manifest(archive, manifest, env, device)
+    if not trusted:
+        raise ContractError(
+            f"{path} needs code that is not part of safety_sb3: {', '.join(custom)}. "
+            "If you trust the file, pass trusted=True, which opens it with pickle."
+        )
+    return (cls if is_registered else pkgutil.resolve_name(manifest["class"])).load(path, env, device)

@@ -1,0 +1,92 @@
+"""A Mode holds everything that differs between Safety, ReachAvoid and Cumulative, so no other module has to ask."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from safety_sb3 import backups
+from safety_sb3._arrays import Array, namespace
+from safety_sb3.errors import ContractError
+
+Signals = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What is learned.
+
+    Args:
+        name: The name that `mode=` takes.
+        prefix: The first part of a learner's class name.
+        backup: `backup(g, v_next, not_done, gamma, **signals, **options)`. With `not_done` false it gives the
+            terminal value.
+        signals: The `info` keys that the backup needs beside the reward. Buffers keep a column for each.
+        is_margin: Whether the reward is a margin, so that its zero level has a meaning and `g < 0` is a failure.
+        arrived: `arrived(**signals)` says where the goal is met. None where staying safe is the whole goal.
+        initial_value: What a new critic says of every state, in units of the margin scale. None leaves SB3's start.
+        options: The backup's own keywords with their values. Learners accept them in their constructors.
+    """
+
+    name: str
+    prefix: str
+    backup: Callable[..., Array]
+    signals: tuple[str, ...] = ()
+    is_margin: bool = True
+    arrived: Callable[..., Array] | None = None
+    initial_value: float | None = None
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def with_options(self, **options: Any) -> "Mode":
+        """A copy with other values for some of `options`."""
+        mode = replace(self, options={**self.options, **options})
+        # One backup now, so that a bad option fails at construction and not at the first update.
+        mode.target(0.0, 0.0, True, 0.5, dict.fromkeys(self.signals, 0.0))
+        return mode
+
+    def target(self, g: Array, v_next: Array, not_done: Array, gamma: float, signals: Signals) -> Array:
+        """The backup with this mode's options."""
+        return self.backup(g, v_next, not_done, gamma, **signals, **self.options)
+
+    def failed(self, g: Array) -> Array:
+        """Where a step is a failure, which ends the backup whether or not the env stops there."""
+        return g < 0 if self.is_margin else namespace(g).zeros_like(g, dtype=bool)
+
+    def won(self, safe: Array, arrived_safely: Array) -> Array:
+        """Which episodes were won, given which never failed and which met the goal before any failure."""
+        return safe if self.arrived is None else arrived_safely
+
+
+def _reach_avoid(g: Array, v_next: Array, not_done: Array, gamma: float, l_x: Array, terminal_type: str) -> Array:
+    return backups.reach_avoid_target(g, l_x, v_next, not_done, gamma, terminal_type)
+
+
+def _in_target(l_x: Array) -> Array:
+    return l_x >= 0
+
+
+PESSIMISTIC = -2.0
+"""An initial value at or below every margin that the margin scale was measured on."""
+
+SAFETY = Mode(backups.AVOID, "Safety", backups.avoid_target)
+REACH_AVOID = Mode(
+    backups.REACH_AVOID,
+    "ReachAvoid",
+    _reach_avoid,
+    signals=("l_x",),
+    arrived=_in_target,
+    # max(l, V') forgets an optimistic start only at the rate 1 - γ.
+    initial_value=PESSIMISTIC,
+    options={"terminal_type": "all"},
+)
+CUMULATIVE = Mode(backups.CUMULATIVE, "Cumulative", backups.cumulative_target, is_margin=False)
+
+BUILT_IN = {mode.name: mode for mode in (SAFETY, REACH_AVOID, CUMULATIVE)}
+
+
+def get_mode(mode: str | Mode) -> Mode:
+    """The Mode with the given name; a Mode is returned as it is."""
+    if isinstance(mode, Mode):
+        return mode
+    if mode not in BUILT_IN:
+        raise ContractError(f"mode={mode!r} is unknown. Pass one of {tuple(BUILT_IN)}.")
+    return BUILT_IN[mode]

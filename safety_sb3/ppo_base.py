@@ -1,0 +1,157 @@
+"""Proximal policy optimisation on nested returns, for any number of players."""
+
+from typing import Any, ClassVar
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.type_aliases import RolloutBufferSamples
+from stable_baselines3.common.utils import explained_variance, update_learning_rate
+
+from safety_sb3.engine import defaults
+from safety_sb3.engine.batching import AnyEnv, Batch
+from safety_sb3.engine.on_policy import OnPolicyLearner
+from safety_sb3.errors import ContractError
+
+__all__ = ["AbstractPPO"]
+
+_FIGURES = ("loss", "value_loss", "policy_gradient_loss", "entropy_loss", "approx_kl", "clip_fraction")
+
+
+class AbstractPPO(OnPolicyLearner, PPO):
+    """SB3's PPO with one value for all players. A subclass names the players.
+
+    Args:
+        policy: `"MlpPolicy"`, `"CnnPolicy"`, `"MultiInputPolicy"` or a policy class.
+        env: The environment, of any kind.
+        args: The further positional arguments of SB3's `PPO`.
+        adaptive_lr: Whether the learning rate follows the policy's change instead of a schedule. It starts at
+            `learning_rate`, and is reconsidered after each epoch.
+        desired_kl: The rate falls when the KL divergence is above twice this, and rises when it is below half.
+        lr_bounds: The lowest and the highest adaptive rate.
+        adaptive_lr_factor: The factor by which the rate changes.
+        kwargs: The keywords of SB3's `PPO`, and [those of every learner][safety_sb3.engine.learner.Learner].
+    """
+
+    algorithm = "PPO"
+    _STATE: ClassVar[dict[str, str]] = OnPolicyLearner._STATE | {"adapted_learning_rate": "_adapted_lr"}
+    _adapted_lr: float | None = None
+
+    def __init__(
+        self,
+        policy: Any,
+        env: AnyEnv | None,
+        *args: Any,
+        adaptive_lr: bool = False,
+        desired_kl: float = 0.01,
+        lr_bounds: tuple[float, float] = (1e-5, 1e-2),
+        adaptive_lr_factor: float = 1.5,
+        **kwargs: Any,
+    ) -> None:
+        if adaptive_lr and not (desired_kl > 0 and 0 < lr_bounds[0] <= lr_bounds[1] and adaptive_lr_factor >= 1):
+            raise ContractError(
+                f"An adaptive rate needs desired_kl > 0, lr_bounds with 0 < lowest <= highest and adaptive_lr_factor "
+                f">= 1, but got {desired_kl}, {lr_bounds} and {adaptive_lr_factor}."
+            )
+        self.adaptive_lr, self.desired_kl = adaptive_lr, desired_kl
+        self.lr_bounds, self.adaptive_lr_factor = lr_bounds, adaptive_lr_factor
+        super().__init__(policy, env, *args, **kwargs)
+
+    def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+        n_envs = env.num_envs
+        n_steps = given.get("n_steps", max(8, 4 * round(min(1024, 256 * n_envs**0.5) / n_envs)))
+        rollout = n_steps * n_envs
+        minibatches = max(4, rollout // 1024) if rollout >= 256 else 1
+        while rollout % minibatches:
+            minibatches -= 1
+        return {
+            "learning_rate": defaults.learning_rate(3e-3, env.observation_space),
+            "n_steps": n_steps,
+            "batch_size": rollout // minibatches,
+            "n_epochs": 4 if rollout >= 4096 else 8,
+            "policy_kwargs": defaults.actor_critic(given),
+        }
+
+    def _update(self) -> None:
+        self.policy.set_training_mode(True)
+        self._set_learning_rate()
+        figures: list[th.Tensor] = []
+        for _ in range(self.n_epochs):
+            start = len(figures)
+            finished = self._epoch(figures)
+            self._n_updates += 1
+            if self.adaptive_lr:
+                self._set_learning_rate(kl=th.stack(figures[start:])[:, _FIGURES.index("approx_kl")].mean().item())
+            if not finished:
+                break
+        self._record(figures)
+
+    def _epoch(self, figures: list[th.Tensor]) -> bool:
+        """One pass over the rollout, which adds each minibatch's figures. False if `target_kl` cut it short."""
+        for batch in self.rollout_buffer.get(self.batch_size):
+            loss, batch_figures = self._loss(batch)
+            figures.append(batch_figures)
+            if self.target_kl is not None and batch_figures[_FIGURES.index("approx_kl")] > 1.5 * self.target_kl:
+                return False
+            self.policy.optimizer.zero_grad()
+            loss.backward()
+            th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm, foreach=True)
+            self.policy.optimizer.step()
+        return True
+
+    def _loss(self, batch: RolloutBufferSamples) -> tuple[th.Tensor, th.Tensor]:
+        """The clipped objective of Schulman et al. (2017), summed over the players, and `_FIGURES`."""
+        clip = self._scheduled(self.clip_range)
+        advantages = batch.advantages
+        if self.normalize_advantage and len(advantages) > 1:
+            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        old_log_probs = batch.old_log_prob.reshape(len(advantages), -1)
+        estimates, terms = [], []
+        for i, player in enumerate(self._players):
+            actions = batch.actions[:, player.columns]
+            if isinstance(self.action_space, spaces.Discrete):
+                actions = actions.long().flatten()
+            estimate, log_prob, entropy = player.actor.evaluate_actions(batch.observations, actions)
+            log_ratio = log_prob - old_log_probs[:, i]
+            ratio, gain = log_ratio.exp(), player.sign * advantages
+            surrogate = th.minimum(gain * ratio, gain * ratio.clamp(1 - clip, 1 + clip))
+            change = ratio.detach() - 1
+            entropy = -log_prob if entropy is None else entropy
+            terms.append(th.stack([-surrogate, -entropy, change - log_ratio.detach(), change.abs() > clip]).mean(1))
+            estimates.append(estimate)
+        policy_terms = th.stack(terms).sum(0)
+
+        values = estimates[0].flatten()
+        if self.clip_range_vf is not None:
+            limit = self._scheduled(self.clip_range_vf)
+            values = batch.old_values + (values - batch.old_values).clamp(-limit, limit)
+        value_loss = th.nn.functional.mse_loss(values, batch.returns)
+        loss = policy_terms[0] + self.ent_coef * policy_terms[1] + self.vf_coef * value_loss
+        return loss, th.cat([th.stack([loss, value_loss]), policy_terms]).detach()
+
+    def _scheduled(self, schedule: Any) -> float:
+        return schedule(self._current_progress_remaining)
+
+    def _set_learning_rate(self, kl: float | None = None) -> None:
+        if not self.adaptive_lr:
+            self._update_learning_rate(self.policy.optimizer)
+            return
+        rate = self._adapted_lr or self.lr_schedule(1.0)
+        if kl is not None and kl > 2 * self.desired_kl:
+            rate /= self.adaptive_lr_factor
+        elif kl is not None and kl < self.desired_kl / 2:
+            rate *= self.adaptive_lr_factor
+        self._adapted_lr = min(max(rate, self.lr_bounds[0]), self.lr_bounds[1])
+        update_learning_rate(self.policy.optimizer, self._adapted_lr)
+        self.logger.record("train/learning_rate", self._adapted_lr)
+
+    def _record(self, figures: list[th.Tensor]) -> None:
+        for name, figure in zip(_FIGURES, th.stack(figures).mean(0).tolist(), strict=True):
+            self.logger.record(f"train/{name}", figure)
+        buffer = self.rollout_buffer
+        values, returns = (th.as_tensor(column).cpu().numpy()[buffer.usable] for column in (buffer.values, buffer.returns))
+        self.logger.record("train/explained_variance", explained_variance(values, returns))
+        if hasattr(self.policy, "log_std"):
+            self.logger.record("train/std", self.policy.log_std.exp().mean().item())
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self.logger.record("train/clip_range", self._scheduled(self.clip_range))
