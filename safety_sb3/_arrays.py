@@ -23,7 +23,9 @@ def _elementwise(operation: str, *arrays: Array) -> Array:
     xp = namespace(*arrays)
     if xp is not np:
         device = next(array.device for array in arrays if isinstance(array, xp.Tensor))
-        arrays = tuple(array if isinstance(array, xp.Tensor) else xp.as_tensor(array, device=device) for array in arrays)
+        arrays = tuple(
+            array if isinstance(array, xp.Tensor) else xp.as_tensor(array, device=device) for array in arrays
+        )
     return getattr(xp, operation)(*arrays)
 
 

@@ -31,7 +31,7 @@ class ReplayChains(NamedTuple):
     rewards: th.Tensor
     signals: dict[str, th.Tensor]
     continues: th.Tensor
-    """Whether the next entry belongs to the run too."""
+    """1 where the next entry belongs to the run too."""
 
 
 class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
@@ -102,7 +102,7 @@ class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
         """Note that the next step does not follow the last one, as after a reset from outside."""
         self._running = np.zeros(self.n_envs, bool)
 
-    def add(  # type: ignore[override]
+    def add(
         self,
         obs: Obs,
         next_obs: Obs,
@@ -185,8 +185,10 @@ class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
             obs, next_obs = (to_device(env.normalize_obs(to_numpy(raw)), self.device) for raw in (obs, next_obs))
             rewards = self.to_torch(env.normalize_reward(to_numpy(rewards)))
         signals = {name: self._gather(column, index) for name, column in self.signals.items()}
-        continues = th.as_tensor(links[chain], device=self.device)
-        return ReplayChains(obs, self._gather(self.actions, index[:, 0]), next_obs, dones.float(), rewards, signals, continues)
+        continues = th.as_tensor(links[chain], dtype=th.float32, device=self.device)
+        return ReplayChains(
+            obs, self._gather(self.actions, index[:, 0]), next_obs, dones.float(), rewards, signals, continues
+        )
 
     def targets(
         self, batch: ReplayChains, v_next: th.Tensor, gamma: float, calibration: Calibration | None = None

@@ -149,7 +149,9 @@ class AbstractPPO(OnPolicyLearner, PPO):
         for name, figure in zip(_FIGURES, th.stack(figures).mean(0).tolist(), strict=True):
             self.logger.record(f"train/{name}", figure)
         buffer = self.rollout_buffer
-        values, returns = (th.as_tensor(column).cpu().numpy()[buffer.usable] for column in (buffer.values, buffer.returns))
+        values, returns = (
+            th.as_tensor(column).cpu().numpy()[buffer.usable] for column in (buffer.values, buffer.returns)
+        )
         self.logger.record("train/explained_variance", explained_variance(values, returns))
         if hasattr(self.policy, "log_std"):
             self.logger.record("train/std", self.policy.log_std.exp().mean().item())

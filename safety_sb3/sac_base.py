@@ -109,7 +109,9 @@ class AbstractSAC(OffPolicyLearner, SAC):
 
     def _bound_temperature(self) -> None:
         if self.log_ent_coef is not None and (self.min_alpha or self.max_alpha):
-            self.log_ent_coef.data.clamp_(*(math.log(bound) if bound else None for bound in (self.min_alpha, self.max_alpha)))
+            self.log_ent_coef.data.clamp_(
+                *(math.log(bound) if bound else None for bound in (self.min_alpha, self.max_alpha))
+            )
 
     def _on_gamma_jump(self) -> None:
         if self.log_ent_coef is not None and self.ent_coef_optimizer is not None:
@@ -121,7 +123,8 @@ class AbstractSAC(OffPolicyLearner, SAC):
         self.policy.set_training_mode(True)
         optimizers = [self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer]
         self._update_learning_rate([optimizer for optimizer in optimizers if optimizer is not None])
-        online, target = list(self.critic.parameters()), list(self.critic_target.parameters())
+        online: list[th.Tensor] = list(self.critic.parameters())
+        target: list[th.Tensor] = list(self.critic_target.parameters())
         figures = {}
         for _ in range(gradient_steps):
             if self.use_sde:

@@ -21,7 +21,9 @@ File: TypeAlias = str | os.PathLike[str] | io.BufferedIOBase
 def write_checkpoint(file: File, sb3_zip: io.BytesIO, manifest: dict[str, Any]) -> None:
     """Add the manifest to SB3's zip and write it out. A file of that name stays whole until the new one is."""
     with zipfile.ZipFile(sb3_zip, "a") as archive:
-        archive.writestr(MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1, allow_nan=False))
+        archive.writestr(
+            MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1, allow_nan=False)
+        )
     if not isinstance(file, str | os.PathLike):
         file.write(sb3_zip.getbuffer())
         return

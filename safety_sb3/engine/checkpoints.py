@@ -41,7 +41,7 @@ class Checkpointed(Learner):
     def _excluded_save_params(self) -> list[str]:
         derived = ["_mode", "_port", "_players", "_units", "_recent", "_in_failure", "_unlogged"]
         # Observations from a tensor env would tie the file to its device.
-        episode = ["_last_obs", "_last_original_obs"] if isinstance(self.env, TensorVecEnv) else []
+        episode: list[str] = ["_last_obs", "_last_original_obs"] if isinstance(self.env, TensorVecEnv) else []
         return [*super()._excluded_save_params(), *derived, *episode]
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
@@ -59,7 +59,7 @@ class Checkpointed(Learner):
 
     def _manifest(self) -> dict[str, Any]:
         aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
-        values = {"policy": aliases[0] if aliases else self.policy_class}
+        values: dict[str, Any] = {"policy": aliases[0] if aliases else self.policy_class}
         for name in (*self._keywords(), *self._mode.options):
             if name not in _NOT_SETTINGS:
                 values[name] = getattr(self, "_stats_window_size" if name == "stats_window_size" else name, _Unknown)
@@ -86,7 +86,9 @@ class Checkpointed(Learner):
         }
 
     @classmethod
-    def load(cls, path: File, env: AnyEnv | None = None, device: th.device | str = "auto", *args: Any, **kwargs: Any) -> Self:
+    def load(
+        cls, path: File, env: AnyEnv | None = None, device: th.device | str = "auto", *args: Any, **kwargs: Any
+    ) -> Self:
         """SB3's `load`. It unpickles the file, which can run code; `safety_sb3.load` does not.
 
         Args:
@@ -110,7 +112,9 @@ class Checkpointed(Learner):
         cls, archive: zipfile.ZipFile, manifest: dict[str, Any], env: AnyEnv | None, device: th.device | str
     ) -> Self:
         settings = {name: decode(value) for name, value in manifest["settings"].items()}
-        model = cls(settings.pop("policy"), None, device=cls._device_for(env, device), _init_setup_model=False, **settings)
+        model = cls(
+            settings.pop("policy"), None, device=cls._device_for(env, device), _init_setup_model=False, **settings
+        )
         # Some SB3 constructors add to what they are given.
         model.policy_kwargs = settings["policy_kwargs"]
         model.observation_space = decode(manifest["observation_space"])

@@ -24,7 +24,9 @@ class NotPlainDataError(Exception):
 
 
 def _classes(namespace: Any, base: type, prefix: str = "") -> dict[str, type]:
-    return {prefix + name: cls for name, cls in vars(namespace).items() if isinstance(cls, type) and issubclass(cls, base)}
+    return {
+        prefix + name: cls for name, cls in vars(namespace).items() if isinstance(cls, type) and issubclass(cls, base)
+    }
 
 
 _CLASSES = {
@@ -33,7 +35,11 @@ _CLASSES = {
     **_classes(torch_layers, torch_layers.BaseFeaturesExtractor),
     **_classes(buffers, buffers.ReplayBuffer),
     "HerReplayBuffer": HerReplayBuffer,
-    **{name: vars(module)[name] for module in (buffers_replay, buffers_rollout, buffers_tensor) for name in module.__all__},
+    **{
+        name: vars(module)[name]
+        for module in (buffers_replay, buffers_rollout, buffers_tensor)
+        for name in module.__all__
+    },
 }
 
 # For each class whose instances are data: its constructor's parameters, and the attributes that hold them.

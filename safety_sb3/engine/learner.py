@@ -90,11 +90,9 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         if batch is not None and is_margin:
             defaults = self._margin_defaults(batch, given)
             given = defaults | given | {"policy_kwargs": defaults["policy_kwargs"] | given["policy_kwargs"]}
-        super().__init__(**given | {"_init_setup_model": False})
         if batch is None and given.get("_init_setup_model", True):
             raise ContractError("A new learner needs an env. To open a saved one without, use safety_sb3.load(path).")
-        if given.get("_init_setup_model", True):
-            self._setup_model()
+        super().__init__(**given)
 
     def _choose_mode(self, mode: str | None, kwargs: dict[str, Any]) -> None:
         """Set `mode` and its options, and take those out of `kwargs`."""
@@ -271,7 +269,11 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         return {"new_obs": port.native(step.obs), "rewards": step.g, "dones": step.dones, "infos": step.infos}
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        done = self._steps_learned / self.schedule_steps if self.schedule_steps else num_timesteps / max(total_timesteps, 1)
+        done = (
+            self._steps_learned / self.schedule_steps
+            if self.schedule_steps
+            else num_timesteps / max(total_timesteps, 1)
+        )
         self._current_progress_remaining = 1 - min(done, 1.0)
         self._anneal_gamma(min(done, 1.0))
 

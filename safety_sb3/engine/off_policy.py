@@ -155,7 +155,8 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         if isinstance(buffer, ReachAvoidReplayBuffer):
             # A time limit needs the final observation, unless the step failed anyway.
             usable = usable & ~(step.timeouts & step.lost & ~self._mode.failed(g))
-            buffer.add(obs, next_obs, action, g, step.dones, timeouts=step.timeouts, usable=usable, **step.signals)
+            columns: dict[str, Any] = {"timeouts": step.timeouts, "usable": usable, **step.signals}
+            buffer.add(obs, next_obs, action, g, step.dones, **columns)
         else:
             infos = [info | {"TimeLimit.truncated": cut} for info, cut in zip(step.infos, step.timeouts, strict=True)]
             buffer.add(from_user(obs), to_numpy(next_obs), to_numpy(action), g, step.dones, infos)
@@ -192,7 +193,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             batch.observations, batch.actions, batch.next_observations, th.ones_like(targets), targets
         )
 
-    def train(self, gradient_steps: int, batch_size: int) -> None:
+    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         """Update the networks from replay.
 
         Args:
@@ -230,7 +231,9 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         width = int(np.prod(space.shape or ()))
         control = np.asarray(control, np.float64)
         if control.size != width and (control.size != n * width or len(control) != n):
-            raise ContractError(f"{n} observations got controls of shape {control.shape}. Pass one of {space} for each.")
+            raise ContractError(
+                f"{n} observations got controls of shape {control.shape}. Pass one of {space} for each."
+            )
         rows = control.reshape(-1, width)
         if isinstance(space, spaces.Box):
             slack = 1e-5 * np.ravel(np.abs(space.low) + np.abs(space.high))

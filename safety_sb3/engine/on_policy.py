@@ -78,7 +78,9 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
                 for player in self._players:
                     player.actor.reset_noise(port.n_envs)
             obs_tensor = to_device(self._last_obs, self.device)
-            sampled, estimates, log_densities = zip(*(player.actor(obs_tensor) for player in self._players), strict=True)
+            sampled, estimates, log_densities = zip(
+                *(player.actor(obs_tensor) for player in self._players), strict=True
+            )
             actions, values, log_probs = join(list(sampled)), estimates[0], th.stack(log_densities, dim=1)
             clipped_actions = self._units.clip(self._env_actions(actions))
             step, usable = self._step_envs(port, clipped_actions)

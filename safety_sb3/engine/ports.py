@@ -122,7 +122,7 @@ class NumpyPort(Port):
         timeouts, lost = np.zeros_like(dones), np.zeros_like(dones)
         obs = self.copy(raw_obs)
         next_obs = map_parts(th.clone, obs) if dones.any() else obs
-        for i in np.flatnonzero(dones):
+        for i in np.flatnonzero(dones).tolist():
             timeouts[i] = infos[i].get("TimeLimit.truncated", False)
             final_obs = infos[i].get("terminal_observation")
             lost[i] = final_obs is None

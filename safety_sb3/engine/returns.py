@@ -41,8 +41,8 @@ def nested_returns(
     g = where(failed, g - calibration.failure_cost, g)
     not_done = ~(terminal | failed)
     v_next = v_next.clip(None, calibration.ceiling)
-    returns = namespace(v_next).empty_like(v_next)
+    bootstrap, returns = (1 - trace) * v_next, namespace(v_next).empty_like(v_next)
     for t in reversed(range(len(g))):
-        ahead = v_next[t] if t == len(g) - 1 else v_next[t] + trace[t] * (returns[t + 1] - v_next[t])
+        ahead = v_next[t] if t == len(g) - 1 else bootstrap[t] + trace[t] * returns[t + 1]
         returns[t] = mode.target(g[t], ahead, not_done[t], gamma, {name: column[t] for name, column in signals.items()})
     return returns

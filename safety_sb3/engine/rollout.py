@@ -67,7 +67,7 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         self.usable = np.ones((self.buffer_size, self.n_envs), bool)
         self.pos, self.full = 0, False
 
-    def add(  # type: ignore[override]
+    def add(
         self,
         obs: Obs,
         action: Array,

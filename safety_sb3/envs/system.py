@@ -59,6 +59,6 @@ class System(ABC):
         return spaces.Box(-largest, largest, (self.obs_dim,)), actions
 
     def control(self, action: Array, discrete: bool) -> Array:
-        """The control that an action stands for. The discrete actions 0, 1 and 2 are the lowest, none and the highest."""
+        """The control that an action stands for. Discrete 0, 1 and 2 are the lowest, none and the highest."""
         bound = self.control_bound
         return ((action - 1) * bound if discrete else action[..., 0]).clip(-bound, bound)

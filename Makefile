@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test check docs bench
+
+demo: .venv/.installed ## Learn a safe set and draw it beside the true one
+	$(BIN)/safety-sb3 demo
+
+test: .venv/.installed-dev ## Run the tests
+	$(BIN)/python -m pytest -n 2
+
+check: .venv/.installed-dev ## Lint, check types and imports, and build the docs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict
+
+docs: .venv/.installed-dev ## Serve the docs on this machine
+	$(BIN)/mkdocs serve
+
+bench: .venv/.installed-dev ## Measure the tables of docs/benchmarks.md
+	$(BIN)/python -m tests.benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv; the first time takes a few minutes."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv with the development tools; the first time takes a few minutes."
+	$(INSTALL) --editable '.[dev,docs]'
+	@touch .venv/.installed $@

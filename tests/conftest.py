@@ -1,0 +1,22 @@
+import pytest
+import torch
+from hypothesis import settings
+
+torch.set_num_threads(1)
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(params=["numpy", "tensor"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=["PPO", "A2C", "SAC", "DQN"])
+def algorithm(request):
+    return request.param
+
+
+@pytest.fixture(params=["Safety", "ReachAvoid", "Cumulative"])
+def prefix(request):
+    return request.param

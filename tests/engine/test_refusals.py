@@ -1,0 +1,123 @@
+"""Input that would give a wrong result without a crash."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.vec_env import VecNormalize
+
+import safety_sb3 as s3
+from tests.toys import CART, Noise, Script, action_space, batch, quick, reference
+
+
+def test_reach_avoid_without_a_target_margin(kind, algorithm):
+    env = Script([(1.0, -1.0), (1.0, -1.0), 1.0], actions=action_space(algorithm))
+    with pytest.raises(s3.ContractError, match=r"step 3.*l_x"):
+        quick("ReachAvoid", algorithm, batch(kind, [env])).learn(16)
+
+
+@pytest.mark.parametrize(("step", "message"), [((np.nan, 0.0), "the reward is nan"), ((1.0, -np.inf), "l_x is -inf")])
+def test_a_margin_that_is_not_finite_leaves_the_model_usable(kind, algorithm, step, message, tmp_path):
+    fine = [(1.0, -1.0)] * 30
+    envs = [Script(steps, fine, actions=action_space(algorithm)) for steps in (fine, [*fine[:20], step, *fine])]
+    model = quick("ReachAvoid", algorithm, batch(kind, envs))
+    with pytest.raises(s3.ContractError, match=f"In env 1 at step 21, {message}"):
+        model.learn(100)
+    model.learn(32, reset_num_timesteps=False).save(tmp_path / "model")
+    assert np.isfinite(s3.load(tmp_path / "model").value([0, 1]))
+
+
+def test_an_observation_that_is_not_finite(kind):
+    env = gym.wrappers.TransformObservation(Script([1.0] * 4), lambda obs: obs * (np.nan if obs[1] == 4 else 1), None)
+    with pytest.raises(s3.ContractError, match=r"In env 0 at step 4, the observation is \[nan nan\]"):
+        quick("Safety", "PPO", batch(kind, [env])).learn(16)
+
+
+@pytest.mark.parametrize(
+    ("position", "value", "message"),
+    [
+        (0, torch.zeros(4), r"observations of shape \(4,\)"),
+        (1, torch.zeros(4, 2), r"shape \(4, 2\) on cpu as g"),
+        (1, torch.zeros(4, device="meta"), "on meta as g"),
+        (2, np.zeros(4), "a ndarray as dones"),
+        (3, torch.ones(4), "timeouts is set but dones is not"),
+    ],
+)
+def test_wrong_results_from_step_tensor(position, value, message):
+    env = reference("PPO", "tensor")
+    step_tensor = env.step_tensor
+    env.step_tensor = lambda actions: [value if i == position else x for i, x in enumerate(step_tensor(actions))]
+    with pytest.raises(s3.ContractError, match=message):
+        quick("Safety", "PPO", env).learn(16)
+
+
+def test_safety_ignores_a_placeholder_target(kind):
+    model = quick("Safety", "A2C", batch(kind, [Script([(1.0, np.nan)] * 3)])).learn(16)
+    assert np.isfinite(model.value([0, 1]))
+
+
+def test_normalised_rewards_are_for_cumulative_learners_only(algorithm):
+    env = VecNormalize(reference(algorithm, "numpy"))
+    with pytest.raises(s3.ContractError, match="norm_reward=False"):
+        quick("Safety", algorithm, env)
+    with pytest.raises(s3.ContractError, match="norm_reward=False"):
+        quick("Safety", algorithm, reference(algorithm, "numpy")).set_env(env)
+    assert quick("Cumulative", algorithm, env).learn(64)._n_updates > 0
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "keywords", "message"),
+    [
+        ("PPO", {"gama_anneal": True}, "no keyword 'gama_anneal'. Did you mean 'gamma_anneal'"),
+        ("PPO", {"terminal_type": "g"}, "no keyword 'terminal_type'"),
+        ("PPO", {"mode": "reach-avoid"}, "learns in the safety mode"),
+        ("PPO", {"gamma": 1.5}, "gamma=1.5"),
+        ("PPO", {"gamma_anneal": 0.999}, "not a schedule"),
+        ("PPO", {"failure_penalty": -1}, "failure_penalty=-1"),
+        ("PPO", {"schedule_steps": 0}, "schedule_steps=0"),
+        ("PPO", {"adaptive_lr": True, "lr_bounds": (1, 0.1)}, "lr_bounds"),
+        ("PPO", {"rollout_buffer_class": RolloutBuffer}, "does not compute safety returns"),
+        ("A2C", {"rollout_buffer_class": s3.CumulativeRolloutBuffer}, "does not compute safety returns"),
+        ("SAC", {"replay_buffer_class": HerReplayBuffer}, "HerReplayBuffer"),
+        ("DQN", {"replay_buffer_class": ReplayBuffer}, "subclass ReachAvoidReplayBuffer"),
+        ("SAC", {"replay_buffer_kwargs": {"mode": "cumulative"}}, "for the cumulative backup"),
+        ("SAC", {"min_alpha": 1, "max_alpha": 0.1}, "min_alpha <= max_alpha"),
+        ("SAC", {"ctrl_update_period": 0}, "ctrl_update_period=0"),
+    ],
+)
+def test_bad_keywords(algorithm, keywords, message):
+    with pytest.raises(s3.ContractError, match=message):
+        quick("Safety", algorithm, reference(algorithm, "tensor"), **keywords)
+
+
+def test_a_bad_terminal_type_fails_at_construction():
+    with pytest.raises(s3.ContractError, match="terminal_type='l'"):
+        quick("ReachAvoid", "PPO", reference("PPO", "tensor"), terminal_type="l")
+
+
+def test_a_discrete_space_that_does_not_count_from_zero():
+    with pytest.raises(s3.ContractError, match="does not count from 0"):
+        quick("Safety", "DQN", Noise(spaces.Box(0, 1, (1,)), spaces.Discrete(3, start=-1)))
+
+
+def test_a_vector_env_that_has_rounded_the_target_margin():
+    vector = gym.vector.SyncVectorEnv([lambda: Script([(1.0, -1)] * 3), lambda: Script([(1.0, -0.5)] * 3)])
+    with pytest.raises(s3.ContractError, match=r"float\(l_x\)"):
+        quick("ReachAvoid", "A2C", vector).learn(16)
+
+
+def test_a_vector_env_that_invents_steps():
+    with pytest.raises(s3.ContractError, match="made-up reward"):
+        quick("Safety", "DQN", gym.make_vec("CartPole-v1", 2, vectorization_mode="vector_entry_point"))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "control", "message"),
+    [("SAC", [1.5], "outside"), ("SAC", [np.nan], "outside"), ("DQN", 0.5, "outside"), ("SAC", np.zeros(2), "shape")],
+)
+def test_q_value_of_a_control_that_was_never_learned(algorithm, control, message):
+    with pytest.raises(s3.ContractError, match=message):
+        quick("Safety", algorithm, reference(algorithm, "tensor", env_id=CART)).q_value(np.zeros((3, 2)), control)
