@@ -24,12 +24,11 @@ class AbstractA2C(OnePlayer, OnPolicyLearner, A2C):
 
     def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
         return {
-            "learning_rate": defaults.learning_rate(3e-3, env.observation_space),
-            "n_steps": max(8, 128 // env.num_envs),
+            **defaults.actor_critic(env, given),
+            "n_steps": max(4, 32 // env.num_envs),
             "gae_lambda": 0.9,
             "normalize_advantage": True,
             "use_rms_prop": "rms_prop_eps" in given,
-            "policy_kwargs": defaults.actor_critic(given),
         }
 
 

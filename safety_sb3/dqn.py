@@ -39,10 +39,9 @@ class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
         return {
             **replay,
             **({} if "target_update_interval" in given else target),
-            "learning_rate": defaults.learning_rate(2e-3, env.observation_space),
+            **defaults.common(env, given, 2e-3),
             "exploration_fraction": 0.3,
             "exploration_final_eps": 0.1,
-            "policy_kwargs": defaults.policy_defaults(given["policy_kwargs"]),
         }
 
     def _value_heads(self) -> list[nn.Module]:

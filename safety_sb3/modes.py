@@ -67,7 +67,8 @@ def _in_target(l_x: Array) -> Array:
 PESSIMISTIC = -2.0
 """An initial value at or below every margin that the margin scale was measured on."""
 
-SAFETY = Mode(backups.AVOID, "Safety", backups.avoid_target)
+# min(g, V') forgets a pessimistic start only at the rate 1 - γ, so this one starts at the typical margin.
+SAFETY = Mode(backups.AVOID, "Safety", backups.avoid_target, initial_value=0.5)
 REACH_AVOID = Mode(
     backups.REACH_AVOID,
     "ReachAvoid",

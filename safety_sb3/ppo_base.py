@@ -65,11 +65,10 @@ class AbstractPPO(OnPolicyLearner, PPO):
         while rollout % minibatches:
             minibatches -= 1
         return {
-            "learning_rate": defaults.learning_rate(3e-3, env.observation_space),
+            **defaults.actor_critic(env, given),
             "n_steps": n_steps,
             "batch_size": rollout // minibatches,
             "n_epochs": 4 if rollout >= 4096 else 8,
-            "policy_kwargs": defaults.actor_critic(given),
         }
 
     def _update(self) -> None:

@@ -56,13 +56,12 @@ class AbstractSAC(OffPolicyLearner, SAC):
         super().__init__(policy, env, *args, **kwargs)
 
     def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-        width = {} if defaults.has_images(env.observation_space) else {"net_arch": [64, 64]}
         return {
             **defaults.replay(env),
-            "learning_rate": defaults.learning_rate(3e-3, env.observation_space),
+            **defaults.common(env, given, 3e-3),
             "tau": 0.05,
-            "ent_coef": "auto_0.005",
-            "policy_kwargs": defaults.policy_defaults(given["policy_kwargs"], **width),
+            "ent_coef": "auto_0.002",
+            "target_entropy": -2.0 * math.prod(env.action_space.shape or ()),
         }
 
     def _setup_model(self) -> None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
@@ -22,26 +21,26 @@ class LateDecay:
         return self.rate * min(1.0, max(self.floor, 2 * progress_remaining))
 
 
-def has_images(space: spaces.Space) -> bool:
-    """Whether observations go through a convolutional network."""
-    return any(is_image_space(part, normalized_image=True) for part in parts(space).values())
+def common(env: Batch, given: dict[str, Any], rate: float, **policy_kwargs: Any) -> dict[str, Any]:
+    """The discount, the learning rate and the networks. `rate` is what a small MLP takes."""
+    convolutional = any(is_image_space(part, normalized_image=True) for part in parts(env.observation_space).values())
+    policy_kwargs["activation_fn"] = nn.ReLU
+    if not convolutional:
+        policy_kwargs["net_arch"] = [64, 64, 64]
+    if not given["policy_kwargs"].keys() & {"optimizer_class", "optimizer_kwargs"}:
+        policy_kwargs["optimizer_kwargs"] = {"fused": True}
+    return {
+        # A low start forgets the first, random policy quickly. A constant discount has to see far from the start.
+        "gamma": 0.9 if given["gamma_anneal"] else 0.99,
+        "learning_rate": LateDecay(rate / 10 if convolutional else rate),
+        "policy_kwargs": policy_kwargs,
+    }
 
 
-def learning_rate(rate: float, space: spaces.Space) -> LateDecay:
-    """A decaying rate; convolutional networks get a tenth of what a small MLP takes."""
-    return LateDecay(rate / 10 if has_images(space) else rate)
-
-
-def policy_defaults(given: dict[str, Any], **defaults: Any) -> dict[str, Any]:
-    """The `policy_kwargs` that the user's are laid over."""
-    fused = {} if given.keys() & {"optimizer_class", "optimizer_kwargs"} else {"optimizer_kwargs": {"fused": True}}
-    return {"activation_fn": nn.ReLU, **fused, **defaults}
-
-
-def actor_critic(given: dict[str, Any]) -> dict[str, Any]:
-    """`policy_defaults` for PPO and A2C, from all the keywords given."""
+def actor_critic(env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    """`common` for PPO and A2C."""
     # gSDE adds up noise from every hidden unit.
-    return policy_defaults(given["policy_kwargs"], log_std_init=-2.0 if given.get("use_sde") else -0.5)
+    return common(env, given, 3e-3, log_std_init=-2.0 if given.get("use_sde") else -0.5)
 
 
 def replay(env: Batch) -> dict[str, Any]:
@@ -53,5 +52,4 @@ def replay(env: Batch) -> dict[str, Any]:
         "gradient_steps": max(1, round(n_envs / steps_per_update)),
         "batch_size": 256,
         "learning_starts": max(1000, 4 * n_envs),
-        "n_steps": 3,
     }

@@ -25,9 +25,15 @@ class _Standardizer(RunningMoments):
         super().__init__(shape)
         self.register_buffer("centre", th.zeros(shape))
         self.register_buffer("gain", th.ones(shape))
+        self._waiting: list[th.Tensor] = []
 
     def update(self, batch: th.Tensor) -> None:
-        super().update(batch)
+        # A few rows hardly move settled statistics, so they wait until a merge is worth its cost.
+        self._waiting.append(batch)
+        if len(self._waiting) * len(batch) < min(self.count / 16, 1024):
+            return
+        super().update(th.cat(self._waiting))
+        self._waiting.clear()
         self.centre.copy_(self.mean)
         # The floor is relative, so that any unit works and float32 rounding of a constant entry is not magnified.
         self.gain.copy_(th.addcmul(self.var + 1e-24, self.mean, self.mean, value=1e-10).rsqrt())

@@ -1,0 +1,46 @@
+"""The README's and the docs' code runs, and the reference is complete."""
+
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+import safety_sb3 as s3
+from safety_sb3.engine.learner import Learner
+
+ROOT = Path(__file__).parents[1]
+CODE = {
+    page.name: blocks
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("page", CODE)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    setup_learn = Learner._setup_learn
+    monkeypatch.setattr(Learner, "_setup_learn", lambda model, steps, *rest: setup_learn(model, min(steps, 1200), *rest))
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in CODE[page]:
+        exec(block, names)
+    assert isinstance(names["model"], BaseAlgorithm) if "model" in names else names["s3"] is s3
+
+
+@pytest.mark.parametrize("name", s3.__all__)
+def test_every_public_name_is_in_the_reference_with_its_parameters(name):
+    reference = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
+    assert re.search(rf"::: safety_sb3\.[\w.]+\.{name}\n", reference)
+    assert name in import_module(f"safety_sb3.{s3._HOMES[name]}").__all__
+    public = getattr(s3, name)
+    if inspect.isclass(public):
+        functions = [(f, f.__doc__) for key, f in vars(public).items() if inspect.isfunction(f) and key[0] != "_"]
+        functions += [(vars(public)["__init__"], public.__doc__)] if "__init__" in vars(public) else []
+    else:
+        functions = [(public, public.__doc__)] if inspect.isfunction(public) else []
+    for function, docstring in functions:
+        for parameter in inspect.signature(function).parameters.keys() - {"self"}:
+            assert f"{parameter}:" in docstring, (function, parameter)
