@@ -30,7 +30,7 @@ class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
     }
 
     def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-        replay = defaults.replay(env)
+        replay = defaults.replay(env, most_steps_per_update=32)
         # SB3 moves the target network by env steps. Move it once for each round of updates, by what they add up to.
         target = {
             "target_update_interval": replay["train_freq"] * env.num_envs,

@@ -77,12 +77,12 @@ class GeometricGammaAnneal:
 
 
 def make_default_gamma_schedule(init: float = 0.99) -> GammaSchedule:
-    """The schedule that `gamma_anneal=True` stands for: geometric, to 0.9997 at 80% of training.
+    """The schedule that `gamma_anneal=True` stands for: geometric, to 0.9995 at 80% of training.
 
     Args:
-        init: The first discount. One above 0.9997 stays as it is.
+        init: The first discount. One above 0.9995 stays as it is.
     """
-    return GeometricGammaAnneal(init, max(init, 0.9997), anneal_frac=0.8)
+    return GeometricGammaAnneal(init, max(init, 0.9995), anneal_frac=0.8)
 
 
 class GammaAnnealMixin:

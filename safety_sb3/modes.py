@@ -36,6 +36,11 @@ class Mode:
     initial_value: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
+    @property
+    def keeps_pessimism(self) -> bool:
+        """Whether a value that is too low recovers only at the rate 1 - γ, as it does without a goal to lift it."""
+        return self.is_margin and self.arrived is None
+
     def with_options(self, **options: Any) -> "Mode":
         """A copy with other values for some of `options`."""
         mode = replace(self, options={**self.options, **options})

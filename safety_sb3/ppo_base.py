@@ -59,7 +59,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
 
     def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
         n_envs = env.num_envs
-        n_steps = given.get("n_steps", max(8, 4 * round(min(1024, 256 * n_envs**0.5) / n_envs)))
+        n_steps = given.get("n_steps", 4 * max(1, round(min(1024, 256 * n_envs**0.5) / n_envs)))
         rollout = n_steps * n_envs
         minibatches = max(4, rollout // 1024) if rollout >= 256 else 1
         while rollout % minibatches:

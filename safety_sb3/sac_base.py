@@ -1,7 +1,7 @@
 """Soft actor-critic on nested targets, for any number of players."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch as th
 from stable_baselines3 import SAC
@@ -11,12 +11,15 @@ from torch import nn
 
 from safety_sb3._observations import Obs
 from safety_sb3.engine import defaults
-from safety_sb3.engine.batching import AnyEnv, Batch
+from safety_sb3.engine.batching import Any, LiteralEnv, Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import join
 from safety_sb3.errors import ContractError
 
 __all__ = ["AbstractSAC"]
+
+# Safe controllers are bang-bang. Left to meet SB3's entropy target, the temperature rises until it blunts them.
+_COOL = 0.0005
 
 
 class AbstractSAC(OffPolicyLearner, SAC):
@@ -31,7 +34,8 @@ class AbstractSAC(OffPolicyLearner, SAC):
         args: The further positional arguments of SB3's `SAC`.
         min_alpha: The lowest that the learned temperature may go. None or 0 for no bound. In a margin mode,
             temperatures are relative to the margin scale.
-        max_alpha: The highest that the learned temperature may go. None or 0 for no bound.
+        max_alpha: The highest that the learned temperature may go. None or 0 for no bound. `"auto"` is 0.0005 in a
+            margin mode with the default `ent_coef`, and otherwise no bound.
         ctrl_update_period: Critic updates for each update of the actor. By default 2, and 1 for Cumulative.
         kwargs: The keywords of SB3's `SAC`, and [those of every learner][safety_sb3.engine.learner.Learner].
     """
@@ -44,29 +48,33 @@ class AbstractSAC(OffPolicyLearner, SAC):
         env: AnyEnv | None,
         *args: Any,
         min_alpha: float | None = None,
-        max_alpha: float | None = None,
+        max_alpha: float | Literal["auto"] | None = "auto",
         ctrl_update_period: int | None = None,
         **kwargs: Any,
     ) -> None:
-        if not 0 <= (min_alpha or 0) <= (max_alpha or math.inf):
+        if not 0 <= (min_alpha or 0) <= (math.inf if max_alpha == "auto" else max_alpha or math.inf):
             raise ContractError(f"Pass 0 <= min_alpha <= max_alpha, not {min_alpha} and {max_alpha}.")
         if ctrl_update_period is not None and (ctrl_update_period < 1 or ctrl_update_period % 1):
             raise ContractError(f"ctrl_update_period={ctrl_update_period} is not a count. Pass 1 or more.")
-        self.min_alpha, self.max_alpha, self.ctrl_update_period = min_alpha, max_alpha, ctrl_update_period
+        self.max_alpha: Any = max_alpha
+        self.min_alpha, self.ctrl_update_period = min_alpha, ctrl_update_period
         super().__init__(policy, env, *args, **kwargs)
 
     def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
         return {
-            **defaults.replay(env),
+            **defaults.replay(env, most_steps_per_update=64),
             **defaults.common(env, given, 3e-3),
             "tau": 0.05,
-            "ent_coef": "auto_0.002",
-            "target_entropy": -2.0 * math.prod(env.action_space.shape or ()),
+            "ent_coef": f"auto_{_COOL}",
+            # Longer folds count the crashes of exploration against the controller.
+            "n_steps": 1 if self._mode.keeps_pessimism else 3,
         }
 
     def _setup_model(self) -> None:
         super()._setup_model()
         self.ctrl_update_period = self.ctrl_update_period or (2 if self._mode.is_margin else 1)
+        if self.max_alpha == "auto":
+            self.max_alpha = _COOL if self.ent_coef == f"auto_{_COOL}" and (self.min_alpha or 0) <= _COOL else None
         if self.log_ent_coef is not None:
             self._first_log_ent_coef = self.log_ent_coef.item()
             self._bound_temperature()

@@ -22,7 +22,9 @@ CODE = {
 @pytest.mark.parametrize("page", CODE)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     setup_learn = Learner._setup_learn
-    monkeypatch.setattr(Learner, "_setup_learn", lambda model, steps, *rest: setup_learn(model, min(steps, 1200), *rest))
+    monkeypatch.setattr(
+        Learner, "_setup_learn", lambda model, steps, *rest: setup_learn(model, min(steps, 1200), *rest)
+    )
     monkeypatch.chdir(tmp_path)
     names = {}
     for block in CODE[page]:

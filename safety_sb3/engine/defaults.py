@@ -22,7 +22,7 @@ class LateDecay:
 
 
 def common(env: Batch, given: dict[str, Any], rate: float, **policy_kwargs: Any) -> dict[str, Any]:
-    """The discount, the learning rate and the networks. `rate` is what a small MLP takes."""
+    """The learning rate and the networks. `rate` is what a small MLP takes."""
     convolutional = any(is_image_space(part, normalized_image=True) for part in parts(env.observation_space).values())
     policy_kwargs["activation_fn"] = nn.ReLU
     if not convolutional:
@@ -30,8 +30,6 @@ def common(env: Batch, given: dict[str, Any], rate: float, **policy_kwargs: Any)
     if not given["policy_kwargs"].keys() & {"optimizer_class", "optimizer_kwargs"}:
         policy_kwargs["optimizer_kwargs"] = {"fused": True}
     return {
-        # A low start forgets the first, random policy quickly. A constant discount has to see far from the start.
-        "gamma": 0.9 if given["gamma_anneal"] else 0.99,
         "learning_rate": LateDecay(rate / 10 if convolutional else rate),
         "policy_kwargs": policy_kwargs,
     }
@@ -43,10 +41,10 @@ def actor_critic(env: Batch, given: dict[str, Any]) -> dict[str, Any]:
     return common(env, given, 3e-3, log_std_init=-2.0 if given.get("use_sde") else -0.5)
 
 
-def replay(env: Batch) -> dict[str, Any]:
+def replay(env: Batch, most_steps_per_update: int) -> dict[str, Any]:
     """How often SAC and DQN update. Few envs mean a slow simulator, whose steps are worth replaying more often."""
     n_envs = env.num_envs
-    steps_per_update = min(32.0, 4 * n_envs**0.5)
+    steps_per_update = min(most_steps_per_update, 4 * n_envs ** (2 / 3))
     return {
         "train_freq": max(1, round(steps_per_update / n_envs)),
         "gradient_steps": max(1, round(n_envs / steps_per_update)),

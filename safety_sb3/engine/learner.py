@@ -88,7 +88,10 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         given["policy_kwargs"] = dict(given.get("policy_kwargs") or {})
         given["device"] = self._device_for(batch, given.get("device", "auto"))
         if batch is not None and is_margin:
-            defaults = self._margin_defaults(batch, given | {"gamma_anneal": self.gamma_anneal})
+            defaults = self._margin_defaults(batch, given)
+            if self.gamma_anneal and self._mode.keeps_pessimism:
+                # A low start lets the value recover from the crashes of the first, random policy.
+                defaults["gamma"] = 0.9
             given = defaults | given | {"policy_kwargs": defaults["policy_kwargs"] | given["policy_kwargs"]}
         if batch is None and given.get("_init_setup_model", True):
             raise ContractError("A new learner needs an env. To open a saved one without, use safety_sb3.load(path).")
