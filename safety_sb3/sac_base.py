@@ -11,7 +11,7 @@ from torch import nn
 
 from safety_sb3._observations import Obs
 from safety_sb3.engine import defaults
-from safety_sb3.engine.batching import Any, LiteralEnv, Batch
+from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import join
 from safety_sb3.errors import ContractError

@@ -120,7 +120,9 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
 
     def train(self) -> None:
         """Update the networks from the rollout just collected."""
-        if self.rollout_buffer.usable.any():
+        usable = self.rollout_buffer.usable
+        # A lone step among failed ones has no spread to normalise its advantage by.
+        if usable.sum() >= min(2, usable.size):
             self._update()
 
     def _update(self) -> None:
