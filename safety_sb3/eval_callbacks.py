@@ -8,7 +8,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safety_sb3 import backups
-from safety_sb3.engine.batching import AnyEnv, as_batch, simulator
+from safety_sb3.engine.batching import AnyEnv, as_batch
 from safety_sb3.errors import ContractError
 from safety_sb3.verify.evaluation import EvaluationReport, evaluate
 
@@ -66,10 +66,6 @@ class SafeSuccessRateEvalCallback(BaseCallback):
         self.last_report: EvaluationReport | None = None
         self.best_report: EvaluationReport | None = None
         self.best_parameters: dict[str, Any] | None = None
-
-    def _on_training_start(self) -> None:
-        if not isinstance(self.eval_env, str) and simulator(self.eval_env) is simulator(self.training_env):
-            raise ContractError("eval_env is the training env, whose episodes it would cut. Pass a second instance.")
 
     def _on_step(self) -> bool:
         before = self.num_timesteps - self.model.n_envs

@@ -63,7 +63,7 @@ def test_reach_avoid_chooses_what_success_means(reach_avoid, expected):
 def test_the_training_env_is_refused_for_evaluation(kind):
     env = reference("A2C", kind)
     with pytest.raises(s3.ContractError, match="second instance"):
-        quick("Safety", "A2C", env).learn(8, s3.SafeSuccessRateEvalCallback(env))
+        quick("Safety", "A2C", env).learn(8, s3.SafeSuccessRateEvalCallback(env, eval_freq=8))
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "A2C"])

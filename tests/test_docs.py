@@ -9,7 +9,7 @@ import pytest
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 import safety_sb3 as s3
-from safety_sb3.engine.learner import Learner
+from safety_sb3.engine.collection import Collector
 
 ROOT = Path(__file__).parents[1]
 CODE = {
@@ -21,9 +21,9 @@ CODE = {
 
 @pytest.mark.parametrize("page", CODE)
 def test_the_code_runs(page, tmp_path, monkeypatch):
-    setup_learn = Learner._setup_learn
+    setup_learn = Collector._setup_learn
     monkeypatch.setattr(
-        Learner, "_setup_learn", lambda model, steps, *rest: setup_learn(model, min(steps, 1200), *rest)
+        Collector, "_setup_learn", lambda model, steps, *rest: setup_learn(model, min(steps, 1200), *rest)
     )
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -169,3 +169,13 @@ def test_ctrl_update_period():
     model = quick("Safety", "SAC", gym.make(CAR), ctrl_update_period=3).learn(40)
     critic, actor = (int(next(iter(net.optimizer.state.values()))["step"]) for net in (model.critic, model.actor))
     assert (critic, actor) == (12, 4)
+
+
+def test_a_safety_value_without_any_update_says_so():
+    with pytest.warns(UserWarning, match="No update"):
+        s3.SafetySAC1P("MlpPolicy", CAR).learn(10).value(np.zeros(4))
+
+
+def test_an_observation_that_is_not_finite_is_never_safe(algorithm):
+    model = quick("Safety", algorithm, reference(algorithm, "tensor")).learn(64)
+    assert np.isnan(model.value([[np.inf, 0, 1, 0], [np.nan, 0, 1, 0], [0, 0, 1, 0]])).tolist() == [True, True, False]

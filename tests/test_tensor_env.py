@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -85,7 +86,9 @@ def test_a_wrappers_statistics_are_saved_and_applied_exactly_once(kind, algorith
                 np.testing.assert_allclose(seen.pop(), expected, atol=1e-5)
             assert fresh.training
             assert fresh.obs_rms.count < 1
-    for given in (env(kind), normalized(env(kind))):
+    used = normalized(env(kind))
+    used.reset()
+    for given in (env(kind), used):
         np.testing.assert_allclose(
             s3.load(tmp_path / "model", given).get_vec_normalize_env().obs_rms.mean, training.obs_rms.mean
         )
@@ -96,3 +99,29 @@ def test_a_model_trained_without_a_wrapper_is_not_shown_one(kind):
     model._act = lambda obs, deterministic: seen.append(obs.tolist()) or torch.zeros(1, 1)
     s3.evaluate(model, normalized(batch(kind, [Script([1.0] * 3)])), 1)
     assert seen == [[[0, 0]], [[0, 1]], [[0, 2]]]
+
+
+def test_a_model_trained_without_a_wrapper_refuses_to_go_on_behind_one(kind, tmp_path):
+    model = quick("Safety", "A2C", reference("A2C", kind)).learn(32)
+    model.save(tmp_path / "model")
+    for go_on in (model.set_env, lambda env: s3.load(tmp_path / "model", env)):
+        with pytest.raises(s3.ContractError, match="without it"):
+            go_on(normalized(reference("A2C", kind)))
+    assert model.get_vec_normalize_env() is None
+
+
+def test_replay_behind_a_wrapper_keeps_images_channels_first(kind):
+    red = np.zeros((36, 36, 3), np.uint8) + np.uint8([255, 0, 0])
+    space = spaces.Dict(camera=spaces.Box(0, 255, red.shape, np.uint8), speed=spaces.Box(0, 1, (1,)))
+    env = batch(
+        kind, [TransformObservation(Noise(space, spaces.Discrete(2)), lambda obs: obs | {"camera": red}, space)]
+    )
+    env = normalized(env) if kind == "tensor" else VecNormalize(env, norm_reward=False, norm_obs_keys=["speed"])
+    runs = quick("Safety", "DQN", env, "MultiInputPolicy").learn(12).replay_buffer.sample(50)
+    for obs in (runs.observations, runs.next_observations):
+        assert obs["camera"].float().mean((0, 2, 3)).tolist() == [255, 0, 0]
+
+
+def test_the_numpy_view_of_a_normalised_env_trains(algorithm):
+    env = s3.TensorVecNormalize(reference(algorithm, "tensor"))
+    assert quick("Safety", algorithm, env.as_numpy()).learn(64).get_vec_normalize_env() is env

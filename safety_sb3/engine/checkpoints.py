@@ -14,7 +14,7 @@ from safety_sb3._version import __version__
 from safety_sb3.engine.archive import File, locate, open_checkpoint, write_checkpoint
 from safety_sb3.engine.batching import AnyEnv
 from safety_sb3.engine.codec import NotPlainDataError, decode, encode
-from safety_sb3.engine.learner import Learner
+from safety_sb3.engine.collection import Collector
 from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorVecEnv
@@ -23,7 +23,7 @@ from safety_sb3.tensor_env import TensorVecEnv
 _NOT_SETTINGS = {"policy", "env", "device", "_init_setup_model", "rms_prop_eps", "use_rms_prop"}
 
 
-class Checkpointed(Learner):
+class Checkpointed(Collector):
     """A learner that writes a manifest beside SB3's entries."""
 
     _STATE: ClassVar[dict[str, str]] = {
@@ -40,6 +40,7 @@ class Checkpointed(Learner):
 
     def _excluded_save_params(self) -> list[str]:
         derived = ["_mode", "_port", "_players", "_units", "_recent", "_in_failure", "_unlogged"]
+        derived += ["_env_adopted", "_is_learning"]
         # Observations from a tensor env would tie the file to its device.
         episode: list[str] = ["_last_obs", "_last_original_obs"] if isinstance(self.env, TensorVecEnv) else []
         return [*super()._excluded_save_params(), *derived, *episode]
@@ -96,7 +97,8 @@ class Checkpointed(Learner):
             env: An env to go on learning with.
             device: Where the networks go; by default a tensor env's device, else a GPU if there is one.
             args: As in SB3.
-            kwargs: As in SB3: `custom_objects`, `force_reset`, or attributes to overwrite.
+            kwargs: As in SB3: `custom_objects`, `force_reset`, or attributes to overwrite. A new `gamma` needs
+                `gamma_anneal=False` beside it, since the saved schedule wins.
         """
         with open_checkpoint(path) as (_, manifest):
             if manifest["algorithm"] != cls.algorithm or (cls._has_fixed_mode() and manifest["mode"] != cls.mode):

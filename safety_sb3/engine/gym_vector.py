@@ -36,12 +36,14 @@ class GymVectorView(BatchView):
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, terminated, truncated, columns = self.source.step(self._actions)
         obs, dones = deepcopy(obs), np.logical_or(terminated, truncated)
-        infos = [self._info_of(columns, i) for i in range(self.num_envs)]
+        infos = columns if isinstance(columns, list) else [self._info_of(columns, i) for i in range(self.num_envs)]
         for i in np.flatnonzero(dones).tolist():
             if self._autoreset == AutoresetMode.SAME_STEP:
                 final_obs, infos[i] = infos[i].get("final_obs"), infos[i].get("final_info", infos[i])
             else:
                 final_obs = map_parts(lambda part, i=i: part[i], obs)
+            # Gymnasium's vector RecordEpisodeStatistics miscounts after a partial reset. Learners count for themselves.
+            infos[i].pop("episode", None)
             infos[i] |= {"terminal_observation": final_obs, "TimeLimit.truncated": not terminated[i]}
         if dones.any() and self._autoreset != AutoresetMode.SAME_STEP:
             obs = deepcopy(self.source.reset(options={"reset_mask": dones})[0])

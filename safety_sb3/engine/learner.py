@@ -1,6 +1,7 @@
-"""What all learners share: construction, the env, schedules, values and the log."""
+"""What all learners share: their keywords, their env, and the questions that they answer."""
 
 import inspect
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -9,17 +10,14 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from safety_sb3 import backups
-from safety_sb3._observations import Obs, to_device
+from safety_sb3._observations import Obs, parts, to_device
 from safety_sb3.engine.actions import ActionUnits
 from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, layers
 from safety_sb3.engine.players import Player, join
-from safety_sb3.engine.ports import Port, Step, open_port
-from safety_sb3.engine.progress import RecentEpisodes
 from safety_sb3.engine.returns import Calibration
 from safety_sb3.engine.scaling import MarginScale, ObsNormalizer, start_at
 from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
@@ -54,8 +52,9 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     algorithm: ClassVar[str]
     """The middle part of the class name."""
 
-    _port: Port | None = None
     _steps_learned: int = 0
+    _env_adopted = False
+    _is_learning = False
     _saved_statistics: Statistics | None = None
 
     def __init__(
@@ -165,8 +164,6 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
                 start_at(head, self._mode.initial_value)
         self._units = ActionUnits(self.action_space, self.device)
         self._players = self._make_players()
-        # An update's figures stay on the device until the log is written.
-        self._unlogged: dict[str, th.Tensor] = {}
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
@@ -184,13 +181,19 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
                 "Pass norm_reward=False; the learner scales margins itself."
             )
 
+        if self._steps_learned and self._wrapper_statistics() is None and statistics_of(find_normalizer(env)):
+            raise ContractError(
+                "This model learned from observations in the env's units, which the env's normalising wrapper would "
+                "change. Pass the env without it, or with norm_obs=False."
+            )
+
     def _adopt_env(self) -> None:
-        self._port = None
         if self.env is not None:
             self._check_env(self.env)
             if self._saved_statistics is not None:
                 self.env = restore_statistics(self.env, self._saved_statistics)  # type: ignore[assignment]
             self._vec_normalize_env = find_normalizer(self.env)  # type: ignore[assignment]
+            self._env_adopted = True
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Go on with another env of the same spaces and env count, of either kind.
@@ -203,97 +206,12 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         self._check_env(batch)
         self._saved_statistics = self._wrapper_statistics()
         super().set_env(batch, force_reset)  # type: ignore[arg-type]
+        self._env_adopted = False
         self._adopt_env()
 
     def _wrapper_statistics(self) -> Statistics | None:
         """The statistics of the user's normalising wrapper, which the model's inputs are expected to have passed."""
-        return self._saved_statistics if self.env is None else statistics_of(self._vec_normalize_env)
-
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: Any = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
-        if self.env is None:
-            raise ContractError("This model has no env to learn from. Pass env= to load, or call set_env.")
-        self._check_env(self.env)
-        restarts = reset_num_timesteps or self._last_obs is None
-        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        if restarts or self._port is None:
-            obs, self._last_obs, self._port = self._last_obs, None, open_port(self.env, self._mode)
-            self._on_new_episodes(self._port, self._port.adopt(obs))
-        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-        return result
-
-    def _on_new_episodes(self, port: Port, obs: Obs) -> None:
-        """Collection starts afresh from `obs`."""
-        self._recent = RecentEpisodes(port.n_envs, self._mode, self._stats_window_size)
-        self._in_failure = np.zeros(port.n_envs, bool)
-        self._arrive_at(port, obs)
-
-    def _arrive_at(self, port: Port, obs: Obs) -> None:
-        self._last_obs = port.native(obs)
-        if self.normalize_obs:
-            self.policy.obs_normalizer.update(obs)  # type: ignore[operator, union-attr]
-
-    def _step_envs(self, port: Port, actions: th.Tensor) -> tuple[Step, np.ndarray]:
-        """Step with actions in the env's units. Returns the step, and which of its rows may be learned from."""
-        try:
-            step = port.step(actions)
-        except BaseException:
-            # The envs have moved on without a record, so a later `learn` must reset them.
-            self._last_obs = None
-            raise
-        self.num_timesteps += port.n_envs
-        self._steps_learned += port.n_envs
-        # An env that runs on after a failure must teach the same as one that stops there.
-        usable, self._in_failure = ~self._in_failure, self._mode.failed(step.g) & ~step.dones
-        self._recent.add(step)
-        if not isinstance(port.env, TensorVecEnv):
-            self._update_info_buffer(step.infos, step.dones)
-        if not self.bootstrap_on_timeout:
-            step.timeouts = np.zeros_like(step.timeouts)
-        if self._mode.is_margin:
-            worth = self._mode.target(step.g, 0.0, ~step.dones | step.timeouts, 0.0, step.signals)
-            self.policy.margin_scale.update(worth[usable])  # type: ignore[operator, union-attr]
-        return step, usable
-
-    def _is_time_for_new_noise(self, steps_into_rollout: int) -> bool:
-        """Whether gSDE draws new exploration matrices before this step."""
-        periodic = self.sde_sample_freq > 0 and steps_into_rollout % self.sde_sample_freq == 0
-        return self.use_sde and (steps_into_rollout == 0 or periodic)
-
-    @staticmethod
-    def _step_locals(port: Port, step: Step) -> dict[str, Any]:
-        """A step under the names that SB3's callbacks look for in `locals`."""
-        return {"new_obs": port.native(step.obs), "rewards": step.g, "dones": step.dones, "infos": step.infos}
-
-    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        done = (
-            self._steps_learned / self.schedule_steps
-            if self.schedule_steps
-            else num_timesteps / max(total_timesteps, 1)
-        )
-        self._current_progress_remaining = 1 - min(done, 1.0)
-        self._anneal_gamma(min(done, 1.0))
-
-    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
-        """Write the log, with the safety figures and a tensor env's metrics beside SB3's."""
-        for name, figure in self._recent.summary().items():
-            self.logger.record(f"rollout/{name}", figure)
-        self.logger.record("train/gamma", self.gamma)
-        for name in list(self._unlogged):
-            self.logger.record(f"train/{name}", self._unlogged.pop(name).item())
-        if isinstance(self.env, TensorVecEnv):
-            for name, metric in self.env.metrics().items():
-                self.logger.record(f"env/{name}", float(metric))
-        if self._mode.is_margin and self.ep_success_buffer:
-            # SB3 would log info["is_success"] under the same name as the mode's own verdict.
-            self.ep_success_buffer.clear()
-        super().dump_logs(*args, **kwargs)
+        return statistics_of(self._vec_normalize_env) if self._env_adopted else self._saved_statistics
 
     def _calibration(self) -> Calibration:
         if not self._mode.is_margin:
@@ -327,6 +245,9 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         self.policy.set_training_mode(False)
         batch, is_batch = self.policy.obs_to_tensor(from_user(obs))
         result = function(batch).cpu().numpy()
+        for part in parts(batch).values():
+            # Clipping would turn an infinite observation into an ordinary one.
+            result[~part.isfinite().reshape(len(result), -1).all(1).cpu().numpy()] = np.nan
         return result if is_batch else result.reshape(result.shape[1:])
 
     def value(self, obs: Any) -> np.ndarray:
@@ -339,8 +260,10 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             obs: One observation or a batch.
 
         Returns:
-            An array of shape `(n,)`, or `()` for one observation.
+            An array of shape `(n,)`, or `()` for one observation. NaN for an observation that is not finite.
         """
+        if self._steps_learned and not self._n_updates and self._mode.keeps_pessimism:
+            warnings.warn("No update has been made yet, so every state is valued safe. Learn for longer.", stacklevel=2)
         return self._answer(obs, self._value)
 
     def predict(

@@ -7,10 +7,11 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import should_collect_more_steps
+from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3._observations import Obs, batch_length, choose_rows, to_device, to_numpy
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
@@ -18,6 +19,7 @@ from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.learner import from_user
 from safety_sb3.engine.ports import Port, Step
 from safety_sb3.engine.swap import swapped
+from safety_sb3.engine.user_normalizer import as_given
 from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorVecEnv
 
@@ -28,6 +30,8 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
     replay_buffer: Any
 
     def _setup_model(self) -> None:
+        if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
+            self.action_noise = self.action_noise.base_noise
         cls = self.replay_buffer_class
         if cls is not None and not issubclass(cls, ReachAvoidReplayBuffer):
             if self._mode.is_margin:
@@ -104,8 +108,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         log_interval: int | None = None,
     ) -> RolloutReturn:
         """Add steps to the replay buffer. Called by `learn`, with the arguments of SB3's method."""
-        port = self._port
-        assert port is not None, "learn() opens the port"
+        port = self._start_rollout()
         if train_freq.frequency < 1 or (port.n_envs > 1 and train_freq.unit != TrainFrequencyUnit.STEP):
             raise ContractError(f"{train_freq} cannot be collected from {port.n_envs} envs. Pass a number of steps.")
         self.policy.set_training_mode(False)
@@ -146,11 +149,12 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         obs, next_obs, g = self._last_obs, step.next_obs, step.g
         if (wrapper := self._vec_normalize_env) is not None:
             # As in SB3, replay keeps what the wrapper was given, and applies its latest statistics when sampling.
-            obs, self._last_original_obs = self._last_original_obs, wrapper.get_original_obs()
+            obs = port.copy(as_given(wrapper, obs, self._last_original_obs))
+            self._last_original_obs = wrapper.get_original_obs()
             final_obs = port.copy(wrapper.unnormalize_obs(port.native(next_obs)))
             ended = th.as_tensor(step.dones, device=port.device)
-            next_obs = choose_rows(ended, final_obs, port.copy(self._last_original_obs))
-            g = g if isinstance(port.env, TensorVecEnv) else wrapper.get_original_reward()
+            next_obs = choose_rows(ended, final_obs, port.copy(as_given(wrapper, step.obs, self._last_original_obs)))
+            g = wrapper.get_original_reward() if isinstance(wrapper, VecNormalize) else g
         action = port.units.to_unit(step.executed_action)
         if isinstance(buffer, ReachAvoidReplayBuffer):
             # A time limit needs the final observation, unless the step failed anyway.

@@ -68,8 +68,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
     @th.no_grad()
     def collect_rollouts(self, env: Any, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Fill the rollout buffer and compute its returns. Called by `learn`, with the arguments of SB3's method."""
-        port = self._port
-        assert port is not None, "learn() opens the port"
+        port = self._start_rollout()
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         callback.on_rollout_start()

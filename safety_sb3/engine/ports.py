@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from safety_sb3._observations import Obs, choose_rows, map_parts, parts, storage_dtype
@@ -86,7 +87,7 @@ class Port(ABC):
 
         def convert(space: Any, part: Any) -> th.Tensor:
             tensor = part.detach() if isinstance(part, th.Tensor) else th.from_numpy(np.array(part))
-            if tensor.shape[:1] != (self.n_envs,) or tensor[0].numel() != np.prod(space.shape):
+            if tensor.shape[:1] != (self.n_envs,) or _axes(tensor.shape[1:]) != _axes(space.shape):
                 raise ContractError(
                     f"The env returned observations of shape {tuple(tensor.shape)}. With {self.n_envs} envs and "
                     f"{space}, return the shape {(self.n_envs, *space.shape)}."
@@ -116,7 +117,11 @@ class NumpyPort(Port):
         return map_parts(th.Tensor.numpy, obs)
 
     def _step(self, actions: th.Tensor) -> tuple[Step, bool]:
-        sent = actions.numpy().astype(self.env.action_space.dtype).reshape(self._action_shape)
+        space = self.env.action_space
+        sent = actions.numpy().astype(space.dtype).reshape(self._action_shape)
+        if isinstance(space, spaces.Box) and space.dtype != np.float32:
+            # The float32 nearest to a bound can lie outside it.
+            sent = sent.clip(space.low, space.high)
         raw_obs, rewards, raw_dones, infos = self.env.step(sent)
         dones = np.array(raw_dones, bool).reshape(self.n_envs)
         timeouts, lost = np.zeros_like(dones), np.zeros_like(dones)
@@ -193,6 +198,10 @@ class TensorPort(Port):
             f"At step {self._steps}, step_tensor returned {got} as {name}. "
             f"The {self.mode.name} mode needs a tensor of shape ({self.n_envs},) on {self.device} there."
         )
+
+
+def _axes(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]
 
 
 def open_port(env: Batch, mode: Mode) -> Port:

@@ -13,9 +13,10 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3._moments import RunningMoments
-from safety_sb3._observations import WHOLE, from_parts, parts
+from safety_sb3._observations import WHOLE, Obs, from_parts, parts
 from safety_sb3.engine.batching import Batch, layers
 from safety_sb3.engine.swap import swapped
+from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorVecEnv, TensorVecNormalize
 
 Normalizer: TypeAlias = VecNormalize | TensorVecNormalize
@@ -39,6 +40,12 @@ def statistics_of(wrapper: Normalizer | None) -> Statistics | None:
     return {"clip_obs": float(wrapper.clip_obs), "epsilon": float(wrapper.epsilon), "moments": moments}
 
 
+def as_given(wrapper: Normalizer, obs: Obs, original: Obs) -> Obs:
+    """`obs` with each part that the wrapper standardised taken from `original`, whose images may be transposed."""
+    keys = parts(wrapper.obs_rms) if wrapper.norm_obs else {}
+    return from_parts({**parts(obs), **{key: parts(original)[key] for key in keys}}, obs)
+
+
 def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:
     moments = {}
     for key, saved in statistics["moments"].items():
@@ -56,6 +63,12 @@ def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:
 
 
 def _wrap(env: Batch, statistics: Statistics) -> Normalizer:
+    for key, saved in statistics["moments"].items():
+        if key not in (subspaces := parts(env.observation_space)) or subspaces[key].shape != np.shape(saved["mean"]):
+            raise ContractError(
+                f"The model's normalising wrapper saw observations of shape {np.shape(saved['mean'])}, and this env "
+                f"gives {env.observation_space}. Wrap it as it was wrapped for training, normaliser included."
+            )
     keys = None if WHOLE in statistics["moments"] else list(statistics["moments"])
     if isinstance(env, TensorVecEnv):
         return TensorVecNormalize(env, norm_obs_keys=keys)
@@ -63,12 +76,11 @@ def _wrap(env: Batch, statistics: Statistics) -> Normalizer:
 
 
 def restore_statistics(env: Batch, statistics: Statistics) -> Batch:
-    """The env to go on training with: a missing wrapper is added, and an unused one gets the model's statistics."""
+    """The env to go on training with: its wrapper, which is added if it is missing, gets the model's statistics."""
     wrapper = find_normalizer(env)
     if wrapper is None or not wrapper.norm_obs:
         env = wrapper = _wrap(env, statistics)
-    if all(rms.count < 1 for rms in parts(wrapper.obs_rms).values()):
-        vars(wrapper).update(_attributes(wrapper, statistics))
+    vars(wrapper).update(_attributes(wrapper, statistics))
     return env
 
 

@@ -117,6 +117,8 @@ def evaluate(
         batch = stack.enter_context(observed_with(as_batch(env, monitor_wrapper=False), model._wrapper_statistics()))
         _check_spaces(model, batch)
         if model.env is not None and simulator(batch) is simulator(model.env):
+            if model._is_learning:
+                raise ContractError("This is the training env, whose episodes it would cut. Pass a second instance.")
             # Training cannot pick its episodes up where it left them.
             model._last_obs = None
         stack.enter_context(_seeded(batch, seed))
@@ -141,7 +143,7 @@ def evaluate(
 
 def _check_spaces(model: Learner, env: Batch) -> None:
     def shapes(space: gym.Space) -> Any:
-        return map_parts(lambda part: part.shape, space)
+        return map_parts(lambda part: (part.shape, gym.spaces.flatdim(part)), space)
 
     if shapes(env.observation_space) != shapes(model.observation_space) or shapes(env.action_space) != shapes(
         model.action_space

@@ -24,7 +24,7 @@ def run(*command, **kwargs):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from safety_sb3.cli import app; app(['--help'], standalone_mode=False); print('torch' in sys.modules)"
+    code = "import sys, safety_sb3.cli as c; c.app(['--help'], standalone_mode=False); print('torch' in sys.modules)"
     output = run(sys.executable, "-c", code)
     assert "demo" in output
     assert output.endswith("False\n")

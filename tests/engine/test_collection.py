@@ -175,3 +175,8 @@ def test_set_env_moves_storage_to_the_other_kind(algorithm):
     model = quick("Safety", algorithm, reference(algorithm, "numpy"))
     model.set_env(reference(algorithm, "tensor"))
     assert isinstance(buffer_of(model.learn(64)).rewards, torch.Tensor)
+
+
+def test_one_usable_step_does_not_spoil_the_weights():
+    model = quick("Safety", "A2C", Script([-1.0] * 100)).learn(32)
+    assert np.isfinite(model.policy.parameters_to_vector()).all()

@@ -110,3 +110,9 @@ def test_the_policy_itself_takes_and_gives_env_units():
         model.policy.predict(obs, deterministic=True)[0], model.predict(obs, deterministic=True)[0]
     )
     assert model.value(torch.as_tensor(obs)) == model.value(obs.tolist())
+
+
+def test_a_float64_box_is_never_left_by_rounding():
+    env = Noise(VECTOR, spaces.Box(-0.1, 0.1, (1,), np.float64))
+    quick("Safety", "PPO", env).learn(96)
+    assert np.abs(env.received).max() == 0.1

@@ -1,0 +1,129 @@
+"""What the two collection loops share: taking a step, and the statistics, schedules and log that follow from it."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+
+from safety_sb3._observations import Obs
+from safety_sb3.engine.learner import Learner
+from safety_sb3.engine.ports import Port, Step, open_port
+from safety_sb3.engine.progress import RecentEpisodes
+from safety_sb3.engine.swap import swapped
+from safety_sb3.errors import ContractError
+from safety_sb3.tensor_env import TensorVecEnv
+
+
+class Collector(Learner):
+    """A learner that steps its env through a port."""
+
+    _port: Port | None
+
+    def _adopt_env(self) -> None:
+        super()._adopt_env()
+        self._port = None
+        # An update's figures stay on the device until the log is written.
+        self._unlogged: dict[str, th.Tensor] = {}
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        if self.env is None:
+            raise ContractError("This model has no env to learn from. Pass env= to load, or call set_env.")
+        self._check_env(self.env)
+        restarts = reset_num_timesteps or self._last_obs is None
+        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        if restarts or self._port is None:
+            obs, self._last_obs, self._port = self._last_obs, None, open_port(self.env, self._mode)
+            self._on_new_episodes(self._port, self._port.adopt(obs))
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        return result
+
+    def learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> Self:
+        """SB3's `learn`.
+
+        Args:
+            total_timesteps: The env steps to take, summed over all envs.
+            args: As in SB3.
+            kwargs: As in SB3: `callback`, `log_interval`, `tb_log_name`, `reset_num_timesteps`, `progress_bar`.
+        """
+        with swapped(self, _is_learning=True):
+            return super().learn(total_timesteps, *args, **kwargs)  # type: ignore[safe-super]
+
+    def _start_rollout(self) -> Port:
+        """The port to collect from. Both loops call this before each rollout."""
+        assert self._port is not None, "learn() opens the port"
+        return self._port
+
+    def _on_new_episodes(self, port: Port, obs: Obs) -> None:
+        """Collection starts afresh from `obs`."""
+        self._recent = RecentEpisodes(port.n_envs, self._mode, self._stats_window_size)
+        self._in_failure = np.zeros(port.n_envs, bool)
+        self._arrive_at(port, obs)
+
+    def _arrive_at(self, port: Port, obs: Obs) -> None:
+        self._last_obs = port.native(obs)
+        if self.normalize_obs:
+            self.policy.obs_normalizer.update(obs)  # type: ignore[operator, union-attr]
+
+    def _step_envs(self, port: Port, actions: th.Tensor) -> tuple[Step, np.ndarray]:
+        """Step with actions in the env's units. Returns the step, and which of its rows may be learned from."""
+        try:
+            step = port.step(actions)
+        except BaseException:
+            # The envs have moved on without a record, so a later `learn` must reset them.
+            self._last_obs = None
+            raise
+        self.num_timesteps += port.n_envs
+        self._steps_learned += port.n_envs
+        # An env that runs on after a failure must teach the same as one that stops there.
+        usable, self._in_failure = ~self._in_failure, self._mode.failed(step.g) & ~step.dones
+        self._recent.add(step)
+        if not isinstance(port.env, TensorVecEnv):
+            self._update_info_buffer(step.infos, step.dones)
+        if not self.bootstrap_on_timeout:
+            step.timeouts = np.zeros_like(step.timeouts)
+        if self._mode.is_margin:
+            worth = self._mode.target(step.g, 0.0, ~step.dones | step.timeouts, 0.0, step.signals)
+            self.policy.margin_scale.update(worth[usable])  # type: ignore[operator, union-attr]
+        return step, usable
+
+    def _is_time_for_new_noise(self, steps_into_rollout: int) -> bool:
+        """Whether gSDE draws new exploration matrices before this step."""
+        periodic = self.sde_sample_freq > 0 and steps_into_rollout % self.sde_sample_freq == 0
+        return self.use_sde and (steps_into_rollout == 0 or periodic)
+
+    @staticmethod
+    def _step_locals(port: Port, step: Step) -> dict[str, Any]:
+        """A step under the names that SB3's callbacks look for in `locals`."""
+        return {"new_obs": port.native(step.obs), "rewards": step.g, "dones": step.dones, "infos": step.infos}
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        done = (
+            self._steps_learned / self.schedule_steps
+            if self.schedule_steps
+            else num_timesteps / max(total_timesteps, 1)
+        )
+        self._current_progress_remaining = 1 - min(done, 1.0)
+        self._anneal_gamma(min(done, 1.0))
+
+    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
+        """Write the log, with the safety figures and a tensor env's metrics beside SB3's."""
+        for name, figure in self._recent.summary().items():
+            self.logger.record(f"rollout/{name}", figure)
+        self.logger.record("train/gamma", self.gamma)
+        for name in list(self._unlogged):
+            self.logger.record(f"train/{name}", self._unlogged.pop(name).item())
+        if isinstance(self.env, TensorVecEnv):
+            for name, metric in self.env.metrics().items():
+                self.logger.record(f"env/{name}", float(metric))
+        if self._mode.is_margin and self.ep_success_buffer:
+            # SB3 would log info["is_success"] under the same name as the mode's own verdict.
+            self.ep_success_buffer.clear()
+        super().dump_logs(*args, **kwargs)
