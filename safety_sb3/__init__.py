@@ -21,15 +21,21 @@ if TYPE_CHECKING:
     from safety_sb3.errors import *  # noqa: F403
     from safety_sb3.eval_callbacks import *  # noqa: F403
     from safety_sb3.gamma_anneal import *  # noqa: F403
+    from safety_sb3.leaderboard import *  # noqa: F403
     from safety_sb3.loading import *  # noqa: F403
+    from safety_sb3.policies import *  # noqa: F403
     from safety_sb3.ppo_1p import *  # noqa: F403
+    from safety_sb3.ppo_2p import *  # noqa: F403
     from safety_sb3.ppo_base import *  # noqa: F403
     from safety_sb3.reach_avoid_mixin import *  # noqa: F403
     from safety_sb3.registry import *  # noqa: F403
     from safety_sb3.sac_1p import *  # noqa: F403
+    from safety_sb3.sac_2p import *  # noqa: F403
     from safety_sb3.sac_base import *  # noqa: F403
     from safety_sb3.tensor_env import *  # noqa: F403
+    from safety_sb3.verify.attack import *  # noqa: F403
     from safety_sb3.verify.evaluation import *  # noqa: F403
+    from safety_sb3.wrappers import *  # noqa: F403
 
 _EXPORTS = {
     "a2c": "AbstractA2C CumulativeA2C1P ReachAvoidA2C1P SafetyA2C1P",
@@ -43,15 +49,21 @@ _EXPORTS = {
     "errors": "ContractError",
     "eval_callbacks": "SafeSuccessRateEvalCallback",
     "gamma_anneal": "GammaAnnealMixin GeometricGammaAnneal StepGammaAnneal make_default_gamma_schedule",
+    "leaderboard": "Leaderboard LeagueEvaluator",
     "loading": "load",
+    "policies": "TwoPlayerSACPolicy",
     "ppo_1p": "AbstractPPO1P CumulativePPO1P ReachAvoidPPO1P SafetyPPO1P",
+    "ppo_2p": "AbstractPPO2P CumulativePPO2P ReachAvoidPPO2P SafetyPPO2P",
     "ppo_base": "AbstractPPO",
     "reach_avoid_mixin": "ReachAvoidMixin",
     "registry": "LearnerSpec get_learner hookimpl list_learners",
     "sac_1p": "AbstractSAC1P CumulativeSAC1P ReachAvoidSAC1P SafetySAC1P",
+    "sac_2p": "AbstractSAC2P CumulativeSAC2P ReachAvoidSAC2P SafetySAC2P",
     "sac_base": "AbstractSAC",
     "tensor_env": "TensorVecEnv TensorVecNormalize",
+    "verify.attack": "AttackResult best_response_attack",
     "verify.evaluation": "EvaluationReport evaluate",
+    "wrappers": "FixedDisturbance",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -24,7 +24,7 @@ class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
     """
 
     algorithm = "DQN"
-    _STATE: ClassVar[dict[str, str]] = OffPolicyLearner._STATE | {
+    _STATE: ClassVar[dict[str, str]] = {
         "exploration_rate": "exploration_rate",
         "vector_steps": "_n_calls",
     }

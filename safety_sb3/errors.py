@@ -15,3 +15,10 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_lower = {candidate.lower(): candidate for candidate in known}
     near = difflib.get_close_matches(name.lower(), by_lower, n=3)
     return f" Did you mean {' or '.join(repr(by_lower[match]) for match in near)}?" if near else ""
+
+
+def require_counts(lowest: int = 1, /, **keywords: int | None) -> None:
+    """Refuse any keyword that is neither None nor a whole number of at least `lowest`."""
+    for name, value in keywords.items():
+        if value is not None and (value < lowest or value % 1):
+            raise ContractError(f"{name}={value} is not usable. Pass a whole number, {lowest} or more.")

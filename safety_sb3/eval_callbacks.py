@@ -34,6 +34,8 @@ class SafeSuccessRateEvalCallback(BaseCallback):
         best_model_save_path: A folder in which to write `best_model.zip`.
         seed: Gives every evaluation the same starts, and leaves training's random numbers alone. With None, the
             starts differ each time.
+        adversary: On a game, who plays the disturbance, as in `evaluate`. By default the model's own, which improves
+            as training goes and so flatters early models; a fixed one ranks them more fairly.
 
     Attributes:
         last_report: The latest `EvaluationReport`, or None.
@@ -55,6 +57,7 @@ class SafeSuccessRateEvalCallback(BaseCallback):
         *,
         best_model_save_path: str | PathLike[str] | None = None,
         seed: int | None = 0,
+        adversary: Any = "auto",
     ) -> None:
         super().__init__(verbose)
         if n_rollouts < 1:
@@ -62,7 +65,7 @@ class SafeSuccessRateEvalCallback(BaseCallback):
         self.eval_env = eval_env if isinstance(eval_env, str) else as_batch(eval_env, monitor_wrapper=False)
         self.n_rollouts, self.eval_freq, self.reach_avoid = n_rollouts, eval_freq, reach_avoid
         self.max_ep_steps, self.deterministic, self.seed = max_ep_steps, deterministic, seed
-        self.best_model_save_path = best_model_save_path
+        self.best_model_save_path, self.adversary = best_model_save_path, adversary
         self.last_report: EvaluationReport | None = None
         self.best_report: EvaluationReport | None = None
         self.best_parameters: dict[str, Any] | None = None
@@ -75,6 +78,7 @@ class SafeSuccessRateEvalCallback(BaseCallback):
                 self.eval_env,
                 self.n_rollouts,
                 self.seed,
+                adversary=self.adversary,
                 deterministic=self.deterministic,
                 max_ep_steps=self.max_ep_steps,
                 mode=None if self.reach_avoid is None else backups.REACH_AVOID if self.reach_avoid else backups.AVOID,

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
-from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
 from safety_sb3.engine import defaults
 from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.on_policy import OnPolicyLearner
+from safety_sb3.engine.players import Player
+from safety_sb3.engine.rollout import Minibatch
 from safety_sb3.errors import ContractError
 
 __all__ = ["AbstractPPO"]
@@ -34,7 +35,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
     """
 
     algorithm = "PPO"
-    _STATE: ClassVar[dict[str, str]] = OnPolicyLearner._STATE | {"adapted_learning_rate": "_adapted_lr"}
+    _STATE: ClassVar[dict[str, str]] = {"adapted_learning_rate": "_adapted_lr"}
     _adapted_lr: float | None = None
 
     def __init__(
@@ -92,41 +93,58 @@ class AbstractPPO(OnPolicyLearner, PPO):
             figures.append(batch_figures)
             if self.target_kl is not None and batch_figures[_FIGURES.index("approx_kl")] > 1.5 * self.target_kl:
                 return False
-            self.policy.optimizer.zero_grad()
+            optimizers = [player.actor.optimizer for player in self._players]
+            for optimizer in optimizers:
+                optimizer.zero_grad()
             loss.backward()
-            th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm, foreach=True)
-            self.policy.optimizer.step()
+            for optimizer in optimizers:
+                parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+                if parameters:
+                    th.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm, foreach=True)
+                    optimizer.step()
         return True
 
-    def _loss(self, batch: RolloutBufferSamples) -> tuple[th.Tensor, th.Tensor]:
+    def _learning_players(self) -> list[Player]:
+        """Whose actors learn from this rollout. The value always does."""
+        return self._players
+
+    def _entropy_weight(self, player: Player) -> float:
+        return self.ent_coef
+
+    def _loss(self, batch: Minibatch) -> tuple[th.Tensor, th.Tensor]:
         """The clipped objective of Schulman et al. (2017), summed over the players, and `_FIGURES`."""
         clip = self._scheduled(self.clip_range)
         advantages = batch.advantages
         if self.normalize_advantage and len(advantages) > 1:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         old_log_probs = batch.old_log_prob.reshape(len(advantages), -1)
-        estimates, terms = [], []
+        # Play against an archived disturbance is easier than the game, and is not the current disturbance's own.
+        live = 1.0 if batch.live is None else batch.live / batch.live.mean().clamp(min=1e-8)
+        learners = self._learning_players()
+        values, terms, losses = None, [], []
         for i, player in enumerate(self._players):
+            if player not in learners:
+                continue
             actions = batch.actions[:, player.columns]
             if isinstance(self.action_space, spaces.Discrete):
                 actions = actions.long().flatten()
             estimate, log_prob, entropy = player.actor.evaluate_actions(batch.observations, actions)
+            values = estimate if player.actor is self.policy else values
             log_ratio = log_prob - old_log_probs[:, i]
-            ratio, gain = log_ratio.exp(), player.sign * advantages
+            ratio, gain = log_ratio.exp(), player.sign * advantages * (live if i else 1.0)
             surrogate = th.minimum(gain * ratio, gain * ratio.clamp(1 - clip, 1 + clip))
             change = ratio.detach() - 1
             entropy = -log_prob if entropy is None else entropy
             terms.append(th.stack([-surrogate, -entropy, change - log_ratio.detach(), change.abs() > clip]).mean(1))
-            estimates.append(estimate)
-        policy_terms = th.stack(terms).sum(0)
+            losses.append(terms[-1][0] + self._entropy_weight(player) * terms[-1][1])
 
-        values = estimates[0].flatten()
+        values = (self.policy.predict_values(batch.observations) if values is None else values).flatten()
         if self.clip_range_vf is not None:
             limit = self._scheduled(self.clip_range_vf)
             values = batch.old_values + (values - batch.old_values).clamp(-limit, limit)
-        value_loss = th.nn.functional.mse_loss(values, batch.returns)
-        loss = policy_terms[0] + self.ent_coef * policy_terms[1] + self.vf_coef * value_loss
-        return loss, th.cat([th.stack([loss, value_loss]), policy_terms]).detach()
+        value_loss = ((values - batch.returns).square() * live).mean()
+        loss = sum(losses, self.vf_coef * value_loss)
+        return loss, th.cat([th.stack([loss, value_loss]), th.stack(terms).mean(0)]).detach()
 
     def _scheduled(self, schedule: Any) -> float:
         return schedule(self._current_progress_remaining)

@@ -14,7 +14,8 @@ from safety_sb3.engine import defaults
 from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import join
-from safety_sb3.errors import ContractError
+from safety_sb3.engine.temperature import Temperature
+from safety_sb3.errors import ContractError, require_counts
 
 __all__ = ["AbstractSAC"]
 
@@ -54,8 +55,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
     ) -> None:
         if not 0 <= (min_alpha or 0) <= (math.inf if max_alpha == "auto" else max_alpha or math.inf):
             raise ContractError(f"Pass 0 <= min_alpha <= max_alpha, not {min_alpha} and {max_alpha}.")
-        if ctrl_update_period is not None and (ctrl_update_period < 1 or ctrl_update_period % 1):
-            raise ContractError(f"ctrl_update_period={ctrl_update_period} is not a count. Pass 1 or more.")
+        require_counts(ctrl_update_period=ctrl_update_period)
         self.max_alpha: Any = max_alpha
         self.min_alpha, self.ctrl_update_period = min_alpha, ctrl_update_period
         super().__init__(policy, env, *args, **kwargs)
@@ -75,9 +75,24 @@ class AbstractSAC(OffPolicyLearner, SAC):
         self.ctrl_update_period = self.ctrl_update_period or (2 if self._mode.is_margin else 1)
         if self.max_alpha == "auto":
             self.max_alpha = _COOL if self.ent_coef == f"auto_{_COOL}" and (self.min_alpha or 0) <= _COOL else None
-        if self.log_ent_coef is not None:
-            self._first_log_ent_coef = self.log_ent_coef.item()
-            self._bound_temperature()
+        self._temperatures = self._make_temperatures()
+
+    def _make_temperatures(self) -> list[Temperature]:
+        """One for each player."""
+        tensor = self.ent_coef_tensor if self.log_ent_coef is None else self.log_ent_coef
+        bounds = self.min_alpha, self.max_alpha
+        return [Temperature(tensor, self.ent_coef_optimizer, float(self.target_entropy), bounds)]
+
+    def _update_periods(self) -> list[int]:
+        """For each player, the critic updates for each of its own."""
+        return [self.ctrl_update_period or 1]
+
+    def _set_learning_rates(self) -> None:
+        optimizers = [self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer]
+        self._update_learning_rate([optimizer for optimizer in optimizers if optimizer is not None])
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_temperatures"]
 
     def _value_heads(self) -> list[nn.Module]:
         return [*self.critic.q_networks, *self.critic_target.q_networks]
@@ -96,78 +111,71 @@ class AbstractSAC(OffPolicyLearner, SAC):
     def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
         if deterministic:
             return join([player.actor.get_action_dist_params(obs)[0].tanh() for player in self._players])
-        return self._draw(obs)[0]
-
-    def _draw(self, obs: Obs) -> tuple[th.Tensor, th.Tensor]:
-        """A reparametrised joint action, and its log-density with each player's share signed, of shape `(n, 1)`."""
-        actions, log_probs = zip(*(_draw(player.actor, obs) for player in self._players), strict=True)
-        signed = [player.sign * log_prob for player, log_prob in zip(self._players, log_probs, strict=True)]
-        return join(list(actions)), sum(signed[1:], signed[0]).unsqueeze(1)
+        return join([_draw(player.actor, obs)[0] for player in self._players])
 
     def _next_value(self, next_obs: Obs) -> th.Tensor:
         if self._mode.is_margin:
             # The value of the controller that gets deployed. An entropy bonus here would move the zero level.
             return self._q(self.critic_target, next_obs, self._sample_actions(next_obs, deterministic=True))
-        actions, log_prob = self._draw(next_obs)
-        return self._q(self.critic_target, next_obs, actions) - self._temperature() * log_prob
-
-    def _temperature(self) -> th.Tensor:
-        return self.ent_coef_tensor if self.log_ent_coef is None else self.log_ent_coef.detach().exp()
-
-    def _bound_temperature(self) -> None:
-        if self.log_ent_coef is not None and (self.min_alpha or self.max_alpha):
-            self.log_ent_coef.data.clamp_(
-                *(math.log(bound) if bound else None for bound in (self.min_alpha, self.max_alpha))
-            )
+        actions, log_probs = zip(*(_draw(player.actor, next_obs) for player in self._players), strict=True)
+        value = self._q(self.critic_target, next_obs, join(list(actions)))
+        for player, temperature, log_prob in zip(self._players, self._temperatures, log_probs, strict=True):
+            value = value - player.sign * temperature() * log_prob.unsqueeze(1)
+        return value
 
     def _on_gamma_jump(self) -> None:
-        if self.log_ent_coef is not None and self.ent_coef_optimizer is not None:
-            self.log_ent_coef.data.fill_(self._first_log_ent_coef)
-            self.ent_coef_optimizer.state.clear()
-            self._bound_temperature()
+        for temperature in self._temperatures:
+            temperature.reset()
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:
         self.policy.set_training_mode(True)
-        optimizers = [self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer]
-        self._update_learning_rate([optimizer for optimizer in optimizers if optimizer is not None])
+        self._set_learning_rates()
         online: list[th.Tensor] = list(self.critic.parameters())
         target: list[th.Tensor] = list(self.critic_target.parameters())
-        figures = {}
         for _ in range(gradient_steps):
-            if self.use_sde:
-                self.actor.reset_noise()
+            self._reset_noise()
             batch = self._sample_targets(self.replay_buffer, batch_size)
-            figures["critic_loss"] = self._update_critic(batch)
-            if self._n_updates % (self.ctrl_update_period or 1) == 0:
-                figures["actor_loss"] = self._update_actor(batch.observations)
+            self._unlogged["critic_loss"] = self._update_critic(batch)
+            due = [self._n_updates % period == 0 for period in self._update_periods()]
+            if any(due):
+                self._unlogged["actor_loss"] = self._update_actors(batch.observations, due)
             if self._n_updates % self.target_update_interval == 0:
                 with th.no_grad():
                     th._foreach_lerp_(target, online, self.tau)
                     for copy, original in zip(self.batch_norm_stats_target, self.batch_norm_stats, strict=True):
                         copy.copy_(original)
             self._n_updates += 1
-        self._unlogged |= figures | {"ent_coef": self._temperature()}
+        for player, temperature in zip(self._players, self._temperatures, strict=True):
+            self._unlogged["ent_coef" if player.sign > 0 else f"{player.name}_ent_coef"] = temperature()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _update_critic(self, batch: ReplayBufferSamples) -> th.Tensor:
         errors = th.cat(self.critic(batch.observations, batch.actions), dim=1) - batch.rewards
-        return _descend(self.critic.optimizer, errors.square().sum() / (2 * len(errors)))
+        return _descend([self.critic.optimizer], errors.square().sum() / (2 * len(errors)))
 
-    def _update_actor(self, obs: Obs) -> th.Tensor:
-        actions, log_prob = self._draw(obs)
-        loss = (self._temperature() * log_prob - self._q(self.critic, obs, actions)).mean()
-        if self.log_ent_coef is not None and self.ent_coef_optimizer is not None:
-            self.log_ent_coef.grad = -(log_prob.detach().mean(0) + float(self.target_entropy))
-            self.ent_coef_optimizer.step()
-            self._bound_temperature()
-        return _descend(self.actor.optimizer, loss)
+    def _update_actors(self, obs: Obs, due: list[bool]) -> th.Tensor:
+        """One step for each player that is due, from a single pass through the critic."""
+        actions, entropy_costs, optimizers = [], [], []
+        for player, temperature, learns in zip(self._players, self._temperatures, due, strict=True):
+            with th.set_grad_enabled(learns):
+                action, log_prob = _draw(player.actor, obs)
+            # The same action with its gradient reversed, so that a minimiser descends the critic.
+            actions.append(action if player.sign > 0 else 2 * action.detach() - action)
+            if learns:
+                entropy_costs.append(temperature() * log_prob)
+                optimizers.append(player.actor.optimizer)
+                temperature.learn(log_prob)
+        return _descend(optimizers, sum(entropy_costs, -self._network_q(obs, join(actions))).mean())
 
 
-def _descend(optimizer: th.optim.Optimizer, loss: th.Tensor) -> th.Tensor:
-    """One step on the optimiser's own parameters; no other gradient is computed."""
-    optimizer.zero_grad()
-    loss.backward(inputs=[p for group in optimizer.param_groups for p in group["params"] if p.requires_grad])
-    optimizer.step()
+def _descend(optimizers: list[th.optim.Optimizer], loss: th.Tensor) -> th.Tensor:
+    """One step on the optimisers' own parameters; no other gradient is computed."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+    loss.backward(inputs=[p for group in groups for p in group["params"] if p.requires_grad])
+    for optimizer in optimizers:
+        optimizer.step()
     return loss.detach()
 
 

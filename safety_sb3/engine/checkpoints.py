@@ -19,13 +19,14 @@ from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorVecEnv
 
-# Chosen anew on loading, or, like A2C's last two, already folded into policy_kwargs.
-_NOT_SETTINGS = {"policy", "env", "device", "_init_setup_model", "rms_prop_eps", "use_rms_prop"}
-
 
 class Checkpointed(Collector):
     """A learner that writes a manifest beside SB3's entries."""
 
+    # Chosen anew on loading, or, like A2C's last two, already folded into policy_kwargs.
+    _NOT_SETTINGS: ClassVar[set[str]] = {"policy", "env", "device", "_init_setup_model", "rms_prop_eps", "use_rms_prop"}
+    _SETTING_ATTRIBUTES: ClassVar[dict[str, str]] = {"stats_window_size": "_stats_window_size"}
+    """The keywords that are kept under another name."""
     _STATE: ClassVar[dict[str, str]] = {
         "num_timesteps": "num_timesteps",
         "total_timesteps": "_total_timesteps",
@@ -36,7 +37,14 @@ class Checkpointed(Collector):
         "gamma_fraction": "_gamma_fraction",
         "wrapper_statistics": "_saved_statistics",
     }
-    """What training changes besides tensors: the manifest's keys, which are fixed, and the attributes behind them."""
+    """What training changes besides tensors: the manifest's keys, which are fixed, and the attributes behind them.
+
+    Each subclass lists only what it adds.
+    """
+
+    @classmethod
+    def _state(cls) -> dict[str, str]:
+        return {key: name for base in reversed(cls.__mro__) for key, name in vars(base).get("_STATE", {}).items()}
 
     def _excluded_save_params(self) -> list[str]:
         derived = ["_mode", "_port", "_players", "_units", "_recent", "_in_failure", "_unlogged"]
@@ -62,8 +70,8 @@ class Checkpointed(Collector):
         aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
         values: dict[str, Any] = {"policy": aliases[0] if aliases else self.policy_class}
         for name in (*self._keywords(), *self._mode.options):
-            if name not in _NOT_SETTINGS:
-                values[name] = getattr(self, "_stats_window_size" if name == "stats_window_size" else name, _Unknown)
+            if name not in self._NOT_SETTINGS:
+                values[name] = getattr(self, self._SETTING_ATTRIBUTES.get(name, name), _Unknown)
         settings, custom = {}, []
         for name, value in values.items():
             try:
@@ -71,17 +79,17 @@ class Checkpointed(Collector):
             except NotPlainDataError:
                 custom.append(name)
         return {
-            "learner": f"{self._mode.prefix}{self.algorithm}{len(self._players)}P",
+            "learner": f"{self._mode.prefix}{self.algorithm}{self.n_players}P",
             "class": f"{type(self).__module__}:{type(self).__qualname__}",
             "mode": self.mode,
             "algorithm": self.algorithm,
-            "players": len(self._players),
+            "players": self.n_players,
             "observation_space": encode(self.observation_space),
             "action_space": encode(self.action_space),
             "n_envs": self.n_envs,
             "settings": settings,
             "custom_settings": custom,
-            "state": {key: encode(getattr(self, attribute)) for key, attribute in self._STATE.items()},
+            "state": {key: encode(getattr(self, attribute)) for key, attribute in self._state().items()},
             "versions": {"safety-sb3": __version__}
             | {name: version(name) for name in ("stable-baselines3", "torch", "gymnasium", "numpy")},
         }
@@ -93,7 +101,7 @@ class Checkpointed(Collector):
         """SB3's `load`. It unpickles the file, which can run code; `safety_sb3.load` does not.
 
         Args:
-            path: A checkpoint of this class's mode and algorithm.
+            path: A checkpoint of this class's mode, algorithm and players.
             env: An env to go on learning with.
             device: Where the networks go; by default a tensor env's device, else a GPU if there is one.
             args: As in SB3.
@@ -101,7 +109,8 @@ class Checkpointed(Collector):
                 `gamma_anneal=False` beside it, since the saved schedule wins.
         """
         with open_checkpoint(path) as (_, manifest):
-            if manifest["algorithm"] != cls.algorithm or (cls._has_fixed_mode() and manifest["mode"] != cls.mode):
+            mode = cls.mode if cls._has_fixed_mode() else manifest["mode"]
+            if (manifest["mode"], manifest["algorithm"], manifest["players"]) != (mode, cls.algorithm, cls.n_players):
                 raise ContractError(
                     f"{path} holds a {manifest['learner']}, whose values a {cls.__name__} would misread. "
                     f"Use safety_sb3.load or {manifest['learner']}.load."
@@ -126,7 +135,7 @@ class Checkpointed(Collector):
             model.env = batch = cls._wrap_env(env)
             check_for_correct_spaces(batch, model.observation_space, model.action_space)
             model.n_envs = batch.num_envs
-        for key, attribute in cls._STATE.items():
+        for key, attribute in cls._state().items():
             setattr(model, attribute, decode(manifest["state"][key]))
         model._setup_model()
 
@@ -137,8 +146,7 @@ class Checkpointed(Collector):
         model.set_parameters({name: tensors(name) for name in state_dicts}, device=model.device)
         for name in variables:
             recursive_getattr(model, name).data = tensors("pytorch_variables")[name].data
-        if model.use_sde:
-            model.policy.reset_noise()  # type: ignore[operator]
+        model._reset_noise()
         return model
 
 

@@ -59,6 +59,13 @@ class Collector(Learner):
     def _start_rollout(self) -> Port:
         """The port to collect from. Both loops call this before each rollout."""
         assert self._port is not None, "learn() opens the port"
+        if self._last_obs is None:
+            # The env was borrowed since the last rollout.
+            obs = self._port.reset()
+            self._last_episode_starts = np.ones(self.n_envs, bool)
+            if self._vec_normalize_env is not None:
+                self._last_original_obs = self._vec_normalize_env.get_original_obs()
+            self._on_new_episodes(self._port, obs)
         return self._port
 
     def _on_new_episodes(self, port: Port, obs: Obs) -> None:
@@ -93,6 +100,11 @@ class Collector(Learner):
             worth = self._mode.target(step.g, 0.0, ~step.dones | step.timeouts, 0.0, step.signals)
             self.policy.margin_scale.update(worth[usable])  # type: ignore[operator, union-attr]
         return step, usable
+
+    def _reset_noise(self, n_envs: int = 1) -> None:
+        """Draw every player new exploration matrices, if gSDE is in use."""
+        for player in self._players if self.use_sde else ():
+            player.actor.reset_noise(n_envs)
 
     def _is_time_for_new_noise(self, steps_into_rollout: int) -> bool:
         """Whether gSDE draws new exploration matrices before this step."""

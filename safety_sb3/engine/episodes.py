@@ -63,14 +63,18 @@ class Tally:
 def run_episodes(
     port: Port,
     act: Callable[[Obs], th.Tensor],
-    value: Callable[[Obs], th.Tensor],
+    value: Callable[[Obs], th.Tensor] | None,
     n_episodes: int,
     max_steps: int | None = None,
+    new_round: Callable[[int], Obs] | None = None,
 ) -> np.ndarray:
     """Play exactly `n_episodes`, and return their `EPISODE` records.
 
     Each env plays a share that is fixed in advance. Taking the first episodes to finish would favour short ones, and
-    the short ones are the crashes.
+    the short ones are the crashes. Without `value`, the start values are NaN.
+
+    `new_round`, if given, resets all envs and is told how many episodes have been played. Every episode then starts
+    from it, since an env's own resets depend on how the earlier episodes went.
     """
     n_envs = port.n_envs
     owed = n_episodes // n_envs + (np.arange(n_envs) < n_episodes % n_envs)
@@ -79,10 +83,11 @@ def run_episodes(
     while owed.any():
         # One env cannot be reset alone. If its episode is settled but runs on, it waits until all of them are.
         if not playing.any():
-            obs, starting = port.reset(), owed > 0
+            obs = port.reset() if new_round is None else new_round(n_episodes - int(owed.sum()))
+            starting = owed > 0
         if starting.any():
             tally.restart(starting)
-            tally.running["start_value"][starting] = value(obs).cpu().numpy()[starting]
+            tally.running["start_value"][starting] = np.nan if value is None else value(obs).cpu().numpy()[starting]
             playing |= starting
         step = port.step(act(obs))
         tally.add(step)
@@ -94,6 +99,6 @@ def run_episodes(
             records.append(tally.verdicts(settled))
             owed -= settled
             playing &= ~settled
-        obs, starting = step.obs, step.dones & (owed > 0)
+        obs, starting = step.obs, step.dones & (owed > 0) & (new_round is None)
         playing |= starting
     return np.concatenate(records)

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,9 +15,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from safety_sb3 import backups
-from safety_sb3._observations import Obs, parts, to_device
+from safety_sb3._observations import Obs, map_parts, parts, to_device
 from safety_sb3.engine.actions import ActionUnits
-from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, layers
+from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, layers, simulator
+from safety_sb3.engine.game import Act, split_box
 from safety_sb3.engine.players import Player, join
 from safety_sb3.engine.returns import Calibration
 from safety_sb3.engine.scaling import MarginScale, ObsNormalizer, start_at
@@ -51,6 +53,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     mode: str = backups.AVOID
     algorithm: ClassVar[str]
     """The middle part of the class name."""
+    n_players: ClassVar[int] = 1
 
     _steps_learned: int = 0
     _env_adopted = False
@@ -154,7 +157,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         self._mode = self._configured_mode()
         self._setup_gamma()
         self._adopt_env()
-        super()._setup_model()  # type: ignore[safe-super]
+        self._setup_networks()
         if self.normalize_obs:
             self.policy.obs_normalizer = ObsNormalizer(self.policy).to(self.device)
         if self._mode.is_margin:
@@ -164,6 +167,10 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
                 start_at(head, self._mode.initial_value)
         self._units = ActionUnits(self.action_space, self.device)
         self._players = self._make_players()
+
+    def _setup_networks(self) -> None:
+        """Build the policy, as SB3 does."""
+        super()._setup_model()  # type: ignore[safe-super]
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
@@ -232,6 +239,34 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """The joint action in the env's units, for a batch of tensors."""
         return self._env_actions(self._sample_actions(to_device(obs, self.device), deterministic))
 
+    def _own_acts(self, deterministic: bool) -> list[Act]:
+        """How each player acts on its own, control first."""
+        return [partial(self._act, deterministic=deterministic)]
+
+    def _archived_disturbances(self) -> list[Act]:
+        return []
+
+    def _certifier(self) -> Act | None:
+        """The value, if its sign makes a claim."""
+        return self._value if self._mode.is_margin else None
+
+    def _enter(self, env: Batch, control_dim: int | None) -> None:
+        """Get ready to be played on `env`, of whose action the control is the first `control_dim` entries, or all."""
+        control = env.action_space if control_dim is None else split_box(env.action_space, control_dim)[0]
+        if _shapes(env.observation_space) != _shapes(self.observation_space) or _shapes(control) != _shapes(
+            self.policy.action_space
+        ):
+            raise ContractError(
+                f"The model observes {self.observation_space} and controls {self.policy.action_space}, but the env "
+                f"has {env.observation_space} and {control}. Build the env as it was built for training."
+            )
+        if self.env is not None and simulator(env) is simulator(self.env):
+            if self._is_learning:
+                raise ContractError("This is the training env, whose episodes it would cut. Pass a second instance.")
+            # Training cannot pick its episodes up where it left them.
+            self._last_obs = None
+        self.policy.set_training_mode(False)
+
     def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
         """The joint action as the actors put it out."""
         return join([player.actor._predict(obs, deterministic) for player in self._players])
@@ -278,12 +313,19 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             deterministic: Whether to give the most likely action, which is the one to deploy.
 
         Returns:
-            The action in the env's units, and `state`.
+            The action in the env's units, and `state`. With two players, the control alone.
         """
         action, state = super().predict(from_user(observation), state, episode_start, deterministic)
-        space = self.policy.action_space
-        # Stretching [-1, 1] to the box can round to just outside it.
-        return (action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action), state
+        return inside(self.policy.action_space, action), state
+
+
+def inside(space: spaces.Space, action: np.ndarray) -> np.ndarray:
+    """The action within its box, which stretching from [-1, 1] can round to just outside of."""
+    return action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action
+
+
+def _shapes(space: spaces.Space) -> Any:
+    return map_parts(lambda part: (part.shape, spaces.flatdim(part)), space)
 
 
 def from_user(obs: Any) -> Any:

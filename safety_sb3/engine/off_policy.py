@@ -15,8 +15,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3._observations import Obs, batch_length, choose_rows, to_device, to_numpy
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
+from safety_sb3.engine.actions import ActionUnits
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.learner import from_user
+from safety_sb3.engine.players import join
 from safety_sb3.engine.ports import Port, Step
 from safety_sb3.engine.swap import swapped
 from safety_sb3.engine.user_normalizer import as_given
@@ -116,8 +118,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         num_collected_steps = num_collected_episodes = 0
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
             if self._is_time_for_new_noise(num_collected_steps):
-                for player in self._players:
-                    player.actor.reset_noise(port.n_envs)
+                self._reset_noise(port.n_envs)
             buffer_actions = self._explore(learning_starts, action_noise)
             actions = self._env_actions(buffer_actions)
             step, usable = self._step_envs(port, actions)
@@ -215,6 +216,8 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
     def q_value(self, obs: Any, control: Any) -> np.ndarray:
         """The value of taking `control` now and following the learned controller afterwards, in the margins' units.
 
+        With two players, it is the value against the learned disturbance.
+
         Args:
             obs: One observation or a batch.
             control: One action for each observation, or one for all, in the env's units.
@@ -226,7 +229,9 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         @th.no_grad()
         def q(batch: Obs) -> th.Tensor:
             actions = self._checked_controls(from_user(control), batch_length(batch))
-            return self._in_env_units(self._network_q(batch, self._units.to_unit(actions)))
+            own = ActionUnits(self.policy.action_space, self.device).to_unit(actions)
+            replies = [player.actor._predict(batch, deterministic=True) for player in self._players[1:]]
+            return self._in_env_units(self._network_q(batch, join([own, *replies])))
 
         return self._answer(obs, q)
 

@@ -32,8 +32,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             super()._setup_model()
         for player in self._players:
             fit_to_action_box(player.actor)
-        if self.use_sde:
-            self.policy.reset_noise()
+        self._reset_noise()
         self.rollout_buffer = self._make_buffer()
 
     def _make_buffer(self) -> ModeRolloutBuffer:
@@ -74,8 +73,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         callback.on_rollout_start()
         for n_steps in range(n_rollout_steps):
             if self._is_time_for_new_noise(n_steps):
-                for player in self._players:
-                    player.actor.reset_noise(port.n_envs)
+                self._reset_noise(port.n_envs)
             obs_tensor = to_device(self._last_obs, self.device)
             sampled, estimates, log_densities = zip(
                 *(player.actor(obs_tensor) for player in self._players), strict=True

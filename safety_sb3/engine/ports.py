@@ -49,7 +49,7 @@ class Port(ABC):
         self.n_envs = env.num_envs
         self.units = ActionUnits(env.action_space, device)
         self._action_shape = (self.n_envs, *(env.action_space.shape or ()))
-        self._steps = 0
+        self.n_steps = 0
 
     def reset(self) -> Obs:
         """Start a new episode in every env."""
@@ -63,7 +63,7 @@ class Port(ABC):
 
     def step(self, actions: th.Tensor) -> Step:
         """Step with actions in the env's units, which are clipped to its bounds."""
-        self._steps += 1
+        self.n_steps += 1
         step, obs_finite = self._step(self.units.clip(actions.to(self.device).reshape(self.n_envs, -1)))
         for name, column in {"the reward": step.g, **step.signals}.items():
             if not np.isfinite(column).all():
@@ -105,7 +105,7 @@ class Port(ABC):
                 raise self._refusal(f"{name} is {part[i].cpu().numpy()}", i, "Return finite numbers.")
 
     def _refusal(self, cause: str, env_index: int, remedy: str) -> ContractError:
-        return ContractError(f"In env {env_index} at step {self._steps}, {cause}. {remedy}")
+        return ContractError(f"In env {env_index} at step {self.n_steps}, {cause}. {remedy}")
 
 
 class NumpyPort(Port):
@@ -195,7 +195,7 @@ class TensorPort(Port):
         else:
             return value.detach().float().reshape(self.n_envs)
         raise ContractError(
-            f"At step {self._steps}, step_tensor returned {got} as {name}. "
+            f"At step {self.n_steps}, step_tensor returned {got} as {name}. "
             f"The {self.mode.name} mode needs a tensor of shape ({self.n_envs},) on {self.device} there."
         )
 

@@ -1,13 +1,12 @@
 """The rollout buffer behind every mode and both kinds of storage."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.type_aliases import RolloutBufferSamples
 
 from safety_sb3._arrays import Array
 from safety_sb3._observations import Obs
@@ -15,6 +14,19 @@ from safety_sb3.engine.returns import Calibration, nested_returns
 from safety_sb3.engine.storage import Storage, write
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode, get_mode
+
+
+class Minibatch(NamedTuple):
+    """The fields of SB3's `RolloutBufferSamples`, and which rows were played against the current disturbance."""
+
+    observations: Obs
+    actions: th.Tensor
+    old_values: th.Tensor
+    old_log_prob: th.Tensor
+    advantages: th.Tensor
+    returns: th.Tensor
+    live: th.Tensor | None
+    """1 or 0 for each row; None if all were."""
 
 
 class ModeRolloutBuffer(Storage, RolloutBuffer):
@@ -38,6 +50,8 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
     """
 
     mode: str | Mode
+    live: np.ndarray | None = None
+    """For each env, 1 if it meets the current disturbance in this rollout and 0 if an archived one. None for all."""
 
     def __init__(
         self,
@@ -131,7 +145,7 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         )
         self.advantages = self.returns - self.values
 
-    def get(self, batch_size: int | None = None) -> Iterator[RolloutBufferSamples]:  # type: ignore[override]
+    def get(self, batch_size: int | None = None) -> Iterator[Minibatch]:  # type: ignore[override]
         """Shuffled minibatches, with values, advantages and returns in the networks' units.
 
         Args:
@@ -146,4 +160,5 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
                 for column in (self.values, self.advantages, self.returns)
             )
             obs, actions = self._gather(self.observations, index), self._gather(self.actions, index).float()
-            yield RolloutBufferSamples(obs, actions, values, self._gather(self.log_probs, index), advantages, returns)
+            live = None if self.live is None else th.as_tensor(self.live, device=self.device)[index % self.n_envs]
+            yield Minibatch(obs, actions, values, self._gather(self.log_probs, index), advantages, returns, live)

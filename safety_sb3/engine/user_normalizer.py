@@ -46,6 +46,15 @@ def as_given(wrapper: Normalizer, obs: Obs, original: Obs) -> Obs:
     return from_parts({**parts(obs), **{key: parts(original)[key] for key in keys}}, obs)
 
 
+def standardized(obs: Obs, statistics: Statistics) -> Obs:
+    """What a wrapper with these statistics would make of a batch of tensors."""
+    result, clip = dict(parts(obs)), statistics["clip_obs"]
+    for key, saved in statistics["moments"].items():
+        mean, var = (th.tensor(saved[name], dtype=th.float64, device=result[key].device) for name in ("mean", "var"))
+        result[key] = ((result[key] - mean) / (var + statistics["epsilon"]).sqrt()).clamp(-clip, clip).float()
+    return from_parts(result, obs)
+
+
 def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:
     moments = {}
     for key, saved in statistics["moments"].items():

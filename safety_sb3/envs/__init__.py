@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
+from safety_sb3.envs.air3d import Air3D
 from safety_sb3.envs.double_integrator import DoubleIntegrator
 from safety_sb3.envs.dubins import Dubins
 from safety_sb3.envs.gymnasium_env import SystemEnv
@@ -15,11 +16,12 @@ if TYPE_CHECKING:
 
     from safety_sb3.tensor_env import TensorVecEnv
 
-__all__ = ["DoubleIntegrator", "Dubins", "make_tensor_env"]
+__all__ = ["Air3D", "DoubleIntegrator", "Dubins", "make_tensor_env"]
 
 _SYSTEMS: dict[str, type[System]] = {
     "safety_sb3/DoubleIntegrator-v0": DoubleIntegrator,
     "safety_sb3/Dubins-v0": Dubins,
+    "safety_sb3/Air3D-v0": Air3D,
 }
 
 
@@ -40,7 +42,7 @@ def make_tensor_env(
         device: Where they run.
         discrete: Whether there are three actions (lowest, none, highest) in place of a Box.
         max_episode_steps: The time limit; by default the registered one.
-        parameters: The parameters of `DoubleIntegrator` or `Dubins`.
+        parameters: The parameters of `DoubleIntegrator`, `Dubins` or `Air3D`.
     """
     from safety_sb3.envs.batched_env import SystemTensorEnv
 

@@ -14,6 +14,7 @@ class SystemTensorEnv(TensorVecEnv):
     ) -> None:
         super().__init__(num_envs, *system.spaces(discrete), device)
         self.system, self.discrete, self.max_episode_steps = system, discrete, max_episode_steps
+        self.ctrl_action_dim = 1 if system.disturbance else None
         self._generator = th.Generator(self.device)
         self.seed()
 
@@ -34,7 +35,7 @@ class SystemTensorEnv(TensorVecEnv):
 
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
         system = self.system
-        state = system.step(self.state, system.control(actions, self.discrete))
+        state = system.step(self.state, *system.inputs(actions, self.discrete))
         g, age = system.g(state), self._age + 1
         timeouts = (age >= self.max_episode_steps) & (g >= 0)
         dones = timeouts | (g < 0)

@@ -1,14 +1,13 @@
 """A car that cannot slow down."""
 
-import math
 from dataclasses import dataclass
 
 from safety_sb3._arrays import Array, namespace
-from safety_sb3.envs.system import System
+from safety_sb3.envs.planar import PlanarSystem, arc, pose_in_ring
 
 
 @dataclass(frozen=True)
-class Dubins(System):
+class Dubins(PlanarSystem):
     """A car at constant speed must reach a central disc without leaving a round arena (Hsu et al., RSS 2021).
 
     The state is `(x, y, heading)`, and the observation `(x, y, cos heading, sin heading)`. An episode runs on after
@@ -20,6 +19,7 @@ class Dubins(System):
         arena_radius: Beyond this distance from the centre the car has failed.
         target_radius: Within this distance it has arrived.
         dt: The time step.
+        disturbance: The bound on a second player's addition to the turn rate. With 0 there is one player.
     """
 
     speed: float = 0.5
@@ -27,8 +27,8 @@ class Dubins(System):
     arena_radius: float = 1.0
     target_radius: float = 0.5
     dt: float = 0.05
+    disturbance: float = 0.0
 
-    state_dim, obs_dim = 3, 4
     horizon = 200
 
     @property
@@ -36,23 +36,13 @@ class Dubins(System):
         return self.turn_rate
 
     def start(self, uniform: Array) -> Array:
-        xp = namespace(uniform)
-        radius, bearing = self.arena_radius * xp.sqrt(uniform[..., 0]), math.tau * uniform[..., 1]
-        return xp.stack([radius * xp.cos(bearing), radius * xp.sin(bearing), math.tau * (uniform[..., 2] - 0.5)], -1)
+        return pose_in_ring(self.arena_radius * namespace(uniform).sqrt(uniform[..., 0]), uniform)
 
-    def step(self, state: Array, control: Array) -> Array:
-        xp = namespace(state)
-        turn = control * self.dt
-        # The exact arc: its chord points halfway through the turn.
-        chord, direction = self.speed * self.dt * xp.sinc(turn / math.tau), state[..., 2] + turn / 2
-        return state + xp.stack([chord * xp.cos(direction), chord * xp.sin(direction), turn], -1)
+    def step(self, state: Array, control: Array, disturbance: Array = 0.0) -> Array:
+        return arc(state, self.speed * self.dt, (control + disturbance) * self.dt)
 
     def g(self, state: Array) -> Array:
-        return self.arena_radius - namespace(state).hypot(state[..., 0], state[..., 1])
+        return self.arena_radius - self.distance(state)
 
     def l(self, state: Array) -> Array:  # noqa: E743
         return self.g(state) - (self.arena_radius - self.target_radius)
-
-    def observe(self, state: Array) -> Array:
-        xp = namespace(state)
-        return xp.stack([state[..., 0], state[..., 1], xp.cos(state[..., 2]), xp.sin(state[..., 2])], -1)

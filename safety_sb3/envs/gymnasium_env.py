@@ -15,6 +15,7 @@ class SystemEnv(gym.Env):
     def __init__(self, system: System, discrete: bool = False) -> None:
         self.system, self.discrete = system, discrete
         self.observation_space, self.action_space = system.spaces(discrete)
+        self.ctrl_action_dim = 1 if system.disturbance else None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -29,7 +30,7 @@ class SystemEnv(gym.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         action = np.reshape(action, self.action_space.shape or ()).astype(np.float64)
-        self.state = self.system.step(self.state, self.system.control(action, self.discrete))
+        self.state = self.system.step(self.state, *self.system.inputs(action, self.discrete))
         g = float(self.system.g(self.state))
         return self._observation(), g, g < 0, False, self._info()
 

@@ -14,9 +14,10 @@ from safety_sb3.errors import ContractError
 class System(ABC):
     """Dynamics, margins and starts. Every method takes states on the last axis, as arrays or as tensors.
 
-    A subclass is a frozen dataclass of positive parameters.
+    A subclass is a frozen dataclass of positive parameters. Its `disturbance` may be 0, which leaves one player.
     """
 
+    disturbance: float
     state_dim: ClassVar[int]
     obs_dim: ClassVar[int]
     horizon: ClassVar[int]
@@ -24,8 +25,9 @@ class System(ABC):
 
     def __post_init__(self: Any) -> None:
         for field in fields(self):
-            if not 0 < getattr(self, field.name) < np.inf:
-                raise ContractError(f"{field.name}={getattr(self, field.name)} is not usable. Pass a positive number.")
+            value = getattr(self, field.name)
+            if isinstance(value, bool) or not (0 < value < np.inf or (field.name, value) == ("disturbance", 0)):
+                raise ContractError(f"{field.name}={value} is not usable. Pass a positive number.")
 
     @property
     @abstractmethod
@@ -37,8 +39,8 @@ class System(ABC):
         """Map draws from the unit cube to starts, uniform over the states that have not failed."""
 
     @abstractmethod
-    def step(self, state: Array, control: Array) -> Array:
-        """The state one time step later. `control` has no action axis."""
+    def step(self, state: Array, control: Array, disturbance: Array = 0.0) -> Array:
+        """The state one time step later. The inputs have no action axis."""
 
     @abstractmethod
     def g(self, state: Array) -> Array:
@@ -54,11 +56,19 @@ class System(ABC):
 
     def spaces(self, discrete: bool) -> tuple[spaces.Space, spaces.Space]:
         """The observation space and the action space."""
-        actions = spaces.Discrete(3) if discrete else spaces.Box(-self.control_bound, self.control_bound, (1,))
+        if discrete and self.disturbance:
+            raise ContractError("A game has a Box action. Pass discrete=False, or disturbance=0.")
+        bounds = np.array(self._bounds, np.float32)
+        actions = spaces.Discrete(3) if discrete else spaces.Box(-bounds, bounds)
         largest = float(np.finfo(np.float32).max)
         return spaces.Box(-largest, largest, (self.obs_dim,)), actions
 
-    def control(self, action: Array, discrete: bool) -> Array:
-        """The control that an action stands for. Discrete 0, 1 and 2 are the lowest, none and the highest."""
-        bound = self.control_bound
-        return ((action - 1) * bound if discrete else action[..., 0]).clip(-bound, bound)
+    @property
+    def _bounds(self) -> list[float]:
+        return [self.control_bound, self.disturbance] if self.disturbance else [self.control_bound]
+
+    def inputs(self, action: Array, discrete: bool) -> list[Array]:
+        """The control and any disturbance in an action. Discrete 0, 1 and 2 are the lowest, none and the highest."""
+        if discrete:
+            return [(action - 1) * self.control_bound]
+        return [action[..., i].clip(-bound, bound) for i, bound in enumerate(self._bounds)]

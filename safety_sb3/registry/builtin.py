@@ -3,7 +3,7 @@
 from safety_sb3.modes import BUILT_IN
 from safety_sb3.registry.hookspecs import LearnerSpec, hookimpl
 
-_MODULES = {"PPO1P": "ppo_1p", "SAC1P": "sac_1p", "A2C1P": "a2c", "DQN1P": "dqn"}
+_MODULES = {"PPO1P": "ppo_1p", "SAC1P": "sac_1p", "A2C1P": "a2c", "DQN1P": "dqn", "PPO2P": "ppo_2p", "SAC2P": "sac_2p"}
 
 
 @hookimpl

@@ -1,23 +1,19 @@
 """Play episodes with a learned controller, and report how often it stays safe, wins, and was wrongly sure to."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch as th
 from scipy.special import betaincinv
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.preprocessing import get_action_dim
 
-from safety_sb3._observations import map_parts
-from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, simulator
+from safety_sb3.engine import game
+from safety_sb3.engine.arena import arena, reseed
+from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.ports import open_port
-from safety_sb3.engine.user_normalizer import observed_with
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import get_mode
 
@@ -83,6 +79,7 @@ def evaluate(
     n_episodes: int = 1000,
     seed: int | None = None,
     *,
+    adversary: Any = "auto",
     deterministic: bool = True,
     max_ep_steps: int | None = None,
     confidence: float = 0.95,
@@ -94,11 +91,16 @@ def evaluate(
     counts up to its first failure, its end or `max_ep_steps`: the rates say nothing of what happens later.
 
     Args:
-        model: Any learner.
+        model: Any learner. A one-player learner can be played on a game whose control is its action.
         env: An env of any kind, or its id. If the model was trained behind a normalising wrapper, its statistics are
             applied exactly once, whether or not this env has such a wrapper.
         n_episodes: The number of episodes.
         seed: Seeds the env and the policy's noise, to make the result repeatable.
+        adversary: On a game, who plays the disturbance. `"none"` or None: zero, or the nearest to it that the box
+            allows. `"random"`: uniform at each step. `"learned"`: the model's own. `"worst"`: each one in the model's
+            league, of which the lowest result is reported. Also a constant array, another two-player model, or a
+            function from a batch of NumPy observations to disturbances in the env's units. `"auto"` is `"learned"`
+            for a two-player model, and otherwise `"none"`.
         deterministic: Whether to play the most likely action.
         max_ep_steps: Ends episodes earlier than the env would. An env without a time limit needs it.
         confidence: The confidence of each interval.
@@ -111,24 +113,45 @@ def evaluate(
             "Pass n_episodes >= 1, max_ep_steps >= 1 or None, and 0 < confidence < 1, "
             f"not {n_episodes}, {max_ep_steps} and {confidence}."
         )
-    with ExitStack() as stack:
-        if isinstance(env, str):
-            env = stack.enter_context(closing(DummyVecEnv([partial(gym.make, env)] * min(n_episodes, 32))))
-        batch = stack.enter_context(observed_with(as_batch(env, monitor_wrapper=False), model._wrapper_statistics()))
-        _check_spaces(model, batch)
-        if model.env is not None and simulator(batch) is simulator(model.env):
-            if model._is_learning:
-                raise ContractError("This is the training env, whose episodes it would cut. Pass a second instance.")
-            # Training cannot pick its episodes up where it left them.
-            model._last_obs = None
-        stack.enter_context(_seeded(batch, seed))
-        model.policy.set_training_mode(False)
-        port = open_port(batch, get_mode(mode or model.mode))
-        act = partial(model._act, deterministic=deterministic)
-        episodes = run_episodes(port, act, model._value, n_episodes, max_ep_steps)
-    certified = (episodes["start_value"] >= 0) & model._mode.is_margin
+    reports, judge = [], get_mode(mode or model.mode)
+    with arena(env, n_episodes, model._wrapper_statistics(), seed) as batch:
+        for act in _contests(model, batch, adversary, deterministic):
+            if seed is not None:
+                reseed(batch, seed)
+            episodes = run_episodes(open_port(batch, judge), act, model._certifier(), n_episodes, max_ep_steps)
+            reports.append(summarize(episodes, confidence))
+    return min(reports, key=lambda report: report.success_rate if judge.is_margin else report.mean_return)
+
+
+def _contests(model: Learner, env: Batch, adversary: Any, deterministic: bool) -> list[game.Act]:
+    """The joint policies to play: the model's control with each disturbance that `adversary` stands for."""
+    control, *learned = model._own_acts(deterministic)
+    name = adversary if isinstance(adversary, str) else "none" if adversary is None else "given"
+    dim = get_action_dim(model.policy.action_space)
+    is_wider = isinstance(env.action_space, gym.spaces.Box) and get_action_dim(env.action_space) > dim
+    if not (is_wider and (learned or name != "auto" or game.declared_control_dim(env) is not None)):
+        model._enter(env, None)
+        if name not in ("auto", "none"):
+            raise ContractError(f"The env's action has no disturbance for adversary={adversary!r}. Pass a game env.")
+        return [control]
+    model._enter(env, game.control_dim(env, dim))
+    if name in ("learned", "worst") or (name == "auto" and learned):
+        opponents = model._archived_disturbances() if name == "worst" else learned
+        if not opponents:
+            needs = "a two-player model trained with use_leaderboard=True" if name == "worst" else "a two-player model"
+            raise ContractError(f"adversary={name!r} needs {needs}. Pass 'none', 'random', a callable or a model.")
+        if env.action_space.shape != model.action_space.shape:
+            raise ContractError(f"The model's game acts in {model.action_space}, and this one in {env.action_space}.")
+    else:
+        opponents = [game.disturbance(None if name == "auto" else adversary, game.split_box(env.action_space, dim)[1])]
+    return [game.together(control, opponent) for opponent in opponents]
+
+
+def summarize(episodes: np.ndarray, confidence: float) -> EvaluationReport:
+    """The report on a runner's episode records."""
+    certified = episodes["start_value"] >= 0
     return EvaluationReport(
-        n_episodes,
+        len(episodes),
         confidence,
         *_rate(episodes["safe"], confidence),
         *_rate(episodes["won"], confidence),
@@ -139,36 +162,6 @@ def evaluate(
         mean_length=float(episodes["length"].mean()),
         mean_return=float(episodes["total"].mean()),
     )
-
-
-def _check_spaces(model: Learner, env: Batch) -> None:
-    def shapes(space: gym.Space) -> Any:
-        return map_parts(lambda part: (part.shape, gym.spaces.flatdim(part)), space)
-
-    if shapes(env.observation_space) != shapes(model.observation_space) or shapes(env.action_space) != shapes(
-        model.action_space
-    ):
-        raise ContractError(
-            f"The model observes {model.observation_space} and acts in {model.action_space}, but the env has "
-            f"{env.observation_space} and {env.action_space}. Build the env as it was built for training."
-        )
-
-
-@contextmanager
-def _seeded(env: Batch, seed: int | None) -> Iterator[None]:
-    """Seed the env and the global generators, and give the latter back as they were."""
-    if seed is None:
-        yield
-        return
-    numpy_state = np.random.get_state()
-    with th.random.fork_rng(devices=range(th.cuda.device_count())):
-        th.manual_seed(seed)
-        np.random.seed(seed)
-        env.seed(seed)
-        try:
-            yield
-        finally:
-            np.random.set_state(numpy_state)
 
 
 def _rate(hits: np.ndarray, confidence: float) -> tuple[float, Interval]:

@@ -1,0 +1,34 @@
+"""An env made ready for evaluation, and given back as it was."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from safety_sb3.engine.batching import AnyEnv, Batch, as_batch
+from safety_sb3.engine.user_normalizer import Statistics, observed_with
+
+
+@contextmanager
+def arena(env: AnyEnv, n_episodes: int, statistics: Statistics | None, seed: int | None) -> Iterator[Batch]:
+    """The env as a batch that observes through `statistics`. With a seed, the global generators are restored after."""
+    with ExitStack() as stack:
+        if isinstance(env, str):
+            env = stack.enter_context(closing(DummyVecEnv([partial(gym.make, env)] * min(n_episodes, 32))))
+        batch = stack.enter_context(observed_with(as_batch(env, monitor_wrapper=False), statistics))
+        if seed is not None:
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.enter_context(th.random.fork_rng(devices=range(th.cuda.device_count())))
+            reseed(batch, seed)
+        yield batch
+
+
+def reseed(env: Batch, seed: int) -> None:
+    """Seed the env, and the global generators that it may draw from."""
+    th.manual_seed(seed)
+    np.random.seed(seed)
+    env.seed(seed)

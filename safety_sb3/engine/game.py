@@ -1,0 +1,94 @@
+"""The two sides of a game's action, and the ways of choosing a disturbance."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from safety_sb3._observations import Obs, batch_length, to_numpy
+from safety_sb3.engine.actions import ActionUnits
+from safety_sb3.engine.batching import Batch
+from safety_sb3.errors import ContractError
+from safety_sb3.tensor_env import TensorVecEnv
+
+Act = Callable[[Obs], th.Tensor]
+"""From a batch of observations to flat actions in the env's units, as tensors."""
+
+_CPU = th.device("cpu")
+
+
+def declared_control_dim(env: Batch) -> Any:
+    """The env's attribute `ctrl_action_dim`, or None."""
+    if isinstance(env, TensorVecEnv):
+        return getattr(env, "ctrl_action_dim", None)
+    return env.get_attr("ctrl_action_dim", 0)[0] if env.has_attr("ctrl_action_dim") else None
+
+
+def control_dim(env: Batch, given: Any) -> int:
+    """How many entries of the env's action are the control: as given, or as the env declares."""
+    declared = declared_control_dim(env)
+    dim = declared if given is None else given
+    split_box(env.action_space, dim)
+    if declared not in (None, dim):
+        raise ContractError(f"ctrl_action_dim={dim}, but the env declares {declared}. Leave the argument out.")
+    return int(dim)
+
+
+def split_box(space: spaces.Space, dim: Any) -> tuple[spaces.Box, spaces.Box]:
+    """The control's and the disturbance's parts of a joint action space."""
+    if not isinstance(space, spaces.Box) or len(space.shape) != 1 or space.shape[0] < 2:
+        raise ContractError(
+            f"A game needs one flat Box action, the control's entries and then the disturbance's, but the env has "
+            f"{space}. Pass an env with such a Box of two or more entries, or use a one-player learner."
+        )
+    if isinstance(dim, bool) or not isinstance(dim, Integral) or not 0 < int(dim) < space.shape[0]:
+        raise ContractError(
+            f"ctrl_action_dim={dim!r} does not split an action of {space.shape[0]} entries. Pass the number of leading "
+            f"entries that are the control, a whole number from 1 to {space.shape[0] - 1}, or set it on the env."
+        )
+    dtype: Any = space.dtype
+    first, rest = (
+        spaces.Box(space.low[part], space.high[part], dtype=dtype) for part in (slice(dim), slice(dim, None))
+    )
+    return first, rest
+
+
+def scripted(choice: Any, space: spaces.Box) -> Act:
+    """A player that is no network: `"none"` or None, `"random"`, a constant, or a function of NumPy observations."""
+    units, width = ActionUnits(space, _CPU), space.shape[0]
+    if isinstance(choice, str) and choice not in ("none", "random"):
+        raise ContractError(f"{choice!r} is no disturbance. Pass 'none', 'random', an array, a callable or a 2P model.")
+    if isinstance(choice, str) and choice == "random":
+        return lambda obs: units.from_unit(units.uniform(batch_length(obs)))
+    if choice is None or isinstance(choice, str):
+        # The idle disturbance: zero, or as near to it as the box allows.
+        choice = np.zeros(width)
+
+    def act(obs: Obs) -> th.Tensor:
+        n = batch_length(obs)
+        rows = th.as_tensor(choice(to_numpy(obs)) if callable(choice) else choice, dtype=th.float32, device=_CPU)
+        if tuple(rows.shape) not in {(n, width), (width,), *({(n,), ()} if width == 1 else ())}:
+            raise ContractError(f"{n} observations got actions of shape {tuple(rows.shape)}. Give {(n, width)}.")
+        return units.clip(rows.reshape(-1, width)).expand(n, width)
+
+    return act
+
+
+def disturbance(choice: Any, space: spaces.Box) -> Act:
+    """As `scripted`, or the learned disturbance of a two-player model."""
+    if hasattr(choice, "predict_disturbance"):
+        return scripted(lambda obs: choice.predict_disturbance(obs, deterministic=True), space)
+    return scripted(choice, space)
+
+
+def together(control: Act, disturb: Act) -> Act:
+    """The joint action of two players."""
+
+    def act(obs: Obs) -> th.Tensor:
+        first = control(obs)
+        return th.cat([first, disturb(obs).to(first)], dim=1)
+
+    return act

@@ -1,0 +1,107 @@
+"""Plays pairings of a control and a disturbance, all from the same starts."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from safety_sb3._observations import Obs, parts
+from safety_sb3.engine.arena import arena, reseed
+from safety_sb3.engine.batching import AnyEnv
+from safety_sb3.engine.episodes import run_episodes
+from safety_sb3.engine.game import Act, control_dim, declared_control_dim, scripted, split_box, together
+from safety_sb3.engine.ports import Port, open_port
+from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, standardized
+from safety_sb3.errors import ContractError
+from safety_sb3.league.board import Leaderboard
+from safety_sb3.loading import load
+from safety_sb3.modes import get_mode
+
+
+class LeagueEvaluator:
+    """Scores controls against disturbances. A pairing's episodes run as one batch across the env's copies.
+
+    Every pairing starts from the same states, which it gets by seeding the env. It warns if the env ignores that.
+
+    Args:
+        env: A game env of any kind, or its id.
+        n_eval_episodes: The episodes for each pairing.
+        seed: Chooses the starts.
+        max_ep_steps: Ends episodes earlier than the env would.
+    """
+
+    def __init__(self, env: AnyEnv, n_eval_episodes: int = 100, seed: int = 0, max_ep_steps: int | None = None) -> None:
+        if n_eval_episodes < 1:
+            raise ContractError(f"n_eval_episodes={n_eval_episodes} scores nothing. Pass 1 or more.")
+        self.env, self.n_eval_episodes, self.seed, self.max_ep_steps = env, n_eval_episodes, seed, max_ep_steps
+        self._starts: np.ndarray | None = None
+
+    def rank(self, agents: Mapping[str, Any] | Sequence[Any], mode: str | None = None) -> Leaderboard:
+        """Play every agent's control against every agent's disturbance, and against the idle one.
+
+        Args:
+            agents: Learners or checkpoint paths, as a list or by name. They may come from different runs and
+                algorithms. A one-player learner enters with its control only.
+            mode: The mode by which episodes are judged; by default the one that the agents share.
+
+        Returns:
+            A `Leaderboard` that holds them all.
+        """
+        if not isinstance(agents, Mapping):
+            agents = {
+                os.fspath(agent) if isinstance(agent, str | os.PathLike) else f"{i}: {type(agent).__name__}": agent
+                for i, agent in enumerate(agents)
+            }
+        models = {
+            name: load(agent) if isinstance(agent, str | os.PathLike) else agent for name, agent in agents.items()
+        }
+        modes = {mode or model.mode for model in models.values()}
+        if len(modes) != 1:
+            raise ContractError(f"Ranking needs agents of one mode, but got {sorted(modes)}. Pass some, and mode=.")
+        board = Leaderboard(len(models), len(models))
+        with self._opened(modes.pop(), None) as port:
+            width = int(np.prod(next(iter(models.values())).policy.action_space.shape))
+            dim = control_dim(port.env, declared_control_dim(port.env) or width)
+            for name, model in models.items():
+                model._enter(port.env, dim)
+                acts = [_behind(model._wrapper_statistics(), act) for act in model._own_acts(deterministic=True)]
+                ctrl, dstb = (*acts, None)[:2]
+                board.admit(model._steps_learned, ctrl, dstb, lambda c, d: self._play(port, dim, c, d), name)
+        return board
+
+    @contextmanager
+    def _opened(self, mode: str, statistics: Statistics | None) -> Iterator[Port]:
+        with arena(self.env, self.n_eval_episodes, statistics, self.seed) as batch:
+            yield open_port(batch, get_mode(mode))
+
+    def _play(self, port: Port, dim: int, ctrl: Act, dstb: Act | None) -> float:
+        act = together(ctrl, dstb or scripted(None, split_box(port.env.action_space, dim)[1]))
+        fingerprints: list[float] = []
+
+        def new_round(played: int) -> Obs:
+            reseed(port.env, self.seed + played)
+            obs = port.reset()
+            wrapper = find_normalizer(port.env)
+            raw = obs if wrapper is None else wrapper.get_original_obs()
+            fingerprints.append(sum(float(th.as_tensor(part).double().sum()) for part in parts(raw).values()))
+            return obs
+
+        episodes = run_episodes(port, act, None, self.n_eval_episodes, self.max_ep_steps, new_round)
+        if self._starts is None:
+            self._starts = np.array(fingerprints)
+        elif not np.allclose(fingerprints, self._starts):
+            warnings.warn(
+                "The league's env ignores its seed, so pairings start from different states and their scores are "
+                "noisier. Make its seed() or reset(seed=) decide the starts.",
+                stacklevel=1,
+            )
+        return float(episodes["won" if port.mode.is_margin else "total"].mean())
+
+
+def _behind(statistics: Statistics | None, act: Act) -> Act:
+    """`act` for raw observations, since each agent may have been trained behind a wrapper of its own."""
+    return act if statistics is None else lambda obs: act(standardized(obs, statistics))

@@ -1,0 +1,66 @@
+"""A game as a one-player env."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
+
+from safety_sb3._observations import to_device
+from safety_sb3.engine import game
+from safety_sb3.engine.batching import AnyEnv, as_batch
+from safety_sb3.tensor_env import TensorVecEnv
+
+
+class FixedDisturbance(VecEnvWrapper):
+    """A game as a `VecEnv` whose action is the control alone, for SB3's `evaluate_policy` and `EvalCallback`.
+
+    Args:
+        env: A game env of any kind, or its id.
+        disturbance: `"none"` for zero, or the nearest to it that the box allows; `"random"`, uniform at each step; a
+            constant array; a function from a batch of NumPy observations to disturbances in the env's units; or a
+            two-player model, whose disturbance is used as it is at each step.
+        ctrl_action_dim: How many leading entries of the action are the control; by default the model's or the env's.
+    """
+
+    def __init__(self, env: AnyEnv, disturbance: Any = "none", ctrl_action_dim: int | None = None) -> None:
+        batch = as_batch(env)
+        given = getattr(disturbance, "ctrl_action_dim", None) if ctrl_action_dim is None else ctrl_action_dim
+        self._dim = game.control_dim(batch, given)
+        control, other = game.split_box(batch.action_space, self._dim)
+        self._disturb = game.disturbance(disturbance, other)
+        super().__init__(batch.as_numpy() if isinstance(batch, TensorVecEnv) else batch, action_space=control)
+
+    def reset(self) -> VecEnvObs:
+        """Start new episodes."""
+        self._obs = self.venv.reset()
+        return self._obs
+
+    def step_async(self, actions: np.ndarray) -> None:
+        """Begin a step.
+
+        Args:
+            actions: The controls, one row for each env.
+        """
+        disturbances = self._disturb(to_device(self._obs, th.device("cpu"))).numpy()
+        joint = np.hstack([np.reshape(actions, (self.num_envs, self._dim)), disturbances])
+        self.venv.step_async(joint.astype(self.action_space.dtype))
+
+    def step_wait(self) -> VecEnvStepReturn:
+        """Finish the step."""
+        self._obs, rewards, dones, infos = self.venv.step_wait()
+        for info in infos:
+            if info.get("executed_action") is not None:
+                info["executed_action"] = info["executed_action"][: self._dim]
+        return self._obs, rewards, dones, infos
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """An attribute of the wrapped envs. `ctrl_action_dim` is None, since this is no longer a game.
+
+        Args:
+            attr_name: Its name.
+            indices: Which envs; by default all.
+        """
+        if attr_name == "ctrl_action_dim":
+            return [None for _ in self._get_indices(indices)]
+        return super().get_attr(attr_name, indices)
