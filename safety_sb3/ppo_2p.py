@@ -35,7 +35,8 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
         dstb_pretrain_rollouts: The first rollouts, from which the disturbance learns and the control does not.
         ctrl_rollouts_per_cycle: After those, the length of the control's turn; 1 if only the next is given.
         dstb_rollouts_per_cycle: The length of the disturbance's turn, which follows; 1 if only the last is given.
-        kwargs: The keywords of `AbstractPPO`, and [those of both games][safety_sb3.league.two_players.TwoPlayers].
+        kwargs: The keywords of `AbstractPPO`, and
+            [those of every two-player learner][safety_sb3.league.two_players.TwoPlayers].
     """
 
     _STATE: ClassVar[dict[str, str]] = {"rollouts": "_rollouts"}
@@ -58,11 +59,8 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
         require_counts(0, dstb_pretrain_rollouts=dstb_pretrain_rollouts, **turns)
         if ctrl_rollouts_per_cycle == dstb_rollouts_per_cycle == 0:
             raise ContractError(f"With {turns} no one would learn. Give one of them 1 or more.")
-        self.dstb_ent_coef, self.num_slices, self.dstb_pretrain_rollouts = (
-            dstb_ent_coef,
-            num_slices,
-            dstb_pretrain_rollouts,
-        )
+        self.dstb_ent_coef, self.num_slices = dstb_ent_coef, num_slices
+        self.dstb_pretrain_rollouts = dstb_pretrain_rollouts
         self.ctrl_rollouts_per_cycle, self.dstb_rollouts_per_cycle = ctrl_rollouts_per_cycle, dstb_rollouts_per_cycle
         super().__init__(policy, env, *args, **kwargs)
 
@@ -72,7 +70,8 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
             super()._setup_networks()
         # The disturbance has no use for a value of its own, so that half of its policy gets no hidden layers.
         arch = self.policy.net_arch
-        kwargs = self.policy_kwargs | {"net_arch": {"pi": arch.get("pi", []) if isinstance(arch, dict) else arch}}
+        layers = arch.get("pi", []) if isinstance(arch, dict) else arch
+        kwargs: dict[str, Any] = self.policy_kwargs | {"net_arch": {"pi": layers}}
         actor = self.policy_class(self.observation_space, dstb, self.lr_schedule, use_sde=self.use_sde, **kwargs)
         self.policy.dstb_actor = actor.to(self.device)
 

@@ -42,7 +42,8 @@ class AbstractSAC2P(TwoPlayers, AbstractSAC):
         lr_period: The env steps between decays, summed over all envs.
         lr_decay: The factor of each decay.
         lr_end: The rate below which they do not decay.
-        kwargs: The keywords of `AbstractSAC`, and [those of both games][safety_sb3.league.two_players.TwoPlayers].
+        kwargs: The keywords of `AbstractSAC`, and
+            [those of every two-player learner][safety_sb3.league.two_players.TwoPlayers].
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {

@@ -20,3 +20,13 @@ def algorithm(request):
 @pytest.fixture(params=["Safety", "ReachAvoid", "Cumulative"])
 def prefix(request):
     return request.param
+
+
+@pytest.fixture(params=["PPO2P", "SAC2P"])
+def duo(request):
+    return request.param
+
+
+@pytest.fixture(params=["PPO", "A2C", "SAC", "DQN", "PPO2P", "SAC2P"])
+def family(request):
+    return request.param

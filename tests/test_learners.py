@@ -1,4 +1,4 @@
-"""The roster, its keywords, and its updates against SB3's."""
+"""The learners' keywords, and their updates against SB3's."""
 
 import inspect
 
@@ -14,17 +14,8 @@ import safety_sb3 as s3
 from tests.toys import CAR, QUICK, Noise, Rows, Script, quick, reference, same_weights
 
 
-def test_a_name_says_what_the_class_is(prefix, algorithm):
-    cls = getattr(s3, f"{prefix}{algorithm}1P")
-    assert issubclass(cls, getattr(sb3, algorithm))
-    assert cls.mode == {"Safety": s3.AVOID, "ReachAvoid": s3.REACH_AVOID, "Cumulative": s3.CUMULATIVE}[prefix]
-    assert issubclass(cls, s3.ReachAvoidMixin) == (prefix == "ReachAvoid")
-
-
-def test_the_same_seed_gives_the_same_weights(prefix, algorithm, kind):
-    first, again, other = (
-        quick(prefix, algorithm, reference(algorithm, kind), seed=seed).learn(128) for seed in (1, 1, 2)
-    )
+def test_the_same_seed_gives_the_same_weights(prefix, family, kind):
+    first, again, other = (quick(prefix, family, reference(family, kind), seed=seed).learn(128) for seed in (1, 1, 2))
     assert same_weights(first, again)
     assert not same_weights(first, other)
 

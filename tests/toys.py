@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import safety_sb3 as s3
 from safety_sb3._observations import map_parts
 
-CART, CAR = "safety_sb3/DoubleIntegrator-v0", "safety_sb3/Dubins-v0"
+CART, CAR, PLANES = "safety_sb3/DoubleIntegrator-v0", "safety_sb3/Dubins-v0", "safety_sb3/Air3D-v0"
 QUICK = {
     "PPO": {"n_steps": 16, "batch_size": 16, "n_epochs": 2},
     "A2C": {"n_steps": 8},
@@ -20,18 +20,20 @@ QUICK = {
 
 
 def quick(prefix, algorithm, env, policy="MlpPolicy", **kwargs):
-    """A learner that starts updating within a few steps."""
-    return s3.get_learner(f"{prefix}{algorithm}1P")(
-        policy, env, **{"seed": 0, "device": "cpu", **QUICK[algorithm], **kwargs}
-    )
+    """A learner that starts updating within a few steps. It has one player unless `algorithm` ends in 2P."""
+    name, settings = algorithm.removesuffix("2P"), {"seed": 0, "device": "cpu"}
+    if name != algorithm:
+        settings["ctrl_action_dim"] = 1
+    cls = s3.get_learner(f"{prefix}{name}{1 if name == algorithm else 2}P")
+    return cls(policy, env, **settings | QUICK[name] | kwargs)
 
 
 def action_space(algorithm):
-    return spaces.Discrete(2) if algorithm == "DQN" else spaces.Box(-1, 1, (1,))
+    return spaces.Discrete(2) if algorithm == "DQN" else spaces.Box(-1, 1, (2 if algorithm.endswith("2P") else 1,))
 
 
 def reference(algorithm, kind, n=4, env_id=CAR, **kwargs):
-    kwargs["discrete"] = algorithm == "DQN"
+    kwargs = {"discrete": algorithm == "DQN", "disturbance": 0.3 if algorithm.endswith("2P") else 0} | kwargs
     if kind == "tensor":
         return s3.make_tensor_env(env_id, n, **kwargs)
     return DummyVecEnv([lambda: gym.make(env_id, **kwargs)] * n)
@@ -126,6 +128,27 @@ class Noise(gym.Env):
         self.t += 1
         g, l = self.np_random.uniform([-0.1, -1], [1, 0.2])
         return self.observation_space.sample(), g, g < 0, self.t >= 5, {"l_x": l}
+
+
+class Duel(gym.Env):
+    """One move, in boxes far from the unit one: `g = payoff(x, control, disturbance)`. It keeps what it saw."""
+
+    ctrl_action_dim = 1
+
+    def __init__(self, payoff=lambda x, u, d: u - 6 - 100 * d + x, low=(2, -0.01), high=(10, 0.03)):
+        self.payoff, self.received, self.starts = payoff, [], []
+        self.observation_space = spaces.Box(-1, 1, (1,))
+        self.action_space = spaces.Box(np.float32(low), np.float32(high))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.x, {}
+
+    def step(self, action):
+        self.received.append(np.array(action))
+        self.starts.append(self.x[0])
+        return self.x, float(self.payoff(self.x[0], *action)), True, False, {"l_x": 10.0}
 
 
 class Tensorized(s3.TensorVecEnv):

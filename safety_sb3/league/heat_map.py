@@ -10,7 +10,8 @@ def draw_heat_map(rows: list[str], columns: list[str], scores: np.ndarray) -> Fi
     axes = figure.subplots()
     image = axes.imshow(scores, cmap="Blues", aspect="auto")
     for (i, j), score in np.ndenumerate(scores):
-        axes.text(j, i, f"{score:.3g}", ha="center", va="center", color="white" if image.norm(score) > 0.6 else "black")
+        is_dark = score - scores.min() > 0.6 * np.ptp(scores)
+        axes.text(j, i, f"{score:.3g}", ha="center", va="center", color="white" if is_dark else "black")
     axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right")
     axes.set_yticks(range(len(rows)), rows)
     axes.set(xlabel="disturbance", ylabel="control, best first")

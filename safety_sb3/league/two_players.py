@@ -92,11 +92,8 @@ class TwoPlayers(Checkpointed):
         self.dstb_learning_rate, self.use_leaderboard = dstb_learning_rate, use_leaderboard
         self.leaderboard_dir = None if leaderboard_dir is None else os.fspath(leaderboard_dir)
         self.leaderboard_eval_env, self.leaderboard_freq = leaderboard_eval_env, leaderboard_freq
-        self.n_eval_episodes, self.save_top_k_ctrl, self.save_top_k_dstb = (
-            n_eval_episodes,
-            save_top_k_ctrl,
-            save_top_k_dstb,
-        )
+        self.n_eval_episodes = n_eval_episodes
+        self.save_top_k_ctrl, self.save_top_k_dstb = save_top_k_ctrl, save_top_k_dstb
         self.softmax_rationality, self.opponent_sampling = softmax_rationality, opponent_sampling
         super().__init__(policy, env, *args, **kwargs)
 

@@ -20,5 +20,5 @@ def pendulum(learner, steps, seed):
     return {"return": (evaluate_policy(model, make_vec_env("Pendulum-v1", 50, seed=1000), 50)[0], ".0f")}
 
 
-ROWS = [("SB3 PPO", 120_000), ("CumulativePPO1P", 120_000), ("SB3 SAC", 8_000), ("CumulativeSAC1P", 8_000)]
+ROWS = [("SB3 PPO", 120_000), ("CumulativePPO1P", 120_000), ("SB3 SAC", 15_000), ("CumulativeSAC1P", 15_000)]
 TABLES = {"pendulum": (pendulum, [{"learner": learner, "steps": steps} for learner, steps in ROWS])}

@@ -8,9 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from tests.benchmarks import cumulative, safe_sets
+from tests.benchmarks import cumulative, games, safe_sets
 
-TABLES = safe_sets.TABLES | cumulative.TABLES
+TABLES = safe_sets.TABLES | games.TABLES | cumulative.TABLES
 
 
 def timed(measure, row, seed):

@@ -9,7 +9,6 @@ from stable_baselines3.common.callbacks import CheckpointCallback, StopTrainingO
 from stable_baselines3.common.noise import NormalActionNoise
 
 import safety_sb3 as s3
-from safety_sb3.engine.players import Player
 from tests.toys import Rows, Script, action_space, batch, buffer_of, quick, reference, same_weights
 
 TIMES_OUT, CRASHES = [(0.9, -0.5), (0.8, 0.1), (0.7, -0.3)], [(0.5, -0.4), (-0.2, 0.6)]
@@ -154,21 +153,6 @@ def test_a_gymnasium_vector_env_teaches_the_same_as_a_vec_env(autoreset):
     vector = gym.vector.SyncVectorEnv([lambda env=env: env for env in scripts("SAC")], autoreset_mode=autoreset)
     models = [quick("ReachAvoid", "SAC", env).learn(40) for env in (vector, batch("numpy", scripts("SAC")))]
     assert same_weights(*models)
-
-
-def test_the_loop_has_room_for_a_second_player():
-    class Constant:
-        def __call__(self, obs):
-            return torch.full((len(obs), 1), 0.25), None, torch.full((len(obs),), -3.0)
-
-    env = Script([1.0] * 3, actions=spaces.Box(-1, 1, (2,)))
-    model, control = quick("Safety", "A2C", env), quick("Safety", "A2C", Script([1.0])).policy
-    model._players = [Player("ctrl", control, slice(0, 1), 1), Player("dstb", Constant(), slice(1, 2), -1)]
-    model.rollout_buffer = model._make_buffer()
-    model.collect_rollouts(model.env, model._setup_learn(8)[1], model.rollout_buffer, 8)
-    assert (np.array(env.received)[:, 1] == 0.25).all()
-    assert (model.rollout_buffer.log_probs[..., 1] == -3).all()
-    assert np.ptp(model.rollout_buffer.actions[..., 0]) > 0
 
 
 def test_set_env_moves_storage_to_the_other_kind(algorithm):
