@@ -58,3 +58,8 @@ def choose_rows(rows: th.Tensor, chosen: Obs, others: Obs) -> Obs:
 def batch_length(obs: Obs) -> int:
     """The number of observations in a batch."""
     return len(next(iter(parts(obs).values())))
+
+
+def device_of(obs: Obs) -> th.device:
+    """Where a batch of tensors is."""
+    return next(iter(parts(obs).values())).device

@@ -21,16 +21,16 @@ def rate_of(optimizer):
     return optimizer.param_groups[0]["lr"]
 
 
-@pytest.mark.parametrize("n_envs", [1, 8])
+@pytest.mark.parametrize(("prefix", "n_envs"), [("Safety", 1), ("ReachAvoid", 8), ("Cumulative", 8)])
 def test_both_players_find_the_saddle_point(prefix, duo, n_envs):
     # The control is best at 8 and the disturbance worst at 0, where the value is 1.
     env = batch("numpy", [Duel(lambda x, u, d: 1 - ((u - 8) / 4) ** 2 + (d / 0.02) ** 2) for _ in range(n_envs)])
-    settings = {"learning_rate": 3e-3, "policy_kwargs": {"net_arch": [16, 16]}, "batch_size": 64}
+    settings = {"learning_rate": lambda left: 8e-3 * left, "policy_kwargs": {"net_arch": [32, 32]}, "batch_size": 64}
     if duo == "PPO2P":
         model = quick(prefix, duo, env, n_steps=128 // n_envs, n_epochs=4, **settings).learn(4000)
     else:
-        turns = {"train_freq": 8 // n_envs, "gradient_steps": 4, "ctrl_update_period": 1, "learning_starts": 300}
-        model = quick(prefix, duo, env, ent_coef=0.01, **turns, **settings).learn(1300)
+        turns = {"train_freq": 8 // n_envs, "gradient_steps": 4, "ctrl_update_period": 2, "learning_starts": 500}
+        model = quick(prefix, duo, env, ent_coef=0.05, **turns, **settings).learn(1500)
     assert model.predict(X, deterministic=True)[0].mean() == pytest.approx(8, abs=0.8)
     assert model.predict_disturbance(X).mean() == pytest.approx(0, abs=0.004)
 

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from safety_sb3._observations import Obs, batch_length, to_numpy
 from safety_sb3.engine.actions import ActionUnits
 from safety_sb3.engine.batching import Batch
+from safety_sb3.engine.user_normalizer import in_env_units, standardized
 from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorVecEnv
 
@@ -72,16 +73,20 @@ def scripted(choice: Any, space: spaces.Box) -> Act:
         rows = th.as_tensor(choice(to_numpy(obs)) if callable(choice) else choice, dtype=th.float32, device=_CPU)
         if tuple(rows.shape) not in {(n, width), (width,), *({(n,), ()} if width == 1 else ())}:
             raise ContractError(f"{n} observations got actions of shape {tuple(rows.shape)}. Give {(n, width)}.")
+        if rows.isnan().any():
+            raise ContractError(f"A player chose the action {rows.numpy()}, which holds nan. Give finite numbers.")
         return units.clip(rows.reshape(-1, width)).expand(n, width)
 
     return act
 
 
-def disturbance(choice: Any, space: spaces.Box) -> Act:
-    """As `scripted`, or the learned disturbance of a two-player model."""
+def disturbance(choice: Any, env: Batch, dim: int) -> Act:
+    """As `scripted`, or a two-player model's disturbance, for the entries after `dim`. It sees the env's own units."""
+    space, raw, statistics = split_box(env.action_space, dim)[1], in_env_units(env), None
     if hasattr(choice, "predict_disturbance"):
-        return scripted(lambda obs: choice.predict_disturbance(obs, deterministic=True), space)
-    return scripted(choice, space)
+        choice, statistics = choice.predict_disturbance, choice._wrapper_statistics()
+    act = scripted(choice, space)
+    return lambda obs: act(standardized(raw(obs), statistics))
 
 
 def together(control: Act, disturb: Act) -> Act:

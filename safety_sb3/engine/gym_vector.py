@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from safety_sb3._numpy_view import BatchView
 from safety_sb3._observations import map_parts
@@ -26,6 +26,15 @@ class GymVectorView(BatchView):
                 f"{source} resets one step late, with a made-up reward of 0, and cannot reset single envs. Build it "
                 "with gymnasium.make_vec(..., vectorization_mode='sync'), or give it same-step autoreset."
             )
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        inner: Any = self.source.unwrapped
+        # Asked first, because a missing attribute ends the worker processes of an AsyncVectorEnv.
+        is_theirs = not hasattr(self.source, attr_name) and hasattr(inner, "call")
+        if is_theirs and all(inner.call("has_wrapper_attr", attr_name)):
+            values = inner.get_attr(attr_name)
+            return [values[i] for i in self._get_indices(indices)]
+        return super().get_attr(attr_name, indices)
 
     def reset(self) -> VecEnvObs:
         obs, _ = self.source.reset(seed=self._seeds[0], options=self._options[0] or None)

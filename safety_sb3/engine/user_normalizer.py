@@ -3,7 +3,7 @@
 A model trained behind one only makes sense with them, so they are saved with it and applied exactly once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
@@ -13,7 +13,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3._moments import RunningMoments
-from safety_sb3._observations import WHOLE, Obs, from_parts, parts
+from safety_sb3._observations import WHOLE, Obs, device_of, from_parts, parts, to_device
 from safety_sb3.engine.batching import Batch, layers
 from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
@@ -46,8 +46,30 @@ def as_given(wrapper: Normalizer, obs: Obs, original: Obs) -> Obs:
     return from_parts({**parts(obs), **{key: parts(original)[key] for key in keys}}, obs)
 
 
-def standardized(obs: Obs, statistics: Statistics) -> Obs:
-    """What a wrapper with these statistics would make of a batch of tensors."""
+def in_env_units(env: Batch) -> Callable[[Obs], Obs]:
+    """From the env's latest observations to what they were before its normalising wrapper, if that can be undone."""
+    wrapper = find_normalizer(env)
+    if wrapper is None or not _fits(statistics_of(wrapper), env.observation_space, 0):
+        return lambda obs: obs
+    return lambda obs: to_device(as_given(wrapper, obs, wrapper.get_original_obs()), device_of(obs))
+
+
+def _fits(statistics: Statistics | None, obs: Obs, batch_axes: int) -> bool:
+    return statistics is not None and all(
+        key in parts(obs) and parts(obs)[key].shape[batch_axes:] == np.shape(saved["mean"])
+        for key, saved in statistics["moments"].items()
+    )
+
+
+def standardized(obs: Obs, statistics: Statistics | None) -> Obs:
+    """What a wrapper with these statistics, if any, would make of a batch of tensors."""
+    if statistics is None:
+        return obs
+    if not _fits(statistics, obs, 1):
+        raise ContractError(
+            "The model was trained with a wrapper that reshapes observations outside its normalising one, so its "
+            "statistics cannot be applied here. Train it with the normalising wrapper outermost, or without one."
+        )
     result, clip = dict(parts(obs)), statistics["clip_obs"]
     for key, saved in statistics["moments"].items():
         mean, var = (th.tensor(saved[name], dtype=th.float64, device=result[key].device) for name in ("mean", "var"))
@@ -72,12 +94,12 @@ def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:
 
 
 def _wrap(env: Batch, statistics: Statistics) -> Normalizer:
-    for key, saved in statistics["moments"].items():
-        if key not in (subspaces := parts(env.observation_space)) or subspaces[key].shape != np.shape(saved["mean"]):
-            raise ContractError(
-                f"The model's normalising wrapper saw observations of shape {np.shape(saved['mean'])}, and this env "
-                f"gives {env.observation_space}. Wrap it as it was wrapped for training, normaliser included."
-            )
+    if not _fits(statistics, env.observation_space, 0):
+        shapes = ", ".join(str(np.shape(saved["mean"])) for saved in statistics["moments"].values())
+        raise ContractError(
+            f"The model's normalising wrapper saw observations of shape {shapes}, and this env gives "
+            f"{env.observation_space}. Wrap it as it was wrapped for training, normaliser included."
+        )
     keys = None if WHOLE in statistics["moments"] else list(statistics["moments"])
     if isinstance(env, TensorVecEnv):
         return TensorVecNormalize(env, norm_obs_keys=keys)

@@ -104,4 +104,4 @@ class LeagueEvaluator:
 
 def _behind(statistics: Statistics | None, act: Act) -> Act:
     """`act` for raw observations, since each agent may have been trained behind a wrapper of its own."""
-    return act if statistics is None else lambda obs: act(standardized(obs, statistics))
+    return lambda obs: act(standardized(obs, statistics))

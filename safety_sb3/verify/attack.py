@@ -19,6 +19,7 @@ from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.players import Player
 from safety_sb3.engine.ports import Port, Step, open_port
 from safety_sb3.engine.swap import swapped
+from safety_sb3.engine.user_normalizer import standardized
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import get_mode
 from safety_sb3.ppo_base import AbstractPPO
@@ -123,4 +124,8 @@ def best_response_attack(
         reseed(batch, seed + 1_000_003)
         act, value = game.together(control, acting(attacker.policy)), model._certifier() if model else None
         episodes = run_episodes(open_port(batch, get_mode(mode)), act, value, n_episodes, max_ep_steps)
-    return AttackResult(summarize(episodes, 0.95), lambda obs: attacker.predict(obs, deterministic=True)[0])
+
+    def adversary(obs: Any) -> np.ndarray:
+        return attacker._answer(obs, lambda raw: acting(attacker.policy)(standardized(raw, statistics)))
+
+    return AttackResult(summarize(episodes, 0.95), adversary)

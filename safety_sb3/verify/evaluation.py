@@ -143,7 +143,7 @@ def _contests(model: Learner, env: Batch, adversary: Any, deterministic: bool) -
         if env.action_space.shape != model.action_space.shape:
             raise ContractError(f"The model's game acts in {model.action_space}, and this one in {env.action_space}.")
     else:
-        opponents = [game.disturbance(None if name == "auto" else adversary, game.split_box(env.action_space, dim)[1])]
+        opponents = [game.disturbance(None if name == "auto" else adversary, env, dim)]
     return [game.together(control, opponent) for opponent in opponents]
 
 

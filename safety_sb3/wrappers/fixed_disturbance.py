@@ -27,8 +27,8 @@ class FixedDisturbance(VecEnvWrapper):
         batch = as_batch(env)
         given = getattr(disturbance, "ctrl_action_dim", None) if ctrl_action_dim is None else ctrl_action_dim
         self._dim = game.control_dim(batch, given)
-        control, other = game.split_box(batch.action_space, self._dim)
-        self._disturb = game.disturbance(disturbance, other)
+        control = game.split_box(batch.action_space, self._dim)[0]
+        self._disturb = game.disturbance(disturbance, batch, self._dim)
         super().__init__(batch.as_numpy() if isinstance(batch, TensorVecEnv) else batch, action_space=control)
 
     def reset(self) -> VecEnvObs:

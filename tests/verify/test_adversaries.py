@@ -44,10 +44,20 @@ def test_a_model_as_adversary_sees_observations_as_it_did_in_training(duo):
         np.testing.assert_allclose(np.array(env.received)[:, 1:], expected, atol=1e-7)
 
 
+def test_a_function_as_adversary_sees_the_envs_units(kind):
+    normalize = s3.TensorVecNormalize if kind == "tensor" else lambda env: VecNormalize(env, norm_reward=False)
+    model, env = quick("Safety", "SAC2P", normalize(gusts(kind, 2))).learn(64), Duel()
+    s3.evaluate(model, batch(kind, [env]), 5, adversary=lambda obs: obs / 100)
+    np.testing.assert_allclose(np.array(env.received)[:, 1], np.array(env.starts) / 100, rtol=1e-5)
+
+
 def test_worst_is_the_lowest_over_the_archive():
-    model = quick("Safety", "PPO2P", gusts(n=4), leaderboard_freq=64).learn(192)
+    def env(n):
+        return batch("numpy", [Duel(lambda x, u, d: x + 1 - 100 * d) for _ in range(n)])
+
+    model = quick("Safety", "PPO2P", env(4), leaderboard_freq=64).learn(192)
     archive = [lambda obs, act=act: act(obs).numpy() for act in model._archived_disturbances()]
-    rates = [s3.evaluate(model, gusts(n=20), 400, 0, adversary=a).success_rate for a in ["worst", *archive]]
+    rates = [s3.evaluate(model, env(20), 400, 0, adversary=a).success_rate for a in ["worst", *archive]]
     assert rates[0] == min(rates[1:]) < max(rates[1:])
 
 
