@@ -9,13 +9,15 @@ nav:
   - Guide:
       - Environments: environments.md
       - Learners: learners.md
+      - Games and the league: games.md
       - The backups: backups.md
       - Evaluation: evaluation.md
       - Saving and loading: checkpoints.md
       - Benchmarks: benchmarks.md
       - Architecture and plugins: architecture.md
   - Reference:
-      - Learners: reference/learners.md
+      - One-player learners: reference/learners.md
+      - Two players and the league: reference/games.md
       - Backups and schedules: reference/backups.md
       - Environments: reference/environments.md
       - Evaluation and callbacks: reference/evaluation.md

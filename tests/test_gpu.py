@@ -16,32 +16,32 @@ DEVICE = "cuda"
 OBS = np.random.default_rng(0).uniform(-0.7, 0.7, (20, 4)).astype(np.float32)
 
 
-def on_gpu(algorithm):
-    return reference(algorithm, "tensor", 32, device=DEVICE, max_episode_steps=5)
+def on_gpu(family):
+    return reference(family, "tensor", 32, device=DEVICE, max_episode_steps=5)
 
 
-def test_networks_and_storage_follow_the_env(prefix, algorithm):
-    model = quick(prefix, algorithm, on_gpu(algorithm), device="auto").learn(1024)
+def test_networks_and_storage_follow_the_env(prefix, family):
+    model = quick(prefix, family, on_gpu(family), device="auto").learn(1024)
     buffer = buffer_of(model)
     assert {model.policy.device.type, buffer.observations.device.type, buffer.rewards.device.type} == {DEVICE}
     assert np.isfinite(model.value(OBS)).all()
-    assert s3.evaluate(model, on_gpu(algorithm), 64, seed=0).n_episodes == 64
+    assert s3.evaluate(model, on_gpu(family), 64, seed=0).n_episodes == 64
 
 
-def test_a_numpy_env_trains_networks_on_the_gpu(algorithm):
-    model = quick("ReachAvoid", algorithm, reference(algorithm, "numpy", max_episode_steps=5), device=DEVICE).learn(128)
+def test_a_numpy_env_trains_networks_on_the_gpu(family):
+    model = quick("ReachAvoid", family, reference(family, "numpy", max_episode_steps=5), device=DEVICE).learn(128)
     assert np.isfinite(model.value(OBS)).all()
 
 
-def test_the_normalising_wrapper_stays_on_the_device(algorithm):
-    env = s3.TensorVecNormalize(on_gpu(algorithm))
-    model = quick("Safety", algorithm, env, device="auto").learn(512)
+def test_the_normalising_wrapper_stays_on_the_device(family):
+    env = s3.TensorVecNormalize(on_gpu(family))
+    model = quick("Safety", family, env, device="auto").learn(512)
     assert env.obs_rms.mean.device.type == DEVICE
-    assert s3.evaluate(model, reference(algorithm, "numpy"), 4, max_ep_steps=5).n_episodes == 4
+    assert s3.evaluate(model, reference(family, "numpy"), 4, max_ep_steps=5).n_episodes == 4
 
 
-def test_a_checkpoint_opens_without_a_gpu(algorithm, tmp_path):
-    model = quick("ReachAvoid", algorithm, on_gpu(algorithm), device="auto").learn(512)
+def test_a_checkpoint_opens_without_a_gpu(family, tmp_path):
+    model = quick("ReachAvoid", family, on_gpu(family), device="auto").learn(512)
     model.save(tmp_path / "model")
     code = f"import safety_sb3 as s3; print(s3.load('model').value({OBS[0].tolist()}))"
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
