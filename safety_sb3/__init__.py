@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from safety_sb3 import envs as envs
+from safety_sb3 import sdf as sdf
 from safety_sb3._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from safety_sb3.sac_base import *  # noqa: F403
     from safety_sb3.tensor_env import *  # noqa: F403
     from safety_sb3.verify.attack import *  # noqa: F403
+    from safety_sb3.verify.env_check import *  # noqa: F403
     from safety_sb3.verify.evaluation import *  # noqa: F403
     from safety_sb3.wrappers import *  # noqa: F403
 
@@ -62,8 +64,10 @@ _EXPORTS = {
     "sac_base": "AbstractSAC",
     "tensor_env": "TensorVecEnv TensorVecNormalize",
     "verify.attack": "AttackResult best_response_attack",
+    "verify.env_check": "check_env",
     "verify.evaluation": "EvaluationReport evaluate",
-    "wrappers": "FixedDisturbance",
+    "wrappers": "FixedDisturbance flatten_actions incremental_actions repeat_actions with_disturbance with_margins "
+    "with_starts",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
@@ -78,4 +82,4 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted([*_HOMES, "__version__", "envs"])
+        return sorted([*_HOMES, "__version__", "envs", "sdf"])

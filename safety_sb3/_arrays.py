@@ -29,6 +29,12 @@ def _elementwise(operation: str, *arrays: Array) -> Array:
     return getattr(xp, operation)(*arrays)
 
 
+def like(values: Any, array: Array) -> Array:
+    """`values` as a NumPy array, or as a tensor beside `array` if that is one."""
+    xp = namespace(array)
+    return np.asarray(values) if xp is np else xp.as_tensor(values, dtype=array.dtype, device=array.device)
+
+
 def minimum(a: Array, b: Array) -> Array:
     """The smaller of each pair."""
     return _elementwise("minimum", a, b)

@@ -4,16 +4,26 @@ import pkgutil
 from typing import Any
 
 import torch as th
+from stable_baselines3.common.utils import get_device
 
 from safety_sb3.engine.archive import File, open_checkpoint
-from safety_sb3.engine.batching import AnyEnv
+from safety_sb3.engine.batching import AnyEnv, as_batch
+from safety_sb3.engine.limits import MAX_BYTES
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_learner
+from safety_sb3.tensor_env import TensorVecEnv
 
 __all__ = ["load"]
 
 
-def load(path: File, env: AnyEnv | None = None, device: th.device | str = "auto", *, trusted: bool = False) -> Any:
+def load(
+    path: File,
+    env: AnyEnv | None = None,
+    device: th.device | str = "auto",
+    *,
+    trusted: bool = False,
+    max_bytes: int = MAX_BYTES,
+) -> Any:
     """Rebuild a saved learner from its manifest and tensors. Nothing that the file names is imported or run.
 
     Args:
@@ -22,20 +32,24 @@ def load(path: File, env: AnyEnv | None = None, device: th.device | str = "auto"
         device: Where the networks go; by default a tensor env's device, else a GPU if there is one.
         trusted: Allows a model with code in it, such as a lambda, a custom policy or a subclass, to be opened with
             pickle. That can run anything, so pass it only for your own files.
+        max_bytes: The largest unpacked size that is opened; 4 GiB by default.
 
     Returns:
         The learner.
     """
-    with open_checkpoint(path) as (archive, manifest):
+    batch = None if env is None else as_batch(env)
+    device = get_device(batch.device if isinstance(batch, TensorVecEnv) and device == "auto" else device)
+    with open_checkpoint(path, max_bytes) as checkpoint:
+        manifest = checkpoint.manifest
         cls = get_learner(manifest["learner"])
         # The learner's runnable Abstract class behaves the same, so any of its ancestors will do.
         is_registered = manifest["class"] in (f"{base.__module__}:{base.__qualname__}" for base in cls.__mro__)
         custom = manifest["custom_settings"] if is_registered else [f"the class {manifest['class']}"]
         if not custom:
-            return cls._from_manifest(archive, manifest, env, device)
+            return cls._from_checkpoint(checkpoint, batch, device)
     if not trusted:
         raise ContractError(
             f"{path} needs code that is not part of safety_sb3: {', '.join(custom)}. "
             "If you trust the file, pass trusted=True, which opens it with pickle."
         )
-    return (cls if is_registered else pkgutil.resolve_name(manifest["class"])).load(path, env, device)
+    return (cls if is_registered else pkgutil.resolve_name(manifest["class"])).load(path, batch, device)

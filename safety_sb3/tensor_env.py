@@ -74,6 +74,17 @@ class TensorVecEnv(ABC):
                 All but `obs` have the shape `(num_envs,)`.
         """
 
+    def reset_where(self, envs: th.Tensor) -> Obs:
+        """Start a new episode in some envs, and return the observations of all. Learners do not need it.
+
+        Wrappers use it to end an episode early. Let `step_tensor` make its own resets through it too, so that
+        `with_margins(of="env")` can read the env just before them.
+
+        Args:
+            envs: A bool tensor of shape `(num_envs,)`, true for those to reset.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot reset single envs. Implement reset_where.")
+
     def metrics(self) -> dict[str, Any]:
         """Numbers to log, each under `env/NAME`. Called whenever the learner writes its log."""
         return {}
@@ -93,21 +104,36 @@ class TensorVecEnv(ABC):
         return NumpyView(self)
 
 
-class TensorObservationWrapper(TensorVecEnv):
+class TensorWrapper(TensorVecEnv):
     """Passes everything through to `venv`, and its observations through `_observe`."""
 
-    def __init__(self, venv: TensorVecEnv, observation_space: spaces.Space) -> None:
-        super().__init__(venv.num_envs, observation_space, venv.action_space, venv.device)
+    def __init__(self, venv: TensorVecEnv, observation_space: spaces.Space | None = None) -> None:
+        observations = venv.observation_space if observation_space is None else observation_space
+        super().__init__(venv.num_envs, observations, venv.action_space, venv.device)
         self.venv = venv
 
-    @abstractmethod
-    def _observe(self, obs: Obs) -> Obs: ...
+    @property
+    def unwrapped(self) -> TensorVecEnv:
+        """The env under all wrappers."""
+        return self.venv.unwrapped if isinstance(self.venv, TensorWrapper) else self.venv
+
+    @property
+    def _resets_singly(self) -> bool:
+        return type(self.unwrapped).reset_where is not TensorVecEnv.reset_where
+
+    def _observe(self, obs: Obs) -> Obs:
+        return obs
 
     def _on_obs(self, obs: Obs) -> None:
         """Sees each batch of current observations once, before `_observe` does."""
 
     def reset(self) -> Obs:
         obs = self.venv.reset()
+        self._on_obs(obs)
+        return self._observe(obs)
+
+    def reset_where(self, envs: th.Tensor) -> Obs:
+        obs = self.venv.reset_where(envs)
         self._on_obs(obs)
         return self._observe(obs)
 
@@ -133,7 +159,7 @@ class TensorObservationWrapper(TensorVecEnv):
         return getattr(self.venv, name)
 
 
-class TensorVecNormalize(TensorObservationWrapper):
+class TensorVecNormalize(TensorWrapper):
     """Standardises observations with running statistics on the env's device. It never changes a margin.
 
     Learners standardise inside the model by default (`normalize_obs`), which needs no wrapper. With this one, the
@@ -157,7 +183,7 @@ class TensorVecNormalize(TensorObservationWrapper):
         epsilon: float = 1e-8,
         norm_obs_keys: list[str] | None = None,
     ) -> None:
-        super().__init__(venv, venv.observation_space)
+        super().__init__(venv)
         self.training, self.norm_obs, self.clip_obs, self.epsilon = training, norm_obs, clip_obs, epsilon
         subspaces = parts(venv.observation_space)
         boxes = {key: box for key, box in subspaces.items() if isinstance(box, spaces.Box) and not is_image_space(box)}

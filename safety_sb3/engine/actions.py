@@ -5,6 +5,19 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import storage_dtype
+from safety_sb3.errors import ContractError
+
+
+def require_usable_actions(space: spaces.Space) -> None:
+    """Refuse an action space that no learner can act in."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        raise ContractError(f"The action space {space} is not flat. Wrap the env in safety_sb3.flatten_actions.")
+    # The largest float32 is a common way to write "unbounded".
+    if isinstance(space, spaces.Box) and not (np.abs([space.low, space.high], dtype=float) < 1e37).all():
+        raise ContractError(
+            f"The action space {space} is unbounded, but what is safe depends on the actuators' limits. Give the env "
+            "a Box with those. If Gymnasium's ClipAction widened it, remove that: learners clip their actions."
+        )
 
 
 class ActionUnits:

@@ -3,13 +3,18 @@
 import io
 import json
 import os
+import pickle
 import uuid
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import torch as th
+
+from safety_sb3.engine import limits
 from safety_sb3.errors import ContractError
 
 MANIFEST = "safety_sb3.json"
@@ -24,15 +29,22 @@ def write_checkpoint(file: File, sb3_zip: io.BytesIO, manifest: dict[str, Any]) 
         archive.writestr(
             MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1, allow_nan=False)
         )
+    with replacing(file, ".zip") as out:
+        out.write(sb3_zip.getbuffer())
+
+
+@contextmanager
+def replacing(file: File, suffix: str) -> Iterator[io.BufferedIOBase]:
+    """A file to write, which takes the given name only once it is complete. An open file is used as it is."""
     if not isinstance(file, str | os.PathLike):
-        file.write(sb3_zip.getbuffer())
+        yield file
         return
-    path = Path(file) if Path(file).suffix else Path(f"{os.fspath(file)}.zip")
+    path = Path(file) if Path(file).suffix else Path(f"{os.fspath(file)}{suffix}")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as out:
-            out.write(sb3_zip.getbuffer())
+            yield out
             out.flush()
             os.fsync(out.fileno())
         partial.replace(path)
@@ -50,19 +62,65 @@ def locate(file: File) -> Any:
     raise FileNotFoundError(f"There is no checkpoint at {os.fspath(file)}, with or without .zip.")
 
 
+class Checkpoint:
+    """An open checkpoint, whose `manifest` is in a format that this version reads."""
+
+    def __init__(self, file: File, archive: zipfile.ZipFile, max_bytes: int) -> None:
+        self._archive, self._max_bytes = archive, max_bytes
+        if MANIFEST not in archive.namelist():
+            raise ContractError(f"{file} has no safety_sb3 manifest. Open a stock SB3 model with its own class.")
+        self._require_small(archive)
+        limits.require_within("its manifest's bytes", self.size_of(MANIFEST), limits.MANIFEST_BYTES)
+        self.manifest = json.loads(self._read(MANIFEST))
+        if self.manifest["format_version"] != FORMAT_VERSION:
+            raise ContractError(
+                f"{file} is in checkpoint format {self.manifest['format_version']!r}, and this version reads "
+                f"format {FORMAT_VERSION}. Upgrade safety_sb3."
+            )
+
+    def _require_small(self, archive: zipfile.ZipFile) -> None:
+        size = sum(entry.file_size for entry in archive.infolist())
+        limits.require_within("its unpacked bytes", size, self._max_bytes, "If that is right, pass a higher max_bytes.")
+
+    def _read(self, name: str) -> bytes:
+        # Asking for the declared size keeps an entry that lies about it from being unpacked in full.
+        with self._archive.open(name) as entry:
+            return entry.read(self.size_of(name) + 1)
+
+    def size_of(self, name: str) -> int:
+        """An entry's unpacked bytes."""
+        return self._archive.getinfo(name).file_size
+
+    def tensors(self, name: str, device: th.device) -> Any:
+        """What SB3 stored under this name, if it is only tensors and plain data."""
+        stored = io.BytesIO(self._read(f"{name}.pth"))
+        # torch's file is a zip too.
+        with zipfile.ZipFile(stored) as inner:
+            self._require_small(inner)
+        stored.seek(0)
+        data = th.load(stored, map_location=device, weights_only=True)
+        limits.check_tensors(data, self._max_bytes)
+        return data
+
+
+# What reading a zip, and building objects from its contents, can raise when those are not what `save` wrote.
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, pickle.UnpicklingError, MemoryError, ArithmeticError),
+    *(AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError),
+)
+
+
 @contextmanager
-def open_checkpoint(file: File) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
-    """The zip and its manifest, which is in a format that this version reads."""
+def open_checkpoint(file: File, max_bytes: int = limits.MAX_BYTES) -> Iterator[Checkpoint]:
+    """The checkpoint. Whatever its contents break within the block is reported as damage, with the cause."""
     try:
         with zipfile.ZipFile(locate(file)) as archive:
-            if MANIFEST not in archive.namelist():
-                raise ContractError(f"{file} has no safety_sb3 manifest. Open a stock SB3 model with its own class.")
-            manifest = json.loads(archive.read(MANIFEST))
-            if manifest.get("format_version") != FORMAT_VERSION:
-                raise ContractError(
-                    f"{file} is in checkpoint format {manifest.get('format_version')!r}, and this version reads "
-                    f"format {FORMAT_VERSION}. Upgrade safety_sb3."
-                )
-            yield archive, manifest
-    except (zipfile.BadZipFile, json.JSONDecodeError) as error:
-        raise ContractError(f"{file} is damaged, cut off or no checkpoint ({error}). Use another copy.") from error
+            yield Checkpoint(file, archive, max_bytes)
+    except ContractError:
+        raise
+    except _DAMAGE as error:
+        cause = f"{type(error).__name__}: {str(error)[:300]}"
+        if isinstance(error, pickle.UnpicklingError):
+            # torch's own text advises switching the protection off.
+            cause = "its weights hold something other than tensors"
+        raise ContractError(f"{file} is damaged, cut off or no checkpoint ({cause}). Use another copy.") from error

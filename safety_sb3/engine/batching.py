@@ -1,8 +1,9 @@
 """Turns whatever a user calls an environment into one of two kinds of batch."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.preprocessing import (
@@ -13,15 +14,17 @@ from stable_baselines3.common.preprocessing import (
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from safety_sb3._observations import Obs, from_parts, parts
+from safety_sb3.engine.actions import require_usable_actions
 from safety_sb3.engine.gym_vector import GymVectorView
+from safety_sb3.engine.margins import as_number
 from safety_sb3.errors import ContractError
-from safety_sb3.tensor_env import TensorObservationWrapper, TensorVecEnv
+from safety_sb3.tensor_env import TensorVecEnv, TensorWrapper
 
 Batch: TypeAlias = VecEnv | TensorVecEnv
 AnyEnv: TypeAlias = Batch | gym.Env | gym.vector.VectorEnv | str
 
 
-class _ChannelsFirst(TensorObservationWrapper):
+class _ChannelsFirst(TensorWrapper):
     """What SB3's `VecTransposeImage` does, for a tensor env."""
 
     def __init__(self, venv: TensorVecEnv, keys: list[str]) -> None:
@@ -34,6 +37,16 @@ class _ChannelsFirst(TensorObservationWrapper):
 
     def _observe(self, obs: Obs) -> Obs:
         return from_parts({**parts(obs), **{key: parts(obs)[key].permute(0, 3, 1, 2) for key in self._keys}}, obs)
+
+
+class _PlainReward(gym.Wrapper):
+    """Lets the reward be a one-element array or tensor, which SB3's `Monitor` and `DummyVecEnv` cannot store."""
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        # A flag is a fair reward for a Cumulative learner. check_env reports a margin that is never negative.
+        number = float(reward) if isinstance(reward, bool | np.bool_) else as_number("The reward", reward)
+        return obs, number, terminated, truncated, info
 
 
 def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Batch:
@@ -50,7 +63,15 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
         ]
         batch = _ChannelsFirst(env, keys) if keys else env
     else:
-        batch = BaseAlgorithm._wrap_env(maybe_make_env(env, verbose), verbose, monitor_wrapper)
+        made = maybe_make_env(env, verbose)
+        if not isinstance(made, gym.Env | VecEnv):
+            raise ContractError(
+                f"{env!r} is no env. Pass a Gymnasium env or its id, a vector env, an SB3 VecEnv or a TensorVecEnv."
+            )
+        batch = BaseAlgorithm._wrap_env(
+            _PlainReward(made) if isinstance(made, gym.Env) else made, verbose, monitor_wrapper
+        )
+    require_usable_actions(batch.action_space)
     for space in (batch.action_space, *parts(batch.observation_space).values()):
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.start.any():
             raise ContractError(

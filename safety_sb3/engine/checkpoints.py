@@ -1,18 +1,18 @@
 """How a learner is described in a manifest, and rebuilt from one."""
 
 import io
-import zipfile
+import sys
 from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any, ClassVar, Self
 
 import torch as th
 from stable_baselines3.common.save_util import recursive_getattr
-from stable_baselines3.common.utils import check_for_correct_spaces
 
 from safety_sb3._version import __version__
-from safety_sb3.engine.archive import File, locate, open_checkpoint, write_checkpoint
-from safety_sb3.engine.batching import AnyEnv
+from safety_sb3.engine import limits
+from safety_sb3.engine.archive import Checkpoint, File, locate, open_checkpoint, write_checkpoint
+from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.codec import NotPlainDataError, decode, encode
 from safety_sb3.engine.collection import Collector
 from safety_sb3.engine.swap import swapped
@@ -42,13 +42,16 @@ class Checkpointed(Collector):
     Each subclass lists only what it adds.
     """
 
+    _needs_buffer = True
+    """False while a model is loaded without an env. It gets its buffer from `set_env`."""
+
     @classmethod
     def _state(cls) -> dict[str, str]:
         return {key: name for base in reversed(cls.__mro__) for key, name in vars(base).get("_STATE", {}).items()}
 
     def _excluded_save_params(self) -> list[str]:
         derived = ["_mode", "_port", "_players", "_units", "_recent", "_in_failure", "_unlogged"]
-        derived += ["_env_adopted", "_is_learning"]
+        derived += ["_env_adopted", "_is_learning", "_needs_buffer"]
         # Observations from a tensor env would tie the file to its device.
         episode: list[str] = ["_last_obs", "_last_original_obs"] if isinstance(self.env, TensorVecEnv) else []
         return [*super()._excluded_save_params(), *derived, *episode]
@@ -108,7 +111,8 @@ class Checkpointed(Collector):
             kwargs: As in SB3: `custom_objects`, `force_reset`, or attributes to overwrite. A new `gamma` needs
                 `gamma_anneal=False` beside it, since the saved schedule wins.
         """
-        with open_checkpoint(path) as (_, manifest):
+        with open_checkpoint(path, sys.maxsize) as checkpoint:
+            manifest = checkpoint.manifest
             mode = cls.mode if cls._has_fixed_mode() else manifest["mode"]
             if (manifest["mode"], manifest["algorithm"], manifest["players"]) != (mode, cls.algorithm, cls.n_players):
                 raise ContractError(
@@ -119,33 +123,30 @@ class Checkpointed(Collector):
         return super().load(locate(path), batch, cls._device_for(batch, device), *args, **kwargs)
 
     @classmethod
-    def _from_manifest(
-        cls, archive: zipfile.ZipFile, manifest: dict[str, Any], env: AnyEnv | None, device: th.device | str
-    ) -> Self:
+    def _from_checkpoint(cls, checkpoint: Checkpoint, env: Batch | None, device: th.device) -> Self:
+        manifest = checkpoint.manifest
+        limits.check_arrays(manifest)
         settings = {name: decode(value) for name, value in manifest["settings"].items()}
-        model = cls(
-            settings.pop("policy"), None, device=cls._device_for(env, device), _init_setup_model=False, **settings
-        )
+        policy, n_envs = settings.pop("policy"), manifest["n_envs"] if env is None else env.num_envs
+        # An env's id can name a module for Gymnasium to import.
+        for name in settings.keys() & cls._NOT_SETTINGS:
+            raise ContractError(f"The manifest sets {name}, which `save` never writes. Use another copy.")
+        limits.check_counts(settings, n_envs)
+        model = cls(policy, None, device=device, _init_setup_model=False, **settings)
         # Some SB3 constructors add to what they are given.
         model.policy_kwargs = settings["policy_kwargs"]
         model.observation_space = decode(manifest["observation_space"])
         model.action_space = decode(manifest["action_space"])
-        model.n_envs = manifest["n_envs"]
-        if env is not None:
-            model.env = batch = cls._wrap_env(env)
-            check_for_correct_spaces(batch, model.observation_space, model.action_space)
-            model.n_envs = batch.num_envs
+        limits.check_spaces(model.observation_space, model.action_space)
+        model.env, model.n_envs = env, n_envs  # type: ignore[assignment]
         for key, attribute in cls._state().items():
             setattr(model, attribute, decode(manifest["state"][key]))
-        model._setup_model()
-
-        def tensors(name: str) -> Any:
-            return th.load(io.BytesIO(archive.read(f"{name}.pth")), map_location=model.device, weights_only=True)
-
+        with limits.networks_within(checkpoint.size_of("policy.pth")), swapped(model, _needs_buffer=env is not None):
+            model._setup_model()
         state_dicts, variables = model._get_torch_save_params()
-        model.set_parameters({name: tensors(name) for name in state_dicts}, device=model.device)
+        model.set_parameters({name: checkpoint.tensors(name, device) for name in state_dicts}, device=device)
         for name in variables:
-            recursive_getattr(model, name).data = tensors("pytorch_variables")[name].data
+            recursive_getattr(model, name).data = checkpoint.tensors("pytorch_variables", device)[name].data
         model._reset_noise()
         return model
 

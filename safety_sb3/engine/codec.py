@@ -115,12 +115,14 @@ def decode(data: Any) -> Any:
             return spaces.Dict(list(decode(subspaces).items()))
         case {"dict": items}:
             return {key: decode(item) for key, item in items.items()}
-        case {"array": entries, "shape": shape, "dtype": dtype}:
+        case {"array": entries, "shape": shape, "dtype": dtype} if np.dtype(dtype).kind in "biuf":
             return np.resize(np.array(decode(entries), dtype), shape)
         case {"class": name} if name in _CLASSES:
             return _CLASSES[name]
         case {"object": name, "arguments": arguments} if cls := {c.__name__: c for c in _OBJECTS}.get(name):
-            return cls(**{key: decode(item) for key, item in arguments.items()})
+            return cls(**{key: decode(arguments[key]) for key in _OBJECTS[cls]})
         case dict():
-            raise ContractError(f"The manifest holds {data}, which this version does not know. Upgrade safety_sb3.")
+            raise ContractError(
+                f"The manifest holds {str(data)[:200]}, which this version does not know. Upgrade safety_sb3."
+            )
     return data

@@ -1,6 +1,8 @@
 """A Gymnasium vector env behind SB3's `VecEnv` interface."""
 
+from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from safety_sb3._numpy_view import BatchView
 from safety_sb3._observations import map_parts
+from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
 
 
@@ -25,6 +28,11 @@ class GymVectorView(BatchView):
             raise ContractError(
                 f"{source} resets one step late, with a made-up reward of 0, and cannot reset single envs. Build it "
                 "with gymnasium.make_vec(..., vectorization_mode='sync'), or give it same-step autoreset."
+            )
+        if self._autoreset == AutoresetMode.NEXT_STEP and not getattr(source.unwrapped, "shared_memory", True):
+            raise ContractError(
+                f"With shared_memory=False, {source} makes up a step with reward 0 even after a reset. Pass "
+                "shared_memory=True, or autoreset_mode=AutoresetMode.SAME_STEP."
             )
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
@@ -43,7 +51,9 @@ class GymVectorView(BatchView):
         return deepcopy(obs)
 
     def step_wait(self) -> VecEnvStepReturn:
-        obs, rewards, terminated, truncated, columns = self.source.step(self._actions)
+        inner = self.source.unwrapped
+        with swapped(inner, _add_info=partial(_add_exactly, inner._add_info)):
+            obs, rewards, terminated, truncated, columns = self.source.step(self._actions)
         obs, dones = deepcopy(obs), np.logical_or(terminated, truncated)
         infos = columns if isinstance(columns, list) else [self._info_of(columns, i) for i in range(self.num_envs)]
         for i in np.flatnonzero(dones).tolist():
@@ -59,7 +69,7 @@ class GymVectorView(BatchView):
         return obs, np.array(rewards, np.float32), dones, infos
 
     def _info_of(self, columns: dict[str, Any], i: int) -> dict[str, Any]:
-        if "l_x" in columns and self.num_envs > 1 and np.asarray(columns["l_x"]).dtype.kind in "iub":
+        if "_l_x" in columns and self.num_envs > 1 and np.asarray(columns["l_x"]).dtype.kind in "iu":
             raise ContractError(
                 f"info['l_x'] arrived as the integers {columns['l_x']}. Gymnasium rounds the whole column when the "
                 "first env reports an integer. Make the env report float(l_x)."
@@ -69,3 +79,10 @@ class GymVectorView(BatchView):
             for key, column in columns.items()
             if not key.startswith("_") and (f"_{key}" not in columns or columns[f"_{key}"][i])
         }
+
+
+def _add_exactly(add_info: Callable[..., Any], columns: dict[str, Any], info: dict[str, Any], i: int) -> Any:
+    """Gymnasium casts a column to the type of its first entry. In a column of objects, each `l_x` stays as it is."""
+    if "l_x" in info and "l_x" not in columns:
+        columns["l_x"] = np.full(add_info.__self__.num_envs, None)  # type: ignore[attr-defined]
+    return add_info(columns, info, i)

@@ -11,16 +11,16 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, map_parts, parts, to_device
 from safety_sb3.engine.actions import ActionUnits
-from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, layers, simulator
+from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, simulator
 from safety_sb3.engine.game import Act, split_box
 from safety_sb3.engine.players import Player, join
 from safety_sb3.engine.returns import Calibration
+from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.engine.scaling import MarginScale, ObsNormalizer, start_at
 from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
 from safety_sb3.errors import ContractError, did_you_mean
@@ -177,17 +177,18 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         return as_batch(env, verbose, monitor_wrapper)
 
     def _check_env(self, env: Batch) -> None:
+        if env.observation_space != self.observation_space or env.action_space != self.action_space:
+            raise ContractError(
+                f"The model observes {self.observation_space} and acts in {self.action_space}, but the env has "
+                f"{env.observation_space} and {env.action_space}. Build the env as it was built for training."
+            )
         if isinstance(env, TensorVecEnv) and env.device.type != self.device.type:
             raise ContractError(
                 f"The env's tensors are on {env.device} and the networks on {self.device}. "
                 f"Pass device='{env.device}' or leave it out, or train on env.as_numpy()."
             )
-        if self._mode.is_margin and any(isinstance(layer, VecNormalize) and layer.norm_reward for layer in layers(env)):
-            raise ContractError(
-                "VecNormalize(norm_reward=True) rescales and clips the reward, which is the safety margin. "
-                "Pass norm_reward=False; the learner scales margins itself."
-            )
-
+        if self._mode.is_margin:
+            refuse_reward_wrappers(env)
         if self._steps_learned and self._wrapper_statistics() is None and statistics_of(find_normalizer(env)):
             raise ContractError(
                 "This model learned from observations in the env's units, which the env's normalising wrapper would "

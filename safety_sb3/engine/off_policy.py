@@ -1,11 +1,13 @@
 """The collection loop of SAC and DQN, for both kinds of env and any number of players."""
 
+import warnings
 from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -16,6 +18,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from safety_sb3._observations import Obs, batch_length, choose_rows, to_device, to_numpy
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
 from safety_sb3.engine.actions import ActionUnits
+from safety_sb3.engine.archive import replacing
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.learner import from_user
 from safety_sb3.engine.players import join
@@ -35,31 +38,35 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
             self.action_noise = self.action_noise.base_noise
         cls = self.replay_buffer_class
-        if cls is not None and not issubclass(cls, ReachAvoidReplayBuffer):
-            if self._mode.is_margin:
-                raise ContractError(
-                    f"replay_buffer_class={cls.__name__} treats the margin as a reward to add up or relabel. "
-                    "Leave it out, or subclass ReachAvoidReplayBuffer."
-                )
-            super()._setup_model()
-            return
+        if cls is not None and not issubclass(cls, ReachAvoidReplayBuffer) and self._mode.is_margin:
+            raise ContractError(
+                f"replay_buffer_class={cls.__name__} treats the margin as a reward to add up or relabel. "
+                "Leave it out, or subclass ReachAvoidReplayBuffer."
+            )
         # SB3 would store its choice of buffer class. Ours depends on the env, which may change on loading.
         with swapped(self, replay_buffer="built below", replay_buffer_class=None, n_steps=1):
             super()._setup_model()
-        if self.replay_buffer is None:
+        if self.replay_buffer is None and self._needs_buffer:
             self.replay_buffer = self._make_buffer()
 
-    def _make_buffer(self) -> ReachAvoidReplayBuffer:
+    def _make_buffer(self) -> Any:
         default = TensorReplayBuffer if isinstance(self.env, TensorVecEnv) else ReachAvoidReplayBuffer
-        settings = {"n_steps": self.n_steps, "mode": self.mode, **self._mode.options, **self.replay_buffer_kwargs}
-        buffer: Any = (self.replay_buffer_class or default)(
+        cls: Any = self.replay_buffer_class or default
+        settings: dict[str, Any] = {}
+        if issubclass(cls, ReachAvoidReplayBuffer):
+            settings = {"n_steps": self.n_steps, "mode": self.mode, **self._mode.options}
+        elif self.n_steps > 1:
+            warnings.warn(f"{cls.__name__} is not told of n_steps={self.n_steps}. Leave the class out.", stacklevel=2)
+        if issubclass(cls, HerReplayBuffer):
+            settings["env"] = self.env
+        buffer = cls(
             self.buffer_size,
             self.observation_space,
             self.action_space,
             device=self.device,
             n_envs=self.n_envs,
             optimize_memory_usage=self.optimize_memory_usage,
-            **settings,
+            **settings | self.replay_buffer_kwargs,
         )
         self._check_buffer(buffer)
         return buffer
@@ -88,9 +95,20 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             loaded.n_steps, loaded.options = self.n_steps, dict(self._mode.options)
             loaded.interrupt()
 
+    def save_replay_buffer(self, path: Any) -> None:
+        """SB3's `save_replay_buffer`. A file of that name stays whole until the new one is.
+
+        Args:
+            path: A file name, which gets `.pkl` if it has no suffix, or an open binary file.
+        """
+        if self.replay_buffer is None:
+            raise ContractError("A model that was loaded without an env has no replay buffer to save. Train it first.")
+        with replacing(path, ".pkl") as file:
+            super().save_replay_buffer(file)
+
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
-        if isinstance(self.replay_buffer, ReachAvoidReplayBuffer) and self.replay_buffer.size() == 0:
+        if self.replay_buffer is None or self.replay_buffer.size() == 0:
             self.replay_buffer = self._make_buffer()
 
     def _on_new_episodes(self, port: Port, obs: Obs) -> None:
@@ -133,11 +151,20 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             self._on_step()
             num_collected_episodes += self._end_episodes(step.dones, action_noise, log_interval)
         callback.on_rollout_end()
-        return RolloutReturn(num_collected_steps * port.n_envs, num_collected_episodes, True)
+        n_steps = num_collected_steps * port.n_envs
+        if self.num_timesteps <= learning_starts < self._steps_of_run and self.gradient_steps:
+            # SB3's `learn` has restarted its count, and would hold the updates back for a second warm-up.
+            self.train(self.gradient_steps if self.gradient_steps > 0 else n_steps, self.batch_size)
+        return RolloutReturn(n_steps, num_collected_episodes, True)
+
+    @property
+    def _steps_of_run(self) -> int:
+        """With `schedule_steps`, all `learn` calls are one run, which warms up once."""
+        return self._steps_learned if self.schedule_steps else self.num_timesteps
 
     def _explore(self, learning_starts: int, action_noise: ActionNoise | None) -> th.Tensor:
         """The joint action to try, in the unit box."""
-        if self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
+        if self._steps_of_run < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
             actions = self._units.uniform(self.n_envs)
         else:
             actions = self._sample_actions(to_device(self._last_obs, self.device), deterministic=False)

@@ -33,7 +33,8 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         for player in self._players:
             fit_to_action_box(player.actor)
         self._reset_noise()
-        self.rollout_buffer = self._make_buffer()
+        if self._needs_buffer:
+            self.rollout_buffer = self._make_buffer()
 
     def _make_buffer(self) -> ModeRolloutBuffer:
         cls = self.rollout_buffer_class or rollout_buffer_classes(self.mode)[isinstance(self.env, TensorVecEnv)]

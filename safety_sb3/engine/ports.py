@@ -1,5 +1,6 @@
 """A port turns either kind of batched env into one step record, and refuses what would be silently wrong."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from safety_sb3._observations import Obs, choose_rows, map_parts, parts, storage_dtype
 from safety_sb3.engine.actions import ActionUnits
 from safety_sb3.engine.batching import Batch
+from safety_sb3.engine.margins import as_column, as_number
+from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.tensor_env import TensorVecEnv
@@ -64,19 +67,23 @@ class Port(ABC):
     def step(self, actions: th.Tensor) -> Step:
         """Step with actions in the env's units, which are clipped to its bounds."""
         self.n_steps += 1
-        step, obs_finite = self._step(self.units.clip(actions.to(self.device).reshape(self.n_envs, -1)))
-        for name, column in {"the reward": step.g, **step.signals}.items():
-            if not np.isfinite(column).all():
-                i = int(np.argmin(np.isfinite(column)))
-                raise self._refusal(f"{name} is {column[i]}", i, "Return a finite number.")
-        if not obs_finite:
-            self._require_finite_obs(step.next_obs)
-            self._require_finite_obs(step.obs)
+        step, is_finite = self._step(self.units.clip(actions.to(self.device).reshape(self.n_envs, -1)))
+        if not is_finite:
+            self._require_finite(step)
         return step
 
     @abstractmethod
     def _step(self, actions: th.Tensor) -> tuple[Step, bool]:
-        """The record, and whether all its observations are finite."""
+        """The record, and whether its numbers add up to a finite sum, which is a quick test that all are finite."""
+
+    def _require_finite(self, step: Step) -> None:
+        columns = {"the reward": step.g, **step.signals, "executed_action": step.executed_action.cpu().numpy()}
+        for name, column in columns.items():
+            if not (finite := np.isfinite(column).reshape(self.n_envs, -1).all(1)).all():
+                i = int(np.argmin(finite))
+                raise self._refusal(f"{name} is {column[i]}", i, "Return a finite number.")
+        self._require_finite_obs(step.next_obs)
+        self._require_finite_obs(step.obs)
 
     @abstractmethod
     def native(self, obs: Obs) -> Obs:
@@ -134,24 +141,34 @@ class NumpyPort(Port):
             if final_obs is not None:
                 for key, part in parts(next_obs).items():
                     part.numpy()[i] = np.reshape(parts(final_obs)[key], part.shape[1:])
-        for i, info in enumerate(infos):
-            if info.get("executed_action") is not None:
-                actions.numpy()[i] = np.ravel(info["executed_action"])
+        replaced = [i for i, info in enumerate(infos) if info.get("executed_action") is not None]
+        for i in replaced:
+            actions.numpy()[i] = np.ravel(infos[i]["executed_action"])
         g = np.array(rewards, np.float32).reshape(self.n_envs)
         signals = {name: self._signal(infos, name) for name in self.mode.signals}
-        finite = all(np.isfinite(part.numpy()).all() for part in (*parts(obs).values(), *parts(next_obs).values()))
-        return Step(obs, next_obs, actions, g, signals, dones, timeouts, lost, infos), finite
+        step = Step(obs, next_obs, actions, g, signals, dones, timeouts, lost, infos)
+        return step, self._is_finite(step, bool(replaced))
+
+    @staticmethod
+    def _is_finite(step: Step, with_actions: bool) -> bool:
+        tensors = _float_parts(step.obs, step.next_obs, *[step.executed_action] * with_actions)
+        arrays = (step.g, *step.signals.values(), *(tensor.numpy() for tensor in tensors))
+        # The sum of squares, since NumPy has no quicker reduction for small arrays.
+        return math.isfinite(sum(float(np.vdot(array, array)) for array in arrays))
 
     def _signal(self, infos: list[dict[str, Any]], name: str) -> np.ndarray:
         values: list[Any] = [info.get(name) for info in infos]
         for i, value in enumerate(values):
+            if isinstance(value, float | np.float32):
+                continue
             if value is None:
                 raise self._refusal(
                     f"info has no {name!r} (its keys are {list(infos[i])}), which the {self.mode.name} mode needs",
                     i,
                     f"Set info[{name!r}] on every step, or use a Safety learner if there is no target.",
                 )
-        return np.array([value.item() if hasattr(value, "item") else value for value in values], np.float32)
+            values[i] = as_number(f"In env {i} at step {self.n_steps}, info[{name!r}]", value)
+        return np.array(values, np.float32)
 
 
 class TensorPort(Port):
@@ -175,29 +192,43 @@ class TensorPort(Port):
         obs = next_obs = self.copy(raw_obs)
         if env.final_obs is not None:
             next_obs = choose_rows(columns[1] != 0, self.copy(env.final_obs), obs)
-        if env.executed_action is not None:
-            actions = env.executed_action.detach().to(actions, copy=True).reshape(actions.shape)
-        finite = th.stack([part.isfinite().all() for part in (*parts(obs).values(), *parts(next_obs).values())]).all()
-        *host, host_finite = th.stack([*columns, finite.float().expand(self.n_envs)]).cpu().numpy()
+        if (executed := env.executed_action) is not None:
+            if not isinstance(executed, th.Tensor) or _axes(executed.shape) != _axes(self._action_shape):
+                raise ContractError(
+                    f"At step {self.n_steps}, executed_action is a {type(executed).__name__} of shape "
+                    f"{tuple(np.shape(executed))}. Set it to a tensor of shape {self._action_shape}, or to None."
+                )
+            actions = executed.detach().to(actions, copy=True).reshape(actions.shape)
+        total = self._total(obs, next_obs, *[actions] * (executed is not None))
+        table = th.stack([*columns, total]).cpu().numpy()
+        host = list(table[:-1])
         ended, timed_out = host[1] != 0, host[2] != 0
         if (timed_out & ~ended).any():
             i = int(np.argmax(timed_out & ~ended))
             raise self._refusal("timeouts is set but dones is not", i, "Return dones = terminated | timeouts.")
         lost = ended & (env.final_obs is None)
         signals = dict(zip(self.mode.signals, host[3:], strict=True))
-        return Step(obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos), bool(host_finite[0])
+        step = Step(obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos)
+        return step, math.isfinite(np.vdot(table, table))
 
     def _column(self, name: str, value: Any) -> th.Tensor:
-        if not isinstance(value, th.Tensor):
-            got = "None" if value is None else f"a {type(value).__name__}"
-        elif value.shape not in ((self.n_envs,), (self.n_envs, 1)) or value.device.type != self.device.type:
-            got = f"a tensor of shape {tuple(value.shape)} on {value.device}"
-        else:
-            return value.detach().float().reshape(self.n_envs)
-        raise ContractError(
-            f"At step {self.n_steps}, step_tensor returned {got} as {name}. "
-            f"The {self.mode.name} mode needs a tensor of shape ({self.n_envs},) on {self.device} there."
-        )
+        if value is None and name in self.mode.signals:
+            raise ContractError(
+                f"At step {self.n_steps}, step_tensor returned None as {name}, which the {self.mode.name} mode needs. "
+                "Return it on every step, or use a Safety learner if there is no target."
+            )
+        is_margin = self.mode.is_margin and name not in ("dones", "timeouts")
+        return as_column(f"At step {self.n_steps}, step_tensor's {name}", value, self.n_envs, self.device, is_margin)
+
+    def _total(self, *batches: Obs) -> th.Tensor:
+        """A column that is finite if all entries are, to travel to the host with the others."""
+        first, *others = [part.sum() for part in _float_parts(*batches)] or [th.zeros((), device=self.device)]
+        return sum(others, first).expand(self.n_envs)
+
+
+def _float_parts(*batches: Obs) -> list[th.Tensor]:
+    distinct = {id(part): part for batch in batches for part in parts(batch).values()}
+    return [part for part in distinct.values() if part.is_floating_point()]
 
 
 def _axes(shape: tuple[int, ...]) -> list[int]:
@@ -206,4 +237,6 @@ def _axes(shape: tuple[int, ...]) -> list[int]:
 
 def open_port(env: Batch, mode: Mode) -> Port:
     """The port for this kind of env, reading the signals that `mode` needs."""
+    if mode.is_margin:
+        refuse_reward_wrappers(env)
     return TensorPort(env, mode) if isinstance(env, TensorVecEnv) else NumpyPort(env, mode, th.device("cpu"))

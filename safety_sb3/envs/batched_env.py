@@ -3,6 +3,7 @@
 import torch as th
 
 from safety_sb3.envs.system import System
+from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv
 
 
@@ -33,13 +34,25 @@ class SystemTensorEnv(TensorVecEnv):
         self._age = th.zeros(self.num_envs, dtype=th.int64, device=self.device)
         return self.system.observe(self.state)
 
+    def reset_where(self, envs: th.Tensor) -> th.Tensor:
+        # Starts are drawn for all envs, since counting the finished ones would wait for the device.
+        self._age = self._age * ~envs
+        return self.place(self._starts(), envs)
+
+    def place(self, states: th.Tensor, envs: th.Tensor) -> th.Tensor:
+        """Put the chosen envs into their rows of `states`, and observe all."""
+        if states.shape != self.state.shape:
+            raise ContractError(
+                f"A state has {self.system.state_dim} numbers, not the shape {tuple(states.shape[1:])}."
+            )
+        self.state = th.where(envs[:, None], states, self.state)
+        return self.system.observe(self.state)
+
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
         system = self.system
-        state = system.step(self.state, *system.inputs(actions, self.discrete))
-        g, age = system.g(state), self._age + 1
-        timeouts = (age >= self.max_episode_steps) & (g >= 0)
+        self.state = system.step(self.state, *system.inputs(actions, self.discrete))
+        g, l, self._age = system.g(self.state), system.l(self.state), self._age + 1
+        timeouts = (self._age >= self.max_episode_steps) & (g >= 0)
         dones = timeouts | (g < 0)
-        self.final_obs = system.observe(state)
-        # Starts are drawn for all envs, since counting the finished ones would wait for the device.
-        self.state, self._age = th.where(dones[:, None], self._starts(), state), age * ~dones
-        return system.observe(self.state), g, dones, timeouts, system.l(state)
+        self.final_obs = system.observe(self.state)
+        return self.reset_where(dones), g, dones, timeouts, l

@@ -19,14 +19,17 @@ class SystemEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        size = self.system.state_dim
-        if options:
-            if set(options) != {"state"} or np.shape(options["state"]) != (size,):
-                raise ContractError(f"reset got options={options}. The only option is 'state', with {size} numbers.")
-            self.state = np.array(options["state"], np.float64)
-        else:
-            self.state = self.system.start(self.np_random.random(size))
-        return self._observation(), self._info()
+        if options and set(options) != {"state"}:
+            raise ContractError(f"reset got options={options}. The only option is 'state'.")
+        state = options["state"] if options else self.system.start(self.np_random.random(self.system.state_dim))
+        return self.place(state), self._info()
+
+    def place(self, state: Any) -> np.ndarray:
+        """Put the system into a state, and observe it."""
+        if np.shape(state) != (self.system.state_dim,):
+            raise ContractError(f"A state has {self.system.state_dim} numbers, not the shape {np.shape(state)}.")
+        self.state = np.array(state, np.float64)
+        return self._observation()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         action = np.reshape(action, self.action_space.shape or ()).astype(np.float64)

@@ -1,5 +1,17 @@
-"""Wrappers that change what kind of problem an env is."""
+"""Wrappers that turn a simulator into a safety problem, or change what kind of problem it is."""
 
+from safety_sb3.wrappers.actions import flatten_actions, incremental_actions, with_disturbance
 from safety_sb3.wrappers.fixed_disturbance import FixedDisturbance
+from safety_sb3.wrappers.margins import with_margins
+from safety_sb3.wrappers.repeat import repeat_actions
+from safety_sb3.wrappers.starts import with_starts
 
-__all__ = ["FixedDisturbance"]
+__all__ = [
+    "FixedDisturbance",
+    "flatten_actions",
+    "incremental_actions",
+    "repeat_actions",
+    "with_disturbance",
+    "with_margins",
+    "with_starts",
+]

@@ -80,7 +80,7 @@ def test_code_hidden_among_the_weights_is_not_run(saved, tmp_path):
     weights = io.BytesIO()
     torch.save(Payload(), weights)
     rewritten(saved, **{"policy.pth": weights.getvalue()})
-    with pytest.raises(pickle.UnpicklingError):
+    with pytest.raises(s3.ContractError, match="other than tensors"):
         s3.load(saved)
     assert not (tmp_path / "ran").exists()
 

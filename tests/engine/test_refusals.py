@@ -40,9 +40,9 @@ def test_an_observation_that_is_not_finite(kind):
     ("position", "value", "message"),
     [
         (0, torch.zeros(4), r"observations of shape \(4,\)"),
-        (1, torch.zeros(4, 2), r"shape \(4, 2\) on cpu as g"),
-        (1, torch.zeros(4, device="meta"), "on meta as g"),
-        (2, np.zeros(4), "a ndarray as dones"),
+        (1, torch.zeros(4, 2), r"g is a tensor of shape \(4, 2\) on cpu"),
+        (1, torch.zeros(4, device="meta"), "g is a tensor .* on meta"),
+        (2, np.zeros(4), "dones is a ndarray"),
         (3, torch.ones(4), "timeouts is set but dones is not"),
     ],
 )

@@ -1,0 +1,93 @@
+"""The sizes that `safety_sb3.load` accepts. A file that asks for more is refused before anything of that size is made."""
+
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from safety_sb3._observations import parts
+from safety_sb3.errors import ContractError
+
+MAX_BYTES = 2**32
+"""The default for a checkpoint's unpacked size."""
+MANIFEST_BYTES = 2**26
+ENTRIES = 2**26
+"""For each space, and for all arrays of a manifest together."""
+ENVS = 2**20
+BUFFER_STEPS = 10**9
+ROLLOUT_STEPS = 10**8
+
+
+def require_within(what: str, size: float, limit: int, remedy: str = "Use another copy of the checkpoint.") -> None:
+    """Refuse a size outside the limit."""
+    if not 0 <= size <= limit:
+        raise ContractError(f"The checkpoint gives {what} as {size:,}, and the limit is {limit:,}. {remedy}")
+
+
+def _contents(data: Any) -> Iterator[Any]:
+    """`data`, and everything in its nested lists and dicts."""
+    waiting, seen = [data], set()
+    while waiting:
+        yield (item := waiting.pop())
+        if isinstance(item, Mapping | list | tuple) and id(item) not in seen:
+            seen.add(id(item))
+            waiting += item.values() if isinstance(item, Mapping) else item
+
+
+def check_arrays(manifest: dict[str, Any]) -> None:
+    """Before decoding, which spreads one stored number over a whole array."""
+    shapes = [item["shape"] for item in _contents(manifest) if isinstance(item, dict) and "array" in item]
+    require_within("its arrays' entries", sum(math.prod(max(1, abs(n)) for n in shape) for shape in shapes), ENTRIES)
+
+
+def check_spaces(*all_spaces: spaces.Space) -> None:
+    """After decoding: a discrete space takes no room itself, but its one-hot rows do."""
+    for space in all_spaces:
+        sizes = [
+            part.nvec.sum(dtype=float) if hasattr(part, "nvec") else spaces.flatdim(part)
+            for part in parts(space).values()
+        ]
+        require_within("a space's entries", sum(map(int, sizes)), ENTRIES)
+
+
+def check_counts(settings: dict[str, Any], n_envs: int) -> None:
+    """The settings that size buffers."""
+    require_within("n_envs", n_envs, ENVS)
+    require_within("n_steps × n_envs", settings.get("n_steps", 1) * float(n_envs), ROLLOUT_STEPS)
+    for name in ("buffer_size", "batch_size"):
+        require_within(name, settings.get(name, 0), BUFFER_STEPS)
+
+
+def check_tensors(data: Any, max_bytes: int) -> None:
+    """A stored tensor can be a huge view of a few bytes."""
+    sizes = [item.numel() * item.element_size() for item in _contents(data) if isinstance(item, th.Tensor)]
+    require_within("its tensors' bytes", sum(sizes), max_bytes)
+
+
+@contextmanager
+def networks_within(stored_bytes: int) -> Iterator[None]:
+    """Stop this thread from building networks that the stored weights could not fill.
+
+    A layer registers its parameters before it writes to them, so a huge one has taken no memory yet.
+    """
+    thread, total = threading.get_ident(), 0
+
+    def count(_module: Any, _name: str, parameter: th.Tensor | None) -> None:
+        nonlocal total
+        if parameter is not None and threading.get_ident() == thread:
+            # Even an empty tensor takes room in a file, so countless tiny layers are stopped too.
+            total += 100 + parameter.numel() * parameter.element_size()
+            require_within(
+                "its networks' bytes", total, 2 * stored_bytes, "That is twice its stored weights. Use another copy."
+            )
+
+    handle = register_module_parameter_registration_hook(count)
+    try:
+        yield
+    finally:
+        handle.remove()

@@ -1,0 +1,47 @@
+"""The two kinds of env that the wrapping functions take."""
+
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+import torch as th
+
+from safety_sb3._observations import Obs, choose_rows, map_parts
+from safety_sb3.engine.batching import layers
+from safety_sb3.engine.margins import as_column
+from safety_sb3.engine.reward_wrappers import gym_wrappers
+from safety_sb3.errors import ContractError
+from safety_sb3.tensor_env import TensorVecEnv
+
+Wrappable: TypeAlias = gym.Env | TensorVecEnv | str
+
+
+def opened(env: Wrappable) -> gym.Env | TensorVecEnv:
+    """The env, which is built if it is an id."""
+    if not isinstance(env, Wrappable):
+        raise ContractError(
+            f"A {type(env).__name__} cannot be wrapped. Pass a Gymnasium env, its id or a TensorVecEnv; for a vector "
+            "env, wrap each env before it is vectorised."
+        )
+    return gym.make(env) if isinstance(env, str) else env
+
+
+def wrappers_of(env: gym.Env | TensorVecEnv) -> list[Any]:
+    """An env's wrappers, outermost first."""
+    return layers(env)[:-1] if isinstance(env, TensorVecEnv) else gym_wrappers(env)
+
+
+def control_dim_of(env: gym.Env | TensorVecEnv) -> int | None:
+    """The env's `ctrl_action_dim`, if it is a game."""
+    if isinstance(env, gym.Env) and env.has_wrapper_attr("ctrl_action_dim"):
+        return env.get_wrapper_attr("ctrl_action_dim")
+    return getattr(env, "ctrl_action_dim", None)
+
+
+def flags(env: TensorVecEnv, name: str, value: Any) -> th.Tensor:
+    """`dones` or `timeouts` as bools, however the env gave them."""
+    return as_column(f"step_tensor's {name}", value, env.num_envs, env.device, is_margin=False) != 0
+
+
+def arrived_in(env: TensorVecEnv, obs: Obs, dones: th.Tensor) -> Obs:
+    """A copy of the observations that the last step arrived in, as far as the env tells them."""
+    return map_parts(th.clone, obs) if env.final_obs is None else choose_rows(dones, env.final_obs, obs)
