@@ -173,20 +173,40 @@ class Tensorized(s3.TensorVecEnv):
         self.seeds = [None] * self.num_envs
         return self._stack("obs", rows)
 
+    def _restart(self, final, dones):
+        rows = zip(self.envs, dones, final, strict=True)
+        return self._stack("obs", [env.reset()[0] if done else row for env, done, row in rows])
+
     def step_tensor(self, actions):
-        results = [env.step(action.numpy().copy()) for env, action in zip(self.envs, actions, strict=True)]
+        results = [env.step(map_parts(lambda a, i=i: a[i].numpy().copy(), actions)) for i, env in enumerate(self.envs)]
         final, g, terminated, truncated, infos = zip(*results, strict=True)
         dones, timeouts = np.logical_or(terminated, truncated), np.array(truncated) & ~np.array(terminated)
-        obs = [env.reset()[0] if done else row for env, done, row in zip(self.envs, dones, final, strict=True)]
         if self.overwrite:
-            actions.fill_(1)
+            map_parts(lambda part: part.fill_(1), actions)
         if self.gives_final_obs:
             self.final_obs = self._stack("final", final)
         if "executed_action" in infos[0]:
             self.executed_action = self._stack("executed", [info["executed_action"] for info in infos])
         l_x = self._stack("l", [float(info["l_x"]) for info in infos]) if "l_x" in infos[0] else None
         g = self._stack("g", [float(x) for x in g])
-        return self._stack("obs", obs), g, self._stack("dones", dones), self._stack("timeouts", timeouts), l_x
+        return self._restart(final, dones), g, self._stack("dones", dones), self._stack("timeouts", timeouts), l_x
+
+
+class Resettable(Tensorized):
+    """`Tensorized` with the optional `reset_where`, through which it makes its own resets."""
+
+    def reset(self):
+        self.obs = super().reset()
+        return self.obs
+
+    def reset_where(self, envs):
+        rows = [map_parts(lambda part, i=i: part[i].numpy().copy(), self.obs) for i in range(self.num_envs)]
+        self.obs = self._stack("obs", [e.reset()[0] if m else row for e, m, row in zip(self.envs, envs, rows, strict=True)])
+        return self.obs
+
+    def _restart(self, final, dones):
+        self.obs = self._stack("obs", final)
+        return self.reset_where(torch.as_tensor(dones))
 
 
 def random_graph(rng, n):

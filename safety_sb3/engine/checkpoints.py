@@ -138,6 +138,8 @@ class Checkpointed(Collector):
         model.observation_space = decode(manifest["observation_space"])
         model.action_space = decode(manifest["action_space"])
         limits.check_spaces(model.observation_space, model.action_space)
+        if env is not None:
+            model._check_spaces(env)
         model.env, model.n_envs = env, n_envs  # type: ignore[assignment]
         for key, attribute in cls._state().items():
             setattr(model, attribute, decode(manifest["state"][key]))

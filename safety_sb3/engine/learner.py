@@ -97,7 +97,11 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             given = defaults | given | {"policy_kwargs": defaults["policy_kwargs"] | given["policy_kwargs"]}
         if batch is None and given.get("_init_setup_model", True):
             raise ContractError("A new learner needs an env. To open a saved one without, use safety_sb3.load(path).")
-        super().__init__(**given)
+        try:
+            super().__init__(**given)
+        except AssertionError as error:
+            # SB3 checks its arguments, the kind of action among them, with assertions.
+            raise ContractError(f"{type(self).__name__} cannot be built with these arguments. {error}") from error
 
     def _choose_mode(self, mode: str | None, kwargs: dict[str, Any]) -> None:
         """Set `mode` and its options, and take those out of `kwargs`."""
@@ -176,12 +180,14 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
         return as_batch(env, verbose, monitor_wrapper)
 
-    def _check_env(self, env: Batch) -> None:
+    def _check_spaces(self, env: Batch) -> None:
         if env.observation_space != self.observation_space or env.action_space != self.action_space:
             raise ContractError(
                 f"The model observes {self.observation_space} and acts in {self.action_space}, but the env has "
                 f"{env.observation_space} and {env.action_space}. Build the env as it was built for training."
             )
+
+    def _check_env(self, env: Batch) -> None:
         if isinstance(env, TensorVecEnv) and env.device.type != self.device.type:
             raise ContractError(
                 f"The env's tensors are on {env.device} and the networks on {self.device}. "
@@ -211,6 +217,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             force_reset: Whether the next `learn` starts new episodes.
         """
         batch = as_batch(env, self.verbose)
+        self._check_spaces(batch)
         self._check_env(batch)
         self._saved_statistics = self._wrapper_statistics()
         super().set_env(batch, force_reset)  # type: ignore[arg-type]

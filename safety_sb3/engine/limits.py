@@ -1,4 +1,4 @@
-"""The sizes that `safety_sb3.load` accepts. A file that asks for more is refused before anything of that size is made."""
+"""The sizes that `safety_sb3.load` accepts. A file that asks for more is refused before that is allocated."""
 
 import math
 import threading

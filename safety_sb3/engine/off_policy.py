@@ -78,6 +78,11 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
                 f"The replay buffer is for the {mode or 'stock SB3'} backup and {buffer.n_envs} envs, but this learner "
                 f"has the {self.mode} backup and {self.n_envs} envs. Use a buffer from a learner like it."
             )
+        if (buffer.observation_space, buffer.action_space) != (self.observation_space, self.action_space):
+            raise ContractError(
+                f"The replay buffer is for {buffer.observation_space} and {buffer.action_space}, but this learner has "
+                f"{self.observation_space} and {self.action_space}. Use a buffer from the same env."
+            )
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """SB3's `load_replay_buffer`, which unpickles the file. A buffer of another mode is refused.

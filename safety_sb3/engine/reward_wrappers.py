@@ -80,7 +80,7 @@ def gym_wrappers(env: Any) -> list[gym.Wrapper]:
     return [env, *gym_wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

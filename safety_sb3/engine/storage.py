@@ -44,7 +44,13 @@ class Storage:
 
     def _gather(self, column: Obs, index: th.Tensor) -> Obs:
         """The entries at `index = row * n_envs + env`, as tensors on `device`."""
-        return map_parts(lambda part: th.as_tensor(part).flatten(0, 1)[index].to(self.device), column)
+
+        def gather(part: Array) -> th.Tensor:
+            # A buffer from a file keeps its columns where they were saved, which need not be `device`.
+            rows = th.as_tensor(part).flatten(0, 1)
+            return rows[index.to(rows.device)].to(self.device)
+
+        return map_parts(gather, column)
 
     def _index(self, index: np.ndarray) -> th.Tensor:
         return th.as_tensor(index, device=self.device if self.on_device else "cpu")

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
-from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces
+from stable_baselines3.common.utils import FloatSchedule
 
 from safety_sb3._observations import map_parts, to_device
 from safety_sb3.engine.agents import Frozen, acting
@@ -19,7 +19,8 @@ from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.game import Act, control_dim
 from safety_sb3.engine.learner import from_user, inside
 from safety_sb3.engine.players import Player
-from safety_sb3.engine.ports import Port, Step
+from safety_sb3.engine.ports import Port, Step, open_port
+from safety_sb3.engine.user_normalizer import observed_with
 from safety_sb3.errors import require_counts
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.league.evaluator import LeagueEvaluator
@@ -129,7 +130,9 @@ class TwoPlayers(Checkpointed):
             control_dim(self.env, self.ctrl_action_dim)
         if self.leaderboard_eval_env is not None:
             batch: Any = as_batch(self.leaderboard_eval_env, monitor_wrapper=False)
-            check_for_correct_spaces(batch, self.observation_space, self.action_space)
+            self._check_spaces(batch)
+            with observed_with(batch, None):
+                open_port(batch, self._mode)
 
     def _excluded_save_params(self) -> list[str]:
         derived = ["leaderboard", "leaderboard_eval_env", "_evaluator", "_opponents", "_league_folder"]

@@ -134,7 +134,8 @@ def _safety_findings(run: _Run) -> Iterator[str]:
     if g.min() >= 0:
         yield (
             f"g never went negative in {g.size:,} random steps (its lowest was {g.min():.4g}), so every state would be "
-            "valued safe. Check that it is a signed margin, not a flag or a clipped distance, and start nearer to failure."
+            "valued safe. Check that it is a signed margin, not a flag or a clipped distance, and start nearer "
+            "to failure."
         )
     # A start has failed if its first margin is further below zero than two of any other steps could have moved it.
     stride = np.abs(np.diff(g, axis=0))[~run.first[1:]].max(initial=0)
@@ -146,9 +147,9 @@ def _safety_findings(run: _Run) -> Iterator[str]:
     unexplained = run.dones & ~run.timeouts & (g >= 0)
     if unexplained.any():
         yield (
-            f"{unexplained.sum()} of {run.dones.sum()} episodes terminated with g >= 0, such as {g[unexplained][0]:.4g}. "
-            "Each counts as safe for ever. If it is a failure, make g negative there; if it is a time limit, report it "
-            "as truncated; at a target, let the episode run on."
+            f"{unexplained.sum()} of {run.dones.sum()} episodes terminated with g >= 0, such as "
+            f"{g[unexplained][0]:.4g}. Each counts as safe for ever. If it is a failure, make g negative there; if it "
+            "is a time limit, report it as truncated; at a target, let the episode run on."
         )
 
 

@@ -78,6 +78,8 @@ class TensorMargins(TensorWrapper):
 
     supplies_margin = True
 
+    task_reward: Any = None
+
     def __init__(self, venv: Any, functions: dict[str, Margin], of_env: bool, terminate: bool) -> None:
         super().__init__(venv)
         self._functions, self._of_env, self._terminate = functions, of_env, terminate

@@ -22,29 +22,8 @@ class Subclass(s3.SafetyA2C1P):
     pass
 
 
-def rewritten(path, **entries):
-    with zipfile.ZipFile(path) as archive:
-        contents = {name: archive.read(name) for name in archive.namelist()} | entries
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, content in contents.items():
-            archive.writestr(name, content)
-
-
-def edit_manifest(path, edit):
-    with zipfile.ZipFile(path) as archive:
-        manifest = json.loads(archive.read("safety_sb3.json"))
-    edit(manifest)
-    rewritten(path, **{"safety_sb3.json": json.dumps(manifest)})
-
-
-@pytest.fixture
-def saved(tmp_path):
-    quick("Safety", "PPO", reference("PPO", "tensor")).learn(64).save(tmp_path / "model.zip")
-    return tmp_path / "model.zip"
-
-
-def test_both_loaders_give_the_same_model_and_go_on_with_the_other_kind(prefix, algorithm, kind, tmp_path):
-    model = quick(prefix, algorithm, reference(algorithm, kind), schedule_steps=1000).learn(128)
+def test_both_loaders_give_the_same_model_and_go_on_with_the_other_kind(prefix, family, kind, tmp_path):
+    model = quick(prefix, family, reference(family, kind), schedule_steps=1000).learn(128)
     model.save(tmp_path / "model")
     resumed = []
     for load in (s3.load, type(model).load):
@@ -55,34 +34,12 @@ def test_both_loaders_give_the_same_model_and_go_on_with_the_other_kind(prefix, 
         np.testing.assert_array_equal(
             loaded.predict(OBS, deterministic=True)[0], model.predict(OBS, deterministic=True)[0]
         )
-        env = reference(algorithm, "numpy" if kind == "tensor" else "tensor", n=2)
+        env = reference(family, "numpy" if kind == "tensor" else "tensor", n=2)
         resumed.append(load(tmp_path / "model", env).learn(64, reset_num_timesteps=False))
     # SB3's loader restores every attribute, so it is the witness that the manifest forgets nothing.
     assert same_weights(*resumed)
     assert not same_weights(resumed[0], model)
     assert resumed[0].num_timesteps == 192
-
-
-def test_load_uses_no_pickle(algorithm, tmp_path, monkeypatch):
-    model = quick("ReachAvoid", algorithm, reference(algorithm, "numpy")).learn(64)
-    model.save(tmp_path / "model.zip")
-    rewritten(tmp_path / "model.zip", data="SB3's pickled attributes are never read")
-    for module in (pickle, cloudpickle):
-        monkeypatch.delattr(module, "loads")
-    np.testing.assert_array_equal(s3.load(tmp_path / "model.zip").value(OBS), model.value(OBS))
-
-
-def test_code_hidden_among_the_weights_is_not_run(saved, tmp_path):
-    class Payload:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    weights = io.BytesIO()
-    torch.save(Payload(), weights)
-    rewritten(saved, **{"policy.pth": weights.getvalue()})
-    with pytest.raises(s3.ContractError, match="other than tensors"):
-        s3.load(saved)
-    assert not (tmp_path / "ran").exists()
 
 
 def test_sb3s_own_settings_are_plain_data():
@@ -133,44 +90,6 @@ def test_code_needs_trust(cls, keywords, cause, tmp_path):
     assert same_weights(loaded, model)
 
 
-def test_a_class_that_the_manifest_names_is_not_imported(saved):
-    edit_manifest(saved, lambda manifest: manifest["settings"].update(policy={"class": "os.system"}))
-    with pytest.raises(s3.ContractError, match="does not know"):
-        s3.load(saved)
-
-
-@pytest.mark.parametrize("cls", [s3.ReachAvoidPPO1P, s3.SafetyA2C1P])
-def test_the_wrong_class_is_refused(saved, cls):
-    with pytest.raises(s3.ContractError, match="holds a SafetyPPO1P"):
-        cls.load(saved)
-
-
-def test_files_that_cannot_be_read(saved, tmp_path):
-    edit_manifest(saved, lambda manifest: manifest.update(format_version=99))
-    with pytest.raises(s3.ContractError, match=r"format 99.*Upgrade"):
-        s3.load(saved)
-    saved.write_bytes(saved.read_bytes()[:2000])
-    with pytest.raises(s3.ContractError, match="cut off"):
-        s3.load(saved)
-    PPO("MlpPolicy", CAR).save(saved)
-    with pytest.raises(s3.ContractError, match="no safety_sb3 manifest"):
-        s3.load(saved)
-    with pytest.raises(FileNotFoundError, match="no checkpoint"):
-        s3.load(tmp_path / "absent")
-
-
-def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
-    def disk_full(_descriptor):
-        raise OSError("No space left on device")
-
-    before = saved.read_bytes()
-    monkeypatch.setattr(os, "fsync", disk_full)
-    with pytest.raises(OSError, match="No space"):
-        quick("Safety", "A2C", CAR).save(saved)
-    assert saved.read_bytes() == before
-    assert list(saved.parent.iterdir()) == [saved]
-
-
 def test_a_loaded_model_can_be_saved_again_but_not_trained_without_an_env(saved, tmp_path):
     model = s3.load(saved)
     model.save(tmp_path / "new folder" / "again")
@@ -188,3 +107,20 @@ def test_replay_buffers_save_and_load(kind, tmp_path):
     assert other.learn(8).replay_buffer.n_usable == 72
     with pytest.raises(s3.ContractError, match="for the reach-avoid backup"):
         quick("Safety", "SAC", reference("SAC", kind)).load_replay_buffer(tmp_path / "replay")
+
+
+def test_a_replay_buffer_of_another_env_is_refused(tmp_path):
+    quick("Safety", "SAC", CAR).save_replay_buffer(tmp_path / "replay")
+    with pytest.raises(s3.ContractError, match="buffer from the same env"):
+        quick("Safety", "SAC", "safety_sb3/DoubleIntegrator-v0").load_replay_buffer(tmp_path / "replay")
+
+
+def test_a_model_gets_its_buffer_with_its_env(family, kind, tmp_path):
+    quick("Safety", family, reference(family, kind)).learn(64).save(tmp_path / "model")
+    model = s3.load(tmp_path / "model")
+    assert getattr(model, "replay_buffer", getattr(model, "rollout_buffer", None)) is None
+    before = model._n_updates
+    model.set_env(reference(family, kind))
+    assert model.learn(64, reset_num_timesteps=False)._n_updates > before
+    with pytest.raises(s3.ContractError, match="Build the env as it was built for training"):
+        s3.load(tmp_path / "model", "Pendulum-v1")

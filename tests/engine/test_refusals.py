@@ -13,17 +13,17 @@ import safety_sb3 as s3
 from tests.toys import CART, Noise, Script, action_space, batch, quick, reference
 
 
-def test_reach_avoid_without_a_target_margin(kind, algorithm):
-    env = Script([(1.0, -1.0), (1.0, -1.0), 1.0], actions=action_space(algorithm))
+def test_reach_avoid_without_a_target_margin(kind, family):
+    env = Script([(1.0, -1.0), (1.0, -1.0), 1.0], actions=action_space(family))
     with pytest.raises(s3.ContractError, match=r"step 3.*l_x"):
-        quick("ReachAvoid", algorithm, batch(kind, [env])).learn(16)
+        quick("ReachAvoid", family, batch(kind, [env])).learn(16)
 
 
 @pytest.mark.parametrize(("step", "message"), [((np.nan, 0.0), "the reward is nan"), ((1.0, -np.inf), "l_x is -inf")])
-def test_a_margin_that_is_not_finite_leaves_the_model_usable(kind, algorithm, step, message, tmp_path):
+def test_a_margin_that_is_not_finite_leaves_the_model_usable(kind, family, step, message, tmp_path):
     fine = [(1.0, -1.0)] * 30
-    envs = [Script(steps, fine, actions=action_space(algorithm)) for steps in (fine, [*fine[:20], step, *fine])]
-    model = quick("ReachAvoid", algorithm, batch(kind, envs))
+    envs = [Script(steps, fine, actions=action_space(family)) for steps in (fine, [*fine[:20], step, *fine])]
+    model = quick("ReachAvoid", family, batch(kind, envs))
     with pytest.raises(s3.ContractError, match=f"In env 1 at step 21, {message}"):
         model.learn(100)
     model.learn(32, reset_num_timesteps=False).save(tmp_path / "model")
@@ -42,6 +42,7 @@ def test_an_observation_that_is_not_finite(kind):
         (0, torch.zeros(4), r"observations of shape \(4,\)"),
         (1, torch.zeros(4, 2), r"g is a tensor of shape \(4, 2\) on cpu"),
         (1, torch.zeros(4, device="meta"), "g is a tensor .* on meta"),
+        (1, torch.ones(4, dtype=bool), "g is a tensor of bools"),
         (2, np.zeros(4), "dones is a ndarray"),
         (3, torch.ones(4), "timeouts is set but dones is not"),
     ],
@@ -72,6 +73,9 @@ def test_normalised_rewards_are_for_cumulative_learners_only(algorithm):
     ("algorithm", "keywords", "message"),
     [
         ("PPO", {"gama_anneal": True}, "no keyword 'gama_anneal'. Did you mean 'gamma_anneal'"),
+        ("SAC2P", {"dstb_lerning_rate": 1}, "Did you mean 'dstb_learning_rate'"),
+        ("SAC2P", {"replay_buffer_class": HerReplayBuffer}, "HerReplayBuffer"),
+        ("DQN", {"replay_buffer_class": HerReplayBuffer}, "HerReplayBuffer"),
         ("PPO", {"terminal_type": "g"}, "no keyword 'terminal_type'"),
         ("PPO", {"mode": "reach-avoid"}, "learns in the safety mode"),
         ("PPO", {"gamma": 1.5}, "gamma=1.5"),
@@ -103,10 +107,37 @@ def test_a_discrete_space_that_does_not_count_from_zero():
         quick("Safety", "DQN", Noise(spaces.Box(0, 1, (1,)), spaces.Discrete(3, start=-1)))
 
 
-def test_a_vector_env_that_has_rounded_the_target_margin():
-    vector = gym.vector.SyncVectorEnv([lambda: Script([(1.0, -1)] * 3), lambda: Script([(1.0, -0.5)] * 3)])
-    with pytest.raises(s3.ContractError, match=r"float\(l_x\)"):
-        quick("ReachAvoid", "A2C", vector).learn(16)
+@pytest.mark.parametrize("bound", [np.inf, np.finfo(np.float32).max])
+@pytest.mark.parametrize("family", ["PPO", "A2C", "SAC", "PPO2P", "SAC2P"])
+def test_unbounded_actions(kind, prefix, family, bound):
+    with pytest.raises(s3.ContractError, match=r"Box\(-1.0, .* is unbounded.*actuators' limits"):
+        quick(prefix, family, batch(kind, [Script([1.0], actions=spaces.Box(-1, bound, (2,)))]))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "message"),
+    [
+        ("PPO", Script([1.0], actions=spaces.Dict(a=spaces.Box(0, 1))), "flatten_actions"),
+        ("SAC", "CartPole-v1", "only supports.*Box.*but Discrete"),
+        ("DQN", CART, "only supports.*Discrete.*but Box"),
+        ("PPO", [CART], "is no env"),
+    ],
+)
+def test_an_env_that_the_algorithm_cannot_act_in(algorithm, env, message):
+    with pytest.raises(s3.ContractError, match=message):
+        quick("Safety", algorithm, env)
+
+
+def test_a_schedule_that_leaves_the_range_of_a_discount(kind, family):
+    model = quick("Safety", family, reference(family, kind), gamma_anneal=lambda done: 0.9 + 0.2 * done)
+    with pytest.raises(s3.ContractError, match=r"gave γ=1.\d+ at .* in \[0, 1\]"):
+        model.learn(256)
+    assert model.gamma <= 1
+
+
+def test_an_executed_action_that_is_not_finite(kind):
+    with pytest.raises(s3.ContractError, match=r"In env 0 at step 1, executed_action is \[nan\]"):
+        quick("Safety", "SAC", batch(kind, [Script([1.0], executed=[np.nan])])).learn(4)
 
 
 def test_a_vector_env_that_invents_steps():

@@ -1,0 +1,102 @@
+"""A wrapper that changes the reward moves the margin's zero level."""
+
+from functools import partial
+
+import gymnasium as gym
+import pytest
+from gymnasium import wrappers
+from gymnasium.wrappers import vector
+from stable_baselines3.common import atari_wrappers
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
+
+import safety_sb3 as s3
+from tests.toys import CART, quick, reference
+
+
+class Shaped(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward - 0.1
+
+
+class OwnMargin(Shaped):
+    supplies_margin = True
+
+
+SINGLE = {
+    "NormalizeReward": wrappers.NormalizeReward,
+    "ClipReward": partial(wrappers.ClipReward, min_reward=0),
+    "TransformReward": partial(wrappers.TransformReward, func=abs),
+    "MaxAndSkipObservation": wrappers.MaxAndSkipObservation,
+    "RepeatAction": lambda env: wrappers.RepeatAction(env, 2),
+    "ClipRewardEnv": atari_wrappers.ClipRewardEnv,
+    "MaxAndSkipEnv": atari_wrappers.MaxAndSkipEnv,
+    "Shaped": Shaped,
+}
+BATCHED = {
+    "NormalizeReward": lambda: vector.RecordEpisodeStatistics(vector.NormalizeReward(gym.make_vec(CART, 2))),
+    "ClipReward": lambda: vector.ClipReward(gym.make_vec(CART, 2), 0),
+    "TransformReward": lambda: vector.TransformReward(gym.make_vec(CART, 2), abs),
+    "VecNormalize": lambda: VecMonitor(VecFrameStack(VecNormalize(DummyVecEnv([lambda: gym.make(CART)])), 1)),
+}
+BATCHES = {
+    "dummy": DummyVecEnv,
+    "subproc": partial(SubprocVecEnv, start_method="fork"),
+    "sync": gym.vector.SyncVectorEnv,
+    "async": gym.vector.AsyncVectorEnv,
+}
+
+
+def margins(env):
+    return s3.with_margins(env, lambda obs: 1 - abs(obs[0]))
+
+
+@pytest.mark.parametrize("name", SINGLE)
+def test_it_is_refused_outside_the_margin_only(name):
+    def buried():
+        return wrappers.RecordEpisodeStatistics(s3.repeat_actions(SINGLE[name](margins(gym.make(CART))), 1))
+
+    with pytest.raises(s3.ContractError, match=f"{name} around env 0.*with_margins"):
+        quick("Safety", "A2C", buried())
+    assert quick("Cumulative", "A2C", buried()).learn(8)._n_updates
+    assert quick("Safety", "A2C", margins(SINGLE[name](gym.make(CART)))).learn(8)._n_updates
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_wrappers_around_a_whole_batch(name):
+    with pytest.raises(s3.ContractError, match=name):
+        quick("Safety", "A2C", BATCHED[name]())
+    assert quick("Cumulative", "A2C", BATCHED[name]()).learn(16)._n_updates
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_it_is_found_in_any_env_of_any_batch(batch):
+    fine = [lambda: margins(Shaped(gym.make(CART))), lambda: OwnMargin(Shaped(gym.make(CART)))]
+    good, bad = BATCHES[batch](fine), BATCHES[batch]([*fine, lambda: gym.Wrapper(Shaped(margins(gym.make(CART))))])
+    assert quick("Safety", "A2C", good).learn(16)._n_updates
+    with pytest.raises(s3.ContractError, match="Shaped around env 2"):
+        quick("Safety", "A2C", bad)
+    good.close()
+    bad.close()
+
+
+@pytest.mark.parametrize("door", ["constructor", "set_env", "load", "Class.load", "evaluate", "check_env"])
+def test_no_door_lets_it_in(family, door, tmp_path):
+    model, env = quick("ReachAvoid", family, reference(family, "numpy", 1)), Shaped(reference(family, "numpy", 1).envs[0])
+    model.save(tmp_path / "model")
+    own_env = model.env
+    doors = {
+        "constructor": lambda: quick("ReachAvoid", family, env),
+        "set_env": lambda: model.set_env(env),
+        "load": lambda: s3.load(tmp_path / "model", env),
+        "Class.load": lambda: type(model).load(tmp_path / "model", env),
+        "evaluate": lambda: s3.evaluate(model, env, 1),
+        "check_env": lambda: s3.check_env(env),
+    }
+    with pytest.raises(s3.ContractError, match="Shaped"):
+        doors[door]()
+    assert model.env is own_env
+
+
+def test_the_leagues_env_is_checked_before_training(duo):
+    with pytest.raises(s3.ContractError, match="Shaped"):
+        quick("Safety", duo, reference(duo, "numpy"), leaderboard_eval_env=Shaped(reference(duo, "numpy", 1).envs[0]))
