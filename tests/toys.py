@@ -201,7 +201,9 @@ class Resettable(Tensorized):
 
     def reset_where(self, envs):
         rows = [map_parts(lambda part, i=i: part[i].numpy().copy(), self.obs) for i in range(self.num_envs)]
-        self.obs = self._stack("obs", [e.reset()[0] if m else row for e, m, row in zip(self.envs, envs, rows, strict=True)])
+        self.obs = self._stack(
+            "obs", [e.reset()[0] if m else row for e, m, row in zip(self.envs, envs, rows, strict=True)]
+        )
         return self.obs
 
     def _restart(self, final, dones):

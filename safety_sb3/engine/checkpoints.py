@@ -143,10 +143,12 @@ class Checkpointed(Collector):
         model.env, model.n_envs = env, n_envs  # type: ignore[assignment]
         for key, attribute in cls._state().items():
             setattr(model, attribute, decode(manifest["state"][key]))
+        stored = {"policy": checkpoint.tensors("policy", device)}
         with limits.networks_within(checkpoint.size_of("policy.pth")), swapped(model, _needs_buffer=env is not None):
             model._setup_model()
         state_dicts, variables = model._get_torch_save_params()
-        model.set_parameters({name: checkpoint.tensors(name, device) for name in state_dicts}, device=device)
+        stored |= {name: checkpoint.tensors(name, device) for name in state_dicts if name not in stored}
+        model.set_parameters(stored, device=device)
         for name in variables:
             recursive_getattr(model, name).data = checkpoint.tensors("pytorch_variables", device)[name].data
         model._reset_noise()

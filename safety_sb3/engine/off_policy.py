@@ -159,7 +159,8 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         n_steps = num_collected_steps * port.n_envs
         if self.num_timesteps <= learning_starts < self._steps_of_run and self.gradient_steps:
             # SB3's `learn` has restarted its count, and would hold the updates back for a second warm-up.
-            self.train(self.gradient_steps if self.gradient_steps > 0 else n_steps, self.batch_size)
+            with th.enable_grad():
+                self.train(self.gradient_steps if self.gradient_steps > 0 else n_steps, self.batch_size)
         return RolloutReturn(n_steps, num_collected_episodes, True)
 
     @property

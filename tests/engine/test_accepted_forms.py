@@ -54,7 +54,12 @@ def clean(family, n_envs):
 
 @pytest.mark.parametrize(
     "styles",
-    [*({"g": style, "l": style} for style in NUMBERS.values()), {"obs": np.float64}, {"flag": float}, {"flag": np.bool_}],
+    [
+        *({"g": style, "l": style} for style in NUMBERS.values()),
+        {"obs": np.float64},
+        {"flag": float},
+        {"flag": np.bool_},
+    ],
     ids=[*NUMBERS, "float64 observations", "float flags", "NumPy flags"],
 )
 def test_one_gymnasium_env(family, styles):
@@ -75,7 +80,7 @@ def test_one_tensor_env(family, restyle):
     env = Tensorized([script(family)])
     step_tensor = env.step_tensor
     env.step_tensor = lambda actions: restyle(*step_tensor(actions))
-    assert same_weights(trained(family, env), clean(family, 1))
+    assert same_weights(trained(family, env), trained(family, Tensorized([script(family)])))
 
 
 BATCHES = {
@@ -123,7 +128,9 @@ def test_a_vector_env_that_invents_a_step_even_after_a_reset():
     env.close()
 
 
-@pytest.mark.parametrize(("l", "message"), [(bool, "False would count as 0"), (lambda x: [x, x], "one number"), (str, "one number")])
+@pytest.mark.parametrize(
+    ("l", "message"), [(bool, "False would count as 0"), (lambda x: [x, x], "one number"), (str, "one number")]
+)
 def test_a_target_margin_that_is_no_number(l, message):
     with pytest.raises(s3.ContractError, match=f"In env 0 at step 1, info.'l_x'. is .*{message}"):
         trained("A2C", Restyled(script("A2C"), l=l))

@@ -1,12 +1,12 @@
 """Files that are damaged, oversized or half written, and what `safety_sb3.load` will not do for one."""
 
-import signal
-import subprocess
-import sys
 import io
 import json
 import os
 import pickle
+import signal
+import subprocess
+import sys
 import zipfile
 
 import cloudpickle
@@ -14,8 +14,6 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3 import PPO
-from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.utils import LinearSchedule
 
 import safety_sb3 as s3
 from tests.toys import CAR, quick, reference, same_weights
@@ -151,7 +149,7 @@ def networks(**kwargs):
         ({}, networks(net_arch=[10**7, 10**7]), "networks' bytes"),
         ({}, networks(net_arch=[1] * 10**5), "networks' bytes"),
         ({}, networks(n_critics=10**9), "networks' bytes"),
-        ({}, networks(net_arch=[8]), "damaged.*size mismatch|damaged.*Unexpected key"),
+        ({}, networks(net_arch=[8]), "damaged.*loading state_dict"),
         ({"settings": None}, {}, "damaged"),
         ({"state": {}}, {}, "damaged.*num_timesteps"),
     ],

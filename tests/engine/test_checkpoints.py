@@ -1,14 +1,8 @@
 import io
-import json
-import os
-import pickle
-import zipfile
 
-import cloudpickle
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import PPO
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.utils import LinearSchedule
 

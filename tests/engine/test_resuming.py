@@ -18,7 +18,11 @@ class Watch:
 
     def __call__(self, local, _globals):
         model = local["self"]
-        rates = [player.actor.optimizer.param_groups[0]["lr"] for player in model._players if hasattr(player.actor, "optimizer")]
+        rates = [
+            player.actor.optimizer.param_groups[0]["lr"]
+            for player in model._players
+            if hasattr(player.actor, "optimizer")
+        ]
         self.rows.append([model.gamma, model._n_updates, getattr(model, "exploration_rate", 0), *rates])
         return True
 

@@ -81,7 +81,10 @@ def test_it_is_found_in_any_env_of_any_batch(batch):
 
 @pytest.mark.parametrize("door", ["constructor", "set_env", "load", "Class.load", "evaluate", "check_env"])
 def test_no_door_lets_it_in(family, door, tmp_path):
-    model, env = quick("ReachAvoid", family, reference(family, "numpy", 1)), Shaped(reference(family, "numpy", 1).envs[0])
+    model, env = (
+        quick("ReachAvoid", family, reference(family, "numpy", 1)),
+        Shaped(reference(family, "numpy", 1).envs[0]),
+    )
     model.save(tmp_path / "model")
     own_env = model.env
     doors = {

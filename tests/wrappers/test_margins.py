@@ -14,8 +14,12 @@ def countdown(obs):
 
 
 def test_a_failure_ends_the_episode(played):
-    run = played(Script([7.0] * 9), lambda env: s3.with_margins(env, countdown, lambda obs: obs[..., 0] - 1), "reach-avoid")
-    assert_allclose(run.table(3), [[0.5, -1, 0, 0, 0, 1, 0, 1], [-0.5, -1, 1, 0, 0, 2, 1, 0], [0.5, 0, 0, 0, 1, 1, 1, 1]])
+    run = played(
+        Script([7.0] * 9), lambda env: s3.with_margins(env, countdown, lambda obs: obs[..., 0] - 1), "reach-avoid"
+    )
+    assert_allclose(
+        run.table(3), [[0.5, -1, 0, 0, 0, 1, 0, 1], [-0.5, -1, 1, 0, 0, 2, 1, 0], [0.5, 0, 0, 0, 1, 1, 1, 1]]
+    )
 
 
 def test_running_on_and_the_envs_own_reward_and_target(played, kind):
@@ -60,13 +64,19 @@ def test_a_tensor_env_that_hides_its_last_state(env, keywords, message):
 
 
 def test_a_plain_tensor_env_can_run_on():
-    run = Played("tensor", Script([7.0] * 2), lambda env: s3.with_margins(env, countdown, terminate=False), "safety", Tensorized)
+    run = Played(
+        "tensor", Script([7.0] * 2), lambda env: s3.with_margins(env, countdown, terminate=False), "safety", Tensorized
+    )
     assert_allclose(run.table(3)[:, 0], [0.5, -0.5, 0.5])
 
 
 @pytest.mark.parametrize(
     ("g", "message"),
-    [(lambda obs: obs[..., 1] < 2, "False would count as 0"), (lambda obs: obs, "The margin g is"), (lambda _: None, "None")],
+    [
+        (lambda obs: obs[..., 1] < 2, "False would count as 0"),
+        (lambda obs: obs, "The margin g is"),
+        (lambda _: None, "None"),
+    ],
 )
 def test_a_function_that_gives_no_margin(played, g, message):
     with pytest.raises(s3.ContractError, match=message):
