@@ -8,6 +8,8 @@ nav:
   - Quick start: index.md
   - Guide:
       - Environments: environments.md
+      - From Pendulum to a safe set: pendulum.md
+      - Wrappers and checks: wrappers.md
       - Learners: learners.md
       - Games and the league: games.md
       - The backups: backups.md
@@ -20,6 +22,7 @@ nav:
       - Two players and the league: reference/games.md
       - Backups and schedules: reference/backups.md
       - Environments: reference/environments.md
+      - Wrappers and checks: reference/wrappers.md
       - Evaluation and callbacks: reference/evaluation.md
       - Buffers: reference/buffers.md
       - Loading and lookup: reference/loading.md

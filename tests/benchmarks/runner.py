@@ -8,9 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from tests.benchmarks import cumulative, games, safe_sets
+from tests.benchmarks import cumulative, games, how_to, overheads, safe_sets
 
-TABLES = safe_sets.TABLES | games.TABLES | cumulative.TABLES
+TABLES = safe_sets.TABLES | games.TABLES | how_to.TABLES | cumulative.TABLES | overheads.TABLES
 
 
 def timed(measure, row, seed):
@@ -32,7 +32,7 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.tables) - set(TABLES):
         parser.error(f"no table is named {', '.join(unknown)}; choose from {', '.join(TABLES)}")
-    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         jobs = {
             name: [(row, [pool.submit(timed, measure, row, seed) for seed in args.seeds]) for row in rows]
             for name, (measure, rows) in TABLES.items()
