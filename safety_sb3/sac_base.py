@@ -116,7 +116,12 @@ class AbstractSAC(OffPolicyLearner, SAC):
     def _next_value(self, next_obs: Obs) -> th.Tensor:
         if self._mode.is_margin:
             # The value of the controller that gets deployed. An entropy bonus here would move the zero level.
-            return self._q(self.critic_target, next_obs, self._sample_actions(next_obs, deterministic=True))
+            twins = th.cat(self.critic_target(next_obs, self._sample_actions(next_obs, deterministic=True)), dim=1)
+            mean = twins.mean(dim=1, keepdim=True)
+            if not self._mode.keeps_pessimism:
+                return mean
+            # min(g, V') turns noise into a steady fall. The higher twin offsets that, but may not change a sign.
+            return th.where(twins.amin(dim=1, keepdim=True) >= 0, twins.amax(dim=1, keepdim=True), mean)
         actions, log_probs = zip(*(_draw(player.actor, next_obs) for player in self._players), strict=True)
         value = self._q(self.critic_target, next_obs, join(list(actions)))
         for player, temperature, log_prob in zip(self._players, self._temperatures, log_probs, strict=True):

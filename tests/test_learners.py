@@ -170,3 +170,15 @@ def test_a_safety_value_without_any_update_says_so():
 def test_an_observation_that_is_not_finite_is_never_safe(algorithm):
     model = quick("Safety", algorithm, reference(algorithm, "tensor")).learn(64)
     assert np.isnan(model.value([[np.inf, 0, 1, 0], [np.nan, 0, 1, 0], [0, 0, 1, 0]])).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "twins", "expected"),
+    [("Safety", (0.2, 0.4), 0.4), ("Safety", (-0.4, 0.2), -0.1), ("ReachAvoid", (0.2, 0.4), 0.3)],
+)
+def test_sac_bootstraps_from_the_higher_twin_only_where_no_sign_can_change(prefix, twins, expected):
+    model = quick(prefix, "SAC", reference("SAC", "tensor"))
+    for network, value in zip(model.critic_target.q_networks, twins, strict=True):
+        network[-1].weight.data.zero_()
+        network[-1].bias.data.fill_(value)
+    assert model._next_value(torch.zeros(1, 4)).item() == pytest.approx(expected)
