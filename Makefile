@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
 .PHONY: demo test check docs bench
 
@@ -31,7 +32,7 @@ $(BIN)/python:
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.installed-dev: pyproject.toml $(PLUGINS:=/pyproject.toml) constraints.txt | $(BIN)/python
 	@echo "Installing into .venv with the development tools; the first time takes a few minutes."
-	$(INSTALL) --editable '.[dev,docs]'
+	$(INSTALL) --editable '.[dev,docs]' $(addprefix --editable ,$(PLUGINS))
 	@touch .venv/.installed $@

@@ -6,26 +6,36 @@ theme:
   features: [content.code.copy, navigation.sections]
 nav:
   - Quick start: index.md
-  - Guide:
-      - Environments: environments.md
+  - Choosing a learner: learners.md
+  - Concepts:
+      - The environment contract: environments.md
+      - The backups: backups.md
+      - The naming law: naming.md
+  - How to:
       - From Pendulum to a safe set: pendulum.md
       - Wrappers and checks: wrappers.md
-      - Learners: learners.md
       - Games and the league: games.md
-      - The backups: backups.md
       - Evaluation: evaluation.md
       - Saving and loading: checkpoints.md
+      - The repository's plugins: contrib.md
+      - Writing a plugin: plugins.md
+      - Coming from safety-stable-baselines: migrating.md
+  - Project:
       - Benchmarks: benchmarks.md
-      - Architecture and plugins: architecture.md
+      - Architecture: architecture.md
   - Reference:
-      - One-player learners: reference/learners.md
-      - Two players and the league: reference/games.md
       - Backups and schedules: reference/backups.md
+      - Learners: reference/learners.md
+      - The league: reference/league.md
       - Environments: reference/environments.md
-      - Wrappers and checks: reference/wrappers.md
+      - Wrappers and signed distances: reference/wrappers.md
       - Evaluation and callbacks: reference/evaluation.md
       - Buffers: reference/buffers.md
-      - Loading and lookup: reference/loading.md
+      - Lookup and plugins: reference/plugins.md
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
 validation:
   omitted_files: warn
   anchors: warn
@@ -42,6 +52,7 @@ plugins:
       handlers:
         python:
           options:
+            heading_level: 3
             show_root_heading: true
             show_root_full_path: false
             show_source: false

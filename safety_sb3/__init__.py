@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from safety_sb3 import envs as envs
+from safety_sb3 import registry as _registry
 from safety_sb3 import sdf as sdf
 from safety_sb3._version import __version__ as __version__
 
@@ -18,12 +19,16 @@ if TYPE_CHECKING:
     from safety_sb3.buffers_tensor import *  # noqa: F403
     from safety_sb3.callbacks import *  # noqa: F403
     from safety_sb3.dqn import *  # noqa: F403
+    from safety_sb3.engine.off_policy import *  # noqa: F403
+    from safety_sb3.engine.on_policy import *  # noqa: F403
+    from safety_sb3.engine.players import *  # noqa: F403
     from safety_sb3.envs import *  # noqa: F403
     from safety_sb3.errors import *  # noqa: F403
     from safety_sb3.eval_callbacks import *  # noqa: F403
     from safety_sb3.gamma_anneal import *  # noqa: F403
     from safety_sb3.leaderboard import *  # noqa: F403
     from safety_sb3.loading import *  # noqa: F403
+    from safety_sb3.modes import *  # noqa: F403
     from safety_sb3.policies import *  # noqa: F403
     from safety_sb3.ppo_1p import *  # noqa: F403
     from safety_sb3.ppo_2p import *  # noqa: F403
@@ -41,24 +46,30 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "a2c": "AbstractA2C CumulativeA2C1P ReachAvoidA2C1P SafetyA2C1P",
-    "backups": "AVOID CUMULATIVE MODES REACH_AVOID avoid_target cumulative_target reach_avoid_target target",
+    "backups": "AVOID CUMULATIVE MODES REACH_AVOID avoid_target cumulative_target reach_avoid_target target "
+    "maximum minimum where",
     "buffers_replay": "ReachAvoidReplayBuffer TensorReplayBuffer",
     "buffers_rollout": "CumulativeRolloutBuffer ReachAvoidRolloutBuffer SafetyRolloutBuffer rollout_buffer_classes",
     "buffers_tensor": "TensorCumulativeRolloutBuffer TensorReachAvoidRolloutBuffer TensorSafetyRolloutBuffer",
     "callbacks": "StdCapCallback",
     "dqn": "AbstractDQN CumulativeDQN1P ReachAvoidDQN1P SafetyDQN1P",
+    "engine.off_policy": "OffPolicyLearner",
+    "engine.on_policy": "OnPolicyLearner",
+    "engine.players": "OnePlayer",
     "envs": "make_tensor_env",
     "errors": "ContractError",
     "eval_callbacks": "SafeSuccessRateEvalCallback",
     "gamma_anneal": "GammaAnnealMixin GeometricGammaAnneal StepGammaAnneal make_default_gamma_schedule",
     "leaderboard": "Leaderboard LeagueEvaluator",
     "loading": "load",
+    "modes": "Mode",
     "policies": "TwoPlayerSACPolicy",
     "ppo_1p": "AbstractPPO1P CumulativePPO1P ReachAvoidPPO1P SafetyPPO1P",
     "ppo_2p": "AbstractPPO2P CumulativePPO2P ReachAvoidPPO2P SafetyPPO2P",
     "ppo_base": "AbstractPPO",
     "reach_avoid_mixin": "ReachAvoidMixin",
-    "registry": "LearnerSpec get_learner hookimpl list_learners",
+    "registry": "AlgorithmSpec CommandSpec EnvSpec LearnerSpec ModeSpec RecipeSpec get_learner get_mode hookimpl "
+    "list_learners register_plugin unregister_plugin",
     "sac_1p": "AbstractSAC1P CumulativeSAC1P ReachAvoidSAC1P SafetySAC1P",
     "sac_2p": "AbstractSAC2P CumulativeSAC2P ReachAvoidSAC2P SafetySAC2P",
     "sac_base": "AbstractSAC",
@@ -77,9 +88,17 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in _HOMES:
             return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        if name in _EXPORTS:
+        if name in _EXPORTS or name == "testing":
             return import_module(f"{__name__}.{name}")
+        if name[:1].isupper() and name.endswith(("1P", "2P")):
+            if name in _registry.list_learners():
+                return _registry.get_learner(name)
+            raise AttributeError(f"No learner is named {name!r}. {_registry.REGISTRY.catalogue().why_not(name)}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted([*_HOMES, "__version__", "envs", "sdf"])
+        return sorted({*_HOMES, *_registry.list_learners(), "__version__", "envs", "sdf", "testing"})
+
+
+# Last, since plugins import this package. It registers their envs, and ours, with Gymnasium.
+_registry.REGISTRY.catalogue()

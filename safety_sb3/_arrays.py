@@ -36,15 +36,31 @@ def like(values: Any, array: Array) -> Array:
 
 
 def minimum(a: Array, b: Array) -> Array:
-    """The smaller of each pair."""
+    """The smaller of each pair, for numbers, NumPy arrays and tensors.
+
+    Args:
+        a: One side.
+        b: The other.
+    """
     return _elementwise("minimum", a, b)
 
 
 def maximum(a: Array, b: Array) -> Array:
-    """The larger of each pair."""
+    """The larger of each pair, for numbers, NumPy arrays and tensors.
+
+    Args:
+        a: One side.
+        b: The other.
+    """
     return _elementwise("maximum", a, b)
 
 
 def where(condition: Array, a: Array, b: Array) -> Array:
-    """`a` where the condition holds, else `b`."""
+    """A choice for each entry, for numbers, NumPy arrays and tensors.
+
+    Args:
+        condition: Where to take `a`.
+        a: What is taken there.
+        b: What is taken elsewhere.
+    """
     return _elementwise("where", condition, a, b)[()]

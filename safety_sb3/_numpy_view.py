@@ -32,7 +32,10 @@ class BatchView(VecEnv):
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         self._require_all(indices)
-        return [getattr(self.source, method_name)(*args, **kwargs)] * self.num_envs
+        result = getattr(self.source, method_name)(*args, **kwargs)
+        result = to_numpy(result) if isinstance(result, th.Tensor) else result
+        has_rows = isinstance(result, np.ndarray) and result.shape[:1] == (self.num_envs,)
+        return list(result) if has_rows else [result] * self.num_envs
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         return [False for _ in self._get_indices(indices)]

@@ -22,7 +22,7 @@ class AbstractA2C(OnePlayer, OnPolicyLearner, A2C):
 
     algorithm = "A2C"
 
-    def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
         return {
             **defaults.actor_critic(env, given),
             "n_steps": max(4, 32 // env.num_envs),

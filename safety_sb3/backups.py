@@ -14,8 +14,11 @@ __all__ = [
     "REACH_AVOID",
     "avoid_target",
     "cumulative_target",
+    "maximum",
+    "minimum",
     "reach_avoid_target",
     "target",
+    "where",
 ]
 
 AVOID = "safety"

@@ -13,7 +13,8 @@ from safety_sb3._observations import Obs, to_device, to_numpy
 from safety_sb3.engine.returns import Calibration, nested_returns
 from safety_sb3.engine.storage import Storage, write
 from safety_sb3.errors import ContractError
-from safety_sb3.modes import Mode, get_mode
+from safety_sb3.modes import Mode
+from safety_sb3.registry import get_mode
 from safety_sb3.tensor_env import TensorVecNormalize
 
 __all__ = ["ReachAvoidReplayBuffer", "TensorReplayBuffer"]

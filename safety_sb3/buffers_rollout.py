@@ -1,5 +1,8 @@
 """Rollout buffers with nested returns, for PPO and A2C. Learners choose the right one themselves."""
 
+from functools import cache
+from typing import Any
+
 from safety_sb3 import backups
 from safety_sb3.buffers_tensor import (
     TensorCumulativeRolloutBuffer,
@@ -7,7 +10,7 @@ from safety_sb3.buffers_tensor import (
     TensorSafetyRolloutBuffer,
 )
 from safety_sb3.engine.rollout import ModeRolloutBuffer
-from safety_sb3.modes import get_mode
+from safety_sb3.registry import get_mode
 
 __all__ = ["CumulativeRolloutBuffer", "ReachAvoidRolloutBuffer", "SafetyRolloutBuffer", "rollout_buffer_classes"]
 
@@ -41,6 +44,24 @@ def rollout_buffer_classes(mode: str) -> tuple[type[ModeRolloutBuffer], type[Mod
     """The NumPy and the tensor buffer class of a mode.
 
     Args:
-        mode: One of `MODES`.
+        mode: One of `MODES`, or a plugin's, whose classes are composed.
     """
-    return _CLASSES[get_mode(mode).name]
+    found = get_mode(mode)
+    return _CLASSES.get(found.name) or (
+        _composed(found.name, found.prefix, False),
+        _composed(found.name, found.prefix, True),
+    )
+
+
+@cache
+def _composed(mode: str, prefix: str, on_device: bool) -> Any:
+    def reduce(buffer: Any) -> tuple[Any, ...]:
+        # Pickle cannot find the class by its name.
+        return _blank, (mode, on_device), vars(buffer)
+
+    attributes = {"mode": mode, "on_device": on_device, "__module__": __name__, "__reduce__": reduce}
+    return type(f"{'Tensor' * on_device}{prefix}RolloutBuffer", (ModeRolloutBuffer,), attributes)
+
+
+def _blank(mode: str, on_device: bool) -> Any:
+    return object.__new__(rollout_buffer_classes(mode)[on_device])

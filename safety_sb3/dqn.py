@@ -1,6 +1,6 @@
 """The DQN learners: SB3's update, handed finished targets."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch as th
 from stable_baselines3 import DQN
@@ -8,8 +8,6 @@ from torch import nn
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs
-from safety_sb3.engine import defaults
-from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import OnePlayer
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
@@ -24,47 +22,25 @@ class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
     """
 
     algorithm = "DQN"
-    _STATE: ClassVar[dict[str, str]] = {
+    SAVED_STATE: ClassVar[dict[str, str]] = {
         "exploration_rate": "exploration_rate",
         "vector_steps": "_n_calls",
     }
 
-    def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-        replay = defaults.replay(env, most_steps_per_update=32)
-        # SB3 moves the target network by env steps. Move it once for each round of updates, by what they add up to.
-        target = {
-            "target_update_interval": replay["train_freq"] * env.num_envs,
-            "tau": 1 - (1 - 0.05) ** replay["gradient_steps"],
-        }
-        return {
-            **replay,
-            **({} if "target_update_interval" in given else target),
-            **defaults.common(env, given, 2e-3),
-            "exploration_fraction": 0.3,
-            "exploration_final_eps": 0.1,
-        }
-
-    def _value_heads(self) -> list[nn.Module]:
+    def value_heads(self) -> list[nn.Module]:
         return [self.q_net, self.q_net_target]
 
-    def _network_value(self, obs: Obs) -> th.Tensor:
+    def network_value(self, obs: Obs) -> th.Tensor:
         return self.q_net(obs).amax(dim=1)
 
-    def _network_q(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
+    def network_q(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
         return self.q_net(obs).gather(1, actions.long()).flatten()
 
-    def _next_value(self, next_obs: Obs) -> th.Tensor:
+    def next_value(self, next_obs: Obs) -> th.Tensor:
         q = self.q_net_target(next_obs)
         # The maximum of noisy estimates is too high, and in a margin mode too high means falsely safe.
         chooser = self.q_net(next_obs) if self._mode.is_margin else q
         return q.gather(1, chooser.argmax(dim=1, keepdim=True))
-
-    def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
-        greedy = super()._sample_actions(obs, deterministic=True)
-        if deterministic:
-            return greedy
-        explores = th.rand(greedy.shape, device=self.device) < self.exploration_rate
-        return th.where(explores, self._units.uniform(len(greedy)), greedy)
 
 
 class SafetyDQN1P(AbstractDQN):

@@ -10,7 +10,7 @@ from safety_sb3.engine.archive import File, open_checkpoint
 from safety_sb3.engine.batching import AnyEnv, as_batch
 from safety_sb3.engine.limits import MAX_BYTES
 from safety_sb3.errors import ContractError
-from safety_sb3.registry import get_learner
+from safety_sb3.registry import get_learner, list_learners, require_plugins
 from safety_sb3.tensor_env import TensorVecEnv
 
 __all__ = ["load"]
@@ -41,9 +41,16 @@ def load(
     device = get_device(batch.device if isinstance(batch, TensorVecEnv) and device == "auto" else device)
     with open_checkpoint(path, max_bytes) as checkpoint:
         manifest = checkpoint.manifest
-        cls = get_learner(manifest["learner"])
+        is_known = manifest["learner"] in list_learners()
+        if not is_known:
+            require_plugins(manifest["plugins"], f"{path} holds a {manifest['learner']}, which")
+        cls: Any = get_learner(manifest["learner"]) if is_known else object
         # The learner's runnable Abstract class behaves the same, so any of its ancestors will do.
-        is_registered = manifest["class"] in (f"{base.__module__}:{base.__qualname__}" for base in cls.__mro__)
+        names = [
+            f"safety_sb3:{manifest['learner']}",
+            *(f"{base.__module__}:{base.__qualname__}" for base in cls.__mro__),
+        ]
+        is_registered = is_known and manifest["class"] in names
         custom = manifest["custom_settings"] if is_registered else [f"the class {manifest['class']}"]
         if not custom:
             return cls._from_checkpoint(checkpoint, batch, device)

@@ -6,7 +6,8 @@ from typing import Any
 
 from safety_sb3 import backups
 from safety_sb3._arrays import Array, namespace
-from safety_sb3.errors import ContractError
+
+__all__ = ["Mode"]
 
 Signals = Mapping[str, Array]
 
@@ -20,11 +21,13 @@ class Mode:
         prefix: The first part of a learner's class name.
         backup: `backup(g, v_next, not_done, gamma, **signals, **options)`. With `not_done` false it gives the
             terminal value.
-        signals: The `info` keys that the backup needs beside the reward. Buffers keep a column for each.
+        signals: The `info` keys that the backup needs beside the reward. Buffers keep a column for each. A tensor
+            env gives any other than `l_x` as an attribute of that name.
         is_margin: Whether the reward is a margin, so that its zero level has a meaning and `g < 0` is a failure.
         arrived: `arrived(**signals)` says where the goal is met. None where staying safe is the whole goal.
         initial_value: What a new critic says of every state, in units of the margin scale. None leaves SB3's start.
         options: The backup's own keywords with their values. Learners accept them in their constructors.
+        strict: Whether a win needs `V > 0`, because a state that does not win can be worth exactly 0.
     """
 
     name: str
@@ -35,6 +38,15 @@ class Mode:
     arrived: Callable[..., Array] | None = None
     initial_value: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    strict: bool = False
+
+    def certifies(self, value: Array) -> Array:
+        """Where a value claims a win. A mode whose reward is no margin claims none.
+
+        Args:
+            value: Values, such as those from a learner's `value`.
+        """
+        return (value > 0 if self.strict else value >= 0) & self.is_margin
 
     @property
     def keeps_pessimism(self) -> bool:
@@ -42,22 +54,43 @@ class Mode:
         return self.is_margin and self.arrived is None
 
     def with_options(self, **options: Any) -> "Mode":
-        """A copy with other values for some of `options`."""
+        """A copy with other values for some of `options`.
+
+        Args:
+            options: The new values.
+        """
         mode = replace(self, options={**self.options, **options})
         # One backup now, so that a bad option fails at construction and not at the first update.
         mode.target(0.0, 0.0, True, 0.5, dict.fromkeys(self.signals, 0.0))
         return mode
 
     def target(self, g: Array, v_next: Array, not_done: Array, gamma: float, signals: Signals) -> Array:
-        """The backup with this mode's options."""
+        """The backup with this mode's options.
+
+        Args:
+            g: The reward of the step.
+            v_next: The value of the state arrived in.
+            not_done: False where the step ends the episode.
+            gamma: The discount.
+            signals: A value for each name in `signals`.
+        """
         return self.backup(g, v_next, not_done, gamma, **signals, **self.options)
 
     def failed(self, g: Array) -> Array:
-        """Where a step is a failure, which ends the backup whether or not the env stops there."""
+        """Where a step is a failure, which ends the backup whether or not the env stops there.
+
+        Args:
+            g: The rewards.
+        """
         return g < 0 if self.is_margin else namespace(g).zeros_like(g, dtype=bool)
 
     def won(self, safe: Array, arrived_safely: Array) -> Array:
-        """Which episodes were won, given which never failed and which met the goal before any failure."""
+        """Which episodes were won.
+
+        Args:
+            safe: Which never failed.
+            arrived_safely: Which met the goal before any failure.
+        """
         return safe if self.arrived is None else arrived_safely
 
 
@@ -87,12 +120,3 @@ REACH_AVOID = Mode(
 CUMULATIVE = Mode(backups.CUMULATIVE, "Cumulative", backups.cumulative_target, is_margin=False)
 
 BUILT_IN = {mode.name: mode for mode in (SAFETY, REACH_AVOID, CUMULATIVE)}
-
-
-def get_mode(mode: str | Mode) -> Mode:
-    """The Mode with the given name; a Mode is returned as it is."""
-    if isinstance(mode, Mode):
-        return mode
-    if mode not in BUILT_IN:
-        raise ContractError(f"mode={mode!r} is unknown. Pass one of {tuple(BUILT_IN)}.")
-    return BUILT_IN[mode]

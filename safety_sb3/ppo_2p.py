@@ -39,7 +39,7 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
             [those of every two-player learner][safety_sb3.league.two_players.TwoPlayers].
     """
 
-    _STATE: ClassVar[dict[str, str]] = {"rollouts": "_rollouts"}
+    SAVED_STATE: ClassVar[dict[str, str]] = {"rollouts": "_rollouts"}
     _rollouts = 0
 
     def __init__(

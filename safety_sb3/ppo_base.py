@@ -7,8 +7,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
-from safety_sb3.engine import defaults
-from safety_sb3.engine.batching import AnyEnv, Batch
+from safety_sb3.engine.batching import AnyEnv
 from safety_sb3.engine.on_policy import OnPolicyLearner
 from safety_sb3.engine.players import Player
 from safety_sb3.engine.rollout import Minibatch
@@ -35,7 +34,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
     """
 
     algorithm = "PPO"
-    _STATE: ClassVar[dict[str, str]] = {"adapted_learning_rate": "_adapted_lr"}
+    SAVED_STATE: ClassVar[dict[str, str]] = {"adapted_learning_rate": "_adapted_lr"}
     _adapted_lr: float | None = None
 
     def __init__(
@@ -57,20 +56,6 @@ class AbstractPPO(OnPolicyLearner, PPO):
         self.adaptive_lr, self.desired_kl = adaptive_lr, desired_kl
         self.lr_bounds, self.adaptive_lr_factor = lr_bounds, adaptive_lr_factor
         super().__init__(policy, env, *args, **kwargs)
-
-    def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-        n_envs = env.num_envs
-        n_steps = given.get("n_steps", 4 * max(1, round(min(1024, 256 * n_envs**0.5) / n_envs)))
-        rollout = n_steps * n_envs
-        minibatches = max(4, rollout // 1024) if rollout >= 256 else 1
-        while rollout % minibatches:
-            minibatches -= 1
-        return {
-            **defaults.actor_critic(env, given),
-            "n_steps": n_steps,
-            "batch_size": rollout // minibatches,
-            "n_epochs": 4 if rollout >= 4096 else 8,
-        }
 
     def _update(self) -> None:
         self.policy.set_training_mode(True)

@@ -13,7 +13,7 @@ __all__ = ["AbstractSAC1P", "CumulativeSAC1P", "ReachAvoidSAC1P", "SafetySAC1P"]
 class AbstractSAC1P(OnePlayer, AbstractSAC):
     """One-player SAC in the mode given as `mode=`. Parameters as for `AbstractSAC`."""
 
-    def _control_actor(self) -> Actor:
+    def control_actor(self) -> Actor:
         return self.actor
 
 

@@ -81,8 +81,8 @@ class AbstractSAC2P(TwoPlayers, AbstractSAC):
         self.lr_step_decay, self.lr_period, self.lr_decay, self.lr_end = lr_schedule, lr_period, lr_decay, lr_end
         super().__init__(policy, env, *args, **kwargs)
 
-    def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-        settings = super()._margin_defaults(env, given)
+    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+        settings = super().margin_defaults(env, given)
         if self.use_leaderboard:
             # A longer fold would count the mistakes of weaker opponents in the control's favour.
             settings["n_steps"] = 1

@@ -10,7 +10,6 @@ from stable_baselines3.sac.policies import Actor
 from torch import nn
 
 from safety_sb3._observations import Obs
-from safety_sb3.engine import defaults
 from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import join
@@ -60,15 +59,8 @@ class AbstractSAC(OffPolicyLearner, SAC):
         self.min_alpha, self.ctrl_update_period = min_alpha, ctrl_update_period
         super().__init__(policy, env, *args, **kwargs)
 
-    def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-        return {
-            **defaults.replay(env, most_steps_per_update=64),
-            **defaults.common(env, given, 3e-3),
-            "tau": 0.05,
-            "ent_coef": f"auto_{_COOL}",
-            # Longer folds count the crashes of exploration against the controller.
-            "n_steps": 1 if self._mode.keeps_pessimism else 3,
-        }
+    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+        return super().margin_defaults(env, given) | {"ent_coef": f"auto_{_COOL}"}
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -94,7 +86,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_temperatures"]
 
-    def _value_heads(self) -> list[nn.Module]:
+    def value_heads(self) -> list[nn.Module]:
         return [*self.critic.q_networks, *self.critic_target.q_networks]
 
     def _q(self, critic: nn.Module, obs: Obs, actions: th.Tensor) -> th.Tensor:
@@ -102,18 +94,15 @@ class AbstractSAC(OffPolicyLearner, SAC):
         twins = th.cat(critic(obs, actions), dim=1)
         return twins.mean(dim=1, keepdim=True) if self._mode.is_margin else twins.amin(dim=1, keepdim=True)
 
-    def _network_q(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
+    def network_q(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
         return self._q(self.critic, obs, actions).flatten()
-
-    def _network_value(self, obs: Obs) -> th.Tensor:
-        return self._network_q(obs, self._sample_actions(obs, deterministic=True))
 
     def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
         if deterministic:
             return join([player.actor.get_action_dist_params(obs)[0].tanh() for player in self._players])
         return join([_draw(player.actor, obs)[0] for player in self._players])
 
-    def _next_value(self, next_obs: Obs) -> th.Tensor:
+    def next_value(self, next_obs: Obs) -> th.Tensor:
         if self._mode.is_margin:
             # The value of the controller that gets deployed. An entropy bonus here would move the zero level.
             twins = th.cat(self.critic_target(next_obs, self._sample_actions(next_obs, deterministic=True)), dim=1)
@@ -139,7 +128,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
         target: list[th.Tensor] = list(self.critic_target.parameters())
         for _ in range(gradient_steps):
             self._reset_noise()
-            batch = self._sample_targets(self.replay_buffer, batch_size)
+            batch = self.sample_targets(self.replay_buffer, batch_size)
             self._unlogged["critic_loss"] = self._update_critic(batch)
             due = [self._n_updates % period == 0 for period in self._update_periods()]
             if any(due):
@@ -170,7 +159,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
                 entropy_costs.append(temperature() * log_prob)
                 optimizers.append(player.actor.optimizer)
                 temperature.learn(log_prob)
-        return _descend(optimizers, sum(entropy_costs, -self._network_q(obs, join(actions))).mean())
+        return _descend(optimizers, sum(entropy_costs, -self.network_q(obs, join(actions))).mean())
 
 
 def _descend(optimizers: list[th.optim.Optimizer], loss: th.Tensor) -> th.Tensor:

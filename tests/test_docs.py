@@ -12,9 +12,10 @@ import safety_sb3 as s3
 from safety_sb3.engine.collection import Collector
 
 ROOT = Path(__file__).parents[1]
+# A block with a title is a file of the example plugin, which tests/registry/test_discovery.py installs.
 CODE = {
-    page.name: blocks
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    str(page.relative_to(ROOT)): blocks
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md")))
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 
@@ -32,6 +33,11 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     assert isinstance(names["model"], BaseAlgorithm) if "model" in names else names["s3"] is s3
 
 
+def is_ours(cls, name):
+    """Whether a method is public, and not an override that its base class describes."""
+    return name[0] != "_" and not any(name in vars(base) for base in cls.__mro__[1:])
+
+
 @pytest.mark.parametrize("name", s3.__all__)
 def test_every_public_name_is_in_the_reference_with_its_parameters(name):
     reference = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
@@ -39,7 +45,7 @@ def test_every_public_name_is_in_the_reference_with_its_parameters(name):
     assert name in import_module(f"safety_sb3.{s3._HOMES[name]}").__all__
     public = getattr(s3, name)
     if inspect.isclass(public):
-        functions = [(f, f.__doc__) for key, f in vars(public).items() if inspect.isfunction(f) and key[0] != "_"]
+        functions = [(f, f.__doc__) for key, f in vars(public).items() if inspect.isfunction(f) and is_ours(public, key)]
         functions += [(vars(public)["__init__"], public.__doc__)] if "__init__" in vars(public) else []
     else:
         functions = [(public, public.__doc__)] if inspect.isfunction(public) else []

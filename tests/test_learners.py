@@ -112,7 +112,7 @@ def test_no_entropy_enters_a_margin_target():
     targets = []
     for temperature in (1e-6, 100.0):
         model = quick("Safety", "SAC", CAR, ent_coef=temperature, learning_starts=1000).learn(50)
-        targets.append(model._sample_targets(model.replay_buffer, 32).rewards)
+        targets.append(model.sample_targets(model.replay_buffer, 32).rewards)
     assert torch.equal(*targets)
 
 
@@ -181,4 +181,4 @@ def test_sac_bootstraps_from_the_higher_twin_only_where_no_sign_can_change(prefi
     for network, value in zip(model.critic_target.q_networks, twins, strict=True):
         network[-1].weight.data.zero_()
         network[-1].bias.data.fill_(value)
-    assert model._next_value(torch.zeros(1, 4)).item() == pytest.approx(expected)
+    assert model.next_value(torch.zeros(1, 4)).item() == pytest.approx(expected)

@@ -17,6 +17,7 @@ from safety_sb3.engine.codec import NotPlainDataError, decode, encode
 from safety_sb3.engine.collection import Collector
 from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
+from safety_sb3.registry import plugins_behind
 from safety_sb3.tensor_env import TensorVecEnv
 
 
@@ -27,7 +28,7 @@ class Checkpointed(Collector):
     _NOT_SETTINGS: ClassVar[set[str]] = {"policy", "env", "device", "_init_setup_model", "rms_prop_eps", "use_rms_prop"}
     _SETTING_ATTRIBUTES: ClassVar[dict[str, str]] = {"stats_window_size": "_stats_window_size"}
     """The keywords that are kept under another name."""
-    _STATE: ClassVar[dict[str, str]] = {
+    SAVED_STATE: ClassVar[dict[str, str]] = {
         "num_timesteps": "num_timesteps",
         "total_timesteps": "_total_timesteps",
         "steps_learned": "_steps_learned",
@@ -47,7 +48,7 @@ class Checkpointed(Collector):
 
     @classmethod
     def _state(cls) -> dict[str, str]:
-        return {key: name for base in reversed(cls.__mro__) for key, name in vars(base).get("_STATE", {}).items()}
+        return {key: name for base in reversed(cls.__mro__) for key, name in vars(base).get("SAVED_STATE", {}).items()}
 
     def _excluded_save_params(self) -> list[str]:
         derived = ["_mode", "_port", "_players", "_units", "_recent", "_in_failure", "_unlogged"]
@@ -81,8 +82,10 @@ class Checkpointed(Collector):
                 settings[name] = encode(value)
             except NotPlainDataError:
                 custom.append(name)
+        learner = f"{self._mode.prefix}{self.algorithm}{self.n_players}P"
         return {
-            "learner": f"{self._mode.prefix}{self.algorithm}{self.n_players}P",
+            "learner": learner,
+            "plugins": plugins_behind(learner, self.mode),
             "class": f"{type(self).__module__}:{type(self).__qualname__}",
             "mode": self.mode,
             "algorithm": self.algorithm,

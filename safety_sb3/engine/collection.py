@@ -12,6 +12,7 @@ from safety_sb3.engine.ports import Port, Step, open_port
 from safety_sb3.engine.progress import RecentEpisodes
 from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
+from safety_sb3.registry import get_mode
 from safety_sb3.tensor_env import TensorVecEnv
 
 
@@ -98,7 +99,10 @@ class Collector(Learner):
             step.timeouts = np.zeros_like(step.timeouts)
         if self._mode.is_margin:
             worth = self._mode.target(step.g, 0.0, ~step.dones | step.timeouts, 0.0, step.signals)
-            self.policy.margin_scale.update(worth[usable])  # type: ignore[operator, union-attr]
+            scale: Any = self.policy.margin_scale
+            scale.raise_ceiling(worth[usable])
+            if scale.is_measuring:
+                scale.update(get_mode(self.mode).target(step.g, 0.0, False, 0.0, step.signals)[usable])
         return step, usable
 
     def _reset_noise(self, n_envs: int = 1) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
@@ -37,6 +38,8 @@ def common(env: Batch, given: dict[str, Any], rate: float, **policy_kwargs: Any)
 
 def actor_critic(env: Batch, given: dict[str, Any]) -> dict[str, Any]:
     """`common` for PPO and A2C."""
+    if not isinstance(env.action_space, spaces.Box):
+        return common(env, given, 3e-3)
     # gSDE adds up noise from every hidden unit.
     return common(env, given, 3e-3, log_std_init=-2.0 if given.get("use_sde") else -0.5)
 
@@ -50,4 +53,21 @@ def replay(env: Batch, most_steps_per_update: int) -> dict[str, Any]:
         "gradient_steps": max(1, round(n_envs / steps_per_update)),
         "batch_size": 256,
         "learning_starts": max(1000, 4 * n_envs),
+    }
+
+
+def q_learning(env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    """For DQN and its kin."""
+    rounds = replay(env, most_steps_per_update=32)
+    # SB3 moves the target network by env steps. Move it once for each round of updates, by what they add up to.
+    target = {
+        "target_update_interval": rounds["train_freq"] * env.num_envs,
+        "tau": 1 - (1 - 0.05) ** rounds["gradient_steps"],
+    }
+    return {
+        **rounds,
+        **({} if "target_update_interval" in given else target),
+        **common(env, given, 2e-3),
+        "exploration_fraction": 0.3,
+        "exploration_final_eps": 0.1,
     }

@@ -35,14 +35,22 @@ class GymVectorView(BatchView):
                 "shared_memory=True, or autoreset_mode=AutoresetMode.SAME_STEP."
             )
 
+    def _is_theirs(self, name: str) -> bool:
+        """Whether the single envs have it. Asking them for a missing one ends the workers of an AsyncVectorEnv."""
+        inner = self.source.unwrapped
+        return not hasattr(self.source, name) and hasattr(inner, "call") and all(inner.call("has_wrapper_attr", name))
+
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        inner: Any = self.source.unwrapped
-        # Asked first, because a missing attribute ends the worker processes of an AsyncVectorEnv.
-        is_theirs = not hasattr(self.source, attr_name) and hasattr(inner, "call")
-        if is_theirs and all(inner.call("has_wrapper_attr", attr_name)):
-            values = inner.get_attr(attr_name)
+        if self._is_theirs(attr_name):
+            values = self.source.unwrapped.get_attr(attr_name)
             return [values[i] for i in self._get_indices(indices)]
         return super().get_attr(attr_name, indices)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        if self._is_theirs(method_name):
+            self._require_all(indices)
+            return list(self.source.unwrapped.call(method_name, *args, **kwargs))
+        return super().env_method(method_name, *args, indices=indices, **kwargs)
 
     def reset(self) -> VecEnvObs:
         obs, _ = self.source.reset(seed=self._seeds[0], options=self._options[0] or None)

@@ -25,7 +25,8 @@ from safety_sb3.engine.scaling import MarginScale, ObsNormalizer, start_at
 from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule
-from safety_sb3.modes import Mode, get_mode
+from safety_sb3.modes import Mode
+from safety_sb3.registry import get_mode
 from safety_sb3.tensor_env import TensorVecEnv
 
 
@@ -36,7 +37,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         policy: `"MlpPolicy"`, `"CnnPolicy"`, `"MultiInputPolicy"` or a policy class.
         env: A Gymnasium env or its id, a Gymnasium vector env, an SB3 `VecEnv` or a `TensorVecEnv`.
         args: The SB3 parent's further positional arguments.
-        mode: For the `Abstract*` classes, one of `MODES`; `"safety"` by default. Other classes have theirs.
+        mode: For the `Abstract*` classes, one of `MODES` or a plugin's; `"safety"` by default. Others have theirs.
         gamma_anneal: True for the default schedule, which starts at `gamma`; False for a constant discount; or a
             schedule, which wins over `gamma`. By default on, and off for Cumulative.
         normalize_obs: Whether the model standardises observations, inside itself. By default on, and off for
@@ -90,10 +91,11 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         given["policy_kwargs"] = dict(given.get("policy_kwargs") or {})
         given["device"] = self._device_for(batch, given.get("device", "auto"))
         if batch is not None and is_margin:
-            defaults = self._margin_defaults(batch, given)
+            defaults = self.margin_defaults(batch, given)
             if self.gamma_anneal and self._mode.keeps_pessimism:
                 # A low start lets the value recover from the crashes of the first, random policy.
                 defaults["gamma"] = 0.9
+            defaults = {name: value for name, value in defaults.items() if name in self._keywords()}
             given = defaults | given | {"policy_kwargs": defaults["policy_kwargs"] | given["policy_kwargs"]}
         if batch is None and given.get("_init_setup_model", True):
             raise ContractError("A new learner needs an env. To open a saved one without, use safety_sb3.load(path).")
@@ -141,20 +143,29 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         return list(dict.fromkeys(names))
 
     @abstractmethod
-    def _margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-        """Settings for a margin mode on this env, `policy_kwargs` among them. What the user has `given` wins."""
+    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's defaults in a margin mode, `policy_kwargs` among them. Any that it lacks are skipped.
+
+        Args:
+            env: The batch of envs.
+            given: The user's arguments, which win.
+        """
 
     @abstractmethod
     def _make_players(self) -> list[Player]:
         """The players, control first."""
 
     @abstractmethod
-    def _value_heads(self) -> list[nn.Module]:
-        """The networks that end in a value, target copies included."""
+    def value_heads(self) -> list[nn.Module]:
+        """The networks whose last linear layer gives values, target copies included. They get the mode's start."""
 
     @abstractmethod
-    def _network_value(self, obs: Obs) -> th.Tensor:
-        """The values of a batch of observations in the networks' units, of shape `(n,)`."""
+    def network_value(self, obs: Obs) -> th.Tensor:
+        """Values in the networks' units, of shape `(n,)`.
+
+        Args:
+            obs: A batch of tensors.
+        """
 
     # SB3's `load` constructs with defaults and then overwrites the attributes, so all derived state is made here.
     def _setup_model(self) -> None:
@@ -167,10 +178,15 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         if self._mode.is_margin:
             self.policy.margin_scale = MarginScale()
         if self._mode.initial_value is not None:
-            for head in self._value_heads():
+            for head in self.value_heads():
                 start_at(head, self._mode.initial_value)
         self._units = ActionUnits(self.action_space, self.device)
         self._players = self._make_players()
+
+    @property
+    def learning_mode(self) -> Mode:
+        """The `Mode` that `mode` names, with this learner's options."""
+        return self._mode
 
     def _setup_networks(self) -> None:
         """Build the policy, as SB3 does."""
@@ -240,16 +256,16 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     @th.no_grad()
     def _value(self, obs: Obs) -> th.Tensor:
         """`value` for a batch of tensors."""
-        return self._in_env_units(self._network_value(to_device(obs, self.device)))
+        return self._in_env_units(self.network_value(to_device(obs, self.device)))
 
     @th.no_grad()
-    def _act(self, obs: Obs, deterministic: bool) -> th.Tensor:
-        """The joint action in the env's units, for a batch of tensors."""
+    def _act(self, obs: Obs, deterministic: bool, env: Batch) -> th.Tensor:
+        """The joint action in the env's units, for the batch of tensors that `env` has just returned."""
         return self._env_actions(self._sample_actions(to_device(obs, self.device), deterministic))
 
-    def _own_acts(self, deterministic: bool) -> list[Act]:
-        """How each player acts on its own, control first."""
-        return [partial(self._act, deterministic=deterministic)]
+    def _own_acts(self, deterministic: bool, env: Batch) -> list[Act]:
+        """How each player acts on its own in `env`, control first."""
+        return [partial(self._act, deterministic=deterministic, env=env)]
 
     def _archived_disturbances(self) -> list[Act]:
         return []
@@ -305,12 +321,22 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         Returns:
             An array of shape `(n,)`, or `()` for one observation. NaN for an observation that is not finite.
         """
+        return self.value_from(obs, self.network_value)
+
+    def value_from(self, obs: Any, network_value: Callable[[Obs], th.Tensor]) -> np.ndarray:
+        """`value` with another reading of the networks, for an algorithm that has several.
+
+        Args:
+            obs: One observation or a batch.
+            network_value: From a batch of tensors to values in the networks' units, of shape `(n,)`.
+        """
         if self._steps_learned and not self._n_updates and self._mode.keeps_pessimism:
             warnings.warn("No update has been made yet, so every state is valued safe. Learn for longer.", stacklevel=2)
-        return self._answer(obs, self._value)
+        with th.no_grad():
+            return self._answer(obs, lambda batch: self._in_env_units(network_value(batch)))
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, **kwargs: Any
     ) -> tuple[np.ndarray, Any]:
         """SB3's `predict`, which here also takes tensors.
 
@@ -319,11 +345,12 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             state: Unused; for recurrent policies.
             episode_start: Unused; for recurrent policies.
             deterministic: Whether to give the most likely action, which is the one to deploy.
+            kwargs: Any further ones of the SB3 parent, such as `action_masks`.
 
         Returns:
             The action in the env's units, and `state`. With two players, the control alone.
         """
-        action, state = super().predict(from_user(observation), state, episode_start, deterministic)
+        action, state = super().predict(from_user(observation), state, episode_start, deterministic, **kwargs)
         return inside(self.policy.action_space, action), state
 
 

@@ -17,8 +17,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3._observations import Obs, batch_length, choose_rows, to_device, to_numpy
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
+from safety_sb3.engine import defaults
 from safety_sb3.engine.actions import ActionUnits
 from safety_sb3.engine.archive import replacing
+from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.learner import from_user
 from safety_sb3.engine.players import join
@@ -28,11 +30,44 @@ from safety_sb3.engine.user_normalizer import as_given
 from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorVecEnv
 
+__all__ = ["OffPolicyLearner"]
+
 
 class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
-    """A learner with a Q-function and a replay buffer. An algorithm supplies `_next_value`, and gets its targets."""
+    """The base of an algorithm with a Q-function and a replay buffer. List it before the SB3 class.
+
+    The algorithm supplies `value_heads`, `network_q` and `next_value`. Its own `train` then gets batches whose reward
+    is the finished target and whose done flag is 1. With discrete actions, it explores at its `exploration_rate`.
+    """
 
     replay_buffer: Any
+
+    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+        """The defaults in a margin mode: DQN's for discrete actions, and otherwise SAC's but for the temperature.
+
+        Args:
+            env: The batch of envs.
+            given: The user's arguments, which win.
+        """
+        if isinstance(env.action_space, spaces.Discrete):
+            return defaults.q_learning(env, given)
+        return {
+            **defaults.replay(env, most_steps_per_update=64),
+            **defaults.common(env, given, 3e-3),
+            "tau": 0.05,
+            # Longer folds count the crashes of exploration against the controller.
+            "n_steps": 1 if self._mode.keeps_pessimism else 3,
+        }
+
+    def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
+        chosen = super()._sample_actions(obs, deterministic)
+        if deterministic or self._units.is_box:
+            return chosen
+        explores = th.rand(chosen.shape, device=self.device) < self.exploration_rate  # type: ignore[attr-defined]
+        return th.where(explores, self._units.uniform(len(chosen)), chosen)
+
+    def network_value(self, obs: Obs) -> th.Tensor:
+        return self.network_q(obs, self._sample_actions(obs, deterministic=True))
 
     def _setup_model(self) -> None:
         if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
@@ -209,18 +244,34 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         return ended
 
     @abstractmethod
-    def _next_value(self, next_obs: Obs) -> th.Tensor:
-        """What targets bootstrap from, in the networks' units, of shape `(n, k)`."""
+    def next_value(self, next_obs: Obs) -> th.Tensor:
+        """What targets bootstrap from, in the networks' units, of shape `(n, k)`. Each of the `k` is backed up.
+
+        In a margin mode it must hold no entropy bonus.
+
+        Args:
+            next_obs: A batch of tensors.
+        """
 
     @abstractmethod
-    def _network_q(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
-        """The Q-values of flat actions as the buffer stores them, in the networks' units, of shape `(n,)`."""
+    def network_q(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
+        """Q-values in the networks' units, of shape `(n,)`.
+
+        Args:
+            obs: A batch of tensors.
+            actions: A flat row for each, as the buffer stores them: a Box's are in [-1, 1].
+        """
 
     @th.no_grad()
-    def _sample_targets(self, buffer: Any, batch_size: int) -> ReplayBufferSamples:
-        """A batch whose reward is the finished target, in the networks' units, and whose done flag is 1."""
+    def sample_targets(self, buffer: Any, batch_size: int) -> ReplayBufferSamples:
+        """A batch whose reward is the finished target, in the networks' units, and whose done flag is 1.
+
+        Args:
+            buffer: The replay buffer.
+            batch_size: The number of transitions.
+        """
         batch = buffer.sample(batch_size, env=self._vec_normalize_env)
-        v_next = self._next_value(batch.next_observations)
+        v_next = self.next_value(batch.next_observations)
         if isinstance(buffer, ReachAvoidReplayBuffer):
             calibration = self._calibration()
             targets = buffer.targets(batch, v_next * calibration.scale, self.gamma, calibration) / calibration.scale
@@ -264,7 +315,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             actions = self._checked_controls(from_user(control), batch_length(batch))
             own = ActionUnits(self.policy.action_space, self.device).to_unit(actions)
             replies = [player.actor._predict(batch, deterministic=True) for player in self._players[1:]]
-            return self._in_env_units(self._network_q(batch, join([own, *replies])))
+            return self._in_env_units(self.network_q(batch, join([own, *replies])))
 
         return self._answer(obs, q)
 
@@ -293,4 +344,4 @@ class _TargetView:
         self._learner, self._buffer = learner, buffer
 
     def sample(self, batch_size: int, env: Any = None) -> ReplayBufferSamples:
-        return self._learner._sample_targets(self._buffer, batch_size)
+        return self._learner.sample_targets(self._buffer, batch_size)

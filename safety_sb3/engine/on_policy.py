@@ -10,6 +10,8 @@ from torch import nn
 
 from safety_sb3._observations import Obs, map_parts, to_device
 from safety_sb3.buffers_rollout import rollout_buffer_classes
+from safety_sb3.engine import defaults
+from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.players import join
 from safety_sb3.engine.ports import Step
@@ -17,14 +19,54 @@ from safety_sb3.engine.rollout import ModeRolloutBuffer
 from safety_sb3.engine.scaling import fit_to_action_box
 from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
-from safety_sb3.modes import get_mode
+from safety_sb3.registry import get_mode
 from safety_sb3.tensor_env import TensorVecEnv
+
+__all__ = ["OnPolicyLearner"]
 
 
 class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
-    """A learner that fits a state value to nested returns."""
+    """The base of an on-policy algorithm. List it before the SB3 class, whose `train` it feeds with nested returns.
+
+    It collects the rollouts, on either kind of env, and needs only that the policy is an actor-critic one.
+    """
 
     rollout_buffer: ModeRolloutBuffer
+
+    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+        """The defaults in a margin mode: PPO's, as far as the algorithm takes them.
+
+        Args:
+            env: The batch of envs.
+            given: The user's arguments, which win.
+        """
+        n_envs = env.num_envs
+        n_steps = given.get("n_steps", 4 * max(1, round(min(1024, 256 * n_envs**0.5) / n_envs)))
+        rollout = n_steps * n_envs
+        minibatches = max(4, rollout // 1024) if rollout >= 256 else 1
+        while rollout % minibatches:
+            minibatches -= 1
+        return {
+            **defaults.actor_critic(env, given),
+            "n_steps": n_steps,
+            "batch_size": rollout // minibatches,
+            "n_epochs": 4 if rollout >= 4096 else 8,
+        }
+
+    def actor_inputs(self, env: Batch) -> dict[str, th.Tensor | None]:
+        """What the policy takes as keywords besides the observation, such as action masks; by default nothing.
+
+        It is asked before every action, in training and in evaluation. Minibatches get a field for each entry.
+
+        Args:
+            env: The batch of envs that is about to step.
+        """
+        return {}
+
+    @th.no_grad()
+    def _act(self, obs: Obs, deterministic: bool, env: Batch) -> th.Tensor:
+        action = self.policy._predict(to_device(obs, self.device), deterministic, **self.actor_inputs(env))
+        return self._env_actions(join([action]))
 
     def _setup_model(self) -> None:
         # SB3 would store its choice of buffer class. Ours depends on the env, which may change on loading.
@@ -59,10 +101,10 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         super().set_env(env, force_reset)
         self.rollout_buffer = self._make_buffer()
 
-    def _value_heads(self) -> list[nn.Module]:
+    def value_heads(self) -> list[nn.Module]:
         return [self.policy.value_net]
 
-    def _network_value(self, obs: Obs) -> th.Tensor:
+    def network_value(self, obs: Obs) -> th.Tensor:
         return self.policy.predict_values(obs).flatten()
 
     @th.no_grad()
@@ -76,8 +118,9 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             if self._is_time_for_new_noise(n_steps):
                 self._reset_noise(port.n_envs)
             obs_tensor = to_device(self._last_obs, self.device)
+            inputs = self.actor_inputs(port.env)
             sampled, estimates, log_densities = zip(
-                *(player.actor(obs_tensor) for player in self._players), strict=True
+                *(player.actor(obs_tensor, **inputs) for player in self._players), strict=True
             )
             actions, values, log_probs = join(list(sampled)), estimates[0], th.stack(log_densities, dim=1)
             clipped_actions = self._units.clip(self._env_actions(actions))
@@ -93,6 +136,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
                 values,
                 log_probs,
                 usable=usable,
+                inputs=inputs,
                 **self._timeout_columns(step, values),
                 **step.signals,
             )

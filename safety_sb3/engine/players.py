@@ -5,6 +5,8 @@ from typing import Any
 
 import torch as th
 
+__all__ = ["OnePlayer"]
+
 
 @dataclass(frozen=True)
 class Player:
@@ -30,12 +32,13 @@ def join(actions: list[th.Tensor]) -> th.Tensor:
 
 
 class OnePlayer:
-    """The control chooses the whole action."""
+    """The mixin of a one-player algorithm, whose control chooses the whole action. List it first among the bases."""
 
     policy: Any
 
-    def _control_actor(self) -> Any:
+    def control_actor(self) -> Any:
+        """The network that acts; by default the policy."""
         return self.policy
 
     def _make_players(self) -> list[Player]:
-        return [Player("ctrl", self._control_actor(), slice(None), 1.0)]
+        return [Player("ctrl", self.control_actor(), slice(None), 1.0)]

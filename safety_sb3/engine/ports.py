@@ -188,7 +188,7 @@ class TensorPort(Port):
         raw_obs, g, dones, timeouts, l_x = env.step_tensor(actions.reshape(self._action_shape).clone())
         offered = {"g": g, "dones": dones, "timeouts": timeouts, "l_x": l_x}
         names = ("g", "dones", "timeouts", *self.mode.signals)
-        columns = [self._column(name, offered.get(name)) for name in names]
+        columns = [self._column(name, offered[name] if name in offered else getattr(env, name, None)) for name in names]
         obs = next_obs = self.copy(raw_obs)
         if env.final_obs is not None:
             next_obs = choose_rows(columns[1] != 0, self.copy(env.final_obs), obs)

@@ -1,6 +1,7 @@
 """The rollout buffer behind every mode and both kinds of storage."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from safety_sb3._observations import Obs
 from safety_sb3.engine.returns import Calibration, nested_returns
 from safety_sb3.engine.storage import Storage, write
 from safety_sb3.errors import ContractError
-from safety_sb3.modes import Mode, get_mode
+from safety_sb3.modes import Mode
+from safety_sb3.registry import get_mode
 
 
 class Minibatch(NamedTuple):
@@ -78,6 +80,7 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         self.timeouts = self._column(dtype=th.bool)
         self.log_probs = self._column(() if self._n_players == 1 else (self._n_players,))
         self.signals = {name: self._column() for name in self._mode.signals}
+        self._inputs: list[dict[str, th.Tensor | None]] = []
         self.usable = np.ones((self.buffer_size, self.n_envs), bool)
         self.pos, self.full = 0, False
 
@@ -93,6 +96,7 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         timeouts: Array | None = None,
         timeout_values: Array | None = None,
         usable: np.ndarray | None = None,
+        inputs: dict[str, th.Tensor | None] | None = None,
         **signals: Array,
     ) -> None:
         """Store one step of every env.
@@ -107,6 +111,7 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
             timeouts: Where a time limit cut the episode after this step.
             timeout_values: There, the value of the final observation; by default `value`.
             usable: Where the step may be learned from; by default everywhere.
+            inputs: What the actor got besides `obs`, such as action masks. Minibatches get a field for each.
             signals: The mode's signals, such as `l_x=`.
         """
         for name, column in self.signals.items():
@@ -124,6 +129,7 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
             write(self.timeout_values, self.pos, value if timeout_values is None else timeout_values)
         if usable is not None:
             self.usable[self.pos] = usable
+        self._inputs.append(inputs or {})
         self.pos += 1
         self.full = self.pos == self.buffer_size
 
@@ -145,7 +151,7 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         )
         self.advantages = self.returns - self.values
 
-    def get(self, batch_size: int | None = None) -> Iterator[Minibatch]:  # type: ignore[override]
+    def get(self, batch_size: int | None = None) -> Iterator[Any]:  # type: ignore[override]
         """Shuffled minibatches, with values, advantages and returns in the networks' units.
 
         Args:
@@ -154,6 +160,10 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         if not self.full:
             raise RuntimeError(f"The rollout has {self.pos} of its {self.buffer_size} steps. Fill it first.")
         order = self._index(np.random.permutation(np.flatnonzero(self.usable)))
+        inputs = {
+            name: None if first is None else th.stack([row[name] for row in self._inputs]).flatten(0, 1)  # type: ignore[misc]
+            for name, first in self._inputs[0].items()
+        }
         for index in order.split(batch_size or len(order)):
             values, advantages, returns = (
                 self._gather(column, index) / self.calibration.scale
@@ -161,4 +171,6 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
             )
             obs, actions = self._gather(self.observations, index), self._gather(self.actions, index).float()
             live = None if self.live is None else th.as_tensor(self.live, device=self.device)[index % self.n_envs]
-            yield Minibatch(obs, actions, values, self._gather(self.log_probs, index), advantages, returns, live)
+            batch = Minibatch(obs, actions, values, self._gather(self.log_probs, index), advantages, returns, live)
+            extra = {name: None if column is None else column[index] for name, column in inputs.items()}
+            yield SimpleNamespace(**batch._asdict(), **extra) if extra else batch

@@ -87,13 +87,20 @@ class MarginScale(nn.Module):
         super().__init__()
         self.count, self.total, self.lowest, self.highest = 0.0, 0.0, math.inf, -math.inf
 
+    @property
+    def is_measuring(self) -> bool:
+        """Whether the scale still takes steps."""
+        return self.count < self.SAMPLES
+
     def update(self, worth: np.ndarray) -> None:
-        """Add a batch of steps."""
+        """Add a batch of steps to the scale, each with its terminal value."""
+        self.count += len(worth)
+        self.total += float(np.abs(worth).sum())
+        self.lowest = float(worth.min(initial=self.lowest))
+
+    def raise_ceiling(self, worth: np.ndarray) -> None:
+        """Note a batch of steps, each with its backup at γ = 0."""
         self.highest = float(worth.max(initial=self.highest))
-        if self.count < self.SAMPLES:
-            self.count += len(worth)
-            self.total += float(np.abs(worth).sum())
-            self.lowest = float(worth.min(initial=self.lowest))
 
     def calibration(self, failure_penalty: float) -> Calibration:
         """The scale, what follows from it, and the ceiling: no state is worth more than the best step ever seen."""

@@ -27,8 +27,6 @@ class Air3D(PlanarSystem):
     capture_radius: float = 5.0
     dt: float = 0.1
 
-    horizon = 50
-
     @property
     def control_bound(self) -> float:
         return self.turn_rate

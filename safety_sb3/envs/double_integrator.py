@@ -24,7 +24,6 @@ class DoubleIntegrator(System):
     disturbance: float = 0.0
 
     state_dim = obs_dim = 2
-    horizon = 200
 
     @property
     def control_bound(self) -> float:

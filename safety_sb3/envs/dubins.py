@@ -29,8 +29,6 @@ class Dubins(PlanarSystem):
     dt: float = 0.05
     disturbance: float = 0.0
 
-    horizon = 200
-
     @property
     def control_bound(self) -> float:
         return self.turn_rate

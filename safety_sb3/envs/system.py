@@ -20,8 +20,6 @@ class System(ABC):
     disturbance: float
     state_dim: ClassVar[int]
     obs_dim: ClassVar[int]
-    horizon: ClassVar[int]
-    """The default time limit, in steps."""
 
     def __post_init__(self: Any) -> None:
         for field in fields(self):

@@ -19,7 +19,7 @@ from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, stand
 from safety_sb3.errors import ContractError
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.loading import load
-from safety_sb3.modes import get_mode
+from safety_sb3.registry import get_mode
 
 
 class LeagueEvaluator:
@@ -68,7 +68,7 @@ class LeagueEvaluator:
             dim = control_dim(port.env, declared_control_dim(port.env) or width)
             for name, model in models.items():
                 model._enter(port.env, dim)
-                acts = [_behind(model._wrapper_statistics(), act) for act in model._own_acts(deterministic=True)]
+                acts = [_behind(model._wrapper_statistics(), act) for act in model._own_acts(True, port.env)]
                 ctrl, dstb = (*acts, None)[:2]
                 board.admit(model._steps_learned, ctrl, dstb, lambda c, d: self._play(port, dim, c, d), name)
         return board

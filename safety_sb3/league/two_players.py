@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import FloatSchedule
 
 from safety_sb3._observations import map_parts, to_device
 from safety_sb3.engine.agents import Frozen, acting
-from safety_sb3.engine.batching import AnyEnv, as_batch, simulator
+from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, simulator
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.game import Act, control_dim
 from safety_sb3.engine.learner import from_user, inside
@@ -60,7 +60,7 @@ class TwoPlayers(Checkpointed):
     """
 
     n_players = 2
-    _STATE: ClassVar[dict[str, str]] = {"league_step": "_league_step", "league_cost": "_league_cost"}
+    SAVED_STATE: ClassVar[dict[str, str]] = {"league_step": "_league_step", "league_cost": "_league_cost"}
     _NOT_SETTINGS = Checkpointed._NOT_SETTINGS | {"leaderboard_eval_env"}
     _league_step, _league_cost = 0, 0.0
     policy: Any
@@ -156,7 +156,7 @@ class TwoPlayers(Checkpointed):
         actor = self._actors()[1]
         return inside(actor.action_space, actor.predict(from_user(obs), deterministic=deterministic)[0])
 
-    def _own_acts(self, deterministic: bool) -> list[Act]:
+    def _own_acts(self, deterministic: bool, env: Batch) -> list[Act]:
         return [acting(actor, deterministic) for actor in self._actors()]
 
     def _archived_disturbances(self) -> list[Act]:

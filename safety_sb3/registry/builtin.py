@@ -1,16 +1,58 @@
-"""The library's own learners, offered as any plugin's are."""
+"""What the library itself offers, through the hooks that any plugin has."""
 
 from safety_sb3.modes import BUILT_IN
-from safety_sb3.registry.hookspecs import LearnerSpec, hookimpl
+from safety_sb3.registry.hookspecs import AlgorithmSpec, CommandSpec, EnvSpec, LearnerSpec, ModeSpec, hookimpl
 
-_MODULES = {"PPO1P": "ppo_1p", "SAC1P": "sac_1p", "A2C1P": "a2c", "DQN1P": "dqn", "PPO2P": "ppo_2p", "SAC2P": "sac_2p"}
+_ALGORITHMS = {
+    "PPO1P": "ppo_1p:AbstractPPO1P",
+    "SAC1P": "sac_1p:AbstractSAC1P",
+    "A2C1P": "a2c:AbstractA2C",
+    "DQN1P": "dqn:AbstractDQN",
+    "PPO2P": "ppo_2p:AbstractPPO2P",
+    "SAC2P": "sac_2p:AbstractSAC2P",
+}
+
+
+@hookimpl
+def safety_sb3_modes() -> list[ModeSpec]:
+    """Safety, ReachAvoid and Cumulative."""
+    return [ModeSpec(mode.name, mode.prefix, mode) for mode in BUILT_IN.values()]
+
+
+@hookimpl
+def safety_sb3_algorithms() -> list[AlgorithmSpec]:
+    """The Abstract classes that can run."""
+    return [AlgorithmSpec(key[:-2], f"safety_sb3.{target}", int(key[-2])) for key, target in _ALGORITHMS.items()]
 
 
 @hookimpl
 def safety_sb3_learners() -> list[LearnerSpec]:
     """Every built-in mode with every built-in algorithm."""
     return [
-        LearnerSpec(mode.prefix + suffix, f"safety_sb3.{module}:{mode.prefix}{suffix}")
+        LearnerSpec(mode.prefix + suffix, f"safety_sb3.{target.split(':')[0]}:{mode.prefix}{suffix}")
         for mode in BUILT_IN.values()
-        for suffix, module in _MODULES.items()
+        for suffix, target in _ALGORITHMS.items()
+    ]
+
+
+@hookimpl
+def safety_sb3_envs() -> list[EnvSpec]:
+    """The reference problems."""
+    return [
+        EnvSpec(f"safety_sb3/{name}-v0", f"safety_sb3.envs:{maker}", steps, f"safety_sb3.envs:{maker}_tensors")
+        for name, maker, steps in [
+            ("DoubleIntegrator", "_cart", 200),
+            ("Dubins", "_car", 200),
+            ("Air3D", "_planes", 50),
+        ]
+    ]
+
+
+@hookimpl
+def safety_sb3_commands() -> list[CommandSpec]:
+    """The subcommands of `safety-sb3`."""
+    return [
+        CommandSpec("demo", "safety_sb3.cli.demo:demo", "Learn a safe set, and draw it beside the true one."),
+        CommandSpec("list", "safety_sb3.cli.learners:learners", "Show every learner, and where it comes from."),
+        CommandSpec("plugins", "safety_sb3.cli.plugins:plugins", "Show the plugins, and why any was left out."),
     ]

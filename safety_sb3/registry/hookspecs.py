@@ -1,11 +1,17 @@
-"""The hooks that a plugin can implement, and what they return."""
+"""The hooks that a plugin can implement, and what they return.
+
+A spec names its object as `"module:attribute"`, so that listing it imports nothing. A plugin that is registered
+in-process may give the object itself.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import pluggy
 
 GROUP = "safety_sb3"
+API_VERSION = 1
 
 hookspec = pluggy.HookspecMarker(GROUP)
 hookimpl = pluggy.HookimplMarker(GROUP)
@@ -13,8 +19,38 @@ hookimpl = pluggy.HookimplMarker(GROUP)
 
 
 @dataclass(frozen=True)
+class ModeSpec:
+    """A Bellman operator. It is composed with every algorithm.
+
+    Args:
+        name: What `mode=` takes, such as `"reach-avoid"`. It must be the Mode's own.
+        prefix: The first part of its learners' names, such as `"ReachAvoid"`. It must be the Mode's own.
+        target: The `Mode`, as `"module:attribute"`.
+    """
+
+    name: str
+    prefix: str
+    target: Any
+
+
+@dataclass(frozen=True)
+class AlgorithmSpec:
+    """An algorithm for one number of players. It is composed with every mode.
+
+    Args:
+        name: The middle part of its learners' names, such as `"TQC"`. It must be the class's `algorithm`.
+        target: A learner class that sets no `mode`, as `"module:attribute"`.
+        players: 1 or 2.
+    """
+
+    name: str
+    target: Any
+    players: int = 1
+
+
+@dataclass(frozen=True)
 class LearnerSpec:
-    """A learner that a plugin offers. Its class is named and not given, so that listing it imports nothing.
+    """A learner that is written out. It takes the place of a composed one of the same name.
 
     Args:
         name: `{Mode}{Algorithm}{Players}`, such as `"SafetyPPO1P"`.
@@ -22,9 +58,93 @@ class LearnerSpec:
     """
 
     name: str
-    target: str
+    target: Any
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """An environment. Importing `safety_sb3` registers it with Gymnasium.
+
+    Args:
+        name: Its Gymnasium id, such as `"mine/Ledge-v0"`.
+        target: What builds the Gymnasium env from keywords, as `"module:attribute"`.
+        max_episode_steps: Its time limit.
+        tensor_target: What builds it as a `TensorVecEnv`, for `make_tensor_env`. It is called with `num_envs`,
+            `device`, `max_episode_steps` and the user's keywords.
+    """
+
+    name: str
+    target: Any
+    max_episode_steps: int | None = None
+    tensor_target: Any = None
+
+
+@dataclass(frozen=True)
+class RecipeSpec:
+    """The settings of an experiment, under a name. `safety-sb3 plugins` lists recipes; no command runs one yet.
+
+    Args:
+        name: Lower-case words, joined by hyphens.
+        target: A mapping of settings, as `"module:attribute"`.
+    """
+
+    name: str
+    target: Any
+
+
+@dataclass(frozen=True)
+class CommandSpec:
+    """A subcommand of `safety-sb3`. Its module is imported only when it runs.
+
+    Args:
+        name: Lower-case words, joined by hyphens.
+        target: A function that Typer can run, as `"module:attribute"`.
+        help: One line for `safety-sb3 --help`.
+    """
+
+    name: str
+    target: Any
+    help: str = ""
+
+
+Spec = ModeSpec | AlgorithmSpec | LearnerSpec | EnvSpec | RecipeSpec | CommandSpec
+
+
+@hookspec
+def safety_sb3_modes() -> Iterable[ModeSpec]:  # type: ignore[empty-body]
+    """The modes that this plugin offers."""
+
+
+@hookspec
+def safety_sb3_algorithms() -> Iterable[AlgorithmSpec]:  # type: ignore[empty-body]
+    """The algorithms that this plugin offers."""
 
 
 @hookspec
 def safety_sb3_learners() -> Iterable[LearnerSpec]:  # type: ignore[empty-body]
     """The learners that this plugin offers."""
+
+
+@hookspec
+def safety_sb3_envs() -> Iterable[EnvSpec]:  # type: ignore[empty-body]
+    """The envs that this plugin offers."""
+
+
+@hookspec
+def safety_sb3_recipes() -> Iterable[RecipeSpec]:  # type: ignore[empty-body]
+    """The recipes that this plugin offers."""
+
+
+@hookspec
+def safety_sb3_commands() -> Iterable[CommandSpec]:  # type: ignore[empty-body]
+    """The commands that this plugin offers."""
+
+
+HOOKS: dict[str, type] = {
+    "safety_sb3_modes": ModeSpec,
+    "safety_sb3_algorithms": AlgorithmSpec,
+    "safety_sb3_learners": LearnerSpec,
+    "safety_sb3_envs": EnvSpec,
+    "safety_sb3_recipes": RecipeSpec,
+    "safety_sb3_commands": CommandSpec,
+}

@@ -21,8 +21,8 @@ from safety_sb3.engine.ports import Port, Step, open_port
 from safety_sb3.engine.swap import swapped
 from safety_sb3.engine.user_normalizer import standardized
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.modes import get_mode
 from safety_sb3.ppo_base import AbstractPPO
+from safety_sb3.registry import get_mode
 from safety_sb3.verify.evaluation import EvaluationReport, summarize
 
 __all__ = ["AttackResult", "best_response_attack"]
@@ -107,7 +107,7 @@ def best_response_attack(
         dim = game.control_dim(batch, ctrl_action_dim)
         if model is not None:
             model._enter(batch, dim)
-            control = model._own_acts(deterministic=True)[0]
+            control = model._own_acts(True, batch)[0]
         else:
             function = (
                 (lambda obs: controller.predict(obs, deterministic=True)[0])
@@ -128,4 +128,4 @@ def best_response_attack(
     def adversary(obs: Any) -> np.ndarray:
         return attacker._answer(obs, lambda raw: acting(attacker.policy)(standardized(raw, statistics)))
 
-    return AttackResult(summarize(episodes, 0.95), adversary)
+    return AttackResult(summarize(episodes, 0.95, model._mode if model else get_mode(mode)), adversary)

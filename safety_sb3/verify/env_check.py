@@ -16,7 +16,8 @@ from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.ports import Port, open_port
 from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.modes import Mode, get_mode
+from safety_sb3.modes import Mode
+from safety_sb3.registry import get_mode
 
 __all__ = ["check_env"]
 

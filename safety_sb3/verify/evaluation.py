@@ -15,7 +15,8 @@ from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.ports import open_port
 from safety_sb3.errors import ContractError
-from safety_sb3.modes import get_mode
+from safety_sb3.modes import Mode
+from safety_sb3.registry import get_mode
 
 __all__ = ["EvaluationReport", "evaluate"]
 
@@ -34,7 +35,8 @@ class EvaluationReport:
         success_rate: The share that was won: in reach-avoid, by reaching the target before any failure; otherwise by
             staying safe.
         success_interval: Its interval.
-        n_certified: The number of episodes whose start the model valued `>= 0`. A Cumulative model certifies none.
+        n_certified: The number of episodes whose start the model valued `>= 0`, or `> 0` in a strict mode. A
+            Cumulative model certifies none.
         false_safe_rate: The share of those that was not won. 0 if there were none.
         false_safe_interval: Its interval; (0, 1) if there were none.
         lowest_margin: The lowest `g` of all episodes.
@@ -67,7 +69,7 @@ class EvaluationReport:
                 f"{self.n_episodes} episodes, {100 * self.confidence:g}% intervals",
                 row("safe", self.safe_rate, self.safe_interval),
                 row("success", self.success_rate, self.success_interval),
-                f"{false_safe}  of {self.n_certified} starts valued >= 0",
+                f"{false_safe}  of {self.n_certified} starts valued as wins",
                 f"{'lowest margin':<14}{self.lowest_margin:7.3g}",
             ]
         )
@@ -119,13 +121,13 @@ def evaluate(
             if seed is not None:
                 reseed(batch, seed)
             episodes = run_episodes(open_port(batch, judge), act, model._certifier(), n_episodes, max_ep_steps)
-            reports.append(summarize(episodes, confidence))
+            reports.append(summarize(episodes, confidence, model._mode))
     return min(reports, key=lambda report: report.success_rate if judge.is_margin else report.mean_return)
 
 
 def _contests(model: Learner, env: Batch, adversary: Any, deterministic: bool) -> list[game.Act]:
     """The joint policies to play: the model's control with each disturbance that `adversary` stands for."""
-    control, *learned = model._own_acts(deterministic)
+    control, *learned = model._own_acts(deterministic, env)
     name = adversary if isinstance(adversary, str) else "none" if adversary is None else "given"
     dim = get_action_dim(model.policy.action_space)
     is_wider = isinstance(env.action_space, gym.spaces.Box) and get_action_dim(env.action_space) > dim
@@ -147,9 +149,9 @@ def _contests(model: Learner, env: Batch, adversary: Any, deterministic: bool) -
     return [game.together(control, opponent) for opponent in opponents]
 
 
-def summarize(episodes: np.ndarray, confidence: float) -> EvaluationReport:
-    """The report on a runner's episode records."""
-    certified = episodes["start_value"] >= 0
+def summarize(episodes: np.ndarray, confidence: float, valued_in: Mode) -> EvaluationReport:
+    """The report on a runner's episode records, whose start values are those of a learner in the mode `valued_in`."""
+    certified = valued_in.certifies(episodes["start_value"])
     return EvaluationReport(
         len(episodes),
         confidence,

@@ -59,7 +59,10 @@ def resident_megabytes():
 def memory(learner, kind, envs, steps, seed):
     """One `learn` call. The replay buffer is sized to be full at the first reading."""
     settings = {"buffer_size": steps // 10} if "SAC" in learner else {}
-    model, readings = build(learner, kind, envs, seed, **settings | ({"use_leaderboard": True} if "2P" in learner else {})), []
+    model, readings = (
+        build(learner, kind, envs, seed, **settings | ({"use_leaderboard": True} if "2P" in learner else {})),
+        [],
+    )
 
     def read(_locals, _globals):
         if model.num_timesteps >= (len(readings) + 1) * steps / 10:
@@ -67,7 +70,11 @@ def memory(learner, kind, envs, steps, seed):
         return True
 
     model.learn(steps, read)
-    return {"MB at a tenth": (readings[0], ".0f"), "MB at the end": (readings[-1], ".0f"), "highest / first": (max(readings) / readings[0], ".3f")}
+    return {
+        "MB at a tenth": (readings[0], ".0f"),
+        "MB at the end": (readings[-1], ".0f"),
+        "highest / first": (max(readings) / readings[0], ".3f"),
+    }
 
 
 def row(name, kind, envs, steps):
@@ -83,5 +90,8 @@ TABLES = {
             for kind, envs in [("numpy", 1), ("numpy", 64), ("tensor", 64)]
         ],
     ),
-    "memory": (memory, [row("PPO2P", "tensor", 64, 10 * STEPS["PPO"]), row("SAC1P", "numpy", 1, 10 * STEPS_WITH_ONE_ENV["SAC"])]),
+    "memory": (
+        memory,
+        [row("PPO2P", "tensor", 64, 10 * STEPS["PPO"]), row("SAC1P", "numpy", 1, 10 * STEPS_WITH_ONE_ENV["SAC"])],
+    ),
 }

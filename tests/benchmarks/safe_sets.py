@@ -1,6 +1,7 @@
 """How good the defaults are on the reference envs."""
 
 import gymnasium as gym
+import torch
 
 import safety_sb3 as s3
 from safety_sb3.verify.closed_form import compare_with_closed_form
@@ -8,13 +9,20 @@ from tests.toys import CAR, CART
 
 STEPS = {"PPO": 1_500_000, "A2C": 1_500_000, "SAC": 500_000, "DQN": 500_000}
 STEPS_WITH_ONE_ENV = {"PPO": 100_000, "A2C": 100_000, "SAC": 30_000, "DQN": 50_000}
+CONTRIB_STEPS = {"TQC": 200_000, "QRDQN": 200_000, "TRPO": 600_000, "MaskablePPO": 600_000}
 
 
 def train_and_play(env_id, learner, envs, steps, seed):
-    discrete = "DQN" in learner
-    env = gym.make(env_id, discrete=discrete) if envs == 1 else s3.make_tensor_env(env_id, envs, discrete=discrete)
+    discrete = "DQN" in learner or "Maskable" in learner
+
+    def batched(n):
+        env = s3.make_tensor_env(env_id, n, discrete=discrete)
+        env.action_masks = lambda: torch.ones(n, 3)
+        return env
+
+    env = gym.make(env_id, discrete=discrete) if envs == 1 else batched(envs)
     model = s3.get_learner(learner)("MlpPolicy", env, seed=seed).learn(steps)
-    return model, s3.evaluate(model, s3.make_tensor_env(env_id, 4000, discrete=discrete), 4000, seed=1000 + seed)
+    return model, s3.evaluate(model, batched(4000), 4000, seed=1000 + seed)
 
 
 def double_integrator(**settings):
@@ -45,5 +53,7 @@ TABLES = {
         double_integrator,
         rows("Safety", 1, STEPS_WITH_ONE_ENV) + rows("Safety", 64, STEPS) + rows("Safety", 4096, STEPS),
     ),
+    "contrib": (double_integrator, rows("Safety", 64, CONTRIB_STEPS)),
+    "lipschitz": (dubins, rows("LipschitzReachAvoid", 64, {"PPO": STEPS["PPO"]})),
     "dubins": (dubins, rows("ReachAvoid", 64, STEPS)),
 }

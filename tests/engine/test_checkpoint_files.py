@@ -172,7 +172,7 @@ def test_a_small_file_that_unpacks_to_too_much(saved, where):
     if where != "outer zip":
         rewritten(saved, **{"policy.pth": entry.getvalue()})
     assert saved.stat().st_size < 2**20
-    with pytest.raises(s3.ContractError, match="bytes as .* limit is 1,048,576"):
+    with pytest.raises(s3.ContractError, match=r"bytes as .* limit is 1,048,576"):
         s3.load(saved, max_bytes=2**20)
 
 

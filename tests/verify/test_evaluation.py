@@ -62,7 +62,7 @@ def test_reach_avoid_success_is_arriving_before_any_failure(model, kind, steps, 
 def test_false_safe_rate_is_over_the_certified_starts(kind):
     model = quick("Safety", "A2C", Script([1.0]))
     # Of each four episodes the last is not certified, and the last two fail.
-    model._network_value = lambda obs: torch.where(obs[:, 0] % 4 == 3, -1.0, 0.0)
+    model.network_value = lambda obs: torch.where(obs[:, 0] % 4 == 3, -1.0, 0.0)
     report = s3.evaluate(model, batch(kind, [Script([1.0] * 2, [1.0], [1.0, -1.0], [-1.0])]), 12)
     assert (report.n_certified, report.false_safe_rate) == (9, pytest.approx(1 / 3))
 

@@ -5,7 +5,7 @@ import torch
 from safety_sb3._observations import to_numpy
 from safety_sb3.engine.batching import as_batch
 from safety_sb3.engine.ports import open_port
-from safety_sb3.modes import get_mode
+from safety_sb3.registry import get_mode
 from tests.toys import Resettable
 
 

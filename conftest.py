@@ -1,0 +1,5 @@
+"""For the library's tests and the plugins' alike."""
+
+import torch
+
+torch.set_num_threads(1)

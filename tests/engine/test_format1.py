@@ -1,0 +1,47 @@
+"""Files that the first release wrote. Every later one must open them, whole, with the same outputs."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import safety_sb3 as s3
+from tests.toys import reference
+
+DATA = Path(__file__).parents[1] / "data" / "format1"
+EXPECTED = json.loads((DATA / "expected.json").read_text())
+
+
+def outputs(model, obs):
+    control = model.predict(obs, deterministic=True)[0]
+    found = {"value": model.value(obs), "control": control, "gamma": model.gamma, "steps": model.num_timesteps}
+    if hasattr(model, "q_value"):
+        found["q_value"] = model.q_value(obs, control * 0)
+    if model.n_players == 2:
+        found |= {"disturbance": model.predict_disturbance(obs), "board": model.leaderboard.board}
+    return {name: np.asarray(value).tolist() for name, value in found.items()}
+
+
+@pytest.mark.parametrize("name", EXPECTED["models"])
+@pytest.mark.parametrize("with_pickle", [False, True])
+def test_a_checkpoint_gives_its_outputs_and_resumes(name, with_pickle):
+    cls = s3.get_learner(name)
+    env = reference(cls.algorithm + "2P" * (cls.n_players == 2), "tensor", max_episode_steps=5)
+    model = (cls if with_pickle else s3).load(DATA / name, env, "cpu")
+    found = outputs(model, np.float32(EXPECTED["observations"]))
+    assert found.keys() == EXPECTED["models"][name].keys()
+    for key, expected in EXPECTED["models"][name].items():
+        np.testing.assert_allclose(found[key], expected, rtol=1e-4, atol=1e-5, err_msg=key)
+    updates = model._n_updates
+    assert model.learn(64, reset_num_timesteps=False)._n_updates > updates > 0
+
+
+def test_a_replay_buffer_and_a_normaliser():
+    env = reference("SAC", "tensor")
+    model = s3.load(DATA / "ReachAvoidSAC1P", env, "cpu")
+    model.load_replay_buffer(DATA / "replay.pkl")
+    assert float(model.replay_buffer.signals["l_x"].sum()) == pytest.approx(EXPECTED["replay_l_x_sum"])
+    assert model.learn(8, reset_num_timesteps=False).replay_buffer.n_usable == 136
+    wrapper = s3.TensorVecNormalize.load(DATA / "normalizer.npz", env)
+    assert wrapper.obs_rms.mean.tolist() == pytest.approx(EXPECTED["normalizer_mean"])
