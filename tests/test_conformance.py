@@ -40,9 +40,15 @@ def reach_avoid(running):
         (safety(lambda g, v, gamma: g * np.nan), "not finite"),
         (safety(lambda g, v, gamma: g + 0.01 * isinstance(g, np.ndarray)), "differs between NumPy and torch"),
         (safety(lambda g, v, gamma: (1 - gamma) * g + gamma * s3.maximum(g, v)), "a state that must fail"),
-        (replace(s3.get_mode("safety"), backup=lambda g, v, _, gamma: s3.avoid_target(g, v, True, gamma)), "at termination"),
+        (
+            replace(s3.get_mode("safety"), backup=lambda g, v, _, gamma: s3.avoid_target(g, v, True, gamma)),
+            "at termination",
+        ),
         # The Safety backup's (1-γ) g, carried over to reach-avoid.
-        (reach_avoid(lambda g, l, v, gamma: (1 - gamma) * g + gamma * s3.minimum(g, s3.maximum(l, v))), "never arrives"),
+        (
+            reach_avoid(lambda g, l, v, gamma: (1 - gamma) * g + gamma * s3.minimum(g, s3.maximum(l, v))),
+            "never arrives",
+        ),
         (reach_avoid(lambda g, l, v, gamma: s3.minimum(g, s3.maximum(l, gamma * v))), "never arrives.*strict=True"),
     ],
 )
@@ -58,7 +64,11 @@ def test_a_wrong_learner_fails():
         check_learner("SafetyPPO1P", 512, learning_rate=0.0)
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("plugins/*/safety_sb3_*/*.py")), ids=lambda p: f"{p.parent.name}/{p.name}")
+@pytest.mark.parametrize(
+    "path",
+    sorted(Path(__file__).parents[1].glob("plugins/*/safety_sb3_*/*.py")),
+    ids=lambda p: f"{p.parent.name}/{p.name}",
+)
 def test_plugins_use_public_names_only(path):
     source = path.read_text()
     assert set(re.findall(r"\bs3\.(\w+)", source)) <= set(s3.__all__)

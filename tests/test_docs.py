@@ -45,7 +45,9 @@ def test_every_public_name_is_in_the_reference_with_its_parameters(name):
     assert name in import_module(f"safety_sb3.{s3._HOMES[name]}").__all__
     public = getattr(s3, name)
     if inspect.isclass(public):
-        functions = [(f, f.__doc__) for key, f in vars(public).items() if inspect.isfunction(f) and is_ours(public, key)]
+        functions = [
+            (f, f.__doc__) for key, f in vars(public).items() if inspect.isfunction(f) and is_ours(public, key)
+        ]
         functions += [(vars(public)["__init__"], public.__doc__)] if "__init__" in vars(public) else []
     else:
         functions = [(public, public.__doc__)] if inspect.isfunction(public) else []

@@ -15,7 +15,10 @@ from safety_sb3.testing.operators import check_mode
 from safety_sb3.testing.problem import OBSERVATIONS, GraphEnv, require
 from safety_sb3.verify.evaluation import evaluate
 
-_GAMMA = 0.8
+_GAMMA = 0.6
+# Many small updates and a quick target network suit so small a problem.
+_OFF_POLICY = {"batch_size": 64, "learning_starts": 320, "train_freq": 1, "tau": 0.3, "target_update_interval": 1}
+_ON_POLICY = {"n_steps": 8}
 
 
 def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, **settings: Any) -> None:
@@ -27,16 +30,16 @@ def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, 
 
     Args:
         learner: A registered learner, or its name.
-        steps: The env steps to train for; by default 6,000 off-policy and 20,000 on-policy.
+        steps: The env steps to train for; by default 4,000 off-policy and 10,000 on-policy.
         seed: Seeds the learner.
         settings: Constructor keywords, in place of the algorithm's margin defaults. Those are used in every mode.
     """
     cls: Any = get_learner(learner) if isinstance(learner, str) else learner
     check_mode(cls.mode, seed)
     is_off_policy = issubclass(cls, OffPolicyLearner)
-    env, defaults = _env_and_defaults(cls, {"batch_size": 64} if is_off_policy else {"n_steps": 16})
+    env, defaults = _env_and_defaults(cls, _OFF_POLICY if is_off_policy else _ON_POLICY)
     fixed = {"gamma": _GAMMA, "gamma_anneal": False, "failure_penalty": 0, "seed": seed, "device": "cpu"}
-    model = cls("MlpPolicy", env, **defaults | fixed | settings).learn(steps or (6000 if is_off_policy else 20_000))
+    model = cls("MlpPolicy", env, **defaults | fixed | settings).learn(steps or (4000 if is_off_policy else 10_000))
     _check_solution(model)
     _check_round_trip(model, env)
 
@@ -56,8 +59,8 @@ def _check_solution(model: Any) -> None:
     name, q = type(model).__name__, problem.action_values(model.learning_mode, _GAMMA)
     truth, values = q.max(axis=1), model.value(OBSERVATIONS)
     for states, fault in [
-        (problem.SLIDE[2:], "misjudges the states just before a failure"),
-        (problem.SLIDE[:2], "does not bootstrap through time limits"),
+        (problem.SLIDE[-1:], "misjudges the state just before a failure"),
+        (problem.SLIDE[:-1], "does not bootstrap through time limits"),
         ([*problem.FORKS, problem.TARGET, problem.LOOP], "does not solve the graph"),
     ]:
         require(

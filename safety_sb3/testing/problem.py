@@ -9,9 +9,9 @@ from gymnasium import spaces
 from safety_sb3.modes import Mode
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv
 
-# States 0 to 3 slide into the failure 4. From 5 and 6, the right choices lead to the target 7; each wrong one leads to
-# the failure. State 8 is safe for ever, and never arrives.
-EDGES = np.array([[1, 1], [2, 2], [3, 3], [4, 4], [4, 4], [6, 4], [4, 7], [7, 7], [8, 8]])
+# States 0 to 3 slide into the failure 4. From 5 and 6, one edge leads to the target 7, and the other to the
+# failure. State 8 is safe for ever, and never arrives.
+EDGES = np.array([[1, 1], [2, 2], [3, 3], [4, 4], [4, 4], [7, 4], [4, 7], [7, 7], [8, 8]])
 G = np.array([1.0, 1.0, 1.0, 1.0, -1.0, 1.0, 0.8, 1.0, 0.6])
 L = np.array([-0.8, -0.8, -0.8, -0.8, -1.0, -0.8, -0.6, 0.8, -0.5])
 SLIDE, FORKS, TARGET, LOOP = [0, 1, 2, 3], [5, 6], 7, 8

@@ -66,7 +66,9 @@ def test_each_bad_plugin_is_left_out_whole_with_one_warning(run):
         assert f"Safety{name.title()}1P" not in names
 
 
-@pytest.mark.parametrize(("value", "loaded"), [("good", True), ("Dist_Good, builtin", True), ("", False), ("goood", False)])
+@pytest.mark.parametrize(
+    ("value", "loaded"), [("good", True), ("Dist_Good, builtin", True), ("", False), ("goood", False)]
+)
 def test_the_variable_limits_what_is_imported(run, value, loaded):
     result = run("-c", LIST, SAFETY_SB3_PLUGINS=value)
     assert len(result.stdout.split()) == 1 + 18 + 3 * loaded

@@ -80,7 +80,9 @@ def test_a_mode_gets_its_own_signals_from_both_kinds_of_env(register):
     def backup(g, v_next, not_done, gamma, fuel):
         return s3.avoid_target(s3.minimum(g, fuel), v_next, not_done, gamma)
 
-    register(modes=[s3.ModeSpec("fuelled", "Fuelled", s3.Mode("fuelled", "Fuelled", backup, ("fuel",), initial_value=0.5))])
+    register(
+        modes=[s3.ModeSpec("fuelled", "Fuelled", s3.Mode("fuelled", "Fuelled", backup, ("fuel",), initial_value=0.5))]
+    )
     testing.check_learner("FuelledPPO1P")
     with pytest.raises(s3.ContractError, match="info has no 'fuel'"):
         quick("Fuelled", "DQN", reference("DQN", "numpy")).learn(4)

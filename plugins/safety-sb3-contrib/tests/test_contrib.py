@@ -101,13 +101,22 @@ class TensorDoors(s3.TensorVecEnv):
 
 @pytest.mark.parametrize(
     "make",
-    [Doors, lambda: DummyVecEnv([Doors] * 2), lambda: gym.vector.SyncVectorEnv([Doors] * 2), TensorDoors, lambda: TensorDoors().as_numpy()],
+    [
+        Doors,
+        lambda: DummyVecEnv([Doors] * 2),
+        lambda: gym.vector.SyncVectorEnv([Doors] * 2),
+        TensorDoors,
+        lambda: TensorDoors().as_numpy(),
+    ],
     ids=["single", "VecEnv", "vector", "tensor", "as_numpy"],
 )
 def test_masks_hold_in_training_and_in_evaluation(make, tmp_path):
     model = s3.SafetyMaskablePPO1P("MlpPolicy", make(), n_steps=32, seed=0).learn(64)
     assert model.rollout_buffer.rewards.min() == 1
-    assert all((batch.action_masks[range(len(batch.actions)), batch.actions.long().flatten()]).all() for batch in model.rollout_buffer.get(8))
+    assert all(
+        (batch.action_masks[range(len(batch.actions)), batch.actions.long().flatten()]).all()
+        for batch in model.rollout_buffer.get(8)
+    )
     model.save(tmp_path / "model")
     assert s3.evaluate(s3.load(tmp_path / "model"), make(), 50, seed=0).safe_rate == 1
     assert model.predict([0], action_masks=np.array([0, 0, 1]))[0] == 2
@@ -115,7 +124,9 @@ def test_masks_hold_in_training_and_in_evaluation(make, tmp_path):
     assert s3.evaluate(model, make(), 50, seed=0).safe_rate < 0.6
 
 
-@pytest.mark.parametrize(("mask", "message"), [([0, 0, 0], "allows no action"), ([1, 1], "has 2 entries"), (None, "use_masking=False")])
+@pytest.mark.parametrize(
+    ("mask", "message"), [([0, 0, 0], "allows no action"), ([1, 1], "has 2 entries"), (None, "use_masking=False")]
+)
 def test_bad_masks(mask, message):
     env = "CartPole-v1" if mask is None else type("Masked", (Doors,), {"action_masks": lambda _: np.array(mask)})()
     with pytest.raises(s3.ContractError, match=message):
