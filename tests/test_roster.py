@@ -11,7 +11,9 @@ import safety_sb3 as s3
 from tests.toys import Script, action_space, buffer_of, quick
 
 LAW = re.compile(r"(Safety|ReachAvoid|Cumulative)(PPO|SAC|A2C|DQN)([12])P")
-ROSTER = [name for name in s3.__all__ if hasattr(getattr(s3, name), "learn") and not re.match("Abstract|O.*Learner", name)]
+ROSTER = [
+    name for name in s3.__all__ if hasattr(getattr(s3, name), "learn") and not re.match("Abstract|O.*Learner", name)
+]
 
 
 def test_the_roster_is_every_lawful_name_and_nothing_else():

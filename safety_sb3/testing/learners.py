@@ -30,7 +30,7 @@ def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, 
 
     Args:
         learner: A registered learner, or its name.
-        steps: The env steps to train for; by default 4,000 off-policy and 10,000 on-policy.
+        steps: The env steps to train for; by default 10,000 on-policy, and off-policy 4,000 for each player.
         seed: Seeds the learner.
         settings: Constructor keywords, in place of the algorithm's margin defaults. Those are used in every mode.
     """
@@ -39,7 +39,9 @@ def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, 
     is_off_policy = issubclass(cls, OffPolicyLearner)
     env, defaults = _env_and_defaults(cls, _OFF_POLICY if is_off_policy else _ON_POLICY)
     fixed = {"gamma": _GAMMA, "gamma_anneal": False, "failure_penalty": 0, "seed": seed, "device": "cpu"}
-    model = cls("MlpPolicy", env, **defaults | fixed | settings).learn(steps or (4000 if is_off_policy else 10_000))
+    model = cls("MlpPolicy", env, **defaults | fixed | settings).learn(
+        steps or (4000 * cls.n_players if is_off_policy else 10_000)
+    )
     _check_solution(model)
     _check_round_trip(model, env)
 

@@ -92,6 +92,6 @@ TABLES = {
     ),
     "memory": (
         memory,
-        [row("PPO2P", "tensor", 64, 10 * STEPS["PPO"]), row("SAC1P", "numpy", 1, 10 * STEPS_WITH_ONE_ENV["SAC"])],
+        [row("PPO2P", "tensor", 64, 10 * 500_000), row("SAC1P", "numpy", 1, 10 * STEPS_WITH_ONE_ENV["SAC"])],
     ),
 }

@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -29,12 +30,19 @@ def main():
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}; by default all")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--rows", default="", metavar="REGEX", help="only rows that match, as in 'SafetySAC1P 64 '")
     args = parser.parse_args()
     if unknown := set(args.tables) - set(TABLES):
         parser.error(f"no table is named {', '.join(unknown)}; choose from {', '.join(TABLES)}")
+
+    def wanted(row):
+        return re.search(args.rows, " ".join(map(str, row.values())))
+
     with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         jobs = {
-            name: [(row, [pool.submit(timed, measure, row, seed) for seed in args.seeds]) for row in rows]
+            name: [
+                (row, [pool.submit(timed, measure, row, seed) for seed in args.seeds]) for row in rows if wanted(row)
+            ]
             for name, (measure, rows) in TABLES.items()
             if name in args.tables or not args.tables
         }
