@@ -10,7 +10,7 @@ from sb3_contrib import MaskablePPO
 import safety_sb3 as s3
 
 
-class AbstractMaskablePPO(s3.OnePlayer, s3.OnPolicyLearner, MaskablePPO):
+class AbstractMaskablePPO(s3.OnePlayer, s3.OnPolicyLearner, MaskablePPO):  # type: ignore[misc]
     """MaskablePPO in the mode given as `mode=`, with the parameters of sb3-contrib's and those of every learner.
 
     The env has a method `action_masks()`; a tensor env's returns a row for each env. The masks hold in training and
@@ -21,7 +21,7 @@ class AbstractMaskablePPO(s3.OnePlayer, s3.OnPolicyLearner, MaskablePPO):
     SAVED_STATE: ClassVar[dict[str, str]] = {"use_masking": "use_masking"}
     use_masking = True
 
-    def collect_rollouts(  # type: ignore[override]
+    def collect_rollouts(
         self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int, use_masking: bool = True
     ) -> bool:
         self.use_masking = use_masking
