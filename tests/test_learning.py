@@ -7,7 +7,8 @@ import safety_sb3 as s3
 from tests.toys import Graph, action_space, batch, winning_states
 
 STEPS = {"PPO": 16_000, "A2C": 16_000, "SAC": 6_000, "DQN": 6_000}
-SETTINGS = {"PPO": {"n_steps": 32}, "A2C": {}, "SAC": {"batch_size": 64}, "DQN": {"batch_size": 64}}
+OFF_POLICY = {"batch_size": 64, "train_freq": 1, "tau": 0.2, "target_update_interval": 1}
+SETTINGS = {"PPO": {"n_steps": 32}, "A2C": {}, "SAC": OFF_POLICY, "DQN": OFF_POLICY}
 
 
 def learned_values(prefix, algorithm, kind, edges, g, l=None, env=None, **kwargs):

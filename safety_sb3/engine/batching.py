@@ -91,3 +91,8 @@ def simulator(env: Batch) -> object:
     """What really steps under all wrappers, to tell whether two batches are views of the same envs."""
     innermost = vars(layers(env)[-1])
     return innermost["envs"][0].unwrapped if "envs" in innermost else innermost.get("source", layers(env)[-1])
+
+
+def has_attribute(env: Batch, name: str) -> bool:
+    """Whether the envs or their wrappers have it."""
+    return hasattr(env, name) if isinstance(env, TensorVecEnv) else env.has_attr(name)

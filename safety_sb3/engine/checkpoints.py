@@ -82,6 +82,12 @@ class Checkpointed(Collector):
                 settings[name] = encode(value)
             except NotPlainDataError:
                 custom.append(name)
+        try:
+            state = {key: encode(getattr(self, attribute)) for key, attribute in self._state().items()}
+        except NotPlainDataError as error:
+            raise ContractError(
+                f"SAVED_STATE of {type(self).__name__} lists {error}, which is no plain data. Keep tensors in the policy."
+            ) from error
         learner = f"{self._mode.prefix}{self.algorithm}{self.n_players}P"
         return {
             "learner": learner,
@@ -95,7 +101,7 @@ class Checkpointed(Collector):
             "n_envs": self.n_envs,
             "settings": settings,
             "custom_settings": custom,
-            "state": {key: encode(getattr(self, attribute)) for key, attribute in self._state().items()},
+            "state": state,
             "versions": {"safety-sb3": __version__}
             | {name: version(name) for name in ("stable-baselines3", "torch", "gymnasium", "numpy")},
         }

@@ -25,7 +25,8 @@ def declared_control_dim(env: Batch) -> Any:
     """The env's attribute `ctrl_action_dim`, or None."""
     if isinstance(env, TensorVecEnv):
         return getattr(env, "ctrl_action_dim", None)
-    return env.get_attr("ctrl_action_dim", 0)[0] if env.has_attr("ctrl_action_dim") else None
+    # A hand-written VecEnv may answer every get_attr with nothing.
+    return next(iter(env.get_attr("ctrl_action_dim", 0) or ()), None) if env.has_attr("ctrl_action_dim") else None
 
 
 def control_dim(env: Batch, given: Any) -> int:

@@ -93,4 +93,9 @@ def _add_exactly(add_info: Callable[..., Any], columns: dict[str, Any], info: di
     """Gymnasium casts a column to the type of its first entry. In a column of objects, each `l_x` stays as it is."""
     if "l_x" in info and "l_x" not in columns:
         columns["l_x"] = np.full(add_info.__self__.num_envs, None)  # type: ignore[attr-defined]
+    for key, value in info.items():
+        # A plugin's signals are not known here, so any column of integers is widened for a value that is none.
+        column = columns.get(key)
+        if isinstance(column, np.ndarray) and column.dtype.kind in "iu" and np.asarray(value).dtype.kind == "f":
+            columns[key] = column.astype(float)
     return add_info(columns, info, i)

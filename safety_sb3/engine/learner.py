@@ -5,6 +5,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,10 +18,10 @@ from safety_sb3 import backups
 from safety_sb3._observations import Obs, map_parts, parts, to_device
 from safety_sb3.engine.actions import ActionUnits
 from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, simulator
-from safety_sb3.engine.game import Act, split_box
+from safety_sb3.engine.game import Act, declared_control_dim, split_box
 from safety_sb3.engine.players import Player, join
 from safety_sb3.engine.returns import Calibration
-from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers
+from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
 from safety_sb3.engine.scaling import MarginScale, ObsNormalizer, start_at
 from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
 from safety_sb3.errors import ContractError, did_you_mean
@@ -108,10 +109,16 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     def _choose_mode(self, mode: str | None, kwargs: dict[str, Any]) -> None:
         """Set `mode` and its options, and take those out of `kwargs`."""
         name = type(self).__name__
+        if not isinstance(mode, str | None):
+            raise ContractError(f"mode={mode!r} is no name. Pass a mode's name; register_plugin adds a Mode of your own.")
         if self._has_fixed_mode() and mode not in (None, self.mode):
             raise ContractError(f"{name} learns in the {self.mode} mode, not mode={mode!r}. Use that mode's class.")
         self.mode = get_mode(mode or self.mode).name
         for option, default in get_mode(self.mode).options.items():
+            if option in self._keywords() or hasattr(self, option):
+                raise ContractError(
+                    f"The {self.mode} mode has an option {option!r}, a name that {name} uses itself. Rename the option."
+                )
             setattr(self, option, kwargs.pop(option, default))
         self._mode = self._configured_mode()
         for keyword in kwargs.keys() - self._keywords():
@@ -209,12 +216,22 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
                 f"The env's tensors are on {env.device} and the networks on {self.device}. "
                 f"Pass device='{env.device}' or leave it out, or train on env.as_numpy()."
             )
+        self._check_players(env)
         if self._mode.is_margin:
             refuse_reward_wrappers(env)
+            warn_of_unsaved_statistics(env)
         if self._steps_learned and self._wrapper_statistics() is None and statistics_of(find_normalizer(env)):
             raise ContractError(
                 "This model learned from observations in the env's units, which the env's normalising wrapper would "
                 "change. Pass the env without it, or with norm_obs=False."
+            )
+
+    def _check_players(self, env: Batch) -> None:
+        dim = declared_control_dim(env)
+        if self.n_players == 1 and isinstance(dim, Integral) and 0 < int(dim) < spaces.flatdim(env.action_space):
+            raise ContractError(
+                f"The env is a game (ctrl_action_dim={dim}), and {type(self).__name__} would steer its disturbance in "
+                "its own favour. Use a 2P learner, or wrap the env in safety_sb3.FixedDisturbance."
             )
 
     def _adopt_env(self) -> None:
@@ -284,6 +301,8 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
                 f"The model observes {self.observation_space} and controls {self.policy.action_space}, but the env "
                 f"has {env.observation_space} and {control}. Build the env as it was built for training."
             )
+        if control_dim is None:
+            self._check_players(env)
         if self.env is not None and simulator(env) is simulator(self.env):
             if self._is_learning:
                 raise ContractError("This is the training env, whose episodes it would cut. Pass a second instance.")

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from safety_sb3._observations import Obs, choose_rows, map_parts, parts, storage_dtype
 from safety_sb3.engine.actions import ActionUnits
-from safety_sb3.engine.batching import Batch
+from safety_sb3.engine.batching import Batch, has_attribute
 from safety_sb3.engine.margins import as_column, as_number
 from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.errors import ContractError
@@ -239,4 +239,6 @@ def open_port(env: Batch, mode: Mode) -> Port:
     """The port for this kind of env, reading the signals that `mode` needs."""
     if mode.is_margin:
         refuse_reward_wrappers(env)
+    if (others := set(mode.signals) - {"l_x"}) and has_attribute(env, "repeats_actions"):
+        raise ContractError(f"repeat_actions cannot combine the signals {sorted(others)}. Repeat actions in the env.")
     return TensorPort(env, mode) if isinstance(env, TensorVecEnv) else NumpyPort(env, mode, th.device("cpu"))

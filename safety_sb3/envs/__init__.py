@@ -39,6 +39,8 @@ def make_tensor_env(
     """
     require_counts(max_episode_steps=max_episode_steps)
     offers = {name: offer for name, offer in REGISTRY.catalogue().offers[EnvSpec].items() if offer.spec.tensor_target}
+    if env_id in REGISTRY.catalogue().offers[EnvSpec].keys() - offers.keys():
+        raise ContractError(f"{env_id} has no tensor form, as its EnvSpec has no tensor_target. Use gymnasium.make.")
     if env_id not in offers:
         raise ContractError(
             f"No tensor env is named {env_id!r}.{did_you_mean(env_id, offers)} There are {list(offers)}."

@@ -29,7 +29,7 @@ def action_values(mode: Mode, gamma: float) -> np.ndarray:
 
 
 class GraphEnv(TensorVecEnv):
-    """A positive first entry of the action takes the second edge. A disturbance has no effect."""
+    """A disturbance has no effect. A Box's control sets the edges' odds, which gives actors a slope to follow."""
 
     def __init__(self, action_space: spaces.Space, signals: tuple[str, ...]) -> None:
         super().__init__(16, spaces.Box(0, 1, (len(G),)), action_space)
@@ -38,6 +38,9 @@ class GraphEnv(TensorVecEnv):
 
     def _starts(self) -> np.ndarray:
         return self._rng.choice(np.flatnonzero(G >= 0), self.num_envs)
+
+    def _thresholds(self) -> np.ndarray | float:
+        return self._rng.uniform(-0.9, 0.9, self.num_envs) if isinstance(self.action_space, spaces.Box) else 0.0
 
     def action_masks(self) -> th.Tensor:
         """For algorithms that need masks: both actions are always allowed."""
@@ -48,7 +51,7 @@ class GraphEnv(TensorVecEnv):
         return th.tensor(OBSERVATIONS[self._state])
 
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
-        state = EDGES[self._state, edge_taken(actions.numpy())]
+        state = EDGES[self._state, edge_taken(actions.numpy(), self._thresholds())]
         timeouts = (self._age + 1 >= TIME_LIMIT) & (G[state] >= 0)
         dones = timeouts | (G[state] < 0)
         self._state, self._age = np.where(dones, self._starts(), state), (self._age + 1) * ~dones
@@ -57,9 +60,9 @@ class GraphEnv(TensorVecEnv):
         return th.tensor(OBSERVATIONS[self._state]), th.tensor(G[state]), th.tensor(dones), th.tensor(timeouts), l
 
 
-def edge_taken(actions: np.ndarray) -> np.ndarray:
+def edge_taken(actions: np.ndarray, thresholds: np.ndarray | float = 0.0) -> np.ndarray:
     """0 or 1 for each row of a batch of actions."""
-    return (actions.reshape(len(actions), -1)[:, 0] > 0).astype(int)
+    return (actions.reshape(len(actions), -1)[:, 0] > thresholds).astype(int)
 
 
 def require(condition: Any, message: str) -> None:

@@ -13,7 +13,7 @@ from safety_sb3._observations import to_device
 from safety_sb3.engine import game
 from safety_sb3.engine.agents import acting
 from safety_sb3.engine.arena import arena, reseed
-from safety_sb3.engine.batching import AnyEnv
+from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.players import Player
@@ -56,6 +56,9 @@ class _Attacker(AbstractPPO):
     def _setup_model(self) -> None:
         with swapped(self, action_space=game.split_box(self.action_space, self.dim)[1]):
             super()._setup_model()
+
+    def _check_players(self, env: Batch) -> None:
+        """The frozen controller is the game's other player."""
 
     def _make_players(self) -> list[Player]:
         return [Player("dstb", self.policy, slice(None), -1.0)]

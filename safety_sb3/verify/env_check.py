@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -12,12 +13,13 @@ from safety_sb3 import backups
 from safety_sb3._observations import Obs, parts
 from safety_sb3.engine import game
 from safety_sb3.engine.arena import arena
-from safety_sb3.engine.batching import AnyEnv, Batch
+from safety_sb3.engine.batching import AnyEnv, Batch, has_attribute
 from safety_sb3.engine.ports import Port, open_port
 from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
+from safety_sb3.tensor_env import TensorVecEnv
 
 __all__ = ["check_env"]
 
@@ -65,10 +67,11 @@ class _Run:
         self._spaces = parts(port.env.observation_space)
         self._note_bounds(port.reset())
         rows, stale, hold = [], 0, 0
+        is_masked = not port.units.is_box and has_attribute(port.env, "action_masks")
         for _ in range(n_steps):
             # Actions that are held for a while go further than fresh ones at every step.
-            if hold == 0:
-                actions, hold = _random_actions(port.env), int(np.random.choice([1, 3, 10, 30]))
+            if hold == 0 or is_masked:
+                actions, hold = (_allowed_actions if is_masked else _random_actions)(port.env), int(np.random.choice([1, 3, 10, 30]))
             step, hold = port.step(actions), hold - 1
             self._note_bounds(step.next_obs)
             stale += int((step.dones & ~step.lost & _same_rows(step.obs, step.next_obs)).sum())
@@ -94,6 +97,15 @@ def _random_actions(env: Batch) -> th.Tensor:
         return th.as_tensor(np.random.uniform(space.low, space.high, (env.num_envs, *space.shape)))
     counts = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
     return th.as_tensor(np.random.randint(counts, size=(env.num_envs, *(space.shape or ()))))
+
+
+def _allowed_actions(env: Any) -> th.Tensor:
+    """Random actions within the env's `action_masks()`, which has a group of entries for each choice."""
+    given = env.action_masks() if isinstance(env, TensorVecEnv) else np.stack(env.env_method("action_masks"))
+    masks, space = th.as_tensor(given).cpu().bool().reshape(env.num_envs, -1), env.action_space
+    widths = 2 if isinstance(space, spaces.MultiBinary) else np.ravel(getattr(space, "nvec", masks.shape[1])).tolist()
+    scores = th.rand(masks.shape) + masks
+    return th.stack([group.argmax(dim=1) for group in scores.split(widths, dim=1)], dim=1)
 
 
 def _same_rows(a: Obs, b: Obs) -> np.ndarray:

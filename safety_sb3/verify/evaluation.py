@@ -94,8 +94,8 @@ def evaluate(
 
     Args:
         model: Any learner. A one-player learner can be played on a game whose control is its action.
-        env: An env of any kind, or its id. If the model was trained behind a normalising wrapper, its statistics are
-            applied exactly once, whether or not this env has such a wrapper.
+        env: An env of any kind, or its id. If the model was trained behind `VecNormalize` or its tensor twin, its statistics
+            are applied exactly once, whether or not this env has such a wrapper.
         n_episodes: The number of episodes.
         seed: Seeds the env and the policy's noise, to make the result repeatable.
         adversary: On a game, who plays the disturbance. `"none"` or None: zero, or the nearest to it that the box
@@ -115,7 +115,7 @@ def evaluate(
             "Pass n_episodes >= 1, max_ep_steps >= 1 or None, and 0 < confidence < 1, "
             f"not {n_episodes}, {max_ep_steps} and {confidence}."
         )
-    reports, judge = [], get_mode(mode or model.mode)
+    reports, judge = [], get_mode(mode or model.learning_mode)
     with arena(env, n_episodes, model._wrapper_statistics(), seed) as batch:
         for act in _contests(model, batch, adversary, deterministic):
             if seed is not None:
@@ -142,8 +142,12 @@ def _contests(model: Learner, env: Batch, adversary: Any, deterministic: bool) -
         if not opponents:
             needs = "a two-player model trained with use_leaderboard=True" if name == "worst" else "a two-player model"
             raise ContractError(f"adversary={name!r} needs {needs}. Pass 'none', 'random', a callable or a model.")
-        if env.action_space.shape != model.action_space.shape:
-            raise ContractError(f"The model's game acts in {model.action_space}, and this one in {env.action_space}.")
+        trained, here = (game.split_box(space, dim)[1] for space in (model.action_space, env.action_space))
+        if trained != here:
+            raise ContractError(
+                f"The model's disturbance acts in {trained}, and this game's in {here}, so it would not test this "
+                "game. Use best_response_attack, or pass adversary=model to play it as it is."
+            )
     else:
         opponents = [game.disturbance(None if name == "auto" else adversary, env, dim)]
     return [game.together(control, opponent) for opponent in opponents]

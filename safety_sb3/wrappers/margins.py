@@ -1,5 +1,6 @@
 """Margins from functions, in place of an env's own reward."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -8,9 +9,10 @@ import torch as th
 
 from safety_sb3._observations import Obs
 from safety_sb3.engine.margins import as_column, as_number
+from safety_sb3.engine.reward_wrappers import FRAME_SKIPS, RUNNING_NORMALIZERS
 from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
-from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
+from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
 from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened, wrappers_of
 from safety_sb3.wrappers.repeat import REPEATS
 
@@ -49,10 +51,18 @@ def with_margins(
             raise ContractError(f"{name}={function!r} is no margin. Pass a function of the observation or the env.")
     if of not in ("observation", "env"):
         raise ContractError(f"of={of!r} is unknown. Pass 'observation' or 'env'.")
-    if any(isinstance(wrapper, REPEATS) for wrapper in wrappers_of(env)):
-        raise ContractError(
-            "Margins outside repeat_actions would miss the failures between two decisions. Apply with_margins first."
-        )
+    for wrapper in wrappers_of(env):
+        inner = type(wrapper).__name__
+        skips = f"Margins outside {inner} miss the failures between two decisions. Apply with_margins first"
+        if isinstance(wrapper, REPEATS):
+            raise ContractError(f"{skips}.")
+        if isinstance(wrapper, FRAME_SKIPS):
+            warnings.warn(f"{skips}, and then repeat_actions in place of that wrapper.", stacklevel=2)
+        if of == "observation" and isinstance(wrapper, (*RUNNING_NORMALIZERS, TensorVecNormalize)):
+            raise ContractError(
+                f"Margins outside {inner} would be computed from standardised observations, so that their zero level "
+                "would drift. Apply with_margins first."
+            )
     return (TensorMargins if isinstance(env, TensorVecEnv) else WithMargins)(env, functions, of == "env", terminate)
 
 

@@ -52,6 +52,8 @@ class _Margins:
 class RepeatActions(gym.Wrapper):
     """`repeat_actions` on a Gymnasium env."""
 
+    repeats_actions = True
+
     def __init__(self, env: Any, times: int) -> None:
         super().__init__(env)
         self._times = times
@@ -76,12 +78,15 @@ class RepeatActions(gym.Wrapper):
 class TensorRepeatActions(TensorWrapper):
     """`repeat_actions` on a tensor env."""
 
+    repeats_actions = True
+
     def __init__(self, venv: Any, times: int) -> None:
         super().__init__(venv)
         self._times = times
 
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
         margins, size, task_reward = _Margins(), (self.num_envs, self.device), 0
+        has_final_obs = True
         dones = timeouts = ended_early = th.zeros(self.num_envs, dtype=th.bool, device=self.device)
         for i in range(self._times):
             obs, g, raw_dones, raw_timeouts, l_x = self.venv.step_tensor(actions.clone())
@@ -90,11 +95,12 @@ class TensorRepeatActions(TensorWrapper):
             if hasattr(self.venv, "task_reward"):
                 self.task_reward = task_reward = task_reward + self.venv.task_reward.reshape(-1) * ~dones
             ends = flags(self, "dones", raw_dones)
+            has_final_obs &= self.venv.final_obs is not None
             arrived = arrived_in(self.venv, obs, ends)
             self.final_obs = arrived if i == 0 else choose_rows(dones, self.final_obs, arrived)
             ended_early, timeouts = dones, timeouts | (flags(self, "timeouts", raw_timeouts) & ~dones)
             dones = dones | ends
-        if self.venv.final_obs is None:
+        if not has_final_obs:
             self.final_obs = None
         if self._resets_singly and ended_early.any():
             obs = self.venv.reset_where(ended_early)

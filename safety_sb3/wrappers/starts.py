@@ -12,7 +12,7 @@ from safety_sb3._observations import Obs
 from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
-from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened
+from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened, wrappers_of
 
 
 def with_starts(env: Wrappable, starts: Any, place: Callable[..., Any] | None = None) -> Any:
@@ -32,6 +32,8 @@ def with_starts(env: Wrappable, starts: Any, place: Callable[..., Any] | None = 
     env = opened(env)
     if isinstance(env, TensorWrapper):
         raise ContractError(f"with_starts would go around {type(env).__name__}'s back. Apply it before other wrappers.")
+    if any(isinstance(wrapper, WithStarts) for wrapper in wrappers_of(env)):
+        raise ContractError("The env has its starts from with_starts already. Build it anew with the other starts.")
     base = env if isinstance(env, TensorVecEnv) else env.unwrapped
     place = place or getattr(type(base), "place", None)
     if not callable(place):

@@ -152,3 +152,30 @@ def test_a_vector_env_that_invents_steps():
 def test_q_value_of_a_control_that_was_never_learned(algorithm, control, message):
     with pytest.raises(s3.ContractError, match=message):
         quick("Safety", algorithm, reference(algorithm, "tensor", env_id=CART)).q_value(np.zeros((3, 2)), control)
+
+
+def test_one_player_may_not_steer_a_games_disturbance(kind):
+    game = reference("PPO2P", kind)
+    with pytest.raises(s3.ContractError, match=r"ctrl_action_dim=1.*2P learner"):
+        quick("Safety", "PPO", game)
+    model = quick("Safety", "PPO", Noise(game.observation_space, game.action_space))
+    with pytest.raises(s3.ContractError, match="in its own favour"):
+        s3.evaluate(model, game, 1)
+    assert quick("Safety", "PPO", s3.FixedDisturbance(game)).learn(64)._n_updates
+
+
+def test_a_learned_adversary_does_not_stand_in_for_a_stronger_one(duo):
+    model, stronger = quick("Safety", duo, reference(duo, "tensor")), reference(duo, "tensor", disturbance=0.6)
+    with pytest.raises(s3.ContractError, match="would not test this game"):
+        s3.evaluate(model, stronger, 4)
+    assert s3.evaluate(model, stronger, 4, adversary=model, max_ep_steps=2).n_episodes == 4
+
+
+def test_a_mode_object_is_not_taken_for_its_name():
+    with pytest.raises(s3.ContractError, match="is no name"):
+        s3.AbstractA2C("MlpPolicy", CART, mode=s3.get_mode("reach-avoid").with_options(terminal_type="g"))
+
+
+def test_statistics_that_cannot_be_saved():
+    with pytest.warns(UserWarning, match="NormalizeObservation are neither saved"):
+        quick("Safety", "A2C", gym.wrappers.NormalizeObservation(gym.make(CART)))

@@ -10,7 +10,7 @@ from stable_baselines3.common import atari_wrappers
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 import safety_sb3 as s3
-from tests.toys import CART, quick, reference
+from tests.toys import CART, Script, quick, reference
 
 
 class Shaped(gym.RewardWrapper):
@@ -51,11 +51,12 @@ def margins(env):
 
 
 @pytest.mark.parametrize("name", SINGLE)
+@pytest.mark.filterwarnings("ignore:Margins outside")
 def test_it_is_refused_outside_the_margin_only(name):
     def buried():
         return wrappers.RecordEpisodeStatistics(s3.repeat_actions(SINGLE[name](margins(gym.make(CART))), 1))
 
-    with pytest.raises(s3.ContractError, match=f"{name} around env 0.*with_margins"):
+    with pytest.raises(s3.ContractError, match=f"{name} around env 0.*(with_margins|repeat_actions)"):
         quick("Safety", "A2C", buried())
     assert quick("Cumulative", "A2C", buried()).learn(8)._n_updates
     assert quick("Safety", "A2C", margins(SINGLE[name](gym.make(CART)))).learn(8)._n_updates
@@ -103,3 +104,15 @@ def test_no_door_lets_it_in(family, door, tmp_path):
 def test_the_leagues_env_is_checked_before_training(duo):
     with pytest.raises(s3.ContractError, match="Shaped"):
         quick("Safety", duo, reference(duo, "numpy"), leaderboard_eval_env=Shaped(reference(duo, "numpy", 1).envs[0]))
+
+
+@pytest.mark.parametrize("batch", ["subproc", "async"])
+@pytest.mark.parametrize("inner", [lambda: gym.make(CART), lambda: Script([1.0])], ids=["with an id", "without"])
+def test_a_class_that_only_the_subprocess_knows(batch, inner):
+    bad = BATCHES[batch]([lambda: type("Bonus", (Shaped,), {})(inner())])
+    good = BATCHES[batch]([lambda: type("Plain", (gym.Wrapper,), {})(inner())])
+    with pytest.raises(s3.ContractError, match=r"Bonus around env 0.*Import its module"):
+        quick("Safety", "A2C", bad)
+    assert quick("Safety", "A2C", good).learn(8)._n_updates
+    good.close()
+    bad.close()

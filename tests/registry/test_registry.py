@@ -87,6 +87,26 @@ def test_a_mode_gets_its_own_signals_from_both_kinds_of_env(register):
     with pytest.raises(s3.ContractError, match="info has no 'fuel'"):
         quick("Fuelled", "DQN", reference("DQN", "numpy")).learn(4)
 
+    class Tank(gym.Wrapper):
+        def step(self, action):
+            *results, info = self.env.step(action)
+            return *results, {"fuel": info["l_x"]}
+
+    vector = gym.vector.SyncVectorEnv([lambda fuel=fuel: Tank(Script([(1.0, fuel)] * 3)) for fuel in (1, -0.5)])
+    assert quick("Fuelled", "A2C", vector).learn(16).rollout_buffer.signals["fuel"].tolist() == [[1, -0.5]] * 8
+    with pytest.raises(s3.ContractError, match=r"cannot combine the signals \['fuel'\]"):
+        quick("Fuelled", "A2C", s3.repeat_actions(Tank(Script([(1.0, 1.0)])), 2)).learn(4)
+
+
+def test_an_option_may_not_share_a_name_with_a_keyword(register):
+    def backup(g, v_next, not_done, gamma, tau):
+        return s3.avoid_target(g - tau, v_next, not_done, gamma)
+
+    register(modes=[s3.ModeSpec("twin", "Twin", replace(TWIN, backup=backup, options={"tau": 0.0}))])
+    assert quick("Twin", "A2C", reference("A2C", "numpy"), tau=0.3).learning_mode.options == {"tau": 0.3}
+    with pytest.raises(s3.ContractError, match="option 'tau', a name that TwinSAC1P uses itself"):
+        quick("Twin", "SAC", reference("SAC", "numpy"))
+
 
 def test_a_checkpoint_names_the_plugin_that_is_missing():
     name = s3.register_plugin(plugin(modes=[s3.ModeSpec("twin", "Twin", TWIN)]), "safety-sb3-twin")

@@ -83,3 +83,18 @@ def test_actions_of_every_kind_are_drawn_from_their_space(actions):
     s3.check_env(gym.Wrapper(env), steps=200)
     assert all(action in actions for action in env.received)
     assert len(np.unique(env.received, axis=0)) > 2
+
+
+@pytest.mark.parametrize(
+    ("actions", "mask", "allowed"),
+    [
+        (spaces.Discrete(3), [1, 0, 1], [[0], [2]]),
+        (spaces.MultiDiscrete([2, 3]), [0, 1, 1, 0, 1], [[1, 0], [1, 2]]),
+        (spaces.MultiBinary(2), [1, 1, 0, 1], [[0, 1], [1, 1]]),
+    ],
+)
+def test_masks_are_respected(actions, mask, allowed):
+    env = Noise(spaces.Box(0, 1, (1,)), actions)
+    env.action_masks = lambda: np.array(mask)
+    s3.check_env(env, steps=100)
+    assert np.unique(np.reshape(env.received, (100, -1)), axis=0).tolist() == allowed

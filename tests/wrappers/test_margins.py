@@ -89,9 +89,16 @@ def test_a_function_that_gives_no_margin(played, g, message):
         (CART, {"g": 0.5}, "g=0.5 is no margin"),
         (CART, {"of": "state"}, "of='state'"),
         (gym.make_vec(CART, 2), {}, "before it is vectorised"),
+        (gym.wrappers.NormalizeObservation(gym.make(CART)), {}, "standardised observations"),
+        (s3.TensorVecNormalize(s3.make_tensor_env(CART, 1)), {}, "standardised observations"),
         (s3.repeat_actions(CART, 2), {}, "Apply with_margins first"),
     ],
 )
 def test_bad_arguments(env, keywords, message):
     with pytest.raises(s3.ContractError, match=message):
         s3.with_margins(env, **{"g": np.sum} | keywords)
+
+
+def test_a_frame_skip_inside_gives_a_warning():
+    with pytest.warns(UserWarning, match="miss the failures between two decisions"):
+        s3.with_margins(gym.wrappers.MaxAndSkipObservation(gym.make(CART)), np.sum)

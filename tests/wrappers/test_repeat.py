@@ -1,11 +1,14 @@
+from functools import partial
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import safety_sb3 as s3
-from tests.toys import CART, Script, Tensorized
+from tests.toys import CART, Resettable, Script, Tensorized
 from tests.wrappers.conftest import Played
 
 
@@ -67,3 +70,11 @@ def test_a_bad_margin_in_the_middle_is_not_hidden(played, middle, message):
 def test_a_bad_count(times):
     with pytest.raises(s3.ContractError, match=f"times={times}"):
         s3.repeat_actions(CART, times)
+
+
+def test_a_final_observation_that_was_never_given_stays_lost():
+    def wrap(env):
+        return thrice(s3.with_margins(env, lambda _: torch.ones(1), of="env"))
+
+    run = Played("tensor", Script([1.0] * 2), wrap, tensor_class=partial(Resettable, gives_final_obs=False))
+    assert run.step().lost.tolist() == [True]

@@ -76,3 +76,5 @@ def test_envs_that_cannot_be_placed():
         s3.with_starts(Script([1.0]), [[0.0]])
     with pytest.raises(s3.ContractError, match="before other wrappers"):
         s3.with_starts(s3.TensorVecNormalize(cart("tensor")), [[0.0, 0.0]])
+    with pytest.raises(s3.ContractError, match="from with_starts already"):
+        s3.with_starts(s3.with_starts(CART, [[0.0, 0.0]]), [[0.5, 0.0]])
