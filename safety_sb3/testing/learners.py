@@ -1,6 +1,7 @@
 """What every learner must be able to do."""
 
 import io
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from safety_sb3.verify.evaluation import evaluate
 
 _GAMMA = 0.6
 # Many small updates and a quick target network suit so small a problem.
-_OFF_POLICY = {"batch_size": 64, "learning_starts": 320, "train_freq": 1, "tau": 0.3, "target_update_interval": 1}
+_OFF_POLICY = {"batch_size": 64, "learning_starts": 1000, "train_freq": 1, "tau": 0.3, "target_update_interval": 1}
 _ON_POLICY = {"n_steps": 8}
 
 
@@ -30,7 +31,7 @@ def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, 
 
     Args:
         learner: A registered learner, or its name.
-        steps: The env steps to train for; by default 10,000 on-policy, and off-policy 4,000 for each player.
+        steps: The env steps to train for; by default 6,000 off-policy and 10,000 on-policy.
         seed: Seeds the learner.
         settings: Constructor keywords, in place of the algorithm's margin defaults. Those are used in every mode.
     """
@@ -39,9 +40,15 @@ def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, 
     is_off_policy = issubclass(cls, OffPolicyLearner)
     env, defaults = _env_and_defaults(cls, _OFF_POLICY if is_off_policy else _ON_POLICY)
     fixed = {"gamma": _GAMMA, "gamma_anneal": False, "failure_penalty": 0, "seed": seed, "device": "cpu"}
-    model = cls("MlpPolicy", env, **defaults | fixed | settings).learn(
-        steps or (4000 * cls.n_players if is_off_policy else 10_000)
-    )
+    steps = steps or (6000 if is_off_policy else 10_000)
+    model = cls("MlpPolicy", env, **defaults | fixed | {"schedule_steps": steps} | settings)
+    actor = model._players[0].actor
+    first_weights = deepcopy(actor.state_dict())
+    model.learn(steps // 2)
+    if actor is not model.policy:
+        # Guided by an untrained critic, an actor can saturate its tanh on the wrong side and never return.
+        actor.load_state_dict(first_weights)
+    model.learn(steps - steps // 2, reset_num_timesteps=False)
     _check_solution(model)
     _check_round_trip(model, env)
 

@@ -125,7 +125,7 @@ def test_a_resumed_run_still_has_its_league(duo, tmp_path):
 
 
 def test_an_eval_env_of_other_spaces_is_refused_at_construction(duo):
-    with pytest.raises(ValueError, match="spaces do not match"):
+    with pytest.raises(s3.ContractError, match="as it was built for training"):
         quick("Safety", duo, Duel(), leaderboard_eval_env=Duel(high=(9, 1)))
 
 

@@ -56,9 +56,13 @@ def test_worst_is_the_lowest_over_the_archive():
         return batch("numpy", [Duel(lambda x, u, d: x + 1 - 100 * d) for _ in range(n)])
 
     model = quick("Safety", "PPO2P", env(4), leaderboard_freq=64).learn(192)
+    for member, push in zip(model.leaderboard._dstbs, [-0.5, 0.5, 0.0], strict=True):
+        member.agent["actor.action_net.weight"].zero_()
+        member.agent["actor.action_net.bias"].fill_(push)
     archive = [lambda obs, act=act: act(obs).numpy() for act in model._archived_disturbances()]
     rates = [s3.evaluate(model, env(20), 400, 0, adversary=a).success_rate for a in ["worst", *archive]]
-    assert rates[0] == min(rates[1:]) < max(rates[1:])
+    # The disturbances are 0, 0.02 and 0.01, and x is uniform from -1 to 1.
+    assert rates == pytest.approx([0, 1, 0, 0.5], abs=0.1)
 
 
 @pytest.mark.parametrize(
