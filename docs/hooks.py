@@ -12,4 +12,6 @@ def on_page_markdown(markdown: str, **_: Any) -> str:
 
 
 def _rendered(block: re.Match[str]) -> str:
-    return f'<div style="font-size: 1.15em; overflow-x: auto; margin: 1em 0">{convert(block[1], display="block")}</div>'
+    # As a superscript, a prime is too small to see in most fonts.
+    mathml = convert(block[1].replace("'", r"\prime "), display="block")
+    return f'<div style="font-size: 1.15em; overflow: auto hidden; padding: 0.6em 0">{mathml}</div>'

@@ -110,7 +110,9 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """Set `mode` and its options, and take those out of `kwargs`."""
         name = type(self).__name__
         if not isinstance(mode, str | None):
-            raise ContractError(f"mode={mode!r} is no name. Pass a mode's name; register_plugin adds a Mode of your own.")
+            raise ContractError(
+                f"mode={mode!r} is no name. Pass a mode's name; register_plugin adds a Mode of your own."
+            )
         if self._has_fixed_mode() and mode not in (None, self.mode):
             raise ContractError(f"{name} learns in the {self.mode} mode, not mode={mode!r}. Use that mode's class.")
         self.mode = get_mode(mode or self.mode).name

@@ -71,7 +71,10 @@ class _Run:
         for _ in range(n_steps):
             # Actions that are held for a while go further than fresh ones at every step.
             if hold == 0 or is_masked:
-                actions, hold = (_allowed_actions if is_masked else _random_actions)(port.env), int(np.random.choice([1, 3, 10, 30]))
+                actions, hold = (
+                    (_allowed_actions if is_masked else _random_actions)(port.env),
+                    int(np.random.choice([1, 3, 10, 30])),
+                )
             step, hold = port.step(actions), hold - 1
             self._note_bounds(step.next_obs)
             stale += int((step.dones & ~step.lost & _same_rows(step.obs, step.next_obs)).sum())
