@@ -86,7 +86,7 @@ class Checkpointed(Collector):
             state = {key: encode(getattr(self, attribute)) for key, attribute in self._state().items()}
         except NotPlainDataError as error:
             raise ContractError(
-                f"SAVED_STATE of {type(self).__name__} lists {error}, which is no plain data. Keep tensors in the policy."
+                f"SAVED_STATE of {type(self).__name__} lists {error}, not plain data. Keep tensors in the policy."
             ) from error
         learner = f"{self._mode.prefix}{self.algorithm}{self.n_players}P"
         return {

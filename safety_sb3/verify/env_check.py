@@ -104,7 +104,7 @@ def _random_actions(env: Batch) -> th.Tensor:
 
 def _allowed_actions(env: Any) -> th.Tensor:
     """Random actions within the env's `action_masks()`, which has a group of entries for each choice."""
-    given = env.action_masks() if isinstance(env, TensorVecEnv) else np.stack(env.env_method("action_masks"))
+    given = env.action_masks() if isinstance(env, TensorVecEnv) else np.stack(env.env_method("action_masks"))  # type: ignore[attr-defined]
     masks, space = th.as_tensor(given).cpu().bool().reshape(env.num_envs, -1), env.action_space
     widths = 2 if isinstance(space, spaces.MultiBinary) else np.ravel(getattr(space, "nvec", masks.shape[1])).tolist()
     scores = th.rand(masks.shape) + masks

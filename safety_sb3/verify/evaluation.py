@@ -94,8 +94,8 @@ def evaluate(
 
     Args:
         model: Any learner. A one-player learner can be played on a game whose control is its action.
-        env: An env of any kind, or its id. If the model was trained behind `VecNormalize` or its tensor twin, its statistics
-            are applied exactly once, whether or not this env has such a wrapper.
+        env: An env of any kind, or its id. If the model was trained behind `VecNormalize` or `TensorVecNormalize`,
+            those statistics are applied exactly once, whether or not this env has such a wrapper.
         n_episodes: The number of episodes.
         seed: Seeds the env and the policy's noise, to make the result repeatable.
         adversary: On a game, who plays the disturbance. `"none"` or None: zero, or the nearest to it that the box

@@ -19,7 +19,8 @@ GOOD = (
 @s3.hookimpl
 def safety_sb3_envs(): return [s3.EnvSpec("good/Env-v0", "far:Away")]
 @s3.hookimpl
-def safety_sb3_commands(): return [s3.CommandSpec("greet", "good:greet", "Says hello."), s3.CommandSpec("lost", "far:Away")]
+def safety_sb3_commands():
+    return [s3.CommandSpec("greet", "good:greet", "Says hello."), s3.CommandSpec("lost", "far:Away")]
 def greet(name: str, times: int = 1): print(name * times)
 """
 )
