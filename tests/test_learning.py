@@ -7,8 +7,14 @@ import safety_sb3 as s3
 from tests.toys import Graph, action_space, batch, winning_states
 
 STEPS = {"PPO": 16_000, "A2C": 16_000, "SAC": 6_000, "DQN": 6_000}
-OFF_POLICY = {"batch_size": 64, "train_freq": 1, "tau": 0.2, "target_update_interval": 1}
-SETTINGS = {"PPO": {"n_steps": 32}, "A2C": {}, "SAC": OFF_POLICY, "DQN": OFF_POLICY}
+OFF_POLICY = {"batch_size": 64, "train_freq": 1, "tau": 0.2}
+# On a graph, Q is flat on either side of 0, so SAC needs more entropy than by default to change sides.
+SETTINGS = {
+    "PPO": {"n_steps": 32},
+    "A2C": {},
+    "SAC": OFF_POLICY | {"ent_coef": 0.05},
+    "DQN": OFF_POLICY | {"target_update_interval": 16},
+}
 
 
 def learned_values(prefix, algorithm, kind, edges, g, l=None, env=None, **kwargs):

@@ -99,7 +99,7 @@ def _single_wrappers(batch: Any) -> list[list[list[type]]]:
     else:
         envs = vars(batch).get("envs")
         return [[[type(layer)] for layer in gym_wrappers(env)] for env in envs] if isinstance(envs, list) else []
-    classes = set(_subclasses(gym.Wrapper))
+    classes = {gym.Wrapper, *_subclasses(gym.Wrapper)}
 
     def candidates(name: str, has_reward_wrapper: bool) -> list[type]:
         return [cls for cls in classes if cls.__name__ == name] or [type(name, (_Unseen,), {})] * has_reward_wrapper

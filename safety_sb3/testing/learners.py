@@ -61,6 +61,9 @@ def _env_and_defaults(cls: Any, small: dict[str, Any]) -> tuple[GraphEnv, dict[s
         # It takes no Box. If that was not the reason, it raises again.
         probe = cls("MlpPolicy", env := GraphEnv(spaces.Discrete(2), signals), _init_setup_model=False)
     defaults = probe.margin_defaults(env, small | {"policy_kwargs": {}}) | small
+    if isinstance(env.action_space, spaces.Discrete):
+        # DQN and its kin count this in env steps, and the others in updates.
+        defaults["target_update_interval"] = env.num_envs
     return env, {name: value for name, value in defaults.items() if name in cls._keywords()}
 
 

@@ -1,5 +1,6 @@
 """A wrapper that changes the reward moves the margin's zero level."""
 
+import os
 from functools import partial
 
 import gymnasium as gym
@@ -109,9 +110,9 @@ def test_the_leagues_env_is_checked_before_training(duo):
 @pytest.mark.parametrize("batch", ["subproc", "async"])
 @pytest.mark.parametrize("inner", [lambda: gym.make(CART), lambda: Script([1.0])], ids=["with an id", "without"])
 def test_a_class_that_only_the_subprocess_knows(batch, inner):
-    bad = BATCHES[batch]([lambda: type("Bonus", (Shaped,), {})(inner())])
-    good = BATCHES[batch]([lambda: type("Plain", (gym.Wrapper,), {})(inner())])
-    with pytest.raises(s3.ContractError, match=r"Bonus around env 0.*Import its module"):
+    bad = BATCHES[batch]([lambda: type(f"Bonus{os.getpid()}", (Shaped,), {})(inner())])
+    good = BATCHES[batch]([lambda: type(f"Plain{os.getpid()}", (gym.Wrapper,), {})(inner())])
+    with pytest.raises(s3.ContractError, match=r"Bonus\d+ around env 0.*Import its module"):
         quick("Safety", "A2C", bad)
     assert quick("Safety", "A2C", good).learn(8)._n_updates
     good.close()
