@@ -9,10 +9,11 @@ from tests.toys import Graph, action_space, batch, winning_states
 STEPS = {"PPO": 16_000, "A2C": 16_000, "SAC": 6_000, "DQN": 6_000}
 OFF_POLICY = {"batch_size": 64, "train_freq": 1, "tau": 0.2}
 # On a graph, Q is flat on either side of 0, so SAC needs more entropy than by default to change sides.
+# Folding several steps would count that exploration against it.
 SETTINGS = {
     "PPO": {"n_steps": 32},
     "A2C": {},
-    "SAC": OFF_POLICY | {"ent_coef": 0.05},
+    "SAC": OFF_POLICY | {"ent_coef": 0.05, "n_steps": 1},
     "DQN": OFF_POLICY | {"target_update_interval": 16},
 }
 
