@@ -63,3 +63,13 @@ def batch_length(obs: Obs) -> int:
 def device_of(obs: Obs) -> th.device:
     """Where a batch of tensors is."""
     return next(iter(parts(obs).values())).device
+
+
+def from_user(obs: Any) -> Any:
+    """Observations or actions in NumPy, however they were handed in."""
+    if isinstance(obs, dict):
+        return {key: from_user(part) for key, part in obs.items()}
+    if isinstance(obs, th.Tensor):
+        return obs.detach().cpu().numpy()
+    # SB3 recognises the (obs, info) pair of Gymnasium's reset, and explains it.
+    return obs if isinstance(obs, tuple) else np.asarray(obs)

@@ -53,3 +53,8 @@ class ActionUnits:
         if isinstance(self.space, spaces.Discrete):
             return th.randint(int(self.space.n), (n, 1), device=self.device)
         return th.empty(n, len(self.low), device=self.device).uniform_(-1, 1)
+
+
+def inside(space: spaces.Space, action: np.ndarray) -> np.ndarray:
+    """The action within its box, which stretching from [-1, 1] can round to just outside of."""
+    return action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action

@@ -11,6 +11,7 @@ from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.ports import Port, Step, open_port
 from safety_sb3.engine.progress import RecentEpisodes
 from safety_sb3.engine.swap import swapped
+from safety_sb3.engine.user_normalizer import undone_on_refusal
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_mode
 from safety_sb3.tensor_env import TensorVecEnv
@@ -39,10 +40,11 @@ class Collector(Learner):
             raise ContractError("This model has no env to learn from. Pass env= to load, or call set_env.")
         self._check_env(self.env)
         restarts = reset_num_timesteps or self._last_obs is None
-        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        if restarts or self._port is None:
-            obs, self._last_obs, self._port = self._last_obs, None, open_port(self.env, self._mode)
-            self._on_new_episodes(self._port, self._port.adopt(obs))
+        with undone_on_refusal(self._vec_normalize_env):
+            result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+            if restarts or self._port is None:
+                obs, self._last_obs, self._port = self._last_obs, None, open_port(self.env, self._mode)
+                self._on_new_episodes(self._port, self._port.adopt(obs))
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         return result
 
@@ -62,7 +64,8 @@ class Collector(Learner):
         assert self._port is not None, "learn() opens the port"
         if self._last_obs is None:
             # The env was borrowed since the last rollout.
-            obs = self._port.reset()
+            with undone_on_refusal(self._vec_normalize_env):
+                obs = self._port.reset()
             self._last_episode_starts = np.ones(self.n_envs, bool)
             if self._vec_normalize_env is not None:
                 self._last_original_obs = self._vec_normalize_env.get_original_obs()
@@ -83,7 +86,8 @@ class Collector(Learner):
     def _step_envs(self, port: Port, actions: th.Tensor) -> tuple[Step, np.ndarray]:
         """Step with actions in the env's units. Returns the step, and which of its rows may be learned from."""
         try:
-            step = port.step(actions)
+            with undone_on_refusal(self._vec_normalize_env):
+                step = port.step(actions)
         except BaseException:
             # The envs have moved on without a record, so a later `learn` must reset them.
             self._last_obs = None

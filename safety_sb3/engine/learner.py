@@ -15,8 +15,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 
 from safety_sb3 import backups
-from safety_sb3._observations import Obs, map_parts, parts, to_device
-from safety_sb3.engine.actions import ActionUnits
+from safety_sb3._observations import Obs, from_user, map_parts, parts, to_device
+from safety_sb3.engine.actions import ActionUnits, inside
 from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, simulator
 from safety_sb3.engine.game import Act, declared_control_dim, split_box
 from safety_sb3.engine.players import Player, join
@@ -352,7 +352,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             network_value: From a batch of tensors to values in the networks' units, of shape `(n,)`.
         """
         if self._steps_learned and not self._n_updates and self._mode.keeps_pessimism:
-            warnings.warn("No update has been made yet, so every state is valued safe. Learn for longer.", stacklevel=2)
+            warnings.warn("No update has been made yet, so every state is valued safe. Learn for longer.", stacklevel=3)
         with th.no_grad():
             return self._answer(obs, lambda batch: self._in_env_units(network_value(batch)))
 
@@ -375,20 +375,5 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         return inside(self.policy.action_space, action), state
 
 
-def inside(space: spaces.Space, action: np.ndarray) -> np.ndarray:
-    """The action within its box, which stretching from [-1, 1] can round to just outside of."""
-    return action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action
-
-
 def _shapes(space: spaces.Space) -> Any:
     return map_parts(lambda part: (part.shape, spaces.flatdim(part)), space)
-
-
-def from_user(obs: Any) -> Any:
-    """Observations or actions in NumPy, however they were handed in."""
-    if isinstance(obs, dict):
-        return {key: from_user(part) for key, part in obs.items()}
-    if isinstance(obs, th.Tensor):
-        return obs.detach().cpu().numpy()
-    # SB3 recognises the (obs, info) pair of Gymnasium's reset, and explains it.
-    return obs if isinstance(obs, tuple) else np.asarray(obs)

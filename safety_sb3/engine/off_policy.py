@@ -15,14 +15,13 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutRe
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecNormalize
 
-from safety_sb3._observations import Obs, batch_length, choose_rows, to_device, to_numpy
+from safety_sb3._observations import Obs, batch_length, choose_rows, from_user, to_device, to_numpy
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
 from safety_sb3.engine import defaults
 from safety_sb3.engine.actions import ActionUnits
 from safety_sb3.engine.archive import replacing
 from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.checkpoints import Checkpointed
-from safety_sb3.engine.learner import from_user
 from safety_sb3.engine.players import join
 from safety_sb3.engine.ports import Port, Step
 from safety_sb3.engine.swap import swapped

@@ -129,3 +129,19 @@ def observed_with(env: Batch, statistics: Statistics | None) -> Iterator[Batch]:
         elif wrapper is not None:
             stack.enter_context(swapped(wrapper, norm_obs=False))
         yield env
+
+
+@contextmanager
+def undone_on_refusal(wrapper: Normalizer | None) -> Iterator[None]:
+    """SB3's `VecNormalize` takes a NaN into its statistics before a port can refuse it. This takes it out again."""
+    if not isinstance(wrapper, VecNormalize):
+        yield
+        return
+    # An update replaces the arrays and does not write into them.
+    before = [(rms, dict(vars(rms))) for rms in (*parts(vars(wrapper).get("obs_rms", {})).values(), wrapper.ret_rms)]
+    try:
+        yield
+    except ContractError:
+        for rms, attributes in before:
+            vars(rms).update(attributes)
+        raise

@@ -12,12 +12,12 @@ import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
-from safety_sb3._observations import map_parts, to_device
+from safety_sb3._observations import from_user, map_parts, to_device
+from safety_sb3.engine.actions import inside
 from safety_sb3.engine.agents import Frozen, acting
 from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, simulator
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.game import Act, control_dim
-from safety_sb3.engine.learner import from_user, inside
 from safety_sb3.engine.players import Player
 from safety_sb3.engine.ports import Port, Step, open_port
 from safety_sb3.engine.user_normalizer import observed_with

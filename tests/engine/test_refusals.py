@@ -179,3 +179,20 @@ def test_a_mode_object_is_not_taken_for_its_name():
 def test_statistics_that_cannot_be_saved():
     with pytest.warns(UserWarning, match="NormalizeObservation are neither saved"):
         quick("Safety", "A2C", gym.wrappers.NormalizeObservation(gym.make(CART)))
+
+
+@pytest.mark.parametrize("step", [0, 20])
+def test_a_nan_observation_does_not_stay_in_a_wrappers_statistics(kind, algorithm, step, tmp_path):
+    script = Script([1.0] * 30, actions=action_space(algorithm))
+    env = batch(
+        kind,
+        [gym.wrappers.TransformObservation(script, lambda x: x * (np.nan if x.tolist() == [0, step] else 1), None)],
+    )
+    model = quick(
+        "Safety", algorithm, s3.TensorVecNormalize(env) if kind == "tensor" else VecNormalize(env, norm_reward=False)
+    )
+    with pytest.raises(s3.ContractError, match=f"at step {step}, the observation is"):
+        model.learn(100)
+    model.learn(32, reset_num_timesteps=False).save(tmp_path / "model")
+    report = s3.evaluate(s3.load(tmp_path / "model"), Script([1.0] * 3, actions=action_space(algorithm)), 1)
+    assert report.mean_return == 3
