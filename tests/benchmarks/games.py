@@ -4,9 +4,9 @@ import time
 
 import safety_sb3 as s3
 from tests.benchmarks.safe_sets import STEPS
-from tests.toys import CAR, PLANES
+from tests.toys import PLANES
 
-GAMES = {"Air3D": ("Safety", PLANES, 1.0), "Dubins": ("ReachAvoid", CAR, 0.3)}
+GAMES = {"Air3D": ("Safety", PLANES, 1.0)}
 
 
 def timed_rounds(model):
@@ -42,7 +42,7 @@ def attacked(game, algorithm, players, seed):
 
 ROWS = [
     {"game": game, "algorithm": algorithm, "players": players}
-    for game, algorithm in [("Air3D", "PPO"), ("Dubins", "PPO"), ("Air3D", "SAC")]
+    for game, algorithm in [("Air3D", "PPO"), ("Air3D", "SAC")]
     for players in ("1P", "2P", "2P with league")
 ]
 TABLES = {"attack": (attacked, ROWS)}
