@@ -22,7 +22,8 @@ def timed(measure, row, seed):
 
 def cell(figures):
     values, style = [value for value, _ in figures], figures[0][1]
-    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+    median, low, high = (f"{pick(values):{style}}" for pick in (statistics.median, min, max))
+    return median if low == high else f"{median} ({low} to {high})"
 
 
 def main():
