@@ -8,10 +8,10 @@ from stable_baselines3.common.utils import get_device
 
 from safety_sb3.engine.archive import File, open_checkpoint
 from safety_sb3.engine.batching import AnyEnv, as_batch
+from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.limits import MAX_BYTES
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_learner, list_learners, require_plugins
-from safety_sb3.tensor_env import TensorVecEnv
 
 __all__ = ["load"]
 
@@ -38,7 +38,7 @@ def load(
         The learner.
     """
     batch = None if env is None else as_batch(env)
-    device = get_device(batch.device if isinstance(batch, TensorVecEnv) and device == "auto" else device)
+    device = get_device(Learner._device_for(batch, device))
     with open_checkpoint(path, max_bytes) as checkpoint:
         manifest = checkpoint.manifest
         is_known = manifest["learner"] in list_learners()

@@ -4,7 +4,7 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from safety_sb3.registry import REGISTRY
+from safety_sb3.registry import REGISTRY, plugins_behind
 
 
 def learners(names: bool = typer.Option(False, "--names", help="Print only the names, one on each line.")) -> None:
@@ -15,8 +15,8 @@ def learners(names: bool = typer.Option(False, "--names", help="Print only the n
         return
     headers = ("Mode", "Algorithm", "Players", "Source")
     table = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
-    for entry in entries.values():
-        sources = [plugin.source for plugin in entry.plugins if plugin is not REGISTRY.accepted[0]]
+    for name, entry in entries.items():
+        sources = plugins_behind(name, entry.mode.spec.name)
         table.add_row(entry.mode.spec.prefix, entry.suffix[:-2], entry.suffix[-2:], " + ".join(sources) or "built in")
     console = Console(markup=False, highlight=False)
     # Rows stay whole in a pipe, for grep.
