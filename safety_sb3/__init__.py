@@ -38,10 +38,22 @@ if TYPE_CHECKING:
     from safety_sb3.sac_1p import *  # noqa: F403
     from safety_sb3.sac_2p import *  # noqa: F403
     from safety_sb3.sac_base import *  # noqa: F403
+    from safety_sb3.shield.barrier import *  # noqa: F403
+    from safety_sb3.shield.certificate import *  # noqa: F403
+    from safety_sb3.shield.export import *  # noqa: F403
+    from safety_sb3.shield.filter import *  # noqa: F403
+    from safety_sb3.shield.rollout import *  # noqa: F403
     from safety_sb3.tensor_env import *  # noqa: F403
     from safety_sb3.verify.attack import *  # noqa: F403
+    from safety_sb3.verify.certification import *  # noqa: F403
+    from safety_sb3.verify.comparison import *  # noqa: F403
     from safety_sb3.verify.env_check import *  # noqa: F403
     from safety_sb3.verify.evaluation import *  # noqa: F403
+    from safety_sb3.verify.grid import *  # noqa: F403
+    from safety_sb3.verify.oracle import *  # noqa: F403
+    from safety_sb3.verify.plots import *  # noqa: F403
+    from safety_sb3.verify.trajectories import *  # noqa: F403
+    from safety_sb3.verify.trajectory_plots import *  # noqa: F403
     from safety_sb3.wrappers import *  # noqa: F403
 
 _EXPORTS = {
@@ -57,7 +69,7 @@ _EXPORTS = {
     "engine.on_policy": "OnPolicyLearner",
     "engine.players": "OnePlayer",
     "envs": "make_tensor_env",
-    "errors": "ContractError",
+    "errors": "CertificationError ContractError",
     "eval_callbacks": "SafeSuccessRateEvalCallback",
     "gamma_anneal": "GammaAnnealMixin GeometricGammaAnneal StepGammaAnneal make_default_gamma_schedule",
     "leaderboard": "Leaderboard LeagueEvaluator",
@@ -73,12 +85,24 @@ _EXPORTS = {
     "sac_1p": "AbstractSAC1P CumulativeSAC1P ReachAvoidSAC1P SafetySAC1P",
     "sac_2p": "AbstractSAC2P CumulativeSAC2P ReachAvoidSAC2P SafetySAC2P",
     "sac_base": "AbstractSAC",
+    "shield.barrier": "BarrierFilter",
+    "shield.certificate": "Certificate",
+    "shield.export": "export_onnx",
+    "shield.filter": "SafetyFilter ValueFilter",
+    "shield.rollout": "RolloutFilter",
     "tensor_env": "TensorVecEnv TensorVecNormalize",
     "verify.attack": "AttackResult best_response_attack",
+    "verify.certification": "certify",
+    "verify.comparison": "Comparison compare",
+    "verify.grid": "Grid",
+    "verify.oracle": "GridSolution solve_grid",
+    "verify.plots": "plot_reliability plot_value",
+    "verify.trajectories": "Trajectory record_trajectories",
+    "verify.trajectory_plots": "animate_trajectories plot_trajectories",
     "verify.env_check": "check_env",
     "verify.evaluation": "EvaluationReport evaluate",
-    "wrappers": "FixedDisturbance flatten_actions incremental_actions repeat_actions with_disturbance with_margins "
-    "with_starts",
+    "wrappers": "FixedDisturbance flatten_actions incremental_actions repeat_actions with_disturbance with_filter "
+    "with_margins with_starts",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -13,22 +13,29 @@ Obs: TypeAlias = Any
 WHOLE = ""
 """The key under which `parts` lists an observation that is not a dict."""
 
+_ARRAYS = (th.Tensor, np.ndarray, spaces.Box)
+
+
+def _has_keys(obs: Obs) -> bool:
+    # Asking an abstract class is slow, and this runs many times a step.
+    return type(obs) not in _ARRAYS and isinstance(obs, Mapping)
+
 
 def parts(obs: Obs) -> Mapping[str, Any]:
     """The arrays of an observation, or the subspaces of a space, by key."""
-    if isinstance(obs, spaces.Dict):
-        return obs.spaces
-    return obs if isinstance(obs, Mapping) else {WHOLE: obs}
+    if not _has_keys(obs):
+        return {WHOLE: obs}
+    return obs.spaces if isinstance(obs, spaces.Dict) else obs
 
 
 def from_parts(arrays: dict[str, Any], like: Obs) -> Obs:
     """The inverse of `parts`: a dict if `like` is a dict or a Dict space, else the one array."""
-    return arrays if isinstance(like, Mapping | spaces.Dict) else arrays[WHOLE]
+    return arrays if _has_keys(like) else arrays[WHOLE]
 
 
 def map_parts(function: Callable[..., Any], first: Obs, *others: Obs) -> Obs:
     """Apply `function` key by key. The first argument, which may be a space, decides the keys."""
-    if isinstance(first, Mapping | spaces.Dict):
+    if _has_keys(first):
         return {key: function(part, *(other[key] for other in others)) for key, part in parts(first).items()}
     return function(first, *others)
 
@@ -53,6 +60,11 @@ def storage_dtype(space: spaces.Space) -> th.dtype:
 def choose_rows(rows: th.Tensor, chosen: Obs, others: Obs) -> Obs:
     """The rows of `chosen` where `rows` is true, and of `others` elsewhere."""
     return map_parts(lambda a, b: th.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, others)
+
+
+def take_rows(obs: Obs, rows: np.ndarray) -> Obs:
+    """A copy of the rows of a batch of tensors that have these indices."""
+    return map_parts(lambda part: part.index_select(0, th.as_tensor(rows, device=part.device)), obs)
 
 
 def batch_length(obs: Obs) -> int:

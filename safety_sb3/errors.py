@@ -1,13 +1,17 @@
-"""The library's exception."""
+"""The library's exceptions."""
 
 import difflib
 from collections.abc import Iterable
 
-__all__ = ["ContractError"]
+__all__ = ["CertificationError", "ContractError"]
 
 
 class ContractError(ValueError):
     """An environment, a setting or a file would give a wrong result. The message names the cause and the remedy."""
+
+
+class CertificationError(ContractError):
+    """No threshold could be proved. The message says what was seen, and what would suffice."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Proximal policy optimisation on nested returns, for any number of players."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch as th
@@ -12,10 +13,13 @@ from safety_sb3.engine.on_policy import OnPolicyLearner
 from safety_sb3.engine.players import Player
 from safety_sb3.engine.rollout import Minibatch
 from safety_sb3.errors import ContractError
+from safety_sb3.fast.ppo import ActorsAndValue
+from safety_sb3.fast.stepper import Stepper
 
 __all__ = ["AbstractPPO"]
 
 _FIGURES = ("loss", "value_loss", "policy_gradient_loss", "entropy_loss", "approx_kl", "clip_fraction")
+_KL = _FIGURES.index("approx_kl")
 
 
 class AbstractPPO(OnPolicyLearner, PPO):
@@ -57,36 +61,51 @@ class AbstractPPO(OnPolicyLearner, PPO):
         self.lr_bounds, self.adaptive_lr_factor = lr_bounds, adaptive_lr_factor
         super().__init__(policy, env, *args, **kwargs)
 
+    def _by_hand(self) -> ActorsAndValue | None:
+        """The networks with gradients of their own, if they are plain enough."""
+        is_plain = type(self).actor_inputs is OnPolicyLearner.actor_inputs and ActorsAndValue.fits(self._players)
+        return ActorsAndValue(self._players) if is_plain else None
+
+    def _sampler(self) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
+        return super()._sampler() if (networks := self._by_hand()) is None else networks.sample
+
     def _update(self) -> None:
         self.policy.set_training_mode(True)
         self._set_learning_rate()
+        networks = self._by_hand()
         figures: list[th.Tensor] = []
-        for _ in range(self.n_epochs):
-            start = len(figures)
-            finished = self._epoch(figures)
-            self._n_updates += 1
-            if self.adaptive_lr:
-                self._set_learning_rate(kl=th.stack(figures[start:])[:, _FIGURES.index("approx_kl")].mean().item())
-            if not finished:
-                break
+        with th.set_grad_enabled(networks is None):
+            for batches in self._epochs(networks):
+                start = len(figures)
+                finished = self._epoch(batches, networks, figures)
+                self._n_updates += 1
+                if self.adaptive_lr:
+                    self._set_learning_rate(kl=th.stack(figures[start:])[:, _KL].mean().item())
+                if not finished:
+                    break
         self._record(figures)
 
-    def _epoch(self, figures: list[th.Tensor]) -> bool:
+    def _epochs(self, networks: ActorsAndValue | None) -> Iterator[Iterable[Minibatch]]:
+        """Each epoch's minibatches. For `networks`, they hold features in place of observations."""
+        if networks is None:
+            yield from (self.rollout_buffer.get(self.batch_size) for _ in range(self.n_epochs))
+            return
+        whole = next(self.rollout_buffer.get(None))
+        whole = whole._replace(observations=networks.features(whole.observations))
+        for _ in range(self.n_epochs):
+            yield whole.shuffled(self.batch_size)
+
+    def _epoch(self, batches: Iterable[Minibatch], networks: ActorsAndValue | None, figures: list[th.Tensor]) -> bool:
         """One pass over the rollout, which adds each minibatch's figures. False if `target_kl` cut it short."""
-        for batch in self.rollout_buffer.get(self.batch_size):
-            loss, batch_figures = self._loss(batch)
-            figures.append(batch_figures)
-            if self.target_kl is not None and batch_figures[_FIGURES.index("approx_kl")] > 1.5 * self.target_kl:
+        steppers = [Stepper(player.actor.optimizer) for player in self._players]
+        for batch in batches:
+            for stepper in steppers:
+                stepper.forget_gradients()
+            figures.append(self._set_gradients(batch, networks))
+            if self.target_kl is not None and figures[-1][_KL] > 1.5 * self.target_kl:
                 return False
-            optimizers = [player.actor.optimizer for player in self._players]
-            for optimizer in optimizers:
-                optimizer.zero_grad()
-            loss.backward()
-            for optimizer in optimizers:
-                parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-                if parameters:
-                    th.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm, foreach=True)
-                    optimizer.step()
+            for stepper in steppers:
+                stepper.step(self.max_grad_norm)
         return True
 
     def _learning_players(self) -> list[Player]:
@@ -96,13 +115,13 @@ class AbstractPPO(OnPolicyLearner, PPO):
     def _entropy_weight(self, player: Player) -> float:
         return self.ent_coef
 
-    def _loss(self, batch: Minibatch) -> tuple[th.Tensor, th.Tensor]:
-        """The clipped objective of Schulman et al. (2017), summed over the players, and `_FIGURES`."""
-        clip = self._scheduled(self.clip_range)
+    def _set_gradients(self, batch: Minibatch, networks: ActorsAndValue | None) -> th.Tensor:
+        """Differentiate the clipped objective of Schulman et al. (2017), over all players. Returns `_FIGURES`."""
+        clip, n = self._scheduled(self.clip_range), len(batch.advantages)
         advantages = batch.advantages
-        if self.normalize_advantage and len(advantages) > 1:
+        if self.normalize_advantage and n > 1:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        old_log_probs = batch.old_log_prob.reshape(len(advantages), -1)
+        old_log_probs = batch.old_log_prob.reshape(n, -1)
         # Play against an archived disturbance is easier than the game, and is not the current disturbance's own.
         live = 1.0 if batch.live is None else batch.live / batch.live.mean().clamp(min=1e-8)
         learners = self._learning_players()
@@ -110,26 +129,39 @@ class AbstractPPO(OnPolicyLearner, PPO):
         for i, player in enumerate(self._players):
             if player not in learners:
                 continue
-            actions = batch.actions[:, player.columns]
-            if isinstance(self.action_space, spaces.Discrete):
-                actions = actions.long().flatten()
-            estimate, log_prob, entropy = player.actor.evaluate_actions(batch.observations, actions)
-            values = estimate if player.actor is self.policy else values
+            actions, weight = batch.actions[:, player.columns], self._entropy_weight(player)
+            if networks is None:
+                actions = actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else actions
+                estimate, log_prob, entropy = player.actor.evaluate_actions(batch.observations, actions)
+                values = estimate if player.actor is self.policy else values
+            else:
+                log_prob, entropy = networks.actors[i].evaluate(batch.observations, actions)
             log_ratio = log_prob - old_log_probs[:, i]
-            ratio, gain = log_ratio.exp(), player.sign * advantages * (live if i else 1.0)
-            surrogate = th.minimum(gain * ratio, gain * ratio.clamp(1 - clip, 1 + clip))
+            ratio, gain = log_ratio.exp(), advantages * (player.sign * live) if i else advantages
+            unclipped = gain * ratio
+            surrogate = th.minimum(unclipped, gain * ratio.clamp(1 - clip, 1 + clip))
+            if networks is not None:
+                networks.actors[i].backward(unclipped.mul_(unclipped == surrogate).div_(-n), -weight)
             change = ratio.detach() - 1
-            entropy = -log_prob if entropy is None else entropy
+            entropy = -log_prob if entropy is None else entropy.expand(n)
             terms.append(th.stack([-surrogate, -entropy, change - log_ratio.detach(), change.abs() > clip]).mean(1))
-            losses.append(terms[-1][0] + self._entropy_weight(player) * terms[-1][1])
+            losses.append(terms[-1][0].add(terms[-1][1], alpha=weight))
 
-        values = (self.policy.predict_values(batch.observations) if values is None else values).flatten()
+        if values is None:
+            obs = batch.observations
+            values = self.policy.predict_values(obs) if networks is None else networks.value(obs)[0]
+        values, weights = values.flatten(), live
         if self.clip_range_vf is not None:
-            limit = self._scheduled(self.clip_range_vf)
-            values = batch.old_values + (values - batch.old_values).clamp(-limit, limit)
-        value_loss = ((values - batch.returns).square() * live).mean()
+            limit, change = self._scheduled(self.clip_range_vf), values - batch.old_values
+            values, weights = batch.old_values + change.clamp(-limit, limit), live * (change.abs() <= limit)
+        errors = values - batch.returns
+        value_loss = (errors.square() * live).mean()
         loss = sum(losses, self.vf_coef * value_loss)
-        return loss, th.cat([th.stack([loss, value_loss]), th.stack(terms).mean(0)]).detach()
+        if networks is None:
+            loss.backward()
+        else:
+            networks.value.backward((errors * (2 * self.vf_coef / n * weights)).unsqueeze(1))
+        return th.cat([th.stack([loss, value_loss]), th.stack(terms).mean(0)]).detach()
 
     def _scheduled(self, schedule: Any) -> float:
         return schedule(self._current_progress_remaining)

@@ -1,25 +1,28 @@
 """Soft actor-critic on nested targets, for any number of players."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch as th
 from stable_baselines3 import SAC
-from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.sac.policies import Actor
 from torch import nn
 
 from safety_sb3._observations import Obs
 from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
-from safety_sb3.engine.players import join
+from safety_sb3.engine.players import Player, join
 from safety_sb3.engine.temperature import Temperature
 from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.fast.sac import ActorsAndCritics, squashed
+from safety_sb3.fast.stepper import Stepper
 
 __all__ = ["AbstractSAC"]
 
 # Safe controllers are bang-bang. Left to meet SB3's entropy target, the temperature rises until it blunts them.
 _COOL = 0.0005
+_DRAWN_TOGETHER = 8
 
 
 class AbstractSAC(OffPolicyLearner, SAC):
@@ -91,7 +94,9 @@ class AbstractSAC(OffPolicyLearner, SAC):
 
     def _q(self, critic: nn.Module, obs: Obs, actions: th.Tensor) -> th.Tensor:
         """The twin critics' verdict, of shape `(n, 1)`."""
-        twins = th.cat(critic(obs, actions), dim=1)
+        return self._verdict(th.cat(critic(obs, actions), dim=1))
+
+    def _verdict(self, twins: th.Tensor) -> th.Tensor:
         return twins.mean(dim=1, keepdim=True) if self._mode.is_margin else twins.amin(dim=1, keepdim=True)
 
     def network_q(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
@@ -99,8 +104,11 @@ class AbstractSAC(OffPolicyLearner, SAC):
 
     def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
         if deterministic:
-            return join([player.actor.get_action_dist_params(obs)[0].tanh() for player in self._players])
+            return super()._sample_actions(obs, deterministic)
         return join([_draw(player.actor, obs)[0] for player in self._players])
+
+    def _greedy(self, player: Player, obs: Obs) -> th.Tensor:
+        return player.actor.get_action_dist_params(obs)[0].tanh()
 
     def next_value(self, next_obs: Obs) -> th.Tensor:
         if self._mode.is_margin:
@@ -121,56 +129,98 @@ class AbstractSAC(OffPolicyLearner, SAC):
         for temperature in self._temperatures:
             temperature.reset()
 
+    def _by_hand(self) -> ActorsAndCritics | None:
+        """The networks with gradients of their own, if they are plain enough."""
+        is_plain = type(self).network_q is AbstractSAC.network_q and ActorsAndCritics.fits(self._players, self.critic)
+        return ActorsAndCritics(self._players, self.critic) if is_plain else None
+
     def _update(self, gradient_steps: int, batch_size: int) -> None:
         self.policy.set_training_mode(True)
         self._set_learning_rates()
-        online: list[th.Tensor] = list(self.critic.parameters())
-        target: list[th.Tensor] = list(self.critic_target.parameters())
-        for _ in range(gradient_steps):
-            self._reset_noise()
-            batch = self.sample_targets(self.replay_buffer, batch_size)
-            self._unlogged["critic_loss"] = self._update_critic(batch)
-            due = [self._n_updates % period == 0 for period in self._update_periods()]
-            if any(due):
-                self._unlogged["actor_loss"] = self._update_actors(batch.observations, due)
-            if self._n_updates % self.target_update_interval == 0:
-                with th.no_grad():
+        networks = self._by_hand()
+        critic, actors = Stepper(self.critic.optimizer), [Stepper(player.actor.optimizer) for player in self._players]
+        online: list[th.Tensor] = [parameter.detach() for parameter in self.critic.parameters()]
+        target: list[th.Tensor] = [parameter.detach() for parameter in self.critic_target.parameters()]
+        with th.set_grad_enabled(networks is None):
+            for obs, actions, targets in self._batches(gradient_steps, batch_size, networks is not None):
+                self._unlogged["critic_loss"] = self._update_critic(obs, actions, targets, critic, networks)
+                due = [self._n_updates % period == 0 for period in self._update_periods()]
+                if any(due):
+                    steppers = [stepper if learns else None for stepper, learns in zip(actors, due, strict=True)]
+                    self._unlogged["actor_loss"] = self._update_actors(obs, steppers, networks)
+                if self._n_updates % self.target_update_interval == 0:
                     th._foreach_lerp_(target, online, self.tau)
                     for copy, original in zip(self.batch_norm_stats_target, self.batch_norm_stats, strict=True):
                         copy.copy_(original)
-            self._n_updates += 1
+                self._n_updates += 1
         for player, temperature in zip(self._players, self._temperatures, strict=True):
             self._unlogged["ent_coef" if player.sign > 0 else f"{player.name}_ent_coef"] = temperature()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
-    def _update_critic(self, batch: ReplayBufferSamples) -> th.Tensor:
-        errors = th.cat(self.critic(batch.observations, batch.actions), dim=1) - batch.rewards
-        return _descend([self.critic.optimizer], errors.square().sum() / (2 * len(errors)))
+    def _batches(self, count: int, size: int, as_features: bool) -> Iterator[tuple[Obs, th.Tensor, th.Tensor]]:
+        """Observations or their features, actions and targets, for `count` updates."""
+        # Drawing a batch costs mostly overhead, and the target critic hardly moves within a few updates.
+        together = _DRAWN_TOGETHER if as_features and self._mode.is_margin else 1
+        for done in range(0, count, together):
+            self._reset_noise()
+            batch = self.sample_targets(self.replay_buffer, size * min(together, count - done))
+            if as_features:
+                features = self.critic.extract_features(batch.observations, self.critic.features_extractor)
+                yield from zip(features.split(size), batch.actions.split(size), batch.rewards.split(size), strict=True)
+            else:
+                yield batch.observations, batch.actions, batch.rewards
 
-    def _update_actors(self, obs: Obs, due: list[bool]) -> th.Tensor:
-        """One step for each player that is due, from a single pass through the critic."""
-        actions, entropy_costs, optimizers = [], [], []
-        for player, temperature, learns in zip(self._players, self._temperatures, due, strict=True):
-            with th.set_grad_enabled(learns):
-                action, log_prob = _draw(player.actor, obs)
-            # The same action with its gradient reversed, so that a minimiser descends the critic.
-            actions.append(action if player.sign > 0 else 2 * action.detach() - action)
-            if learns:
-                entropy_costs.append(temperature() * log_prob)
-                optimizers.append(player.actor.optimizer)
+    def _update_critic(
+        self, obs: Obs, actions: th.Tensor, targets: th.Tensor, stepper: Stepper, networks: ActorsAndCritics | None
+    ) -> th.Tensor:
+        errors = (th.cat(self.critic(obs, actions), dim=1) if networks is None else networks.q(obs, actions)) - targets
+        loss = errors.square().sum() / (2 * len(errors))
+        if networks is None:
+            _differentiate(loss, [stepper])
+        else:
+            networks.backward(errors / len(errors))
+        stepper.step()
+        return loss.detach()
+
+    def _update_actors(self, obs: Obs, steppers: list[Stepper | None], networks: ActorsAndCritics | None) -> th.Tensor:
+        """One step for each player that has a stepper, from a single pass through the critic."""
+        actions, entropy_costs, weights = [], [], {}
+        for i, (player, temperature) in enumerate(zip(self._players, self._temperatures, strict=True)):
+            if networks is None:
+                with th.set_grad_enabled(steppers[i] is not None):
+                    action, log_prob = _draw(player.actor, obs)
+                # The same action with its gradient reversed, so that a minimiser descends the critic.
+                action = action if player.sign > 0 else 2 * action.detach() - action
+            else:
+                action, log_prob = networks.actors[i].draw(obs)
+            actions.append(action)
+            if steppers[i] is not None:
+                weights[i] = temperature()
+                entropy_costs.append(weights[i] * log_prob)
                 temperature.learn(log_prob)
-        return _descend(optimizers, sum(entropy_costs, -self.network_q(obs, join(actions))).mean())
+        due, joint = [stepper for stepper in steppers if stepper is not None], join(actions)
+        if networks is None:
+            loss = sum(entropy_costs, -self.network_q(obs, joint)).mean()
+            _differentiate(loss, due)
+        else:
+            twins = networks.q(obs, joint)
+            verdict = self._verdict(twins)
+            loss = sum(entropy_costs, -verdict.flatten()).mean()
+            shares = th.ones_like(twins) if self._mode.is_margin else (twins == verdict).float()
+            grad = networks.input_grad(shares / (-len(joint) * shares.sum(1, keepdim=True)))[:, -joint.shape[1] :]
+            for i, weight in weights.items():
+                player = self._players[i]
+                networks.actors[i].backward(player.sign * grad[:, player.columns], weight / len(joint))
+        for stepper in due:
+            stepper.step()
+        return loss.detach()
 
 
-def _descend(optimizers: list[th.optim.Optimizer], loss: th.Tensor) -> th.Tensor:
-    """One step on the optimisers' own parameters; no other gradient is computed."""
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    for optimizer in optimizers:
-        optimizer.zero_grad()
-    loss.backward(inputs=[p for group in groups for p in group["params"] if p.requires_grad])
-    for optimizer in optimizers:
-        optimizer.step()
-    return loss.detach()
+def _differentiate(loss: th.Tensor, steppers: list[Stepper]) -> None:
+    """Set the gradients of the steppers' own parameters, and compute no other."""
+    for stepper in steppers:
+        stepper.forget_gradients()
+    loss.backward(inputs=[p for stepper in steppers for p in stepper.parameters if p.requires_grad])
 
 
 def _draw(actor: Actor, obs: Obs) -> tuple[th.Tensor, th.Tensor]:
@@ -178,7 +228,4 @@ def _draw(actor: Actor, obs: Obs) -> tuple[th.Tensor, th.Tensor]:
     if actor.use_sde:
         return actor.action_log_prob(obs)
     mean, log_std, _ = actor.get_action_dist_params(obs)
-    noise = th.randn_like(mean)
-    action = th.addcmul(mean, log_std.exp(), noise).tanh()
-    log_density = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std - (1 + 1e-6 - action.square()).log()
-    return action, log_density.sum(dim=1)
+    return squashed(mean, log_std, th.randn_like(mean))

@@ -19,6 +19,7 @@ EPISODE = np.dtype(
         ("safe", bool),
         ("won", bool),
         ("start_value", np.float32),
+        ("timed_out", bool),
     ]
 )
 """One episode, up to its first failure. `total` and `lowest` are the sum and the minimum of its rewards."""
@@ -60,6 +61,20 @@ class Tally:
         return episodes
 
 
+class Watcher:
+    """Follows `run_episodes`, and may spare it work."""
+
+    stops_on_arrival = False
+    """Whether an episode that has met its goal is played no further."""
+
+    def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Episodes begin in `envs`. Returns those to play; the others are recorded with no steps."""
+        return envs
+
+    def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
+        """A step from `obs` counts in `envs`."""
+
+
 def run_episodes(
     port: Port,
     act: Callable[[Obs], th.Tensor],
@@ -67,6 +82,7 @@ def run_episodes(
     n_episodes: int,
     max_steps: int | None = None,
     new_round: Callable[[int], Obs] | None = None,
+    watcher: Watcher | None = None,
 ) -> np.ndarray:
     """Play exactly `n_episodes`, and return their `EPISODE` records.
 
@@ -79,7 +95,14 @@ def run_episodes(
     n_envs = port.n_envs
     owed = n_episodes // n_envs + (np.arange(n_envs) < n_episodes % n_envs)
     tally, records = Tally(n_envs, port.mode), []
-    playing = np.zeros(n_envs, bool)
+    playing, watcher = np.zeros(n_envs, bool), watcher or Watcher()
+
+    def settle(envs: np.ndarray) -> None:
+        if envs.any():
+            records.append(tally.verdicts(envs))
+            owed[envs] -= 1
+            playing[envs] = False
+
     while owed.any():
         # One env cannot be reset alone. If its episode is settled but runs on, it waits until all of them are.
         if not playing.any():
@@ -89,16 +112,18 @@ def run_episodes(
             tally.restart(starting)
             tally.running["start_value"][starting] = np.nan if value is None else value(obs).cpu().numpy()[starting]
             playing |= starting
+            settle(starting & ~watcher.starts(starting, tally.running["start_value"]))
+            if not playing.any():
+                continue
         step = port.step(act(obs))
         tally.add(step)
+        tally.running["timed_out"] = step.timeouts & ~tally.failed
+        watcher.stepped(obs, step, playing)
         out_of_time = playing & ~step.dones & (tally.running["length"] >= (max_steps or ENDLESS))
         if max_steps is None and out_of_time.any():
             raise ContractError(f"An episode has run {ENDLESS} steps. Give the env a time limit, or pass max_ep_steps.")
-        settled = playing & (step.dones | tally.failed | out_of_time)
-        if settled.any():
-            records.append(tally.verdicts(settled))
-            owed -= settled
-            playing &= ~settled
+        is_won = tally.running["arrived"] & watcher.stops_on_arrival
+        settle(playing & (step.dones | tally.failed | out_of_time | is_won))
         obs, starting = step.obs, step.dones & (owed > 0) & (new_round is None)
         playing |= starting
     return np.concatenate(records)

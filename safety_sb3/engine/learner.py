@@ -314,7 +314,12 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
 
     def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
         """The joint action as the actors put it out."""
-        return join([player.actor._predict(obs, deterministic) for player in self._players])
+        players = self._players
+        return join([self._greedy(one, obs) if deterministic else one.actor._predict(obs, False) for one in players])
+
+    def _greedy(self, player: Player, obs: Obs) -> th.Tensor:
+        """A player's most likely action, as its actor puts it out."""
+        return player.actor._predict(obs, deterministic=True)
 
     def _env_actions(self, actions: th.Tensor) -> th.Tensor:
         """The actors' output in the env's units."""

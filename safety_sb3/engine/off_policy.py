@@ -312,11 +312,13 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         @th.no_grad()
         def q(batch: Obs) -> th.Tensor:
             actions = self._checked_controls(from_user(control), batch_length(batch))
-            own = ActionUnits(self.policy.action_space, self.device).to_unit(actions)
-            replies = [player.actor._predict(batch, deterministic=True) for player in self._players[1:]]
-            return self._in_env_units(self.network_q(batch, join([own, *replies])))
+            return self._q_of_control(batch, ActionUnits(self.policy.action_space, self.device).to_unit(actions))
 
         return self._answer(obs, q)
+
+    def _q_of_control(self, obs: Obs, unit_controls: th.Tensor) -> th.Tensor:
+        replies = [self._greedy(player, obs) for player in self._players[1:]]
+        return self._in_env_units(self.network_q(obs, join([unit_controls, *replies])))
 
     def _checked_controls(self, control: Any, n: int) -> th.Tensor:
         space = self.policy.action_space

@@ -1,5 +1,6 @@
 """The collection loop of PPO and A2C, for both kinds of env and any number of players."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from torch import nn
 
-from safety_sb3._observations import Obs, map_parts, to_device
+from safety_sb3._observations import Obs, map_parts, take_rows, to_device
 from safety_sb3.buffers_rollout import rollout_buffer_classes
 from safety_sb3.engine import defaults
 from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.players import join
-from safety_sb3.engine.ports import Step
 from safety_sb3.engine.rollout import ModeRolloutBuffer
 from safety_sb3.engine.scaling import fit_to_action_box
 from safety_sb3.engine.swap import swapped
@@ -114,20 +114,20 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         callback.on_rollout_start()
+        sample, cuts = self._sampler(), []
         for n_steps in range(n_rollout_steps):
             if self._is_time_for_new_noise(n_steps):
                 self._reset_noise(port.n_envs)
             obs_tensor = to_device(self._last_obs, self.device)
             inputs = self.actor_inputs(port.env)
-            sampled, estimates, log_densities = zip(
-                *(player.actor(obs_tensor, **inputs) for player in self._players), strict=True
-            )
-            actions, values, log_probs = join(list(sampled)), estimates[0], th.stack(log_densities, dim=1)
+            actions, values, log_probs = sample(obs_tensor, **inputs)
             clipped_actions = self._units.clip(self._env_actions(actions))
             step, usable = self._step_envs(port, clipped_actions)
             callback.update_locals(locals() | self._step_locals(port, step))
             keep_going = callback.on_step()
             values = self._in_env_units(values.flatten())
+            if len(rows := np.flatnonzero(step.timeouts & ~step.lost)):
+                cuts.append((rows + n_steps * port.n_envs, take_rows(step.next_obs, rows)))
             rollout_buffer.add(
                 obs_tensor,
                 actions,
@@ -137,7 +137,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
                 log_probs,
                 usable=usable,
                 inputs=inputs,
-                **self._timeout_columns(step, values),
+                timeouts=step.timeouts,
                 **step.signals,
             )
             self._last_episode_starts = step.dones
@@ -145,20 +145,29 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             if not keep_going:
                 return False
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        self._value_time_limits(rollout_buffer, cuts)
         rollout_buffer.gamma, rollout_buffer.calibration = self.gamma, self._calibration()
         rollout_buffer.compute_returns_and_advantage(self._value(step.obs), step.dones)
         callback.on_rollout_end()
         return True
 
-    def _timeout_columns(self, step: Step, values: th.Tensor) -> dict[str, Any]:
-        """What to bootstrap from at a time limit: the final observation's value, or failing that the step's own."""
-        if not step.timeouts.any():
-            return {}
-        rows = np.flatnonzero(step.timeouts & ~step.lost)
-        timeout_values = values.clone()
-        if len(rows):
-            timeout_values[rows] = self._value(map_parts(lambda part: part[rows], step.next_obs))
-        return {"timeouts": step.timeouts, "timeout_values": timeout_values}
+    def _sampler(self) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
+        """For one rollout: from observations to the joint action, the values, and each player's log-densities."""
+
+        def sample(obs: Obs, **inputs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+            outputs = [player.actor(obs, **inputs) for player in self._players]
+            actions, values, log_densities = zip(*outputs, strict=True)
+            return join(list(actions)), values[0], th.stack(log_densities, dim=1)
+
+        return sample
+
+    def _value_time_limits(self, buffer: ModeRolloutBuffer, cuts: list[tuple[np.ndarray, Obs]]) -> None:
+        """Bootstrap each time limit from its final observation, given with its index in the flattened rollout."""
+        if cuts:
+            places, observations = zip(*cuts, strict=True)
+            values = self._value(map_parts(lambda *parts: th.cat(parts), *observations))
+            column = th.as_tensor(buffer.timeout_values).view(-1)
+            column[np.concatenate(places)] = values.to(column.device)
 
     def train(self) -> None:
         """Update the networks from the rollout just collected."""

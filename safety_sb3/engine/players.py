@@ -27,7 +27,7 @@ class Player:
 
 def join(actions: list[th.Tensor]) -> th.Tensor:
     """The flat joint action from each player's batch of actions."""
-    rows = [action.reshape(len(action), -1) for action in actions]
+    rows = [action.reshape(action.shape[0], -1) for action in actions]
     return rows[0] if len(rows) == 1 else th.cat(rows, dim=1)
 
 

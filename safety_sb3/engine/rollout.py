@@ -1,6 +1,7 @@
 """The rollout buffer behind every mode and both kinds of storage."""
 
 from collections.abc import Iterator
+from itertools import repeat, starmap
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -29,6 +30,12 @@ class Minibatch(NamedTuple):
     returns: th.Tensor
     live: th.Tensor | None
     """1 or 0 for each row; None if all were."""
+
+    def shuffled(self, size: int) -> Iterator["Minibatch"]:
+        """The rows in a new order, `size` at a time. The observations must be one tensor."""
+        order = th.as_tensor(np.random.permutation(len(self.returns)), device=self.returns.device)
+        columns = [repeat(None) if column is None else column.index_select(0, order).split(size) for column in self]
+        return starmap(Minibatch, zip(*columns, strict=False))
 
 
 class ModeRolloutBuffer(Storage, RolloutBuffer):

@@ -66,6 +66,12 @@ class ObsNormalizer(nn.Module):
         for key, standardizer in zip(self._keys, self.standardizers, strict=True):
             standardizer.update(parts(obs)[key])
 
+    def moments(self) -> dict[str, dict[str, Any]]:
+        """The mean and the variance of each standardised part."""
+        return {
+            key: {"mean": one.mean, "var": one.var} for key, one in zip(self._keys, self.standardizers, strict=True)
+        }
+
     def _standardize(self, _extractor: nn.Module, inputs: tuple[Obs, ...]) -> tuple[Obs, ...]:
         obs = dict(parts(inputs[0]))
         for key, standardizer in zip(self._keys, self.standardizers, strict=True):

@@ -59,11 +59,13 @@ class Storage:
 def write(column: Obs, row: int, values: Obs) -> None:
     """Copy one step of all envs, given as arrays or tensors, into a row."""
 
-    def copy(part: Array, value: Array) -> None:
-        if isinstance(part, np.ndarray):
-            value = value.detach().cpu().numpy() if isinstance(value, th.Tensor) else value
-            part[row] = np.reshape(value, part.shape[1:])
-        else:
-            part[row] = th.as_tensor(value).detach().reshape(part.shape[1:])
-
-    map_parts(copy, column, values)
+    if isinstance(column, dict):
+        for key, part in column.items():
+            write(part, row, values[key])
+    elif isinstance(column, np.ndarray) or column.is_cpu:
+        # NumPy's indexing costs a fraction of torch's.
+        array = column if isinstance(column, np.ndarray) else column.numpy()
+        values = values.numpy(force=True) if isinstance(values, th.Tensor) else np.asarray(values)
+        array[row] = values.reshape(array.shape[1:])
+    else:
+        column[row] = th.as_tensor(values).detach().reshape(column.shape[1:])

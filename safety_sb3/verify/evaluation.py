@@ -3,20 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from scipy.special import betaincinv
-from stable_baselines3.common.preprocessing import get_action_dim
 
-from safety_sb3.engine import game
 from safety_sb3.engine.arena import arena, reseed
-from safety_sb3.engine.batching import AnyEnv, Batch
+from safety_sb3.engine.batching import AnyEnv
 from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.ports import open_port
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
+from safety_sb3.verify.binomial import upper_bound
+from safety_sb3.verify.contests import contests
 
 __all__ = ["EvaluationReport", "evaluate"]
 
@@ -117,40 +115,12 @@ def evaluate(
         )
     reports, judge = [], get_mode(mode or model.learning_mode)
     with arena(env, n_episodes, model._wrapper_statistics(), seed) as batch:
-        for act in _contests(model, batch, adversary, deterministic):
+        for act in contests(model, batch, adversary, deterministic):
             if seed is not None:
                 reseed(batch, seed)
             episodes = run_episodes(open_port(batch, judge), act, model._certifier(), n_episodes, max_ep_steps)
             reports.append(summarize(episodes, confidence, model._mode))
     return min(reports, key=lambda report: report.success_rate if judge.is_margin else report.mean_return)
-
-
-def _contests(model: Learner, env: Batch, adversary: Any, deterministic: bool) -> list[game.Act]:
-    """The joint policies to play: the model's control with each disturbance that `adversary` stands for."""
-    control, *learned = model._own_acts(deterministic, env)
-    name = adversary if isinstance(adversary, str) else "none" if adversary is None else "given"
-    dim = get_action_dim(model.policy.action_space)
-    is_wider = isinstance(env.action_space, gym.spaces.Box) and get_action_dim(env.action_space) > dim
-    if not (is_wider and (learned or name != "auto" or game.declared_control_dim(env) is not None)):
-        model._enter(env, None)
-        if name not in ("auto", "none"):
-            raise ContractError(f"The env's action has no disturbance for adversary={adversary!r}. Pass a game env.")
-        return [control]
-    model._enter(env, game.control_dim(env, dim))
-    if name in ("learned", "worst") or (name == "auto" and learned):
-        opponents = model._archived_disturbances() if name == "worst" else learned
-        if not opponents:
-            needs = "a two-player model trained with use_leaderboard=True" if name == "worst" else "a two-player model"
-            raise ContractError(f"adversary={name!r} needs {needs}. Pass 'none', 'random', a callable or a model.")
-        trained, here = (game.split_box(space, dim)[1] for space in (model.action_space, env.action_space))
-        if trained != here:
-            raise ContractError(
-                f"The model's disturbance acts in {trained}, and this game's in {here}, so it would not test this "
-                "game. Use best_response_attack, or pass adversary=model to play it as it is."
-            )
-    else:
-        opponents = [game.disturbance(None if name == "auto" else adversary, env, dim)]
-    return [game.together(control, opponent) for opponent in opponents]
 
 
 def summarize(episodes: np.ndarray, confidence: float, valued_in: Mode) -> EvaluationReport:
@@ -159,10 +129,10 @@ def summarize(episodes: np.ndarray, confidence: float, valued_in: Mode) -> Evalu
     return EvaluationReport(
         len(episodes),
         confidence,
-        *_rate(episodes["safe"], confidence),
-        *_rate(episodes["won"], confidence),
+        *rate(episodes["safe"], confidence),
+        *rate(episodes["won"], confidence),
         int(certified.sum()),
-        *_rate(~episodes["won"][certified], confidence),
+        *rate(~episodes["won"][certified], confidence),
         lowest_margin=float(episodes["lowest"].min()),
         mean_lowest_margin=float(episodes["lowest"].mean()),
         mean_length=float(episodes["length"].mean()),
@@ -170,8 +140,7 @@ def summarize(episodes: np.ndarray, confidence: float, valued_in: Mode) -> Evalu
     )
 
 
-def _rate(hits: np.ndarray, confidence: float) -> tuple[float, Interval]:
+def rate(hits: np.ndarray, confidence: float) -> tuple[float, Interval]:
+    """The share of hits, and its two-sided interval."""
     k, n, tail = int(hits.sum()), len(hits), (1 - confidence) / 2
-    low = float(betaincinv(k, n - k + 1, tail)) if k > 0 else 0.0
-    high = float(betaincinv(k + 1, n - k, 1 - tail)) if k < n else 1.0
-    return k / max(n, 1), (low, high)
+    return k / max(n, 1), (1 - float(upper_bound(n - k, n, tail)), float(upper_bound(k, n, tail)))

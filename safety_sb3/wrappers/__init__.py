@@ -1,6 +1,7 @@
 """Wrappers that turn a simulator into a safety problem, or change what kind of problem it is."""
 
 from safety_sb3.wrappers.actions import flatten_actions, incremental_actions, with_disturbance
+from safety_sb3.wrappers.filtered import with_filter
 from safety_sb3.wrappers.fixed_disturbance import FixedDisturbance
 from safety_sb3.wrappers.margins import with_margins
 from safety_sb3.wrappers.repeat import repeat_actions
@@ -12,6 +13,7 @@ __all__ = [
     "incremental_actions",
     "repeat_actions",
     "with_disturbance",
+    "with_filter",
     "with_margins",
     "with_starts",
 ]

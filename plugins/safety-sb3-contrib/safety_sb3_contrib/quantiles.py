@@ -65,7 +65,7 @@ class QuantileLearner(s3.OnePlayer, s3.OffPolicyLearner):
             obs: A batch of tensors.
         """
         actions = self.control_actor()._predict(obs, deterministic=True)
-        return actions.reshape(len(actions), -1)
+        return actions.reshape(actions.shape[0], -1)
 
     @property
     def sharpness(self) -> float:

@@ -1,0 +1,1 @@
+"""Gradients of plain MLP policies, written out: at small widths, autograd costs more than the products."""

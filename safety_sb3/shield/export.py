@@ -1,0 +1,165 @@
+"""A model or a value filter as one ONNX graph."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from safety_sb3._observations import from_parts, parts, storage_dtype
+from safety_sb3._version import __version__
+from safety_sb3.engine.archive import replacing
+from safety_sb3.engine.learner import Learner
+from safety_sb3.engine.swap import swapped
+from safety_sb3.errors import ContractError
+from safety_sb3.shield.certificate import Certificate, weights_hash
+from safety_sb3.shield.deployed import Deployed, flat, require_deployable
+from safety_sb3.shield.filter import SafetyFilter, ValueFilter
+from safety_sb3.shield.probes import probes
+
+__all__ = ["export_onnx"]
+
+_TOLERANCE = 1e-3
+"""Of an output's range. The two runtimes round differently, by far less."""
+
+
+class _Graph(nn.Module):
+    """What is traced. Its arguments are the observation's parts, and for a filter the proposal and any latch."""
+
+    def __init__(self, deployed: Deployed, shield: ValueFilter | None) -> None:
+        super().__init__()
+        self.policy, self.deployed, self.shield = deployed.model.policy, deployed, shield
+        self.keys = list(parts(deployed.model.observation_space))
+        self.inputs = [f"obs.{key}" if key else "obs" for key in self.keys]
+        self.outputs = ["action", "value"]
+        if shield is not None:
+            self.inputs += ["action", "latched"] if shield.latch else ["action"]
+            self.outputs = ["safe_action", "value", "intervened"]
+
+    def forward(self, *tensors: th.Tensor) -> tuple[th.Tensor, ...]:
+        deployed, n = self.deployed, len(self.keys)
+        obs = from_parts(dict(zip(self.keys, tensors, strict=False)), deployed.model.observation_space)
+        if self.shield is None:
+            inputs, readable = deployed.inputs(obs)
+            return deployed.as_actions(deployed.control(inputs)), th.where(readable, deployed.value(inputs), th.nan)
+        decision = self.shield._decide(obs, flat(tensors[n]), tensors[n + 1] if self.shield.latch else None)
+        return deployed.as_actions(decision.actions), decision.value, decision.intervened
+
+
+def export_onnx(
+    source: Learner | ValueFilter, path: str | os.PathLike[str], *, certificate: Certificate | None = None
+) -> None:
+    """Write a model or a value filter as a graph that onnxruntime runs alone, after checking it against torch.
+
+    Normalisation, action scaling, the threshold and the fallback are inside. Every input and output has a free batch
+    dimension first, and is in the env's units: float32, but int64 for discrete spaces and uint8 for images, whose
+    channels come first. The observation is the input `obs`, or for a Dict one input `obs.KEY` for each key.
+
+    A model gives `action` and `value`. A filter also takes `action`, and gives `safe_action`, `value` (what the
+    proposal was judged by; NaN for an unusable input) and `intervened`. A latching filter also takes `latched`:
+    feed it the last step's `intervened`, and false when an episode begins.
+
+    Args:
+        source: A learner or a `ValueFilter`.
+        path: The file to write. Nothing is written if the check fails.
+        certificate: Stored as JSON in the metadata, under `certificate`; by default the filter's own. It is refused
+            for other weights or another threshold.
+    """
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise ContractError("Export needs the onnx extra. In a clone of safety_sb3, run: pip install '.[onnx]'")
+    graph, metadata = _prepare(source, certificate)
+    examples = _examples(graph)
+    # One dimension, declared on the first input; the tracer finds that the others share it.
+    batch = [{0: th.export.Dim("batch")}] + [{0: th.export.Dim.DYNAMIC}] * (len(examples) - 1)
+    with _tracing():
+        expected = [output.numpy() for output in graph(*examples)]
+        program: Any = th.onnx.export(
+            graph.eval(),
+            tuple(example[:3].clone() for example in examples),
+            input_names=graph.inputs,
+            output_names=graph.outputs,
+            dynamic_shapes=(tuple(batch),),
+            dynamo=True,
+            verbose=False,
+        )
+    proto = program.model_proto
+    for item in (proto.graph, *proto.graph.node, *proto.graph.value_info):
+        # The exporter notes stack traces, with the paths of this machine.
+        del item.metadata_props[:]
+    for key, value in metadata.items():
+        proto.metadata_props.add(key=key, value=value)
+    _compare(content := proto.SerializeToString(), graph, examples, expected)
+    with replacing(path, "") as file:
+        file.write(content)
+
+
+def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict[str, str]]:
+    if isinstance(source, SafetyFilter) and not isinstance(source, ValueFilter):
+        raise ContractError(f"A {type(source).__name__} searches or simulates, which no graph does. Use a ValueFilter.")
+    shield = copy(source) if isinstance(source, ValueFilter) else None
+    model = source if shield is None else shield.model
+    require_deployable(model, "export_onnx")
+    deployed = Deployed(model).detached()
+    metadata = {"safety_sb3": __version__, "learner": type(model).__name__, "weights_sha256": weights_hash(model)}
+    if shield is not None:
+        shield.certificate = certificate = certificate or shield.certificate
+        shield._check_certificate()
+        shield._deployed, shield._emergency = deployed, shield._emergency.cpu()
+        metadata["threshold"] = json.dumps(shield.threshold)
+    if certificate is not None:
+        certificate.check(model)
+        metadata["certificate"] = certificate.to_json()
+    return _Graph(deployed, shield), metadata
+
+
+def _examples(graph: _Graph) -> list[th.Tensor]:
+    obs, actions = probes(graph.deployed, unusable=graph.shield is not None)
+    extras = [actions.to(storage_dtype(graph.deployed.space)), th.arange(len(actions)) % 4 == 3]
+    return [*parts(obs).values(), *extras][: len(graph.inputs)]
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """No argument checks in torch's distributions, which branch on values, and none of the exporter's chatter."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    with th.no_grad(), warnings.catch_warnings(), swapped(th.distributions.Distribution, _validate_args=False):
+        warnings.filterwarnings("ignore", module=r"torch\.|onnx|copyreg|contextlib")
+        logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
+
+
+def _compare(content: bytes, graph: _Graph, examples: list[th.Tensor], expected: list[np.ndarray]) -> None:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    space, value = graph.deployed.space, expected[1]
+    slack = _TOLERANCE * np.abs(value[np.isfinite(value)]).max(initial=1e-30)
+    # Rounding may decide a close call either way.
+    is_clear = ~(np.abs(value - (np.inf if graph.shield is None else graph.shield.threshold)) <= slack)
+    limits = [_TOLERANCE * (space.high - space.low) if isinstance(space, spaces.Box) else 0, slack, 0]
+    for rows in (slice(None), slice(1)):
+        feed = {name: example[rows].numpy() for name, example in zip(graph.inputs, examples, strict=True)}
+        for name, got, wanted, limit in zip(graph.outputs, session.run(None, feed), expected, limits, strict=False):
+            close = np.isclose(got.astype(float), wanted[rows].astype(float), rtol=0, atol=limit, equal_nan=True)
+            differs = ~close.reshape(len(got), -1).all(1) & (is_clear[rows] | (name == "value"))
+            # So may it a tie between discrete actions.
+            ties = len(value) // 100 if name.endswith("action") and not isinstance(space, spaces.Box) else 0
+            if differs.sum() > ties:
+                i = int(differs.argmax())
+                raise ContractError(
+                    f"The graph's {name} is {got[i]} where torch gives {wanted[i]}, so nothing was written. "
+                    "Look for layers in the policy that are random, keep state, or branch on values."
+                )

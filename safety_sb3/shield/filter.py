@@ -1,0 +1,226 @@
+"""What every filter shares, and the one that reads the value."""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from safety_sb3._observations import Obs, batch_length, from_user
+from safety_sb3.engine.actions import inside
+from safety_sb3.engine.learner import Learner
+from safety_sb3.errors import ContractError
+from safety_sb3.shield.certificate import Certificate
+from safety_sb3.shield.deployed import Deployed, members, require_claim, require_deployable
+
+__all__ = ["SafetyFilter", "ValueFilter"]
+
+
+class Decision(NamedTuple):
+    """For a batch, as tensors. Actions are flat rows of floats."""
+
+    actions: th.Tensor
+    intervened: th.Tensor
+    value: th.Tensor
+    """What the proposal was judged by. NaN where the observation or the proposal was unusable."""
+    blind: th.Tensor
+    """Where not even the fallback could be computed."""
+
+
+class Case(NamedTuple):
+    """What a filter judges. Unusable proposals have been replaced by the fallback."""
+
+    obs: Obs
+    inputs: Obs
+    proposals: th.Tensor
+    fallback: th.Tensor
+
+
+class SafetyFilter(ABC):
+    """Lets a proposed action through or replaces it. Call it as `action, intervened = shield(obs, proposal)`.
+
+    Observations are in the env's own units, also for a model that was trained behind a normalising wrapper. A
+    proposal that is NaN or outside the action space is replaced by the fallback, which is the model's deterministic
+    controller, and so is one whose check gives NaN. An exception in the check is raised.
+
+    Args:
+        model: A Safety or ReachAvoid learner, or one of another margin mode. With two players, the proposal is the
+            control alone.
+        threshold: The level of the value to stay at or above; by default the certificate's, and otherwise 0.
+        certificate: What `certify` returned. It is refused for other weights, also if the model trains on later.
+        latch: Whether the fallback keeps control after an intervention, until `reset`. By default as certified, and
+            otherwise not.
+        emergency_action: What is returned, with a warning, when the observation is not finite, so that there is no
+            fallback either. By default zero, or the nearest to it. Nothing says that it is safe.
+
+    Attributes:
+        n_decisions: The proposals seen. `reset` does not clear the counts.
+    """
+
+    def __init__(
+        self,
+        model: Learner,
+        threshold: float | None = None,
+        *,
+        certificate: Certificate | None = None,
+        latch: bool | None = None,
+        emergency_action: Any = None,
+    ) -> None:
+        require_deployable(model, type(self).__name__)
+        require_claim(model, type(self).__name__)
+        if threshold is None:
+            threshold = 0.0 if certificate is None else certificate.threshold
+        if not (isinstance(threshold, Real | np.ndarray) and np.ndim(threshold) == 0 and math.isfinite(threshold)):
+            raise ContractError(
+                f"threshold must be a finite number, not {threshold!r:.60}. A certificate goes in certificate=."
+            )
+        self.model, self.threshold, self.certificate = model, float(threshold), certificate
+        self.latch = bool(certificate and certificate.latch) if latch is None else latch
+        self._deployed, self._checked = Deployed(model), ()
+        self._tensors = [*model.policy.parameters(), *model.policy.buffers()]
+        self._emergency = self._emergency_row(emergency_action)
+        self._check_certificate()
+        self.reset()
+        self.reset_counts()
+
+    def _emergency_row(self, action: Any) -> th.Tensor:
+        space = self._deployed.space
+        row = self._rows(inside(space, np.zeros(space.shape)) if action is None else action, 1)
+        if not members(space, row).all():
+            raise ContractError(f"emergency_action={action} is outside {space}. Pass an action of that space.")
+        return row
+
+    def _check_certificate(self) -> None:
+        if (certificate := self.certificate) is None:
+            return
+        if self.threshold != certificate.threshold or (certificate.nominal and self.latch != certificate.latch):
+            raise ContractError(
+                f"The certificate is for threshold={certificate.threshold} and latch={certificate.latch}, not "
+                f"{self.threshold} and {self.latch}. Leave those out, or leave the certificate out."
+            )
+        # Hashing is too slow for every step, so it waits for a sign that the weights were written to.
+        stamp = (
+            certificate,
+            self.model._steps_learned,
+            self.model._n_updates,
+            *(tensor._version for tensor in self._tensors),
+        )
+        if stamp != self._checked:
+            certificate.check(self.model)
+            self._checked = stamp
+
+    @property
+    def n_interventions(self) -> int:
+        """The proposals that were replaced."""
+        return int(self._n_interventions)
+
+    @property
+    def intervention_rate(self) -> float:
+        """Their share of all proposals; 0 before the first."""
+        return self.n_interventions / max(self.n_decisions, 1)
+
+    def reset_counts(self) -> None:
+        """Count from zero again."""
+        self.n_decisions = 0
+        self._n_interventions: Any = 0
+
+    def reset(self, envs: Any = None) -> None:
+        """Open the latch, as a new episode begins.
+
+        Args:
+            envs: The rows of the batch to open it for, as flags (such as `dones`) or indices; by default all.
+        """
+        if envs is None:
+            self._latched: np.ndarray | None = None
+        elif self._latched is not None and np.size(envs := from_user(envs)):
+            self._latched[envs] = False
+
+    def __call__(self, obs: Any, proposal: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Filter a proposal.
+
+        Args:
+            obs: One observation or a batch.
+            proposal: An action for each, in the env's units.
+
+        Returns:
+            The action to take, and whether it is another than the proposal's, for one observation or for each.
+        """
+        action, intervened = self._filter(obs, proposal, self._latched)
+        if self.latch:
+            self._latched = np.array(intervened).reshape(-1)
+        return action, intervened
+
+    def _filter(self, obs: Any, proposal: Any, latched: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """`__call__` with the caller's latch."""
+        batch, is_batch = self.model.policy.obs_to_tensor(from_user(obs))
+        n, space = batch_length(batch), self._deployed.space
+        if latched is not None and len(latched) != n:
+            raise ContractError(f"The latch holds {len(latched)} envs, and this batch {n}. Call reset() first.")
+        held = None if latched is None else th.as_tensor(latched, device=self.model.device)
+        decision = self._step(batch, self._rows(proposal, n), held)
+        intervened = decision.intervened.cpu().numpy()
+        if decision.blind.any():
+            warnings.warn("An observation or the fallback is not finite. Using emergency_action.", stacklevel=3)
+        # What passes keeps its digits, which float32 would not.
+        given = np.asarray(from_user(proposal), np.float64).reshape(n, -1)
+        rows = np.where(intervened[:, None], decision.actions.cpu().numpy(), given)
+        actions = inside(space, rows.reshape(n, *space.shape).astype(space.dtype))
+        return (actions, intervened) if is_batch else (actions[0], intervened[0])
+
+    def _rows(self, actions: Any, n: int) -> th.Tensor:
+        space, given = self._deployed.space, np.asarray(from_user(actions), np.float64)
+        width = math.prod(space.shape)
+        if given.size != n * width or (n > 1 and len(given) != n):
+            raise ContractError(f"{n} observations got actions of shape {given.shape}. Pass one of {space} for each.")
+        rows = th.tensor(given.reshape(n, width), device=self.model.device)
+        # Rounding must not turn 1 + 1e-9 into a category.
+        return (rows if isinstance(space, spaces.Box) else th.where(rows == rows.floor(), rows, math.nan)).float()
+
+    @th.no_grad()
+    def _step(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:
+        """A counted decision on tensors, which reads nothing back from their device."""
+        self._check_certificate()
+        if self.model.policy.training:
+            self.model.policy.set_training_mode(False)
+        decision = self._decide(obs, proposals, latched)
+        self.n_decisions += len(proposals)
+        self._n_interventions = self._n_interventions + decision.intervened.sum()
+        return decision
+
+    def _decide(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:
+        deployed = self._deployed
+        inputs, readable = deployed.inputs(obs)
+        fallback = deployed.control(inputs)
+        blind = ~(readable & members(deployed.space, fallback))
+        fallback = th.where(blind[:, None], self._emergency, fallback)
+        usable = members(deployed.space, proposals) & ~blind
+        proposals = th.where(usable[:, None], proposals, fallback)
+        passes, value, replacement = self._judge(Case(obs, inputs, proposals, fallback))
+        is_open = usable if latched is None else usable & ~latched
+        actions = th.where(is_open[:, None], th.where(passes[:, None], proposals, replacement), fallback)
+        return Decision(actions, ~(passes & is_open), th.where(usable, value, math.nan), blind)
+
+    def _clears(self, value: th.Tensor, level: Any) -> th.Tensor:
+        """False for NaN, and at the level itself in a strict mode."""
+        return self.model.learning_mode.certifies(value - level)
+
+    @abstractmethod
+    def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        """Which proposals pass, the figure that says so, and what replaces the others."""
+
+
+class ValueFilter(SafetyFilter):
+    """Switches to the fallback when the value falls below the threshold. Its parameters are `SafetyFilter`'s.
+
+    With a Q-function (SAC, DQN) it judges the proposal, by `Q(s, a) >= threshold`. Without (PPO, A2C) it judges the
+    state, by `V(s) >= threshold`, and so acts one step later: the threshold must then leave room for one bad step.
+    """
+
+    def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        deployed = self._deployed
+        value = deployed.q(case.inputs, case.proposals) if deployed.has_q else deployed.value(case.inputs)
+        return self._clears(value, self.threshold), value, case.fallback

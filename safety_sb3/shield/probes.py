@@ -1,0 +1,45 @@
+"""Inputs on which to compare two implementations of a model."""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from safety_sb3._observations import Obs, from_parts, parts, storage_dtype
+from safety_sb3.shield.deployed import Deployed
+
+_ROWS = 200
+
+
+def probes(deployed: Deployed, unusable: bool) -> tuple[Obs, th.Tensor]:
+    """Observations like those of training, as far as the model knows them, and actions. With `unusable`, some are."""
+    model, rng = deployed.model, np.random.default_rng(0)
+    moments = (model._wrapper_statistics() or {}).get("moments", {})
+    if not moments and (normalizer := getattr(model.policy, "obs_normalizer", None)) is not None:
+        moments = normalizer.moments()
+    obs = {key: _draw(space, moments.get(key), rng) for key, space in parts(model.observation_space).items()}
+    actions = _draw(deployed.space, None, rng)
+    if unusable:
+        is_box = isinstance(deployed.space, spaces.Box)
+        actions[-1], actions[-2] = (th.nan, th.inf) if is_box else (-1, 2**20)
+        for part in obs.values():
+            if part.is_floating_point():
+                part[-3], part[-4] = th.nan, th.inf
+    return from_parts(obs, model.observation_space), actions
+
+
+def _draw(space: Any, moments: dict[str, Any] | None, rng: np.random.Generator) -> th.Tensor:
+    if isinstance(space, spaces.Box) and space.dtype != np.uint8:
+        noise = rng.standard_normal((_ROWS, *space.shape))
+        if moments is not None:
+            rows = np.asarray(moments["mean"]) + np.sqrt(np.asarray(moments["var"])) * noise
+        else:
+            low, high = (np.where(np.abs(bound) < 1e6, bound, np.sign(bound) * 3) for bound in (space.low, space.high))
+            rows = low + (high - low) * rng.random(noise.shape)
+    else:
+        space = deepcopy(space)
+        space.seed(0)
+        rows = np.array([space.sample() for _ in range(_ROWS)])
+    return th.as_tensor(rows).to(storage_dtype(space))

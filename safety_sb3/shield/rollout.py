@@ -1,0 +1,106 @@
+"""The filter that simulates ahead."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from safety_sb3._observations import Obs, from_user, map_parts, parts, to_numpy
+from safety_sb3.engine import game
+from safety_sb3.engine.agents import acting
+from safety_sb3.engine.learner import Learner
+from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.shield.deployed import flat
+from safety_sb3.shield.filter import Case, SafetyFilter
+
+__all__ = ["RolloutFilter"]
+
+
+class RolloutFilter(SafetyFilter):
+    """Simulates the proposal and then the fallback, against the adversary, and passes the proposal if that goes well.
+
+    It goes well if `g` stays at or above `clearance`, and the last state is valued at or above the threshold. In a
+    mode with a target, arriving ends the simulation and passes: what follows an arrival is not checked. The idea is
+    the gameplay filter of Hsu, Nguyen and Fisac (L4DC 2023), here with the value to close the horizon.
+
+    Args:
+        model: A learner in a margin mode.
+        dynamics: `dynamics(obs, action)` steps a batch of NumPy observations. It returns `(next_obs, g)`, followed by
+            the mode's signals: `(next_obs, g, l)` in reach-avoid. For a two-player model, the action is the joint one.
+        horizon: The steps simulated, the proposal's among them.
+        threshold: The value that the last state needs; by default 0.
+        clearance: The lowest `g` allowed on the way. Leave room for what the dynamics or the adversary miss.
+        adversary: For a two-player model: `"learned"`, `"none"`, `"random"`, a constant, or a function of a batch of
+            observations. For one player, build any disturbance into `dynamics`.
+        kwargs: `latch` and `emergency_action`, as for `SafetyFilter`.
+    """
+
+    def __init__(
+        self,
+        model: Learner,
+        dynamics: Callable[[Any, np.ndarray], tuple[Any, ...]],
+        horizon: int = 50,
+        threshold: float | None = None,
+        *,
+        clearance: float = 0.0,
+        adversary: Any = "learned",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, threshold, **kwargs)
+        require_counts(horizon=horizon)
+        if not (callable(dynamics) and 0 <= clearance < np.inf):
+            raise ContractError(f"Pass a function as dynamics and clearance >= 0, not {dynamics!r} and {clearance}.")
+        self.dynamics, self.horizon, self.clearance = dynamics, int(horizon), clearance
+        self._disturb: Callable[[Obs, Obs], th.Tensor] | None = None
+        is_learned = isinstance(adversary, str) and adversary == "learned"
+        if model.n_players == 1 and not is_learned:
+            raise ContractError(f"{type(model).__name__} has no disturbance to choose. Build it into dynamics.")
+        if model.n_players > 1:
+            actor = model._players[1].actor
+            act = acting(actor) if is_learned else game.scripted(adversary, actor.action_space)
+            self._disturb = lambda obs, inputs: act(inputs if is_learned else obs)
+
+    def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        deployed, mode = self._deployed, self.model.learning_mode
+        obs = map_parts(_as_numbers, self.model.observation_space, case.obs)
+        inputs, controls = case.inputs, case.proposals
+        lowest = th.full((len(controls),), th.inf, device=controls.device)
+        arrived = th.zeros_like(lowest, dtype=th.bool)
+        for t in range(self.horizon):
+            controls = deployed.control(inputs) if t else controls
+            obs, g, signals = self._simulate(obs, inputs, controls)
+            inputs, readable = deployed.inputs(obs)
+            # minimum keeps a NaN, which then fails every comparison.
+            lowest = th.where(arrived, lowest, th.minimum(lowest, th.where(readable & g.isfinite(), g, th.nan)))
+            if mode.arrived is not None:
+                arrived |= mode.arrived(**signals)
+            if (arrived | ~(lowest >= self.clearance)).all():
+                break
+        passes = (lowest >= self.clearance) & (arrived | self._clears(deployed.value(inputs), self.threshold))
+        return passes, lowest, case.fallback
+
+    def _simulate(self, obs: Obs, inputs: Obs, controls: th.Tensor) -> tuple[Obs, th.Tensor, dict[str, th.Tensor]]:
+        names, device = self.model.learning_mode.signals, controls.device
+        if self._disturb is None:
+            actions = self._deployed.as_actions(controls)
+        else:
+            actions = th.cat([controls, flat(self._disturb(obs, inputs)).to(device)], dim=1)
+        result = self.dynamics(to_numpy(obs), to_numpy(actions))
+        if not isinstance(result, tuple) or len(result) < 2 + len(names):
+            raise ContractError(f"dynamics must return the tuple ({', '.join(['next_obs', 'g', *names])}).")
+        after = map_parts(lambda old, new: th.tensor(from_user(new)).to(old), obs, result[0])
+        g, *signals = (
+            th.tensor(np.ravel(from_user(column)), device=device).float() for column in result[1 : 2 + len(names)]
+        )
+        shapes = [tuple(part.shape) for part in (*parts(after).values(), g, *signals)]
+        expected = [tuple(part.shape) for part in parts(obs).values()] + [(len(controls),)] * (1 + len(names))
+        if shapes != expected:
+            raise ContractError(f"dynamics returned the shapes {shapes}. Return {expected}.")
+        return after, g, dict(zip(names, signals, strict=True))
+
+
+def _as_numbers(space: spaces.Space, part: th.Tensor) -> th.Tensor:
+    """Whole numbers in a Box of floats become floats, so that the simulated states are not rounded to their type."""
+    return part.double() if np.issubdtype(space.dtype, np.floating) and not part.is_floating_point() else part

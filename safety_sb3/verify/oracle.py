@@ -1,0 +1,248 @@
+"""The truth for small problems, by value iteration on a grid."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from tqdm.auto import tqdm
+
+from safety_sb3 import backups
+from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.modes import Mode
+from safety_sb3.registry import get_mode
+from safety_sb3.verify.comparison import Comparison, compare
+from safety_sb3.verify.grid import Grid
+
+__all__ = ["GridSolution", "solve_grid"]
+
+Margin = Callable[[np.ndarray], np.ndarray]
+_MOST_SWEEPS = 10_000
+
+
+class _Move(NamedTuple):
+    """Where one pair of inputs takes a batch of states."""
+
+    weights: Any
+    g: np.ndarray
+    signals: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Problem:
+    grid: Grid
+    dynamics: Callable[..., np.ndarray]
+    g: Margin
+    signals: Mapping[str, Margin]
+    controls: np.ndarray
+    disturbances: np.ndarray | None
+    mode: Mode
+    gamma: float
+
+    def moves(self, states: np.ndarray, control: np.ndarray) -> list[_Move]:
+        """One for each disturbance. `control` is one row, or one for each state."""
+        n, moves = len(states), []
+        for others in [[]] if self.disturbances is None else self.disturbances[:, None]:
+            inputs = [np.broadcast_to(row, (n, row.shape[-1])).copy() for row in (control, *others)]
+            after = _checked("dynamics", self.dynamics(states.copy(), *inputs), states.shape)
+            g, *signals = (
+                _checked(name, margin(after), (n,)).astype(np.float32)
+                for name, margin in (("g", self.g), *self.signals.items())
+            )
+            moves.append(_Move(self.grid._weights(after), g, dict(zip(self.signals, signals, strict=True))))
+        return moves
+
+    def worth(self, move: _Move, values: np.ndarray | None) -> np.ndarray:
+        """The backup of a move; with no values, its terminal one."""
+        if values is None:
+            return self.mode.target(move.g, move.g, False, self.gamma, move.signals)
+        worth = self.mode.target(move.g, move.weights @ values, True, self.gamma, move.signals)
+        # Backing up through a failure keeps the value smooth at the boundary, where interpolation needs that.
+        # Only if the failure would be forgiven does it end the backup.
+        forgiven = self.mode.failed(move.g) & (worth >= 0)
+        return np.where(forgiven, self.worth(move, None), worth) if forgiven.any() else worth
+
+
+def _checked(name: str, result: Any, shape: tuple[int, ...]) -> np.ndarray:
+    result = np.asarray(result, float)
+    if result.shape != shape or not np.isfinite(result).all():
+        fault = f"the shape {result.shape}" if result.shape != shape else "numbers that are not finite"
+        raise ContractError(f"{name} returned {fault}. Return finite numbers of shape {shape}.")
+    return result
+
+
+class GridSolution:
+    """What `solve_grid` found. Its methods take one state or a batch, and look one step ahead onto the grid.
+
+    Attributes:
+        grid: The grid.
+        values: The value at each node, in the grid's shape.
+        sweeps: The number of backups made.
+        converged: Whether the last of them changed no value by more than the tolerance.
+    """
+
+    grid: Grid
+    values: np.ndarray
+    sweeps: int
+    converged: bool
+    _problem: _Problem
+    _ahead: np.ndarray | None
+    """The values before the last sweep."""
+
+    def _ask(self, states: Any, answer: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        states, dim = np.asarray(states, float), len(self.grid.shape)
+        if states.shape[-1:] != (dim,) or not np.isfinite(states).all():
+            raise ContractError(
+                f"Pass finite states with {dim} numbers on the last axis, not the shape {states.shape}."
+            )
+        result = answer(states.reshape(-1, dim))
+        return result.reshape(states.shape[:-1] + result.shape[1:])
+
+    def _worths(self, states: np.ndarray, control: np.ndarray) -> np.ndarray:
+        return np.array([self._problem.worth(move, self._ahead) for move in self._problem.moves(states, control)])
+
+    def _guaranteed(self, states: np.ndarray) -> np.ndarray:
+        return np.array([self._worths(states, control).min(axis=0) for control in self._problem.controls])
+
+    def value(self, states: Any) -> np.ndarray:
+        """The optimal value. Like a learned one, it leaves out the state's own margins.
+
+        Args:
+            states: States on the last axis.
+        """
+        return self._ask(states, lambda rows: self._guaranteed(rows).max(axis=0))
+
+    def control(self, states: Any) -> np.ndarray:
+        """The best of the listed controls; of equally good ones, the first.
+
+        Args:
+            states: States on the last axis.
+        """
+        return self._ask(states, lambda rows: self._problem.controls[self._guaranteed(rows).argmax(axis=0)])
+
+    def disturbance(self, states: Any, control: Any = None) -> np.ndarray:
+        """The worst of the listed disturbances.
+
+        Args:
+            states: States on the last axis.
+            control: The control that it answers, for each state; by default the best one.
+        """
+        if (options := self._problem.disturbances) is None:
+            raise ContractError("This problem has one player. Pass disturbances= to solve_grid.")
+        controls = np.reshape(
+            self.control(states) if control is None else control, (-1, self._problem.controls.shape[1])
+        )
+        return self._ask(states, lambda rows: options[self._worths(rows, controls).argmin(axis=0)])
+
+    def compare(self, model: Any, states: Any = None, observe: Callable[[np.ndarray], Any] | None = None) -> Comparison:
+        """Set a learned value beside this one.
+
+        Args:
+            model: A learner, or a function from a batch of observations to values.
+            states: A batch; by default the nodes that have not failed, or 50,000 drawn from them.
+            observe: From a batch of states to the model's observations; by default they are the same.
+        """
+        if states is None:
+            nodes = self.grid.nodes
+            states = np.random.default_rng(0).permutation(nodes[~self._problem.mode.failed(self._problem.g(nodes))])[
+                :50_000
+            ]
+        return compare(model, self.value, states, observe)
+
+
+def solve_grid(
+    grid: Grid,
+    dynamics: Callable[..., np.ndarray],
+    g: Margin,
+    controls: Any,
+    *,
+    disturbances: Any = None,
+    l: Margin | None = None,
+    mode: str | Mode | None = None,
+    signals: Mapping[str, Margin] | None = None,
+    gamma: float = 1.0,
+    horizon: int | None = None,
+    tolerance: float = 1e-4,
+    max_bytes: int = 2**31,
+    progress_bar: bool = False,
+) -> GridSolution:
+    """Iterate a mode's backup on a grid. With two players, the disturbance sees the control before it moves.
+
+    The result is exact but for the grid and the lists of inputs: refine both until the answer stops changing. A
+    failure keeps a value negative, but does not end the backup, so doomed states are valued lower than by a learner.
+
+    Args:
+        grid: Where values are kept.
+        dynamics: `dynamics(states, controls)`, or `dynamics(states, controls, disturbances)`, gives the states one
+            step later. Each is a NumPy array with a row for each state.
+        g: From a batch of states to their safety margins; in the Cumulative mode, their rewards.
+        controls: Those to choose from: a list of numbers or of rows, a `Discrete`, or a `Box`, which stands for every
+            combination of its entries' lowest, middle and highest values.
+        disturbances: The same for a second player.
+        l: From a batch of states to their target margins.
+        mode: A mode or its name; by default reach-avoid if `l` is given, and otherwise safety.
+        signals: A function of the states for each further signal of a plugin's mode.
+        gamma: The discount. 1 gives the true set.
+        horizon: The steps to look ahead; by default as many as it takes to converge.
+        tolerance: The largest change in a sweep that counts as none, as a share of the largest value.
+        max_bytes: A problem that would take more memory is refused; 2 GiB by default.
+        progress_bar: Whether to show the sweeps.
+    """
+    require_counts(horizon=horizon)
+    chosen = get_mode(mode or (backups.AVOID if l is None else backups.REACH_AVOID))
+    offered = {**({} if l is None else {"l_x": l}), **(signals or {})}
+    for name in set(chosen.signals) - set(offered):
+        raise ContractError(f"The {chosen.name} mode needs {name}. Pass it as {'l=' if name == 'l_x' else 'signals='}.")
+    if not 0 <= gamma <= 1 or (gamma == 1 and horizon is None and not chosen.is_margin):
+        raise ContractError(f"With gamma={gamma} the values have no limit. Pass 0 <= gamma < 1, or 1 and a horizon.")
+    used = {name: offered[name] for name in chosen.signals}
+    others = None if disturbances is None else _choices("disturbances", disturbances)
+    problem = _Problem(grid, dynamics, g, used, _choices("controls", controls), others, chosen, gamma)
+    _require_room(problem, max_bytes)
+
+    nodes, solution, values = grid.nodes, GridSolution(), None
+    moves = [problem.moves(nodes, control) for control in problem.controls]
+    solution.grid, solution._problem, solution.converged = grid, problem, False
+    with tqdm(
+        range(1, int(horizon or _MOST_SWEEPS) + 1), "sweeps", horizon or np.inf, disable=not progress_bar
+    ) as sweeps:
+        for solution.sweeps in sweeps:
+            solution._ahead = ahead = values
+            values = np.max([np.min([problem.worth(move, ahead) for move in row], axis=0) for row in moves], axis=0)
+            change = np.inf if ahead is None else float(np.abs(values - ahead).max())
+            sweeps.set_postfix(change=change, refresh=False)
+            solution.converged = bool(change <= tolerance * np.abs(values).max())
+            if solution.converged and (horizon is None or change == 0):
+                break
+    if horizon is None and not solution.converged:
+        warnings.warn(
+            f"After {_MOST_SWEEPS} sweeps, values still change by {change:.2g}. Pass a horizon.", stacklevel=2
+        )
+    solution.values = np.reshape(values, grid.shape)  # type: ignore[arg-type]
+    return solution
+
+
+def _choices(name: str, given: Any) -> np.ndarray:
+    if isinstance(given, spaces.Box):
+        ends = zip(given.low.ravel().tolist(), given.high.ravel().tolist(), strict=True)
+        given = list(itertools.product(*[((low + high) / 2, low, high) for low, high in ends]))
+    rows = np.asarray(given.start + np.arange(given.n) if isinstance(given, spaces.Discrete) else given)
+    if rows.dtype.kind not in "iuf" or rows.ndim not in (1, 2) or not rows.size or not np.isfinite(rows).all():
+        raise ContractError(f"{name} must be a list of finite numbers or rows, a Discrete or a bounded Box.")
+    return rows.reshape(len(rows), -1)
+
+
+def _require_room(problem: _Problem, max_bytes: int) -> None:
+    grid, dim = problem.grid, len(problem.grid.shape)
+    n_moves = len(problem.controls) * (1 if problem.disturbances is None else len(problem.disturbances))
+    # A weight and an index for each corner of each move, and room to build one more.
+    needed = grid.size * ((n_moves + 2) * (8 * 2**dim + 12 + 4 * len(problem.signals)) + 32 * dim)
+    if needed > max_bytes:
+        raise ContractError(
+            f"{grid.size:,} nodes with {n_moves} moves each need about {needed / 2**30:,.2f} GiB of memory, and the "
+            f"limit is {max_bytes / 2**30:,.2f} GiB. Use {(max_bytes / needed) ** (1 / dim):.0%} as many nodes on each "
+            "axis, list fewer inputs, or raise max_bytes."
+        )

@@ -1,0 +1,170 @@
+"""The two searches for a threshold. Each chooses on one sample and proves on another, and is valid as a whole."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from safety_sb3.errors import CertificationError
+from safety_sb3.verify.binomial import trials_needed, upper_bound
+
+Play = Callable[[int, float], tuple[np.ndarray, np.ndarray]]
+"""`play(n, threshold)` draws `n` new starts, and plays those at or above the threshold: their values, and failures."""
+
+RISK_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 8)
+"""What each proof of a closed loop may spend. They add up to 1, so the proofs hold together however they are chosen."""
+
+
+class Proof(NamedTuple):
+    """A threshold, the bound that holds for it, and the counts behind that."""
+
+    threshold: float
+    failure_bound: float
+    n_certified: int
+    n_failures: int
+
+
+@dataclass(frozen=True)
+class Goal:
+    """At most `epsilon` may fail, a wrong proof has at most the probability `risk`, and a proof draws `n` starts."""
+
+    epsilon: float
+    risk: float
+    n: int
+
+    @property
+    def n_selection(self) -> int:
+        """The size of a sample that only chooses."""
+        return max(self.n // 4, min(self.n, 100))
+
+    def shortfall(self, thresholds: np.ndarray, counts: np.ndarray, failures: np.ndarray, drawn: int) -> Exception:
+        """The error for samples of `drawn` starts that proved nothing, told by the threshold that came nearest."""
+        risk = self.risk * RISK_SHARES[0]
+        i = int(np.argmin(bounds := upper_bound(failures, counts, risk)))
+        seen, m, k = f"Nothing can be certified at epsilon={self.epsilon:g}.", int(counts[i]), int(failures[i])
+        seen += f" The best threshold was {thresholds[i]:.4g}, where {k:,} of {m:,} starts failed."
+        if m and k / m < self.epsilon:
+            enough = max(2 * self.n, math.ceil(2 * trials_needed(self.epsilon, risk, k / m) * drawn / m))
+            return CertificationError(f"{seen} The sample is too small: about n_episodes={enough:_} would suffice.")
+        looser = (
+            f", or ask for about epsilon={min(1.2 * bounds[i], (1 + bounds[i]) / 2):.2g}" if bounds[i] < 0.9 else ""
+        )
+        return CertificationError(f"{seen} More episodes would not help. Train the model further{looser}.")
+
+
+def _levels(values: np.ndarray) -> np.ndarray:
+    """Ascending thresholds: just under the lowest value, and halfway between neighbours, clear of their rounding."""
+    distinct = np.unique(values[np.isfinite(values)]).astype(float)
+    if not len(distinct):
+        raise CertificationError("The model's value is not finite at any start. Train it anew.")
+    lowest = distinct[0] - 1e-5 * (np.abs(distinct).max() or 1)
+    return np.concatenate([[lowest], (distinct[1:] + distinct[:-1]) / 2]).astype(np.float32)
+
+
+def _counts(levels: np.ndarray, values: np.ndarray, failed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many starts lie at or above each level, and how many of those failed."""
+
+    def above(sample: np.ndarray) -> np.ndarray:
+        ordered = np.sort(sample[~np.isnan(sample)])
+        return len(ordered) - np.searchsorted(ordered, levels)
+
+    return above(values), above(values[failed])
+
+
+def lowest_for_fixed_play(play: Play, goal: Goal) -> Proof:
+    """For episodes that do not depend on the threshold, so that one sample tests every level.
+
+    Levels are tested downwards, in an order that is fixed before the sample is seen, until one fails. A wrong result
+    needs the first bad level in that order to pass, so all tests together spend the risk of one.
+    """
+    values, failed = play(goal.n_selection, -math.inf)
+    levels = _levels(values)
+    counts, failures = (column * goal.n / goal.n_selection for column in _counts(levels, values, failed))
+    forecasts = upper_bound(failures, counts, goal.risk)
+    hopeful = np.flatnonzero(forecasts <= goal.epsilon)
+    # The first test must pass, so it keeps clear both of the edge of the set and of levels with few starts.
+    first = hopeful[len(hopeful) // 2] if len(hopeful) else np.argmin(forecasts)
+    counts, failures = _counts(levels, *play(goal.n, -math.inf))
+    bounds = upper_bound(failures, counts, goal.risk)
+    refuted = np.flatnonzero(bounds[: first + 1] > goal.epsilon)
+    i = refuted[-1] + 1 if len(refuted) else 0
+    if i > first:
+        raise goal.shortfall(levels, counts, failures, goal.n)
+    # Where the sample chose the stopping place, its own bound there may flatter. Only epsilon was tested.
+    return Proof(float(levels[i]), goal.epsilon if i else float(bounds[0]), int(counts[i]), int(failures[i]))
+
+
+def lowest_for_closed_loop(play: Play, goal: Goal, n_envs: int) -> Proof:
+    """For episodes that the threshold changes, and not always for the better. Each level needs episodes of its own."""
+    looks = _Looks(play, goal, n_envs)
+    attempts = []
+    for share, threshold in zip(RISK_SHARES, looks.candidates(), strict=False):
+        values, failed = play(goal.n, threshold)
+        count, failures = int((values >= threshold).sum()), int(failed.sum())
+        if (bound := float(upper_bound(failures, count, goal.risk * share))) <= goal.epsilon:
+            return Proof(threshold, bound, count, failures)
+        attempts.append((threshold, count, failures))
+    thresholds, counts, lost = np.array(attempts).T
+    raise goal.shortfall(thresholds, counts, lost, goal.n)
+
+
+class _Looks:
+    """Small samples that decide which thresholds are worth a proof."""
+
+    RUNGS, HALVINGS = 8, 3
+
+    def __init__(self, play: Play, goal: Goal, n_envs: int) -> None:
+        self._play, self._goal, self._first_look = play, goal, max(n_envs, 32)
+        self._rates: dict[float, float] = {}
+        self._values = play(goal.n_selection, math.inf)[0]
+
+    def _ladder(self) -> list[float]:
+        levels = _levels(self._values)
+        counts = _counts(levels, self._values, np.zeros(len(self._values), bool))[0]
+        needed = trials_needed(self._goal.epsilon, self._goal.risk * RISK_SHARES[0]) * len(self._values) / self._goal.n
+        levels = levels[: max(1, int((counts >= needed).sum()))]
+        # Where all starts are valued highly, the filter's threshold can still lie far below them.
+        by_value = np.linspace(min(levels[0], 0), levels[-1], self.RUNGS)
+        by_share = levels[np.linspace(0, len(levels) - 1, self.RUNGS).astype(int)]
+        return np.unique(np.concatenate([by_value, by_share]).astype(np.float32)).tolist()
+
+    def _is_promising(self, threshold: float) -> bool:
+        """Whether a proof would pass with twice the failure rate that is seen. A hopeless look is cut short."""
+        goal, drawn, count, failures = self._goal, 0, 0, 0
+        in_proof = goal.n * float(np.mean(self._values >= threshold))
+        while drawn < goal.n_selection:
+            size = min(max(drawn, self._first_look), goal.n_selection - drawn)
+            values, failed = self._play(size, threshold)
+            drawn, count, failures = (
+                drawn + size,
+                count + int((values >= threshold).sum()),
+                failures + int(failed.sum()),
+            )
+            self._rates[threshold] = (failures + 1) / (count + 1)
+            if (
+                upper_bound(2 * failures * goal.n / goal.n_selection, in_proof, goal.risk * RISK_SHARES[0])
+                > goal.epsilon
+            ):
+                return False
+        return True
+
+    def candidates(self) -> Iterator[float]:
+        """Thresholds to prove, lowest first. If none looks promising, the best of them."""
+        ladder, below, found = self._ladder(), None, False
+        for rung in ladder:
+            if not self._is_promising(rung):
+                below = rung
+                continue
+            passed = [rung]
+            for _ in range(self.HALVINGS if below is not None and not found else 0):
+                middle = float(np.float32((below + passed[-1]) / 2))  # type: ignore[operator]
+                if self._is_promising(middle):
+                    passed.append(middle)
+                else:
+                    below = middle
+            found = True
+            yield from dict.fromkeys([passed[-1], passed[len(passed) // 2 - 1], rung])
+        if not found:
+            yield min(self._rates, key=self._rates.__getitem__)

@@ -1,0 +1,105 @@
+"""Whole episodes, kept step by step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from safety_sb3 import backups
+from safety_sb3._observations import Obs, map_parts, to_numpy
+from safety_sb3.engine.arena import arena
+from safety_sb3.engine.batching import AnyEnv, Batch
+from safety_sb3.engine.episodes import run_episodes
+from safety_sb3.engine.learner import Learner
+from safety_sb3.engine.ports import Step, open_port
+from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.registry import get_mode
+from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.verify.contests import Driver, contests, with_adversary
+
+__all__ = ["Trajectory", "record_trajectories"]
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode of `n` steps, up to its first failure.
+
+    Attributes:
+        observations: `n + 1` rows in the env's units, or a dict of such. If the env gives no final observation, the
+            last row repeats the one before.
+        actions: `n` flat rows of what ran, with any disturbance.
+        g: The margin after each step.
+        intervened: Whether the filter replaced each step's proposal.
+    """
+
+    observations: Any
+    actions: np.ndarray
+    g: np.ndarray
+    intervened: np.ndarray
+
+    @property
+    def failed(self) -> bool:
+        """Whether it ended in failure."""
+        return bool(self.g[-1] < 0)
+
+
+class _Recorder(Driver):
+    def __init__(self, controller: Any, shield: SafetyFilter | None, env: Batch) -> None:
+        super().__init__(controller, shield, env)
+        self.episodes: list[list[tuple[Any, ...]]] = []
+        self._running: dict[int, list[tuple[Any, ...]]] = {}
+
+    def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
+        for i in np.flatnonzero(envs).tolist():
+            self._running[i] = []
+            self.episodes.append(self._running[i])
+        return super().starts(envs, values)
+
+    def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
+        before, after, actions = to_numpy(obs), to_numpy(step.next_obs), to_numpy(step.executed_action)
+        for i in np.flatnonzero(envs).tolist():
+            start, end = (map_parts(lambda part, i=i: part[i], batch) for batch in (before, after))
+            self._running[i].append((start, start if step.lost[i] else end, actions[i], step.g[i], self.intervened[i]))
+
+
+def record_trajectories(
+    controller: Any,
+    env: AnyEnv,
+    n_episodes: int = 10,
+    seed: int | None = None,
+    *,
+    shield: SafetyFilter | None = None,
+    adversary: Any = "auto",
+    max_ep_steps: int | None = None,
+) -> list[Trajectory]:
+    """Play a controller, behind a filter or not, and keep every step. The episodes come in the order they began in.
+
+    Args:
+        controller: A model, or a function from a batch of NumPy observations to controls, in the env's units.
+        env: An env of any kind whose reward is the margin, or its id. A normalising wrapper is bypassed.
+        n_episodes: The number of episodes.
+        seed: Seeds the env. With an env for each episode, the same seed gives every controller the same starts.
+        shield: The filter, whose counts go on.
+        adversary: On a game, who plays the disturbance, as in `evaluate` but for `"worst"`. `"learned"` and `"auto"`
+            look to the filter's model, and without a filter to the controller.
+        max_ep_steps: Ends episodes earlier than the env would.
+    """
+    require_counts(n_episodes=n_episodes, max_ep_steps=max_ep_steps)
+    if isinstance(adversary, str) and adversary == "worst":
+        raise ContractError("Trajectories are played against one adversary. Pass 'learned', a model or a function.")
+    model = controller if shield is None else shield.model
+    with arena(env, n_episodes, None, seed) as batch:
+        recorder = _Recorder(controller, shield, batch)
+        if isinstance(model, Learner):
+            # In this arena nothing is normalised, which a model given as the adversary makes up for itself.
+            is_own = isinstance(adversary, str) and adversary in ("auto", "learned") and model.n_players > 1
+            (act,) = contests(model, batch, model if is_own else adversary, control=recorder.act)
+        else:
+            act = with_adversary(recorder.act, batch, adversary)
+        run_episodes(open_port(batch, get_mode(backups.AVOID)), act, None, n_episodes, max_ep_steps, watcher=recorder)
+    return [_assemble(steps) for steps in recorder.episodes]
+
+
+def _assemble(steps: list[tuple[Any, ...]]) -> Trajectory:
+    starts, ends, *columns = zip(*steps, strict=True)
+    return Trajectory(map_parts(lambda *rows: np.stack(rows), starts[0], *ends), *map(np.array, columns))

@@ -1,0 +1,125 @@
+"""An env behind a safety filter, so that a task policy can learn while it is shielded."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+
+from safety_sb3._observations import Obs, map_parts, to_device
+from safety_sb3.engine.batching import layers
+from safety_sb3.engine.game import split_box
+from safety_sb3.engine.user_normalizer import statistics_of
+from safety_sb3.errors import ContractError
+from safety_sb3.shield.deployed import flat
+from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
+from safety_sb3.wrappers._kinds import Wrappable, control_dim_of, flags, opened
+
+
+def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
+    """Pass every action through a filter. The reward, which may be any task's, is left as it is.
+
+    What ran is reported as `executed_action`, which this library's replay stores. Each env has a latch of its own, so
+    many may share one filter, which then counts for all in its process. On a game, only the control is filtered.
+
+    Args:
+        env: A Gymnasium env, its id, or a `TensorVecEnv`, which observes and acts as the filter's model was trained
+            to. Put any normalising wrapper outside.
+        shield: A `ValueFilter`, `BarrierFilter` or `RolloutFilter`.
+
+    Returns:
+        An env of the same kind. A Gymnasium one sets `info["intervened"]`. A tensor one has the attribute
+            `intervened`, and logs `env/intervention_rate`.
+    """
+    env = opened(env)
+    if not isinstance(shield, SafetyFilter):
+        raise ContractError(f"A {type(shield).__name__} is no filter. Pass one, such as safety_sb3.ValueFilter(model).")
+    own = shield.model.policy.action_space
+    is_wider = isinstance(env.action_space, spaces.Box) and spaces.flatdim(env.action_space) > spaces.flatdim(own)
+    dim = control_dim_of(env) or (spaces.flatdim(own) if is_wider and shield.model.n_players > 1 else None)
+    control = env.action_space if dim is None else split_box(env.action_space, dim)[0]
+    shapes = map_parts(lambda space: _channels_first(space, space.shape), env.observation_space)
+    if control != own or shapes != map_parts(lambda space: space.shape, shield.model.observation_space):
+        raise ContractError(
+            f"The filter's model observes {shield.model.observation_space} and controls {own}, but the env has "
+            f"{env.observation_space} and {control}. Build the env as it was built for that model."
+        )
+    if not isinstance(env, TensorVecEnv):
+        return Filtered(env, shield, dim)
+    if any(isinstance(layer, TensorVecNormalize) and statistics_of(layer) for layer in layers(env)):
+        raise ContractError(
+            "A filter reads the env's own units. Apply with_filter first, and TensorVecNormalize to that."
+        )
+    return TensorFiltered(env, shield, dim)
+
+
+def _channels_first(space: spaces.Space, axes: tuple[int, ...]) -> tuple[int, ...]:
+    is_last = is_image_space(space) and not is_image_space_channels_first(space)  # type: ignore[arg-type]
+    return (axes[2], axes[0], axes[1]) if is_last else axes
+
+
+class Filtered(gym.Wrapper):
+    """`with_filter` on a Gymnasium env."""
+
+    def __init__(self, env: Any, shield: SafetyFilter, dim: int | None) -> None:
+        super().__init__(env)
+        self.shield, self._dim = shield, dim
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._obs, self._latched = map_parts(np.array, obs), False
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        control = action if self._dim is None else np.asarray(action)[: self._dim]
+        safe, intervened = self.shield._filter(self._obs, control, np.array([self._latched]))
+        if self._dim is not None:
+            safe = np.concatenate([safe, np.asarray(action, safe.dtype)[self._dim :]])
+        obs, reward, terminated, truncated, info = self.env.step(safe)
+        self._obs, self._latched = map_parts(np.array, obs), bool(self.shield.latch and intervened)
+        executed = safe if info.get("executed_action") is None else info["executed_action"]
+        return obs, reward, terminated, truncated, info | {"executed_action": executed, "intervened": bool(intervened)}
+
+
+class TensorFiltered(TensorWrapper):
+    """`with_filter` on a tensor env."""
+
+    def __init__(self, venv: TensorVecEnv, shield: SafetyFilter, dim: int | None) -> None:
+        super().__init__(venv)
+        self.shield, self._dim = shield, dim or math.prod(venv.action_space.shape or ())
+        self.intervened = self._latched = th.zeros(self.num_envs, dtype=th.bool, device=shield.model.device)
+
+    def _on_obs(self, obs: Obs) -> None:
+        def copy(space: spaces.Space, part: th.Tensor) -> th.Tensor:
+            part = part.reshape(self.num_envs, *space.shape or ())
+            return part.permute(0, *_channels_first(space, tuple(range(1, part.ndim)))).clone()
+
+        self._obs = map_parts(copy, self.observation_space, to_device(obs, self.shield.model.device))
+
+    def reset(self) -> Obs:
+        self._latched = th.zeros_like(self._latched)
+        return super().reset()
+
+    def reset_where(self, envs: th.Tensor) -> Obs:
+        self._latched = self._latched & ~envs.to(self._latched.device)
+        return super().reset_where(envs)
+
+    def step_tensor(self, actions: th.Tensor) -> TensorStep:
+        rows = flat(actions).to(self._latched.device)
+        decision = self.shield._step(self._obs, rows[:, : self._dim], self._latched)
+        rows = th.cat([decision.actions, rows[:, self._dim :]], dim=1)
+        dtype = th.float32 if isinstance(self.action_space, spaces.Box) else actions.dtype
+        safe = rows.to(self.device, dtype).reshape(actions.shape)
+        result = super().step_tensor(safe.clone())
+        self.executed_action = safe if self.executed_action is None else self.executed_action
+        self.intervened = decision.intervened
+        if self.shield.latch:
+            self._latched = decision.intervened & ~flags(self, "dones", result[2]).to(self._latched.device)
+        return result
+
+    def metrics(self) -> dict[str, Any]:
+        return {**super().metrics(), "intervention_rate": self.shield.intervention_rate}

@@ -1,0 +1,108 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
+
+import safety_sb3 as s3
+from safety_sb3._observations import map_parts
+from tests.known import Formula
+from tests.toys import CART, Noise, batch, quick, reference
+
+WIDE = spaces.Box(np.float32([2, -0.01]), np.float32([10, 0.03]))
+VECTOR = spaces.Box(100, 300, (3,))
+MIXED = spaces.Dict({"x": VECTOR, "gear": spaces.Discrete(3), "image": spaces.Box(0, 255, (1, 36, 36), np.uint8)})
+SMALL = {"net_arch": [8]}
+
+
+def export(source, tmp_path, **kwargs):
+    s3.export_onnx(source, tmp_path / "graph.onnx", **kwargs)
+    return onnxruntime.InferenceSession(tmp_path / "graph.onnx")
+
+
+def draw(space, n):
+    space.seed(1)
+    return map_parts(lambda *rows: np.array(rows), *(space.sample() for _ in range(n)))
+
+
+@pytest.mark.parametrize(
+    ("family", "observations", "actions", "wrapped"),
+    [
+        ("PPO", VECTOR, WIDE, True),
+        ("PPO", VECTOR, spaces.MultiDiscrete([2, 3]), False),
+        ("A2C", VECTOR, spaces.Discrete(3), False),
+        ("SAC", MIXED, WIDE, False),
+        ("DQN", VECTOR, spaces.Discrete(3), True),
+        ("PPO2P", VECTOR, WIDE, False),
+        ("SAC2P", VECTOR, WIDE, False),
+    ],
+)
+def test_the_graph_does_what_the_filter_does(family, observations, actions, wrapped, tmp_path):
+    env = batch("numpy", [Noise(observations, actions) for _ in range(2)])
+    env = VecNormalize(env, norm_reward=False) if wrapped else env
+    policy = "MultiInputPolicy" if observations is MIXED else "MlpPolicy"
+    model = quick("Safety", family, env, policy, policy_kwargs=SMALL).learn(64)
+    obs, proposals = draw(observations, 40), draw(model.policy.action_space, 40)
+    seen = env.normalize_obs(obs) if wrapped else obs
+    judged = model.q_value(seen, proposals) if hasattr(model, "q_value") else model.value(seen)
+    shield, before = s3.ValueFilter(model, np.median(judged)), model.value(seen)
+    proposals[0] = 99
+    feed = {f"obs.{key}": part for key, part in obs.items()} if observations is MIXED else {"obs": obs}
+    session = export(shield, tmp_path)
+    safe, value, intervened = session.run(["safe_action", "value", "intervened"], feed | {"action": proposals})
+    expected = shield(obs, proposals)
+    assert safe.dtype == expected[0].dtype
+    np.testing.assert_allclose(safe, expected[0], atol=1e-5)
+    np.testing.assert_array_equal(intervened, expected[1])
+    np.testing.assert_allclose(value, [np.nan, *judged[1:]], atol=1e-5)
+    # The model is left as it was, and can go on.
+    np.testing.assert_array_equal(model.value(seen), before)
+    model.learn(32)
+
+
+@pytest.mark.parametrize("name", ["CumulativeSAC1P", "SafetyTQC1P"])
+def test_a_model_gives_its_action_and_value(name, tmp_path):
+    model, obs = s3.get_learner(name)("MlpPolicy", Noise(VECTOR, WIDE), policy_kwargs=SMALL).learn(20), draw(VECTOR, 7)
+    action, value = export(model, tmp_path).run(["action", "value"], {"obs": obs})
+    np.testing.assert_allclose(action, model.predict(obs, deterministic=True)[0], atol=1e-4)
+    np.testing.assert_allclose(value, model.value(obs), atol=1e-4)
+
+
+def test_a_latching_filter_runs_without_torch_and_carries_its_certificate(certified, tmp_path):
+    model, certificate = certified
+    session = export(s3.ValueFilter(model, certificate=certificate, latch=True, emergency_action=[0.5]), tmp_path)
+    stored = json.loads(session.get_modelmeta().custom_metadata_map["certificate"])
+    assert stored == json.loads(certificate.to_json())
+    assert b"site-packages" not in (tmp_path / "graph.onnx").read_bytes()
+    code = """
+import sys, numpy as np, onnxruntime
+feed = {"obs": np.float32([[0, 0], [np.nan, 0]]), "action": np.float32([[1], [1]]), "latched": np.array([True, False])}
+safe, _, intervened = onnxruntime.InferenceSession("graph.onnx").run(None, feed)
+print(safe[1, 0], intervened.all(), "torch" in sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["0.5", "True", "False"]
+
+
+def test_a_graph_that_disagrees_is_not_written(tmp_path):
+    model = quick("Safety", "PPO", reference("PPO", "tensor", env_id=CART), policy_kwargs=SMALL)
+    model.policy.value_net = Formula(lambda latent: latent[:, :1] + (1 if torch.compiler.is_exporting() else 2))
+    with pytest.raises(s3.ContractError, match="nothing was written"):
+        s3.export_onnx(model, tmp_path / "graph.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_cannot_be_exported_is_refused(certified, tmp_path, monkeypatch):
+    model, certificate = certified
+    with pytest.raises(s3.ContractError, match="Use a ValueFilter"):
+        export(s3.BarrierFilter(model), tmp_path)
+    with pytest.raises(s3.ContractError, match="certificate is for threshold"):
+        export(s3.ValueFilter(model, -5.0), tmp_path, certificate=certificate)
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(s3.ContractError, match="pip install"):
+        export(model, tmp_path)
