@@ -5,7 +5,7 @@ PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
 .PHONY: demo test check docs bench
 
-demo: .venv/.installed ## Learn a safe set and draw it beside the true one
+demo: .venv/.installed ## Learn a safe set, check it, certify a filter and try it
 	$(BIN)/safety-sb3 demo
 
 test: .venv/.installed-dev ## Run the tests
@@ -21,7 +21,8 @@ check: .venv/.installed-dev ## Lint, check types and imports, and build the docs
 docs: .venv/.installed-dev ## Serve the docs on this machine
 	$(BIN)/mkdocs serve
 
-bench: .venv/.installed-dev ## Measure the tables of docs/benchmarks.md
+bench: .venv/.installed-dev ## Measure the tables of docs/benchmarks.md anew
+	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m tests.benchmarks
 
 $(BIN)/python:

@@ -16,6 +16,9 @@ nav:
       - Wrappers and checks: wrappers.md
       - Games and the league: games.md
       - Evaluation: evaluation.md
+      - Checking against the truth: truth.md
+      - Certificates: certificates.md
+      - Filters and export: filters.md
       - Saving and loading: checkpoints.md
       - The repository's plugins: contrib.md
       - Writing a plugin: plugins.md
@@ -30,6 +33,8 @@ nav:
       - Environments: reference/environments.md
       - Wrappers and signed distances: reference/wrappers.md
       - Evaluation and callbacks: reference/evaluation.md
+      - The oracle and pictures: reference/truth.md
+      - Certificates, filters and export: reference/filters.md
       - Buffers: reference/buffers.md
       - Lookup and plugins: reference/plugins.md
 hooks: [docs/hooks.py]
@@ -41,6 +46,7 @@ validation:
   anchors: warn
 markdown_extensions:
   - admonition
+  - attr_list
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:

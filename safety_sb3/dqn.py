@@ -1,15 +1,20 @@
-"""The DQN learners: SB3's update, handed finished targets."""
+"""The DQN learners: SB3's update on finished targets, written out for a plain MLP."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch as th
 from stable_baselines3 import DQN
+from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs
+from safety_sb3.engine import defaults
+from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import OnePlayer
+from safety_sb3.fast.mlp import Mlp, are_fixed, is_plain
+from safety_sb3.fast.stepper import Stepper
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
 
 __all__ = ["AbstractDQN", "CumulativeDQN1P", "ReachAvoidDQN1P", "SafetyDQN1P"]
@@ -26,6 +31,35 @@ class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
         "exploration_rate": "exploration_rate",
         "vector_steps": "_n_calls",
     }
+
+    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+        rate = 1.5e-3 if self._mode.keeps_pessimism else 3e-3
+        return defaults.preconditioned(defaults.q_learning(env, given, tau=0.1), given, rate)
+
+    def _by_hand(self) -> Mlp | None:
+        """The Q-network with gradients of its own, if it is plain enough."""
+        if type(self.q_net) is not QNetwork or not are_fixed([self.q_net.features_extractor]):
+            return None
+        *hidden, head = self.q_net.q_net
+        return Mlp(hidden, head) if is_plain(hidden, head) else None
+
+    def _update(self, gradient_steps: int, batch_size: int) -> None:
+        if (network := self._by_hand()) is None:
+            super()._update(gradient_steps, batch_size)
+            return
+        self._update_learning_rate(self.policy.optimizer)
+        stepper = Stepper(self.policy.optimizer)
+        with th.no_grad():
+            for features, actions, targets in self._batches(gradient_steps, batch_size, self.q_net):
+                (q,) = network(features)
+                errors = q.gather(1, actions.long()) - targets
+                # The slope of SB3's Huber loss.
+                slope = errors.clamp(-1, 1)
+                network.backward(th.zeros_like(q).scatter_(1, actions.long(), slope / len(q)))
+                stepper.step(self.max_grad_norm)
+                self._unlogged["loss"] = (slope * (errors - slope / 2)).mean()
+        self._n_updates += gradient_steps
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def value_heads(self) -> list[nn.Module]:
         return [self.q_net, self.q_net_target]

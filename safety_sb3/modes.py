@@ -28,6 +28,8 @@ class Mode:
         initial_value: What a new critic says of every state, in units of the margin scale. None leaves SB3's start.
         options: The backup's own keywords with their values. Learners accept them in their constructors.
         strict: Whether a win needs `V > 0`, because a state that does not win can be worth exactly 0.
+        edge: For a backup that only takes minima, maxima and averages of margins: the step by which learners lift
+            values just above 0 in their networks' units, which are then finer near 0 too. None keeps the units linear.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Mode:
     initial_value: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     strict: bool = False
+    edge: float | None = None
 
     def certifies(self, value: Array) -> Array:
         """Where a value claims a win. A mode whose reward is no margin claims none.
@@ -106,7 +109,7 @@ PESSIMISTIC = -2.0
 """An initial value at or below every margin that the margin scale was measured on."""
 
 # min(g, V') forgets a pessimistic start only at the rate 1 - γ, so this one starts at the typical margin.
-SAFETY = Mode(backups.AVOID, "Safety", backups.avoid_target, initial_value=0.5)
+SAFETY = Mode(backups.AVOID, "Safety", backups.avoid_target, initial_value=0.5, edge=0.06)
 REACH_AVOID = Mode(
     backups.REACH_AVOID,
     "ReachAvoid",
@@ -116,6 +119,8 @@ REACH_AVOID = Mode(
     # max(l, V') forgets an optimistic start only at the rate 1 - γ.
     initial_value=PESSIMISTIC,
     options={"terminal_type": "all"},
+    # A loss is valued by its distance from the target, so a win needs more to weigh as much.
+    edge=0.25,
 )
 CUMULATIVE = Mode(backups.CUMULATIVE, "Cumulative", backups.cumulative_target, is_margin=False)
 

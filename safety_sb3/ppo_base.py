@@ -6,14 +6,17 @@ from typing import Any, ClassVar
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
+from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
-from safety_sb3.engine.batching import AnyEnv
+from safety_sb3.engine import defaults
+from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.on_policy import OnPolicyLearner
 from safety_sb3.engine.players import Player
+from safety_sb3.engine.ports import Port
 from safety_sb3.engine.rollout import Minibatch
 from safety_sb3.errors import ContractError
-from safety_sb3.fast.ppo import ActorsAndValue
+from safety_sb3.fast.ppo import ActorsAndValue, prior_divergence
 from safety_sb3.fast.stepper import Stepper
 
 __all__ = ["AbstractPPO"]
@@ -34,6 +37,11 @@ class AbstractPPO(OnPolicyLearner, PPO):
         desired_kl: The rate falls when the KL divergence is above twice this, and rises when it is below half.
         lr_bounds: The lowest and the highest adaptive rate.
         adaptive_lr_factor: The factor by which the rate changes.
+        value_lambda: λ for the value's targets, so that `gae_lambda` serves the advantages alone. By default
+            `gae_lambda` if that is given or the mode is Cumulative, and otherwise near 1.
+        prior_coef: The weight of a Gaussian actor's KL divergence from a unit Gaussian on its action box. It keeps the
+            actor exploring near the bounds, where clipping would hide its noise. By default 0.025 in a margin mode,
+            and 0 for Cumulative. Discrete and gSDE actors have no such term.
         kwargs: The keywords of SB3's `PPO`, and [those of every learner][safety_sb3.engine.learner.Learner].
     """
 
@@ -50,6 +58,8 @@ class AbstractPPO(OnPolicyLearner, PPO):
         desired_kl: float = 0.01,
         lr_bounds: tuple[float, float] = (1e-5, 1e-2),
         adaptive_lr_factor: float = 1.5,
+        value_lambda: float | None = None,
+        prior_coef: float | None = None,
         **kwargs: Any,
     ) -> None:
         if adaptive_lr and not (desired_kl > 0 and 0 < lr_bounds[0] <= lr_bounds[1] and adaptive_lr_factor >= 1):
@@ -59,15 +69,33 @@ class AbstractPPO(OnPolicyLearner, PPO):
             )
         self.adaptive_lr, self.desired_kl = adaptive_lr, desired_kl
         self.lr_bounds, self.adaptive_lr_factor = lr_bounds, adaptive_lr_factor
+        if not (0 <= (value_lambda or 0) <= 1 and (prior_coef or 0) >= 0):
+            raise ContractError(
+                f"Pass 0 <= value_lambda <= 1 and prior_coef >= 0, not {value_lambda} and {prior_coef}."
+            )
+        self.value_lambda, self.prior_coef = value_lambda, prior_coef
         super().__init__(policy, env, *args, **kwargs)
+
+    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+        settings, is_avoid = super().margin_defaults(env, given) | {"prior_coef": 0.025}, self._mode.keeps_pessimism
+        if "gae_lambda" not in given:
+            # Short returns say which action was better. Long ones show up a loop that never arrives.
+            settings |= {"gae_lambda": 0.6, "value_lambda": 0.9 if is_avoid else 1.0}
+        settings["n_epochs"] -= self.n_players - 1
+        return defaults.preconditioned(settings, given, 3e-3 if is_avoid else 1e-2)
+
+    def _start_rollout(self) -> Port:
+        self.rollout_buffer.value_lambda = self.value_lambda
+        return super()._start_rollout()
 
     def _by_hand(self) -> ActorsAndValue | None:
         """The networks with gradients of their own, if they are plain enough."""
         is_plain = type(self).actor_inputs is OnPolicyLearner.actor_inputs and ActorsAndValue.fits(self._players)
         return ActorsAndValue(self._players) if is_plain else None
 
-    def _sampler(self) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
-        return super()._sampler() if (networks := self._by_hand()) is None else networks.sample
+    def _sampler(self, n_steps: int) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
+        networks = self._by_hand()
+        return super()._sampler(n_steps) if networks is None else networks.sampler(n_steps, self.n_envs)
 
     def _update(self) -> None:
         self.policy.set_training_mode(True)
@@ -125,7 +153,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
         # Play against an archived disturbance is easier than the game, and is not the current disturbance's own.
         live = 1.0 if batch.live is None else batch.live / batch.live.mean().clamp(min=1e-8)
         learners = self._learning_players()
-        values, terms, losses = None, [], []
+        values, terms, losses, priors = None, [], [], []
         for i, player in enumerate(self._players):
             if player not in learners:
                 continue
@@ -141,11 +169,15 @@ class AbstractPPO(OnPolicyLearner, PPO):
             unclipped = gain * ratio
             surrogate = th.minimum(unclipped, gain * ratio.clamp(1 - clip, 1 + clip))
             if networks is not None:
-                networks.actors[i].backward(unclipped.mul_(unclipped == surrogate).div_(-n), -weight)
+                networks.actors[i].backward(
+                    unclipped.mul_(unclipped == surrogate).div_(-n), -weight, self.prior_coef or 0
+                )
             change = ratio.detach() - 1
             entropy = -log_prob if entropy is None else entropy.expand(n)
             terms.append(th.stack([-surrogate, -entropy, change - log_ratio.detach(), change.abs() > clip]).mean(1))
             losses.append(terms[-1][0].add(terms[-1][1], alpha=weight))
+            if self.prior_coef and networks is None and type(player.actor.action_dist) is DiagGaussianDistribution:
+                priors.append(self.prior_coef * prior_divergence(player.actor))
 
         if values is None:
             obs = batch.observations
@@ -158,7 +190,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
         value_loss = (errors.square() * live).mean()
         loss = sum(losses, self.vf_coef * value_loss)
         if networks is None:
-            loss.backward()
+            sum(priors, loss).backward()
         else:
             networks.value.backward((errors * (2 * self.vf_coef / n * weights)).unsqueeze(1))
         return th.cat([th.stack([loss, value_loss]), th.stack(terms).mean(0)]).detach()

@@ -1,7 +1,6 @@
 """Soft actor-critic on nested targets, for any number of players."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch as th
@@ -10,6 +9,7 @@ from stable_baselines3.sac.policies import Actor
 from torch import nn
 
 from safety_sb3._observations import Obs
+from safety_sb3.engine import defaults
 from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import Player, join
@@ -22,7 +22,6 @@ __all__ = ["AbstractSAC"]
 
 # Safe controllers are bang-bang. Left to meet SB3's entropy target, the temperature rises until it blunts them.
 _COOL = 0.0005
-_DRAWN_TOGETHER = 8
 
 
 class AbstractSAC(OffPolicyLearner, SAC):
@@ -63,7 +62,12 @@ class AbstractSAC(OffPolicyLearner, SAC):
         super().__init__(policy, env, *args, **kwargs)
 
     def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-        return super().margin_defaults(env, given) | {"ent_coef": f"auto_{_COOL}"}
+        settings = defaults.in_rounds(super().margin_defaults(env, given), given) | {
+            "ent_coef": f"auto_{_COOL}",
+            "tau": 0.15,
+        }
+        # min(g, V') turns the noise of a high rate into a steady fall.
+        return defaults.preconditioned(settings, given, 1.5e-3 if self._mode.keeps_pessimism else 3e-3)
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -142,7 +146,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
         online: list[th.Tensor] = [parameter.detach() for parameter in self.critic.parameters()]
         target: list[th.Tensor] = [parameter.detach() for parameter in self.critic_target.parameters()]
         with th.set_grad_enabled(networks is None):
-            for obs, actions, targets in self._batches(gradient_steps, batch_size, networks is not None):
+            for obs, actions, targets in self._batches(gradient_steps, batch_size, networks and self.critic):
                 self._unlogged["critic_loss"] = self._update_critic(obs, actions, targets, critic, networks)
                 due = [self._n_updates % period == 0 for period in self._update_periods()]
                 if any(due):
@@ -156,19 +160,6 @@ class AbstractSAC(OffPolicyLearner, SAC):
         for player, temperature in zip(self._players, self._temperatures, strict=True):
             self._unlogged["ent_coef" if player.sign > 0 else f"{player.name}_ent_coef"] = temperature()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-
-    def _batches(self, count: int, size: int, as_features: bool) -> Iterator[tuple[Obs, th.Tensor, th.Tensor]]:
-        """Observations or their features, actions and targets, for `count` updates."""
-        # Drawing a batch costs mostly overhead, and the target critic hardly moves within a few updates.
-        together = _DRAWN_TOGETHER if as_features and self._mode.is_margin else 1
-        for done in range(0, count, together):
-            self._reset_noise()
-            batch = self.sample_targets(self.replay_buffer, size * min(together, count - done))
-            if as_features:
-                features = self.critic.extract_features(batch.observations, self.critic.features_extractor)
-                yield from zip(features.split(size), batch.actions.split(size), batch.rewards.split(size), strict=True)
-            else:
-                yield batch.observations, batch.actions, batch.rewards
 
     def _update_critic(
         self, obs: Obs, actions: th.Tensor, targets: th.Tensor, stepper: Stepper, networks: ActorsAndCritics | None

@@ -2,25 +2,33 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import safety_sb3 as s3
 
 ENV_ID = "safety_sb3/DoubleIntegrator-v0"
+_SHOWN = np.array([[-0.8, 0.2], [-0.3, -1.0], [0.55, -1.55], [0.3, -0.3]])
+"""The starts of the episodes in the picture."""
+
+
+def full_throttle(obs: np.ndarray) -> np.ndarray:
+    """The reckless driver."""
+    return np.ones((len(obs), 1))
 
 
 def demo(
     out: Annotated[Path, typer.Option(help="The picture to write.", dir_okay=False)] = Path("safe_set.png"),
-    steps: Annotated[int, typer.Option(help="Env steps to train for.", min=1)] = 1_500_000,
+    steps: Annotated[int, typer.Option(help="Env steps to train for.", min=1)] = 300_000,
     seed: Annotated[int, typer.Option(help="The random seed.", min=0, max=2**31)] = 0,
 ) -> None:
-    """Learn the safe set of a cart between two walls, and draw it beside the true one."""
+    """Learn the safe set of a cart between two walls, check it, certify a filter, and try it on a reckless driver."""
     import torch
 
     from safety_sb3.verify.closed_form import compare_with_closed_form
-    from safety_sb3.verify.plots import PICTURE_SUFFIXES, draw_comparison
+    from safety_sb3.verify.plots import PICTURE_SUFFIXES
 
     # Checked first, so that no training is lost to a mistyped path.
     if out.suffix.lower() not in PICTURE_SUFFIXES:
@@ -30,14 +38,48 @@ def demo(
 
     # Networks this small only lose time to more threads.
     torch.set_num_threads(1)
-    typer.echo(f"Training SafetyPPO1P with its defaults on {ENV_ID} for {steps:,} steps.")
-    model = s3.SafetyPPO1P("MlpPolicy", s3.make_tensor_env(ENV_ID, 256), seed=seed).learn(steps, progress_bar=True)
-
+    typer.echo(f"1. Training SafetySAC1P with its defaults on {ENV_ID} for {steps:,} steps.")
+    model = s3.SafetySAC1P("MlpPolicy", s3.make_tensor_env(ENV_ID, 64), seed=seed).learn(steps, progress_bar=True)
     comparison = compare_with_closed_form(model.value, s3.envs.DoubleIntegrator())
-    typer.echo(f"\nAgreement with the closed form: {comparison.agreement:.1%} of {comparison.truth.size:,} states")
-    typer.echo(f"  unsafe, but called safe: {comparison.falsely_safe.mean():.1%}")
-    typer.echo(f"  safe, but called unsafe: {comparison.falsely_unsafe.mean():.1%}")
-    typer.echo("\nThe learned controller, from random starts, of which about 4 in 10 are doomed:")
-    typer.echo(s3.evaluate(model, s3.make_tensor_env(ENV_ID, 1000), seed=seed + 1))
-    draw_comparison(comparison).savefig(out, dpi=150)
+    typer.echo(f"\n2. Agreement with the closed form: {comparison}")
+
+    typer.echo("\n3. Certifying a filter for a driver who never lifts off the throttle.")
+    try:
+        certificate = s3.certify(model, s3.make_tensor_env(ENV_ID, 1600), 0.01, 0.999, seed, nominal=full_throttle)
+    except s3.CertificationError as error:
+        typer.echo(f"{error}\n\n4. That driver, behind a filter at 0 that nothing vouches for:")
+        shield = s3.ValueFilter(model)
+    else:
+        typer.echo(f"{certificate}\n\n4. That driver, from new certified starts:")
+        shield = s3.ValueFilter(model, certificate=certificate)
+    crashes = _drive(shield, seed)
+    _draw(shield, comparison.agreement, crashes).savefig(out, dpi=130)
     typer.echo(f"\nWrote {out}")
+
+
+def _drive(shield: Any, seed: int) -> list[str]:
+    """How often the driver crashes, alone and behind the filter, from starts at or above its threshold."""
+    env, verdicts = s3.make_tensor_env(ENV_ID, 1000), []
+    for name, guard in (("alone", None), ("filtered", shield)):
+        episodes = s3.record_trajectories(full_throttle, env, 1000, seed + 1, shield=guard)
+        values = shield.model.value(np.array([episode.observations[0] for episode in episodes]))
+        failed = np.array([episode.failed for episode in episodes])[values >= shield.threshold]
+        verdicts.append(f"crashes {failed.sum()} of {len(failed)} times")
+        typer.echo(f"  {name:<10}{verdicts[-1]}")
+    return verdicts
+
+
+def _draw(shield: Any, agreement: float, crashes: list[str]) -> Any:
+    from matplotlib.figure import Figure
+
+    system, figure = s3.envs.DoubleIntegrator(), Figure(figsize=(13, 4.7), layout="constrained")
+    learned, alone, filtered = figure.subplots(1, 3, sharex=True, sharey=True)
+    view: dict[str, Any] = {"low": [-1.1, -2.2], "high": [1.1, 2.2], "g": system.g, "labels": ["position", "velocity"]}
+    s3.plot_value(shield.model, **view, truth=system.true_value, ax=learned)
+    learned.set_title(f"The learned safe set: {agreement:.1%} agreement")
+    env = s3.with_starts(s3.make_tensor_env(ENV_ID, len(_SHOWN)), lambda _rng, _n: _SHOWN)
+    for ax, guard, title in ((alone, None, "Full throttle alone"), (filtered, shield, "Behind the filter")):
+        s3.plot_value(shield.model, **view, threshold=guard and guard.threshold, colorbar=False, ax=ax)
+        s3.plot_trajectories(s3.record_trajectories(full_throttle, env, len(_SHOWN), shield=guard), ax=ax)
+        ax.set(title=f"{title}: {crashes[guard is not None]}", ylabel="", xlim=(-1.1, 1.1), ylim=(-2.2, 2.2))
+    return figure

@@ -15,6 +15,7 @@ from torch import nn
 
 from safety_sb3 import buffers_replay, buffers_rollout, buffers_tensor
 from safety_sb3.engine.defaults import LateDecay
+from safety_sb3.engine.soap import Soap
 from safety_sb3.errors import ContractError
 from safety_sb3.gamma_anneal import GeometricGammaAnneal, StepGammaAnneal
 
@@ -35,6 +36,7 @@ _CLASSES = {
     **_classes(torch_layers, torch_layers.BaseFeaturesExtractor),
     **_classes(buffers, buffers.ReplayBuffer),
     "HerReplayBuffer": HerReplayBuffer,
+    "Soap": Soap,
     **{
         name: vars(module)[name]
         for module in (buffers_replay, buffers_rollout, buffers_tensor)

@@ -1,6 +1,7 @@
 """Pieces that the margin learners' defaults share."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from gymnasium import spaces
@@ -9,6 +10,7 @@ from torch import nn
 
 from safety_sb3._observations import parts
 from safety_sb3.engine.batching import Batch
+from safety_sb3.engine.soap import WIDEST, Soap
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,19 @@ def common(env: Batch, given: dict[str, Any], rate: float, **policy_kwargs: Any)
     }
 
 
+def preconditioned(settings: dict[str, Any], given: dict[str, Any], rate: float) -> dict[str, Any]:
+    """`settings` with SOAP at `rate`, if the networks are small MLPs and the user has left the optimiser open."""
+    kwargs = settings["policy_kwargs"] | given["policy_kwargs"]
+    arch = kwargs.get("net_arch")
+    is_mlp = "net_arch" in settings["policy_kwargs"] and "features_extractor_class" not in kwargs
+    widths = [*chain(*arch.values())] if isinstance(arch, dict) else arch
+    is_small = widths is not None and all(isinstance(width, int) and width < WIDEST for width in widths)
+    if not (is_mlp and is_small) or given["policy_kwargs"].keys() & {"optimizer_class", "optimizer_kwargs"}:
+        return settings
+    policy_kwargs = settings["policy_kwargs"] | {"optimizer_class": Soap, "optimizer_kwargs": {}}
+    return settings | {"learning_rate": LateDecay(rate), "policy_kwargs": policy_kwargs}
+
+
 def actor_critic(env: Batch, given: dict[str, Any]) -> dict[str, Any]:
     """`common` for PPO and A2C."""
     if not isinstance(env.action_space, spaces.Box):
@@ -56,13 +71,21 @@ def replay(env: Batch, most_steps_per_update: int) -> dict[str, Any]:
     }
 
 
-def q_learning(env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-    """For DQN and its kin."""
-    rounds = replay(env, most_steps_per_update=32)
+def in_rounds(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The same updates, at least four at a time, so that they share the cost of drawing their batches."""
+    if given.keys() & {"train_freq", "gradient_steps"}:
+        return settings
+    factor = -(-4 // settings["gradient_steps"])
+    return settings | {name: factor * settings[name] for name in ("train_freq", "gradient_steps")}
+
+
+def q_learning(env: Batch, given: dict[str, Any], tau: float = 0.05) -> dict[str, Any]:
+    """For DQN and its kin. `tau` is how far the target network moves for each update."""
+    rounds = in_rounds(replay(env, most_steps_per_update=32), given)
     # SB3 moves the target network by env steps. Move it once for each round of updates, by what they add up to.
     target = {
         "target_update_interval": rounds["train_freq"] * env.num_envs,
-        "tau": 1 - (1 - 0.05) ** rounds["gradient_steps"],
+        "tau": 1 - (1 - tau) ** rounds["gradient_steps"],
     }
     return {
         **rounds,

@@ -47,6 +47,9 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         failure_penalty: What is subtracted from `g` on a failed step, as a share of the margin scale. It sharpens the
             safe set's edge and does not move the undiscounted set. 0 gives the published backup. Cumulative
             learners have no failures and ignore it.
+        sharpen_margins: Whether the networks learn values in units that are finer near 0 and step up there. Signs and
+            the undiscounted set stay, and `value` converts back. By default on if the mode allows it, γ is annealed
+            and there is a failure penalty.
         schedule_steps: The env steps that all schedules span, over any number of `learn` calls. By default each
             call's total.
         kwargs: The SB3 parent's keywords. For margin learners, those left out get defaults that suit the env.
@@ -72,6 +75,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         normalize_obs: bool | None = None,
         bootstrap_on_timeout: bool = True,
         failure_penalty: float = 0.1,
+        sharpen_margins: bool | None = None,
         schedule_steps: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -86,7 +90,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         unwrapped = statistics_of(find_normalizer(batch)) is None
         self.normalize_obs = is_margin and unwrapped if normalize_obs is None else normalize_obs
         self.bootstrap_on_timeout, self.failure_penalty = bootstrap_on_timeout, failure_penalty
-        self.schedule_steps = schedule_steps
+        self.sharpen_margins, self.schedule_steps = sharpen_margins, schedule_steps
 
         given = inspect.signature(super().__init__).bind(policy, batch, *args, **kwargs).arguments
         given["policy_kwargs"] = dict(given.get("policy_kwargs") or {})
@@ -97,6 +101,10 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
                 # A low start lets the value recover from the crashes of the first, random policy.
                 defaults["gamma"] = 0.9
             defaults = {name: value for name, value in defaults.items() if name in self._keywords()}
+            for name in defaults.keys() - inspect.signature(super().__init__).parameters.keys():
+                # A keyword of our own subclasses, which have stored it already, as None if it was left out.
+                own, default = getattr(self, name), defaults.pop(name)
+                setattr(self, name, default if own is None else own)
             given = defaults | given | {"policy_kwargs": defaults["policy_kwargs"] | given["policy_kwargs"]}
         if batch is None and given.get("_init_setup_model", True):
             raise ContractError("A new learner needs an env. To open a saved one without, use safety_sb3.load(path).")
@@ -185,10 +193,12 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         if self.normalize_obs:
             self.policy.obs_normalizer = ObsNormalizer(self.policy).to(self.device)
         if self._mode.is_margin:
-            self.policy.margin_scale = MarginScale()
+            is_usual = bool(self.gamma_anneal and self.failure_penalty)
+            sharpens = is_usual if self.sharpen_margins is None else self.sharpen_margins
+            self.policy.margin_scale = MarginScale(self._mode.edge if sharpens else None)
         if self._mode.initial_value is not None:
             for head in self.value_heads():
-                start_at(head, self._mode.initial_value)
+                start_at(head, float(self._calibration().to_network(np.array(self._mode.initial_value))))
         self._units = ActionUnits(self.action_space, self.device)
         self._players = self._make_players()
 
@@ -270,7 +280,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
 
     def _in_env_units(self, network_value: th.Tensor) -> th.Tensor:
         calibration = self._calibration()
-        return (network_value * calibration.scale).clamp(max=calibration.ceiling)
+        return calibration.to_env(network_value).clamp(max=calibration.ceiling)
 
     @th.no_grad()
     def _value(self, obs: Obs) -> th.Tensor:

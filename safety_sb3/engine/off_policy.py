@@ -2,6 +2,7 @@
 
 import warnings
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorVecEnv
 
 __all__ = ["OffPolicyLearner"]
+
+_DRAWN_TOGETHER = 4
 
 
 class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
@@ -273,13 +276,26 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         v_next = self.next_value(batch.next_observations)
         if isinstance(buffer, ReachAvoidReplayBuffer):
             calibration = self._calibration()
-            targets = buffer.targets(batch, v_next * calibration.scale, self.gamma, calibration) / calibration.scale
+            targets = calibration.to_network(buffer.targets(batch, calibration.to_env(v_next), self.gamma, calibration))
         else:
             discounts = self.gamma if batch.discounts is None else batch.discounts
             targets = self._mode.target(batch.rewards, v_next, 1 - batch.dones, discounts, {})
         return ReplayBufferSamples(
             batch.observations, batch.actions, batch.next_observations, th.ones_like(targets), targets
         )
+
+    def _batches(self, count: int, size: int, reader: Any) -> Iterator[tuple[Obs, th.Tensor, th.Tensor]]:
+        """Observations, actions and targets for `count` updates. With a `reader` network, its features stand in."""
+        # Drawing a batch costs mostly overhead, and the target network hardly moves within a few updates.
+        together = _DRAWN_TOGETHER if reader is not None and self._mode.is_margin else 1
+        for done in range(0, count, together):
+            self._reset_noise()
+            batch = self.sample_targets(self.replay_buffer, size * min(together, count - done))
+            if reader is None:
+                yield batch.observations, batch.actions, batch.rewards
+            else:
+                features = reader.extract_features(batch.observations, reader.features_extractor)
+                yield from zip(features.split(size), batch.actions.split(size), batch.rewards.split(size), strict=True)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         """Update the networks from replay.

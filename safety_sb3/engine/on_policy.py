@@ -41,7 +41,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             given: The user's arguments, which win.
         """
         n_envs = env.num_envs
-        n_steps = given.get("n_steps", 4 * max(1, round(min(1024, 256 * n_envs**0.5) / n_envs)))
+        n_steps = given.get("n_steps", 4 * max(1, round(min(2048, 256 * n_envs**0.5) / n_envs)))
         rollout = n_steps * n_envs
         minibatches = max(4, rollout // 1024) if rollout >= 256 else 1
         while rollout % minibatches:
@@ -114,7 +114,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         callback.on_rollout_start()
-        sample, cuts = self._sampler(), []
+        sample, cuts = self._sampler(n_rollout_steps), []
         for n_steps in range(n_rollout_steps):
             if self._is_time_for_new_noise(n_steps):
                 self._reset_noise(port.n_envs)
@@ -125,7 +125,6 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             step, usable = self._step_envs(port, clipped_actions)
             callback.update_locals(locals() | self._step_locals(port, step))
             keep_going = callback.on_step()
-            values = self._in_env_units(values.flatten())
             if len(rows := np.flatnonzero(step.timeouts & ~step.lost)):
                 cuts.append((rows + n_steps * port.n_envs, take_rows(step.next_obs, rows)))
             rollout_buffer.add(
@@ -145,13 +144,13 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             if not keep_going:
                 return False
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-        self._value_time_limits(rollout_buffer, cuts)
+        self._finish_values(rollout_buffer, cuts)
         rollout_buffer.gamma, rollout_buffer.calibration = self.gamma, self._calibration()
         rollout_buffer.compute_returns_and_advantage(self._value(step.obs), step.dones)
         callback.on_rollout_end()
         return True
 
-    def _sampler(self) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
+    def _sampler(self, n_steps: int) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
         """For one rollout: from observations to the joint action, the values, and each player's log-densities."""
 
         def sample(obs: Obs, **inputs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
@@ -161,8 +160,13 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
 
         return sample
 
-    def _value_time_limits(self, buffer: ModeRolloutBuffer, cuts: list[tuple[np.ndarray, Obs]]) -> None:
-        """Bootstrap each time limit from its final observation, given with its index in the flattened rollout."""
+    def _finish_values(self, buffer: ModeRolloutBuffer, cuts: list[tuple[np.ndarray, Obs]]) -> None:
+        """Convert the values to the env's units, and value each time limit's final observation, all at once.
+
+        `cuts` has those observations with their indices in the flattened rollout.
+        """
+        for column in map(th.as_tensor, (buffer.values, buffer.timeout_values)):
+            column.copy_(self._in_env_units(column))
         if cuts:
             places, observations = zip(*cuts, strict=True)
             values = self._value(map_parts(lambda *parts: th.cat(parts), *observations))

@@ -59,6 +59,8 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
     """
 
     mode: str | Mode
+    value_lambda: float | None = None
+    """λ for `returns` alone; None for `gae_lambda`."""
     live: np.ndarray | None = None
     """For each env, 1 if it meets the current disturbance in this rollout and 0 if an archived one. None for all."""
 
@@ -152,11 +154,23 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         write(ended, -1, dones)
         write(v_next, -1, last_values)
         v_next += self.timeouts * (self.timeout_values - v_next)
-        terminal, trace = ended & ~self.timeouts, self.gae_lambda * ~ended
-        self.returns = nested_returns(
-            self._mode, self.rewards, self.signals, terminal, v_next, trace, self.gamma, self.calibration
-        )
-        self.advantages = self.returns - self.values
+        terminal, calibration = ended & ~self.timeouts, self.calibration
+
+        def returns(weight: float) -> Array:
+            trace = weight * ~ended
+            return nested_returns(
+                self._mode, self.rewards, self.signals, terminal, v_next, trace, self.gamma, calibration
+            )
+
+        self.returns = returns(self.gae_lambda)
+        if calibration.edge is None:
+            self.advantages = self.returns - self.values
+        else:
+            self.advantages = calibration.scale * (
+                calibration.to_network(self.returns) - calibration.to_network(self.values)
+            )
+        if self.value_lambda is not None:
+            self.returns = returns(self.value_lambda)
 
     def get(self, batch_size: int | None = None) -> Iterator[Any]:  # type: ignore[override]
         """Shuffled minibatches, with values, advantages and returns in the networks' units.
@@ -172,10 +186,10 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
             for name, first in self._inputs[0].items()
         }
         for index in order.split(batch_size or len(order)):
-            values, advantages, returns = (
-                self._gather(column, index) / self.calibration.scale
-                for column in (self.values, self.advantages, self.returns)
+            values, returns = (
+                self.calibration.to_network(self._gather(column, index)) for column in (self.values, self.returns)
             )
+            advantages = self._gather(self.advantages, index) / self.calibration.scale
             obs, actions = self._gather(self.observations, index), self._gather(self.actions, index).float()
             live = None if self.live is None else th.as_tensor(self.live, device=self.device)[index % self.n_envs]
             batch = Minibatch(obs, actions, values, self._gather(self.log_probs, index), advantages, returns, live)

@@ -89,8 +89,9 @@ class MarginScale(nn.Module):
     SAMPLES = 10_000
     """The scale is fixed after this many steps, so that the networks do not chase it."""
 
-    def __init__(self) -> None:
+    def __init__(self, edge: float | None = None) -> None:
         super().__init__()
+        self.edge = edge
         self.count, self.total, self.lowest, self.highest = 0.0, 0.0, math.inf, -math.inf
 
     @property
@@ -111,15 +112,18 @@ class MarginScale(nn.Module):
     def calibration(self, failure_penalty: float) -> Calibration:
         """The scale, what follows from it, and the ceiling: no state is worth more than the best step ever seen."""
         if self.count == 0:
-            return Calibration()
+            return Calibration(edge=self.edge)
         scale = max(2 * self.total / self.count, self.lowest / PESSIMISTIC) or 1.0
-        return Calibration(scale, failure_penalty * scale, self.highest)
+        return Calibration(scale, failure_penalty * scale, self.highest, self.edge)
 
     def get_extra_state(self) -> th.Tensor:
-        return th.tensor([self.count, self.total, self.lowest, self.highest], dtype=th.float64)
+        # The edge says how the networks are read, so it travels with their weights.
+        edge = [] if self.edge is None else [self.edge]
+        return th.tensor([self.count, self.total, self.lowest, self.highest, *edge], dtype=th.float64)
 
     def set_extra_state(self, state: th.Tensor) -> None:
-        self.count, self.total, self.lowest, self.highest = state.tolist()
+        self.count, self.total, self.lowest, self.highest, *edge = state.tolist()
+        self.edge = edge[0] if edge else None
 
 
 class _ActionBox(nn.Module):

@@ -4,6 +4,8 @@ import math
 
 import torch as th
 
+from safety_sb3.fast.stepper import Stepper
+
 
 class Temperature:
     """Learned if it has an optimiser, in which case `tensor` is its logarithm; otherwise `tensor` is its value."""
@@ -17,6 +19,8 @@ class Temperature:
     ) -> None:
         self.tensor, self.optimizer, self.target_entropy = tensor, optimizer, target_entropy
         self._log_bounds = [math.log(bound) if bound else None for bound in bounds]
+        if optimizer is not None:
+            optimizer.param_groups[0]["fused"] = True
         self._first = tensor.item()
         self.reset()
 
@@ -27,7 +31,7 @@ class Temperature:
         """Rise if the actor's entropy is below its target, and fall if it is above."""
         if self.optimizer is not None:
             self.tensor.grad = -(log_prob.detach().mean(0, keepdim=True) + self.target_entropy)
-            self.optimizer.step()
+            Stepper(self.optimizer).step()
             self._bound()
 
     def reset(self) -> None:

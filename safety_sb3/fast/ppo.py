@@ -1,6 +1,7 @@
 """PPO's sampling and gradients for Gaussian MLP policies."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch as th
@@ -9,44 +10,55 @@ from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActor
 from stable_baselines3.common.torch_layers import MlpExtractor
 
 from safety_sb3._observations import Obs
-from safety_sb3.engine.players import Player, join
+from safety_sb3.engine.players import Player
 from safety_sb3.fast.mlp import Mlp, are_fixed, is_plain
 
 
+def prior_divergence(policy: Any) -> th.Tensor:
+    """The mean KL divergence of a policy's latest Gaussians from N(0, 1) in the unit box, but for a constant."""
+    normal, box = policy.action_dist.distribution, getattr(policy, "action_box", None)
+    centre, half_width = (0, 1) if box is None else (box.centre, box.half_width)
+    mean, std = (normal.mean - centre) / half_width, normal.stddev / half_width
+    return ((mean.square() + std.square()) / 2 - std.log()).sum(1).mean()
+
+
 class Gaussian:
-    """One player's actor. It is valid while the parameters stay where they are; `log_std` is read on every call."""
+    """One player's actor. It is valid while the parameters stay where they are."""
 
     def __init__(self, policy: Any) -> None:
-        self._mean = Mlp(list(policy.mlp_extractor.policy_net), policy.action_net)
+        self._net = Mlp(list(policy.mlp_extractor.policy_net), policy.action_net)
         self._parameter, self._log_std = policy.log_std, policy.log_std.detach()
         box = getattr(policy, "action_box", None)
         self._box = None if box is None else (box.centre, box.half_width)
         self._constant = len(self._log_std) * math.log(2 * math.pi) / 2
 
-    def _centres(self, features: th.Tensor) -> th.Tensor:
-        (mean,) = self._mean(features)
+    def mean(self, features: th.Tensor) -> th.Tensor:
+        """In the env's units."""
+        (self._unit_mean,) = (mean,) = self._net(features)
         return mean if self._box is None else th.addcmul(self._box[0], mean, self._box[1])
 
     def _log_density(self, noise: th.Tensor) -> th.Tensor:
-        return th.addcmul(self._log_std, noise, noise, value=0.5).sum(1).add_(self._constant).neg_()
+        return th.addcmul(self._log_std, noise, noise, value=0.5).sum(-1).add_(self._constant).neg_()
 
-    def sample(self, features: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """Actions and their log-densities."""
-        mean = self._centres(features)
-        noise = th.randn_like(mean)
-        return mean.addcmul_(noise, self._log_std.exp()), self._log_density(noise)
+    def deviations(self, n_steps: int, n_envs: int) -> tuple[th.Tensor, th.Tensor]:
+        """What a rollout adds to the means, and the log-densities, which do not depend on those."""
+        # Step by step, so that a seed gives the noise that it gives in SB3.
+        noise = th.stack([th.randn(n_envs, len(self._log_std), device=self._log_std.device) for _ in range(n_steps)])
+        return noise * self._log_std.exp(), self._log_density(noise)
 
     def evaluate(self, features: th.Tensor, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """The actions' log-densities, and the entropy, which is the same in every state."""
         self._precision = self._log_std.neg().exp_()
-        self._noise = (actions - self._centres(features)).mul_(self._precision)
+        self._noise = (actions - self.mean(features)).mul_(self._precision)
         return self._log_density(self._noise), self._log_std.sum() + (self._constant + len(self._log_std) / 2)
 
-    def backward(self, log_density_grad: th.Tensor, entropy_grad: float) -> None:
-        """Set the gradients, given those at the two results of the last `evaluate`."""
+    def backward(self, log_density_grad: th.Tensor, entropy_grad: float, prior_grad: float) -> None:
+        """Set the gradients, given those at the two results of the last `evaluate` and at its `prior_divergence`."""
+        precision = self._precision if self._box is None else self._precision * self._box[1]
         pull = self._noise * log_density_grad.unsqueeze(1)
-        self._parameter.grad = (pull * self._noise).sum(0).sub_(log_density_grad.sum()).add_(entropy_grad)
-        self._mean.backward(pull.mul_(self._precision if self._box is None else self._precision * self._box[1]))
+        spread = (pull * self._noise).sum(0).sub_(log_density_grad.sum()).add_(entropy_grad - prior_grad)
+        self._parameter.grad = spread.add_(precision.pow(-2), alpha=prior_grad)
+        self._net.backward(pull.mul_(precision).add_(self._unit_mean, alpha=prior_grad / len(pull)))
 
 
 class ActorsAndValue:
@@ -78,8 +90,14 @@ class ActorsAndValue:
         features = self._policy.extract_features(obs)
         return features[0] if isinstance(features, tuple) else features
 
-    def sample(self, obs: Obs) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        """The joint action, the values, and a column of log-densities for each player."""
-        features = self.features(obs)
-        actions, log_densities = zip(*(actor.sample(features) for actor in self.actors), strict=True)
-        return join(list(actions)), self.value(features)[0], th.stack(log_densities, dim=1)
+    def sampler(self, n_steps: int, n_envs: int) -> Callable[[Obs], tuple[th.Tensor, th.Tensor, th.Tensor]]:
+        """For each step of one rollout: the joint action, the values, and a column of log-densities for each player."""
+        deviations, log_densities = zip(*(actor.deviations(n_steps, n_envs) for actor in self.actors), strict=True)
+        draws = zip(th.cat(deviations, dim=2), th.stack(log_densities, dim=2), strict=True)
+
+        def sample(obs: Obs) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+            features, (deviation, log_density) = self.features(obs), next(draws)
+            means = [actor.mean(features) for actor in self.actors]
+            return (th.cat(means, dim=1) if means[1:] else means[0]) + deviation, self.value(features)[0], log_density
+
+        return sample

@@ -52,7 +52,7 @@ def safety_sb3_envs() -> list[EnvSpec]:
 def safety_sb3_commands() -> list[CommandSpec]:
     """The subcommands of `safety-sb3`."""
     return [
-        CommandSpec("demo", "safety_sb3.cli.demo:demo", "Learn a safe set, and draw it beside the true one."),
+        CommandSpec("demo", "safety_sb3.cli.demo:demo", "Learn a safe set, check it, certify a filter and try it."),
         CommandSpec("list", "safety_sb3.cli.learners:learners", "Show every learner, and where it comes from."),
         CommandSpec("plugins", "safety_sb3.cli.plugins:plugins", "Show the plugins, and why any was left out."),
     ]

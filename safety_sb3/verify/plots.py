@@ -53,6 +53,7 @@ def plot_value(
     threshold: float | None = None,
     labels: Sequence[str] | None = None,
     resolution: int = 200,
+    colorbar: bool = True,
     ax: Axes | None = None,
 ) -> Figure:
     """Draw a slice of a value with its zero contour.
@@ -68,6 +69,7 @@ def plot_value(
         threshold: A further level to draw, such as a certificate's.
         labels: The names of the two axes.
         resolution: The points on each of them.
+        colorbar: Whether to add one.
         ax: Matplotlib axes to draw into.
     """
     require_counts(2, resolution=resolution)
@@ -86,7 +88,8 @@ def plot_value(
     reach = float(np.abs(values).filled(0).max()) or 1.0
     norm = TwoSlopeNorm(0, min(values.filled(0).min(), -reach / 5), max(values.filled(0).max(), reach / 5))
     mesh = ax.pcolormesh(x, y, values, cmap="RdBu", norm=norm, alpha=0.55, rasterized=True)
-    figure.colorbar(mesh, ax=ax, label="value").ax.set_yscale("linear")
+    if colorbar:
+        figure.colorbar(mesh, ax=ax, label="value").ax.set_yscale("linear")
     handles: list[Artist] = []
 
     def outline(field: Any, level: float, label: str, colour: str, style: Any = "solid") -> None:

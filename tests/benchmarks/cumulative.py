@@ -5,6 +5,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import safety_sb3 as s3
+from tests.benchmarks.table import Table
 
 # PPO does not solve Pendulum at its defaults within this many steps, and SAC's default width is slow on a CPU.
 SETTINGS = {
@@ -21,4 +22,4 @@ def pendulum(learner, steps, seed):
 
 
 ROWS = [("SB3 PPO", 120_000), ("CumulativePPO1P", 120_000), ("SB3 SAC", 15_000), ("CumulativeSAC1P", 15_000)]
-TABLES = {"pendulum": (pendulum, [{"learner": learner, "steps": steps} for learner, steps in ROWS])}
+TABLES = {"pendulum": Table(pendulum, [{"learner": learner, "steps": steps} for learner, steps in ROWS])}

@@ -3,14 +3,15 @@
 import time
 
 import safety_sb3 as s3
-from tests.benchmarks.safe_sets import STEPS
+from tests.benchmarks.models import STEPS, trained
+from tests.benchmarks.table import Table
 from tests.toys import PLANES
 
-GAMES = {"Air3D": ("Safety", PLANES, 1.0)}
 
-
-def timed_rounds(model):
-    """Make the model add the CPU time of each round of its league to the list that is returned."""
+def with_league(algorithm, seed):
+    """The model, and the share of its training that the league's rounds took."""
+    cls = s3.get_learner(f"Safety{algorithm}2P")
+    model = cls("MlpPolicy", s3.make_tensor_env(PLANES, 64), seed=seed, use_leaderboard=True)
     seconds, play = [], model._play_round
 
     def play_round(league):
@@ -18,31 +19,27 @@ def timed_rounds(model):
         play(league)
         seconds.append(time.process_time() - start)
 
-    model._play_round = play_round
-    return seconds
+    model._play_round, start = play_round, time.process_time()
+    return model.learn(STEPS[algorithm]), sum(seconds) / (time.process_time() - start)
 
 
-def attacked(game, algorithm, players, seed):
-    prefix, env_id, bound = GAMES[game]
-    env = s3.make_tensor_env(env_id, 64, disturbance=0 if players == "1P" else bound)
-    league = {"use_leaderboard": True} if "league" in players else {}
-    model = s3.get_learner(f"{prefix}{algorithm}{players[:2]}")("MlpPolicy", env, seed=seed, **league)
-    rounds, start = timed_rounds(model) if league else [], time.process_time()
-    model.learn(STEPS[algorithm])
-    training = time.process_time() - start
-    arena = s3.make_tensor_env(env_id, 500, disturbance=bound)
-    report = s3.best_response_attack(model, arena, 1_000_000, 4000, seed=1000 + seed).report
+def attacked(algorithm, players, seed):
+    if players == "1P":
+        calm = s3.make_tensor_env(PLANES, 64, disturbance=0)
+        model, share = s3.get_learner(f"Safety{algorithm}1P")("MlpPolicy", calm, seed=seed).learn(STEPS[algorithm]), 0
+    else:
+        model, share = (trained("Air3D", algorithm, seed)[0], 0) if players == "2P" else with_league(algorithm, seed)
+    arena = s3.make_tensor_env(PLANES, 500)
+    report = s3.best_response_attack(model, arena, 500_000, 4000, seed=1000 + seed).report
     return {
         "success, idle %": (100 * s3.evaluate(model, arena, 4000, 2000 + seed, adversary="none").success_rate, ".1f"),
         "success, attacked %": (100 * report.success_rate, ".1f"),
         "false safe, attacked %": (100 * report.false_safe_rate, ".1f"),
-        "league's rounds, % of training": (100 * sum(rounds) / training, ".0f"),
+        "league's rounds, % of training": (100 * share, ".0f"),
     }
 
 
 ROWS = [
-    {"game": game, "algorithm": algorithm, "players": players}
-    for game, algorithm in [("Air3D", "PPO"), ("Air3D", "SAC")]
-    for players in ("1P", "2P", "2P with league")
+    {"algorithm": name, "players": players} for name in ("PPO", "SAC") for players in ("1P", "2P", "2P with league")
 ]
-TABLES = {"attack": (attacked, ROWS)}
+TABLES = {"attack": Table(attacked, ROWS)}

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import safety_sb3 as s3
+from tests.benchmarks.table import Table
 
 PAGE = Path(__file__).parents[2] / "docs" / "pendulum.md"
 
@@ -36,4 +37,4 @@ def how_to(page, seed):
     }
 
 
-TABLES = {"how-to": (how_to, [{"page": "Pendulum"}])}
+TABLES = {"how-to": Table(how_to, [{"page": "Pendulum"}])}

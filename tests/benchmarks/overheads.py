@@ -9,7 +9,9 @@ from unittest import mock
 import safety_sb3 as s3
 from safety_sb3.engine import learner as learner_module
 from safety_sb3.engine import ports
-from tests.benchmarks.safe_sets import STEPS, STEPS_WITH_ONE_ENV
+from tests.benchmarks.models import STEPS
+from tests.benchmarks.safe_sets import STEPS_WITH_ONE_ENV
+from tests.benchmarks.table import Table
 from tests.toys import reference
 
 CHECKS = [
@@ -82,16 +84,18 @@ def row(name, kind, envs, steps):
 
 
 TABLES = {
-    "checks": (
+    "checks": Table(
         checks,
         [
             row(f"{algorithm}1P", kind, envs, (STEPS_WITH_ONE_ENV if envs == 1 else STEPS)[algorithm] // 10)
             for algorithm in ("PPO", "SAC")
             for kind, envs in [("numpy", 1), ("numpy", 64), ("tensor", 64)]
         ],
+        (0,),
     ),
-    "memory": (
+    "memory": Table(
         memory,
         [row("PPO2P", "tensor", 64, 10 * 500_000), row("SAC1P", "numpy", 1, 10 * STEPS_WITH_ONE_ENV["SAC"])],
+        (0,),
     ),
 }

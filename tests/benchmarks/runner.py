@@ -1,56 +1,59 @@
-"""Runs each row of each table over seeds, and prints medians and ranges as Markdown."""
+"""Runs each row of each table over its seeds, and writes medians and ranges into docs/benchmarks.md."""
 
 import argparse
 import multiprocessing
+import os
 import re
-import statistics
-import time
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import torch
 
-from tests.benchmarks import cumulative, games, how_to, overheads, safe_sets
+from tests.benchmarks import ablations, cumulative, filters, games, how_to, oracle, overheads, safe_sets, speed, store
+from tests.benchmarks.table import markdown
 
-TABLES = safe_sets.TABLES | games.TABLES | how_to.TABLES | cumulative.TABLES | overheads.TABLES
+DOCS = Path(__file__).parents[2] / "docs"
+MODULES = (safe_sets, ablations, speed, oracle, filters, games, how_to, cumulative, overheads)
+TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}
 
 
-def timed(measure, row, seed):
+def measured(name, row, seed):
     torch.set_num_threads(1)
-    start = time.process_time()
-    return measure(seed=seed, **row) | {"CPU seconds": (time.process_time() - start, ".0f")}
+    return store.once(partial(TABLES[name].measure, seed=seed, **row), name, *row.values(), seed)
 
 
-def cell(figures):
-    values, style = [value for value, _ in figures], figures[0][1]
-    median, low, high = (f"{pick(values):{style}}" for pick in (statistics.median, min, max))
-    return median if low == high else f"{median} ({low} to {high})"
+def write(name, text):
+    page = DOCS / "benchmarks.md"
+    new, count = re.subn(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda match: match[1] + text, page.read_text())
+    assert count == 1, f"docs/benchmarks.md has no place marked <!-- {name} -->"
+    page.write_text(new)
+    if name == "accuracy":
+        safe_sets.draw_curves().savefig(DOCS / "images" / "error_by_time.png", dpi=110)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}; by default all")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, help="other seeds; the page is then left alone")
+    parser.add_argument("--rows", default="", metavar="REGEX", help="only rows that match; the page is left alone")
     parser.add_argument("--processes", type=int, default=2)
-    parser.add_argument("--rows", default="", metavar="REGEX", help="only rows that match, as in 'SafetySAC1P 64 '")
+    parser.add_argument("--keep", metavar="DIR", help="keep results here, and reuse those that are there")
     args = parser.parse_args()
     if unknown := set(args.tables) - set(TABLES):
         parser.error(f"no table is named {', '.join(unknown)}; choose from {', '.join(TABLES)}")
 
-    def wanted(row):
-        return re.search(args.rows, " ".join(map(str, row.values())))
-
-    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        jobs = {
-            name: [
-                (row, [pool.submit(timed, measure, row, seed) for seed in args.seeds]) for row in rows if wanted(row)
-            ]
-            for name, (measure, rows) in TABLES.items()
-            if name in args.tables or not args.tables
-        }
-        for name, rows in jobs.items():
-            for i, (row, futures) in enumerate(rows):
-                runs = [future.result() for future in futures]
-                if i == 0:
-                    print(f"\n{name}\n\n| {' | '.join([*row, *runs[0]])} |\n{'|---' * (len(row) + len(runs[0]))}|")
-                settings = [f"{value:,}" if isinstance(value, int) else value for value in row.values()]
-                print(f"| {' | '.join(settings + [cell([run[key] for run in runs]) for key in runs[0]])} |", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.makedirs(folder := args.keep or scratch, exist_ok=True)
+        os.environ |= {store.FOLDER: folder, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        for name in args.tables or TABLES:
+            rows = [row for row in TABLES[name].rows if re.search(args.rows, " ".join(map(str, row.values())))]
+            # A pool for each table, so that one table's peers and memory are gone before the next.
+            with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
+                jobs = [[pool.submit(measured, name, row, s) for s in args.seeds or TABLES[name].seeds] for row in rows]
+                results = [(row, [job.result() for job in seeds]) for row, seeds in zip(rows, jobs, strict=True)]
+            if results:
+                print(f"\n{name}\n\n{markdown(results)}", flush=True)
+            if not (args.seeds or args.rows):
+                write(name, markdown(results))

@@ -1,59 +1,87 @@
-"""How good the defaults are on the reference envs."""
+"""How good the defaults are."""
 
-import gymnasium as gym
-import torch
+import numpy as np
+from matplotlib.figure import Figure
 
-import safety_sb3 as s3
-from safety_sb3.verify.closed_form import compare_with_closed_form
-from tests.toys import CAR, CART
+from tests.benchmarks.models import STEPS, train, trained
+from tests.benchmarks.problems import PROBLEMS
+from tests.benchmarks.table import Table
 
-STEPS = {"PPO": 1_500_000, "A2C": 1_500_000, "SAC": 500_000, "DQN": 500_000}
-STEPS_WITH_ONE_ENV = {"PPO": 100_000, "A2C": 100_000, "SAC": 30_000, "DQN": 50_000}
-CONTRIB_STEPS = {"TQC": 200_000, "QRDQN": 200_000, "TRPO": 600_000, "MaskablePPO": 600_000}
-
-
-def train_and_play(env_id, learner, envs, steps, seed):
-    discrete = "DQN" in learner or "Maskable" in learner
-
-    def batched(n):
-        env = s3.make_tensor_env(env_id, n, discrete=discrete)
-        env.action_masks = lambda: torch.ones(n, 3)
-        return env
-
-    env = gym.make(env_id, discrete=discrete) if envs == 1 else batched(envs)
-    model = s3.get_learner(learner)("MlpPolicy", env, seed=seed).learn(steps)
-    return model, s3.evaluate(model, batched(4000), 4000, seed=1000 + seed)
+STEPS_WITH_ONE_ENV = {"PPO": 100_000, "SAC": 30_000, "DQN": 50_000}
+MAIN = ["cart", "cart, pushed", "Air3D", "pendulum", "five carts", "Dubins", "parking"]
+SEEDS = (0, 1, 2)
 
 
-def double_integrator(**settings):
-    model, report = train_and_play(CART, **settings)
-    comparison = compare_with_closed_form(model.value, s3.envs.DoubleIntegrator())
+def graded(problem, model, curve):
+    return PROBLEMS[problem].grade(model) | {"CPU seconds": (curve[-1][0], ".0f")}
+
+
+def accuracy(problem, algorithm, seed):
+    return graded(problem, *trained(problem, algorithm, seed))
+
+
+def variant(problem, algorithm, seed, mode=None, **settings):
+    return graded(problem, *train(problem, algorithm, seed, prefix=mode, **settings))
+
+
+def hsu(algorithm, seed):
+    """The critic against its own rollouts, as shares of all starts in the arena."""
+    problem, model = PROBLEMS["Dubins"], trained("Dubins", algorithm, seed)[0]
+    car = problem.system
+    states = car.start(np.random.default_rng(1).random((10_000, 3)))
+    claims, won = model.value(car.observe(states)) >= 0, problem.wins(model, states)
     return {
-        "wrong sign %": (100 * (1 - comparison.agreement), ".1f"),
-        "false safe %": (100 * report.false_safe_rate, ".1f"),
-        "success %": (100 * report.success_rate, ".1f"),
+        "false success %": (100 * np.mean(claims & ~won), ".1f"),
+        "false failure %": (100 * np.mean(~claims & won), ".1f"),
+        "updates": (model._n_updates, ",.0f"),
     }
 
 
-def dubins(**settings):
-    _, report = train_and_play(CAR, **settings)
-    return {
-        "certified %": (100 * report.n_certified / report.n_episodes, ".1f"),
-        "false safe %": (100 * report.false_safe_rate, ".1f"),
-        "success %": (100 * report.success_rate, ".1f"),
-    }
+def draw_curves():
+    figure = Figure(figsize=(11, 5.4), layout="constrained")
+    *panels, spare = figure.subplots(2, 4, sharex=True, sharey=True).ravel()
+    for ax, problem in zip(panels, MAIN, strict=True):
+        for algorithm, colour in (("PPO", "#2166ac"), ("SAC", "#e66101")):
+            seconds, wrong = np.array([trained(problem, algorithm, seed)[1] for seed in SEEDS]).T
+            ax.plot(np.median(seconds, axis=1), np.median(wrong, axis=1), color=colour, label=algorithm)
+            ax.fill_between(np.median(seconds, axis=1), wrong.min(axis=1), wrong.max(axis=1), color=colour, alpha=0.2)
+        ax.set(title=problem, yscale="log", yticks=[0.3, 1, 3, 10, 30], yticklabels=["0.3", "1", "3", "10", "30"])
+        ax.grid(alpha=0.3)
+    spare.set_axis_off()
+    spare.legend(*panels[0].get_legend_handles_labels(), loc="center", title="median and range of three seeds")
+    figure.supxlabel("CPU seconds of training")
+    figure.supylabel("wrong sign, %")
+    return figure
 
 
-def rows(prefix, envs, steps):
-    return [{"learner": f"{prefix}{algorithm}1P", "envs": envs, "steps": n} for algorithm, n in steps.items()]
+def pairs(problems, algorithms):
+    return [{"problem": problem, "algorithm": algorithm} for problem in problems for algorithm in algorithms]
 
 
+PLUGINS = {"TQC": 200_000, "QRDQN": 200_000, "TRPO": 600_000, "MaskablePPO": 600_000}
 TABLES = {
-    "double-integrator": (
-        double_integrator,
-        rows("Safety", 1, STEPS_WITH_ONE_ENV) + rows("Safety", 64, STEPS) + rows("Safety", 4096, STEPS),
+    "accuracy": Table(accuracy, pairs(MAIN, ["PPO", "SAC"]) + pairs(["cart", "Dubins"], ["DQN"]), SEEDS),
+    "hsu": Table(hsu, [{"algorithm": "DQN"}]),
+    "units": Table(accuracy, pairs(["cart × 1,000", "Dubins × 1,000"], ["PPO", "SAC"]), (0,)),
+    "envs": Table(
+        variant,
+        [
+            {"problem": "cart", "algorithm": algorithm, "envs": envs, "steps": steps[algorithm]}
+            for envs, steps in ((1, STEPS_WITH_ONE_ENV), (4096, STEPS))
+            for algorithm in STEPS_WITH_ONE_ENV
+        ],
+        (0,),
     ),
-    "contrib": (double_integrator, rows("Safety", 64, CONTRIB_STEPS)),
-    "lipschitz": (dubins, rows("LipschitzReachAvoid", 64, {"PPO": STEPS["PPO"]})),
-    "dubins": (dubins, rows("ReachAvoid", 64, STEPS)),
+    "others": Table(
+        variant,
+        [
+            {"problem": problem, "mode": mode, "algorithm": algorithm, "steps": steps}
+            for problem, mode, algorithm, steps in [
+                ("cart", "Safety", "A2C", STEPS["A2C"]),
+                *(("cart", "Safety", *pair) for pair in PLUGINS.items()),
+                ("Dubins", "LipschitzReachAvoid", "PPO", STEPS["PPO"]),
+            ]
+        ],
+        (0,),
+    ),
 }

@@ -1,0 +1,145 @@
+"""SOAP (Vyas et al., 2024): Adam in the eigenbasis of each layer's gradient covariances."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch as th
+
+WIDEST = 129
+"""A longer side of a layer, its bias counted, is not rotated: that would cost more than the layer's own products."""
+_REFRESH = 20
+"""Steps between updates of the bases."""
+
+
+class Soap(th.optim.Optimizer):
+    """For one group of parameters. Layers of one shape are rotated together, each weight with its bias as a column.
+
+    A small network on a few inputs is badly conditioned, and this fits it far more closely than Adam in as many steps.
+    """
+
+    def __init__(self, params: Iterable[th.Tensor], lr: float, betas: tuple[float, float] = (0.9, 0.99)) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "rotates": True})
+        self._layout: _Layout | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._layout = None
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise ValueError("Soap takes one group of parameters. Pass policy_kwargs={'optimizer_class': Adam}.")
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Another optimiser's moments mean nothing in these bases, so they start afresh."""
+        if "rotates" not in state_dict["param_groups"][0]:
+            state_dict = self.state_dict() | {"state": {}}
+        super().load_state_dict(state_dict)
+
+    @th.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Step the parameters that have gradients."""
+        (group,) = self.param_groups
+        state = self.state[group["params"][0]]
+        if self._layout is None:
+            self._layout = _Layout(group["params"], state)
+        layout, (beta1, beta2) = self._layout, group["betas"]
+        t = state["steps"] = state.get("steps", 0) + 1
+        if len(moving := [i for i, p in enumerate(layout.parameters) if p.grad is not None]) < len(layout.parameters):
+            layout.grad.zero_()
+        th._foreach_copy_([layout.grads[i] for i in moving], [layout.parameters[i].grad for i in moving])  # type: ignore[misc]
+        for stack in layout.stacks:
+            if t % 2 or t < _REFRESH:
+                stack.observe()
+            if t % _REFRESH == 0 or t < _REFRESH:
+                stack.refresh()
+            stack.rotate_in()
+        mean, square, correction = state["mean"], state["square"], (1 - beta2**t) ** 0.5 / (1 - beta1**t)
+        mean.lerp_(layout.rotated, 1 - beta1)
+        square.mul_(beta2).addcmul_(layout.rotated, layout.rotated, value=1 - beta2)
+        # A direction that a new basis has just turned to may not have its scale yet.
+        th.mul(mean, (square + 1e-16).rsqrt_(), out=layout.rotated).clamp_(-3 / correction, 3 / correction)
+        for stack in layout.stacks:
+            stack.rotate_out()
+        parameters, updates = ([column[i] for i in moving] for column in (layout.parameters, layout.grads))
+        th._foreach_add_(parameters, updates, alpha=-group["lr"] * correction)
+
+
+class _Layout:
+    """Every parameter's place in flat tensors. `grad` holds the gradients first, and in the end the updates."""
+
+    def __init__(self, parameters: list[th.Tensor], state: dict[str, Any]) -> None:
+        self.grad, self.rotated, *moments = parameters[0].new_zeros(4, sum(p.numel() for p in parameters))
+        for name, moment in zip(("mean", "square"), moments, strict=True):
+            state.setdefault(name, moment.clone())
+        self.parameters: list[th.Tensor] = []
+        self.grads: list[th.Tensor] = []
+        self.stacks, start = [], 0
+        for (rows, columns), layers in _by_shape(parameters).items():
+            span = slice(start, start := start + len(layers) * rows * columns)
+            views = (column[span].view(-1, rows, columns) for column in (self.grad, self.rotated, state["mean"]))
+            self.stacks.append(stack := _Stack(*views, state, f"{rows}x{columns}"))
+            for matrix, layer in zip(stack.grad, layers, strict=True):
+                pieces = matrix.split([p.numel() // rows for p in layer], dim=1)
+                self.grads += [piece.view(p.shape) for piece, p in zip(pieces, layer, strict=True)]
+                self.parameters += layer
+
+
+def _by_shape(parameters: list[th.Tensor]) -> dict[tuple[int, int], list[list[th.Tensor]]]:
+    layers: list[list[th.Tensor]] = []
+    for p in parameters:
+        if layers and len(layers[-1]) == 1 and layers[-1][0].ndim == 2 and p.shape == layers[-1][0].shape[:1]:
+            layers[-1].append(p)
+        else:
+            layers.append([p])
+    shapes: dict[tuple[int, int], list[list[th.Tensor]]] = {}
+    for layer in layers:
+        rows = len(layer[0]) if layer[0].ndim else 1
+        shapes.setdefault((rows, sum(p.numel() for p in layer) // rows), []).append(layer)
+    return shapes
+
+
+class _Stack:
+    """Layers of one shape. Each side has a covariance and a basis, or None if it is not rotated."""
+
+    def __init__(self, grad: th.Tensor, rotated: th.Tensor, mean: th.Tensor, state: dict[str, Any], name: str) -> None:
+        self.grad, self._rotated, self._mean = grad, rotated, mean
+
+        def side(key: str, size: int) -> Any:
+            if not 1 < size <= WIDEST:
+                return None
+            eye = th.eye(size, dtype=grad.dtype, device=grad.device).repeat(len(grad), 1, 1)
+            return state.setdefault(f"{name} {key} covariance", 0 * eye), state.setdefault(f"{name} {key} basis", eye)
+
+        self._left, self._right = side("left", grad.shape[1]), side("right", grad.shape[2])
+
+    def observe(self) -> None:
+        if self._left:
+            self._left[0].baddbmm_(self.grad, self.grad.mT, beta=0.95)
+        if self._right:
+            self._right[0].baddbmm_(self.grad.mT, self.grad, beta=0.95)
+
+    def refresh(self) -> None:
+        """One step of orthogonal iteration, which unlike `eigh` does not wait for the device. The momentum follows."""
+        for side, mean in ((self._left, self._mean), (self._right, self._mean.mT)):
+            if side:
+                covariance, basis = side
+                trace = covariance.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
+                # The ridge holds the basis still where the gradients have never pointed.
+                new = th.linalg.qr(th.baddbmm(basis, covariance / (trace + 1e-30), basis, beta=1e-7)).Q
+                mean.copy_(new.mT @ basis @ mean)
+                basis.copy_(new)
+
+    def rotate_in(self) -> None:
+        self._rotate(self.grad, self._left and self._left[1].mT, self._right and self._right[1], self._rotated)
+
+    def rotate_out(self) -> None:
+        self._rotate(self._rotated, self._left and self._left[1], self._right and self._right[1].mT, self.grad)
+
+    @staticmethod
+    def _rotate(x: th.Tensor, left: th.Tensor | None, right: th.Tensor | None, out: th.Tensor) -> None:
+        x = x if left is None else th.bmm(left, x)
+        if right is None:
+            out.copy_(x)
+        else:
+            th.bmm(x, right, out=out)
