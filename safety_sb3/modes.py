@@ -120,7 +120,7 @@ REACH_AVOID = Mode(
     initial_value=PESSIMISTIC,
     options={"terminal_type": "all"},
     # A loss is valued by its distance from the target, so a win needs more to weigh as much.
-    edge=0.25,
+    edge=0.3,
 )
 CUMULATIVE = Mode(backups.CUMULATIVE, "Cumulative", backups.cumulative_target, is_margin=False)
 

@@ -1,6 +1,6 @@
 """Proximal policy optimisation on nested returns, for any number of players."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch as th
@@ -40,8 +40,10 @@ class AbstractPPO(OnPolicyLearner, PPO):
         value_lambda: λ for the value's targets, so that `gae_lambda` serves the advantages alone. By default
             `gae_lambda` if that is given or the mode is Cumulative, and otherwise near 1.
         prior_coef: The weight of a Gaussian actor's KL divergence from a unit Gaussian on its action box. It keeps the
-            actor exploring near the bounds, where clipping would hide its noise. By default 0.025 in a margin mode,
+            actor exploring near the bounds, where clipping would hide its noise. By default 0.04 in a margin mode,
             and 0 for Cumulative. Discrete and gSDE actors have no such term.
+        focus_on_boundary: Whether an epoch draws states that are valued near 0 more often than others, in place of
+            each once. By default on in a margin mode without a target, where episodes linger deep inside the set.
         kwargs: The keywords of SB3's `PPO`, and [those of every learner][safety_sb3.engine.learner.Learner].
     """
 
@@ -60,6 +62,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
         adaptive_lr_factor: float = 1.5,
         value_lambda: float | None = None,
         prior_coef: float | None = None,
+        focus_on_boundary: bool | None = None,
         **kwargs: Any,
     ) -> None:
         if adaptive_lr and not (desired_kl > 0 and 0 < lr_bounds[0] <= lr_bounds[1] and adaptive_lr_factor >= 1):
@@ -73,19 +76,20 @@ class AbstractPPO(OnPolicyLearner, PPO):
             raise ContractError(
                 f"Pass 0 <= value_lambda <= 1 and prior_coef >= 0, not {value_lambda} and {prior_coef}."
             )
-        self.value_lambda, self.prior_coef = value_lambda, prior_coef
+        self.value_lambda, self.prior_coef, self.focus_on_boundary = value_lambda, prior_coef, focus_on_boundary
         super().__init__(policy, env, *args, **kwargs)
 
     def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-        settings, is_avoid = super().margin_defaults(env, given) | {"prior_coef": 0.025}, self._mode.keeps_pessimism
+        settings, is_avoid = super().margin_defaults(env, given) | {"prior_coef": 0.04}, self._mode.keeps_pessimism
         if "gae_lambda" not in given:
             # Short returns say which action was better. Long ones show up a loop that never arrives.
             settings |= {"gae_lambda": 0.6, "value_lambda": 0.9 if is_avoid else 1.0}
-        settings["n_epochs"] -= self.n_players - 1
+        settings |= {"focus_on_boundary": is_avoid, "n_epochs": settings["n_epochs"] + 1 - is_avoid - self.n_players}
         return defaults.preconditioned(settings, given, 3e-3 if is_avoid else 1e-2)
 
     def _start_rollout(self) -> Port:
         self.rollout_buffer.value_lambda = self.value_lambda
+        self.rollout_buffer.focus_on_boundary = bool(self.focus_on_boundary)
         return super()._start_rollout()
 
     def _by_hand(self) -> ActorsAndValue | None:
@@ -103,9 +107,9 @@ class AbstractPPO(OnPolicyLearner, PPO):
         networks = self._by_hand()
         figures: list[th.Tensor] = []
         with th.set_grad_enabled(networks is None):
-            for batches in self._epochs(networks):
+            for _ in range(self.n_epochs):
                 start = len(figures)
-                finished = self._epoch(batches, networks, figures)
+                finished = self._epoch(networks, figures)
                 self._n_updates += 1
                 if self.adaptive_lr:
                     self._set_learning_rate(kl=th.stack(figures[start:])[:, _KL].mean().item())
@@ -113,20 +117,10 @@ class AbstractPPO(OnPolicyLearner, PPO):
                     break
         self._record(figures)
 
-    def _epochs(self, networks: ActorsAndValue | None) -> Iterator[Iterable[Minibatch]]:
-        """Each epoch's minibatches. For `networks`, they hold features in place of observations."""
-        if networks is None:
-            yield from (self.rollout_buffer.get(self.batch_size) for _ in range(self.n_epochs))
-            return
-        whole = next(self.rollout_buffer.get(None))
-        whole = whole._replace(observations=networks.features(whole.observations))
-        for _ in range(self.n_epochs):
-            yield whole.shuffled(self.batch_size)
-
-    def _epoch(self, batches: Iterable[Minibatch], networks: ActorsAndValue | None, figures: list[th.Tensor]) -> bool:
+    def _epoch(self, networks: ActorsAndValue | None, figures: list[th.Tensor]) -> bool:
         """One pass over the rollout, which adds each minibatch's figures. False if `target_kl` cut it short."""
         steppers = [Stepper(player.actor.optimizer) for player in self._players]
-        for batch in batches:
+        for batch in self.rollout_buffer.get(self.batch_size):
             for stepper in steppers:
                 stepper.forget_gradients()
             figures.append(self._set_gradients(batch, networks))
@@ -153,6 +147,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
         # Play against an archived disturbance is easier than the game, and is not the current disturbance's own.
         live = 1.0 if batch.live is None else batch.live / batch.live.mean().clamp(min=1e-8)
         learners = self._learning_players()
+        obs = batch.observations if networks is None else networks.features(batch.observations)
         values, terms, losses, priors = None, [], [], []
         for i, player in enumerate(self._players):
             if player not in learners:
@@ -160,10 +155,10 @@ class AbstractPPO(OnPolicyLearner, PPO):
             actions, weight = batch.actions[:, player.columns], self._entropy_weight(player)
             if networks is None:
                 actions = actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else actions
-                estimate, log_prob, entropy = player.actor.evaluate_actions(batch.observations, actions)
+                estimate, log_prob, entropy = player.actor.evaluate_actions(obs, actions)
                 values = estimate if player.actor is self.policy else values
             else:
-                log_prob, entropy = networks.actors[i].evaluate(batch.observations, actions)
+                log_prob, entropy = networks.actors[i].evaluate(obs, actions)
             log_ratio = log_prob - old_log_probs[:, i]
             ratio, gain = log_ratio.exp(), advantages * (player.sign * live) if i else advantages
             unclipped = gain * ratio
@@ -180,7 +175,6 @@ class AbstractPPO(OnPolicyLearner, PPO):
                 priors.append(self.prior_coef * prior_divergence(player.actor))
 
         if values is None:
-            obs = batch.observations
             values = self.policy.predict_values(obs) if networks is None else networks.value(obs)[0]
         values, weights = values.flatten(), live
         if self.clip_range_vf is not None:

@@ -119,9 +119,9 @@ class AbstractSAC(OffPolicyLearner, SAC):
             # The value of the controller that gets deployed. An entropy bonus here would move the zero level.
             twins = th.cat(self.critic_target(next_obs, self._sample_actions(next_obs, deterministic=True)), dim=1)
             mean = twins.mean(dim=1, keepdim=True)
-            if not self._mode.keeps_pessimism:
+            if not self._mode.keeps_pessimism or self._calibration().edge is not None:
                 return mean
-            # min(g, V') turns noise into a steady fall. The higher twin offsets that, but may not change a sign.
+            # min(g, V') turns noise into a steady fall. With no edge to stop at, the higher twin offsets that.
             return th.where(twins.amin(dim=1, keepdim=True) >= 0, twins.amax(dim=1, keepdim=True), mean)
         actions, log_probs = zip(*(_draw(player.actor, next_obs) for player in self._players), strict=True)
         value = self._q(self.critic_target, next_obs, join(list(actions)))

@@ -25,10 +25,13 @@ from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers, warn_of_un
 from safety_sb3.engine.scaling import MarginScale, ObsNormalizer, start_at
 from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
 from safety_sb3.errors import ContractError, did_you_mean
-from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule
+from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule, GeometricGammaAnneal
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
 from safety_sb3.tensor_env import TensorVecEnv
+
+_URGENT = 0.998
+"""The last γ with a target. Nearer to 1, circling for ever looks as good as arriving; the edge absorbs the discount."""
 
 
 class Learner(GammaAnnealMixin, BaseAlgorithm):
@@ -100,6 +103,8 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             if self.gamma_anneal and self._mode.keeps_pessimism:
                 # A low start lets the value recover from the crashes of the first, random policy.
                 defaults["gamma"] = 0.9
+            elif gamma_anneal is None and self._edge() is not None and given.get("gamma", 0.99) < _URGENT:
+                self.gamma_anneal = GeometricGammaAnneal(given.get("gamma", 0.99), _URGENT, anneal_frac=0.4)
             defaults = {name: value for name, value in defaults.items() if name in self._keywords()}
             for name in defaults.keys() - inspect.signature(super().__init__).parameters.keys():
                 # A keyword of our own subclasses, which have stored it already, as None if it was left out.
@@ -193,14 +198,17 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         if self.normalize_obs:
             self.policy.obs_normalizer = ObsNormalizer(self.policy).to(self.device)
         if self._mode.is_margin:
-            is_usual = bool(self.gamma_anneal and self.failure_penalty)
-            sharpens = is_usual if self.sharpen_margins is None else self.sharpen_margins
-            self.policy.margin_scale = MarginScale(self._mode.edge if sharpens else None)
+            self.policy.margin_scale = MarginScale(self._edge())
         if self._mode.initial_value is not None:
             for head in self.value_heads():
                 start_at(head, float(self._calibration().to_network(np.array(self._mode.initial_value))))
         self._units = ActionUnits(self.action_space, self.device)
         self._players = self._make_players()
+
+    def _edge(self) -> float | None:
+        """What new networks get as `Calibration.edge`."""
+        is_usual = bool(self.gamma_anneal and self.failure_penalty)
+        return self._mode.edge if (is_usual if self.sharpen_margins is None else self.sharpen_margins) else None
 
     @property
     def learning_mode(self) -> Mode:

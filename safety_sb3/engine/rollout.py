@@ -1,7 +1,6 @@
 """The rollout buffer behind every mode and both kinds of storage."""
 
 from collections.abc import Iterator
-from itertools import repeat, starmap
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -31,12 +30,6 @@ class Minibatch(NamedTuple):
     live: th.Tensor | None
     """1 or 0 for each row; None if all were."""
 
-    def shuffled(self, size: int) -> Iterator["Minibatch"]:
-        """The rows in a new order, `size` at a time. The observations must be one tensor."""
-        order = th.as_tensor(np.random.permutation(len(self.returns)), device=self.returns.device)
-        columns = [repeat(None) if column is None else column.index_select(0, order).split(size) for column in self]
-        return starmap(Minibatch, zip(*columns, strict=False))
-
 
 class ModeRolloutBuffer(Storage, RolloutBuffer):
     """SB3's rollout buffer with nested returns. Its columns are in the env's units, and keep their shape.
@@ -61,6 +54,8 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
     mode: str | Mode
     value_lambda: float | None = None
     """λ for `returns` alone; None for `gae_lambda`."""
+    focus_on_boundary = False
+    """Whether `get` draws states that are valued near 0 more often than others."""
     live: np.ndarray | None = None
     """For each env, 1 if it meets the current disturbance in this rollout and 0 if an archived one. None for all."""
 
@@ -180,18 +175,31 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         """
         if not self.full:
             raise RuntimeError(f"The rollout has {self.pos} of its {self.buffer_size} steps. Fill it first.")
-        order = self._index(np.random.permutation(np.flatnonzero(self.usable)))
-        inputs = {
-            name: None if first is None else th.stack([row[name] for row in self._inputs]).flatten(0, 1)  # type: ignore[misc]
-            for name, first in self._inputs[0].items()
+        calibration, rows = self.calibration, self._index(np.flatnonzero(self.usable))
+        if self.focus_on_boundary:
+            rows = rows[_draw_near_zero(calibration.to_network(self._gather(self.values, rows))).to(rows.device)]
+        order = rows[self._index(np.random.permutation(len(rows)))]
+        columns = {
+            "actions": self._gather(self.actions, order).float(),
+            "old_values": calibration.to_network(self._gather(self.values, order)),
+            "old_log_prob": self._gather(self.log_probs, order),
+            "advantages": self._gather(self.advantages, order) / calibration.scale,
+            "returns": calibration.to_network(self._gather(self.returns, order)),
+            "live": None if self.live is None else th.as_tensor(self.live, device=self.device)[order % self.n_envs],
         }
-        for index in order.split(batch_size or len(order)):
-            values, returns = (
-                self.calibration.to_network(self._gather(column, index)) for column in (self.values, self.returns)
-            )
-            advantages = self._gather(self.advantages, index) / self.calibration.scale
-            obs, actions = self._gather(self.observations, index), self._gather(self.actions, index).float()
-            live = None if self.live is None else th.as_tensor(self.live, device=self.device)[index % self.n_envs]
-            batch = Minibatch(obs, actions, values, self._gather(self.log_probs, index), advantages, returns, live)
-            extra = {name: None if column is None else column[index] for name, column in inputs.items()}
-            yield SimpleNamespace(**batch._asdict(), **extra) if extra else batch
+        for name, first in self._inputs[0].items():
+            inputs: list[Any] = [row[name] for row in self._inputs]
+            columns[name] = None if first is None else th.stack(inputs).flatten(0, 1)[order]
+        size, kind = batch_size or len(order), SimpleNamespace if self._inputs[0] else Minibatch
+        for start in range(0, len(order), size):
+            # Observations can be large, so they alone are gathered a minibatch at a time.
+            span = slice(start, start + size)
+            fields: dict[str, Any] = {name: None if all_ is None else all_[span] for name, all_ in columns.items()}
+            yield kind(observations=self._gather(self.observations, order[span]), **fields)
+
+
+def _draw_near_zero(values: th.Tensor) -> th.Tensor:
+    """As many indices as values, by systematic resampling. Weights depend on states alone, so they bias no fit."""
+    shares = (values.abs() + 0.1).pow(-2).double().cumsum(0)
+    marks = (th.arange(len(values), device=values.device, dtype=th.float64) + np.random.random()) / len(values)
+    return th.searchsorted(shares, marks * shares[-1]).clamp_(max=len(values) - 1)

@@ -1,0 +1,167 @@
+"""The written-out gradients against autograd, and the optimisers against torch's."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+import safety_sb3 as s3
+from safety_sb3.engine import off_policy
+from safety_sb3.engine.soap import Soap
+from safety_sb3.fast.stepper import Stepper
+from tests.toys import Noise, batch, quick, reference
+
+WIDE = spaces.Box(np.float32([2, -0.01, -1]), np.float32([10, 0.03, 1]))
+OBSERVATIONS = spaces.Dict({"x": spaces.Box(0, 5, (2, 2)), "gear": spaces.Discrete(3)})
+# Plain descent shows a gradient's size, which Adam would hide.
+DESCENT = {"optimizer_class": torch.optim.SGD}
+
+
+@pytest.mark.parametrize(
+    ("prefix", "family", "policy", "settings"),
+    [
+        ("Safety", "PPO", {}, {}),
+        ("ReachAvoid", "PPO", {"activation_fn": nn.ELU}, {"clip_range_vf": 0.01, "ent_coef": 0.1, "clip_range": 0.01}),
+        ("Safety", "PPO", {"net_arch": [], "share_features_extractor": False}, {"max_grad_norm": 100}),
+        ("ReachAvoid", "PPO2P", {}, {"dstb_ent_coef": 0.3, "prior_coef": 0.5}),
+        ("Safety", "PPO2P", {}, {"ctrl_rollouts_per_cycle": 1, "leaderboard_freq": 32, "n_eval_episodes": 2}),
+        ("Cumulative", "PPO2P", {}, {}),
+        ("Safety", "SAC", {}, {"ent_coef": 0.2}),
+        ("ReachAvoid", "SAC", {"activation_fn": nn.Tanh, "n_critics": 3}, {"gradient_steps": 3}),
+        ("Cumulative", "SAC", {"net_arch": [16], "share_features_extractor": True}, {}),
+        ("ReachAvoid", "SAC2P", {}, {"dstb_update_period": 3, "ent_coef": 0.1}),
+        ("Cumulative", "SAC2P", {"net_arch": {"pi": [], "qf": [16, 8]}}, {}),
+        ("Safety", "DQN", {}, {}),
+        ("Cumulative", "DQN", {}, {"max_grad_norm": 0.1}),
+    ],
+)
+def test_training_by_hand_ends_where_autograd_does(prefix, family, policy, settings, monkeypatch):
+    monkeypatch.setattr(off_policy, "_DRAWN_TOGETHER", 1)
+    models = []
+    for by_hand in (True, False):
+        env = batch("numpy", [Noise(OBSERVATIONS, spaces.Discrete(3) if family == "DQN" else WIDE) for _ in range(4)])
+        model = quick(
+            prefix, family, env, "MultiInputPolicy", policy_kwargs=DESCENT | policy, learning_rate=0.02, **settings
+        )
+        assert model._by_hand() is not None
+        if not by_hand:
+            model._by_hand = lambda: None
+            # The same noise, in the order in which a rollout draws it by hand.
+            if family.startswith("PPO"):
+                model._sampler = lambda n, model=model: type(model)._by_hand(model).sampler(n, model.n_envs)
+        start = model.policy.parameters_to_vector()
+        models.append(model.learn(256 if family == "PPO2P" else 128).policy.parameters_to_vector() - start)
+    assert np.abs(models[1]).max() > 3e-3
+    np.testing.assert_allclose(*models, atol=2e-5)
+
+
+def test_sampling_by_hand_gives_the_policys_values_and_densities():
+    model = quick("Safety", "PPO2P", Noise(spaces.Box(-1, 1, (3,)), WIDE)).learn(32)
+    obs = torch.randn(1, 3)
+    actions, values, log_densities = model._by_hand().sampler(1, 1)(obs)
+    expected = [player.actor.evaluate_actions(obs, actions[:, player.columns]) for player in model._players]
+    torch.testing.assert_close(values, expected[0][0])
+    torch.testing.assert_close(log_densities[0], torch.cat([one[1] for one in expected]), atol=1e-4, rtol=0)
+
+
+class Learned(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.layer = nn.Linear(space.shape[0], 8)
+
+    def forward(self, obs):
+        return self.layer(obs)
+
+
+@pytest.mark.parametrize("policy", [{"features_extractor_class": Learned}, {"activation_fn": nn.SiLU}])
+def test_custom_networks_learn_by_autograd(family, policy):
+    model = quick("Safety", family, reference(family, "tensor"), policy_kwargs=policy)
+    assert family == "A2C" or model._by_hand() is None
+    before = deepcopy(dict(model.policy.named_parameters()))
+    after = dict(model.learn(128).policy.named_parameters())
+    # The disturbance's policy has a value head that nothing reads.
+    trained = [name for name in before if "target" not in name and "dstb_actor.value_net" not in name]
+    assert [name for name in trained if torch.equal(before[name], after[name])] == []
+
+
+def test_hooks_and_frozen_layers_are_honoured():
+    model = quick("Safety", "SAC", reference("SAC", "tensor"))
+    with model.critic.qf0[0].register_forward_hook(lambda *_: None):
+        assert model._by_hand() is None
+    assert model._by_hand() is not None
+    frozen = model.actor.latent_pi[0].requires_grad_(False).weight
+    before = frozen.clone()
+    model.learn(64)
+    assert torch.equal(frozen, before)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
+
+
+def fit(net, step, steps):
+    """On inputs that are badly conditioned in directions that are no axes."""
+    generator = torch.Generator().manual_seed(1)
+    mixing = torch.tensor([[1, 1, 1], [0.1, -0.1, 0], [0.03, 0.03, -0.06]])
+    for _ in range(steps):
+        x = torch.randn(64, 3, generator=generator)
+        net.zero_grad()
+        (loss := (net(x @ mixing)[:, 0] - x.sum(1).sin()).square().mean()).backward()
+        step()
+    return loss.item()
+
+
+def test_the_stepper_takes_adams_clipped_steps():
+    ours, theirs = network(), network()
+    stepper, adam = (
+        Stepper(torch.optim.Adam(ours.parameters(), 0.01, fused=True)),
+        torch.optim.Adam(theirs.parameters(), 0.01),
+    )
+    fit(ours, lambda: stepper.step(0.1), 20)
+    fit(theirs, lambda: (nn.utils.clip_grad_norm_(theirs.parameters(), 0.1), adam.step()), 20)
+    torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()), atol=1e-5, rtol=0)
+
+
+def test_soap_is_adam_where_it_does_not_rotate(monkeypatch):
+    monkeypatch.setattr("safety_sb3.engine.soap.WIDEST", 0)
+    ours, theirs = network(), network()
+    fit(ours, Soap(ours.parameters(), 0.01).step, 30)
+    fit(theirs, torch.optim.Adam(theirs.parameters(), 0.01, (0.9, 0.99), eps=1e-12).step, 30)
+    torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()), atol=1e-4, rtol=0)
+
+
+def test_soap_finds_the_eigenvectors_and_beats_adam_on_a_badly_conditioned_fit():
+    ours, theirs = network(), network()
+    soap = Soap(ours.parameters(), 0.01)
+    assert fit(ours, soap.step, 300) < fit(theirs, torch.optim.Adam(theirs.parameters(), 0.01).step, 300) / 3
+    state = soap.state[ours[0].weight]
+    (covariance,), (basis,) = state["16x4 right covariance"], state["16x4 right basis"]
+    torch.testing.assert_close(
+        (basis.T @ covariance @ basis).diag(), torch.linalg.eigvalsh(covariance).flip(0), rtol=0.2, atol=0
+    )
+
+
+def test_soap_resumes_exactly_and_leaves_parameters_without_gradients():
+    first, second = network(), network()
+    soap, resumed = Soap(first.parameters(), 0.01), Soap(second.parameters(), 0.01)
+    fit(first, soap.step, 25)
+    fit(second, resumed.step, 2)
+    second.load_state_dict(first.state_dict())
+    resumed.load_state_dict(deepcopy(soap.state_dict()))
+    still = first[2].requires_grad_(False).weight.clone()
+    second[2].requires_grad_(False)
+    assert fit(first, soap.step, 25) == fit(second, resumed.step, 25)
+    assert torch.equal(first[2].weight, still)
+
+
+def test_wide_networks_and_a_named_optimiser_keep_adam():
+    def optimizer(**policy):
+        return type(s3.SafetyPPO1P("MlpPolicy", reference("PPO", "tensor"), policy_kwargs=policy).policy.optimizer)
+
+    assert optimizer() is optimizer(net_arch={"pi": [32], "vf": [128]}) is Soap
+    assert optimizer(net_arch=[256]) is optimizer(optimizer_kwargs={"eps": 1e-4}) is torch.optim.Adam
