@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from safety_sb3.engine.off_policy import *  # noqa: F403
     from safety_sb3.engine.on_policy import *  # noqa: F403
     from safety_sb3.engine.players import *  # noqa: F403
+    from safety_sb3.engine.soap import *  # noqa: F403
     from safety_sb3.envs import *  # noqa: F403
     from safety_sb3.errors import *  # noqa: F403
     from safety_sb3.eval_callbacks import *  # noqa: F403
@@ -68,6 +69,7 @@ _EXPORTS = {
     "engine.off_policy": "OffPolicyLearner",
     "engine.on_policy": "OnPolicyLearner",
     "engine.players": "OnePlayer",
+    "engine.soap": "Soap",
     "envs": "make_tensor_env",
     "errors": "CertificationError ContractError",
     "eval_callbacks": "SafeSuccessRateEvalCallback",

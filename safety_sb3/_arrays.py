@@ -14,8 +14,10 @@ def namespace(*arrays: Array) -> ModuleType:
     """`torch` if any argument is a tensor, else `numpy`."""
     # Whoever holds a tensor has imported torch already.
     torch = sys.modules.get("torch")
-    if torch is not None and any(isinstance(array, torch.Tensor) for array in arrays):
-        return torch
+    for array in arrays if torch else ():
+        # Asking `isinstance` about torch's class is slow.
+        if type(array) is not np.ndarray and isinstance(array, torch.Tensor):  # type: ignore[union-attr]
+            return torch  # type: ignore[return-value]
     return np
 
 

@@ -42,6 +42,8 @@ def map_parts(function: Callable[..., Any], first: Obs, *others: Obs) -> Obs:
 
 def to_device(obs: Obs, device: th.device) -> Obs:
     """The observation as tensors on `device`; shares memory where it can."""
+    if type(obs) is np.ndarray and device.type == "cpu":
+        return th.from_numpy(obs)
     return map_parts(lambda part: th.as_tensor(part, device=device), obs)
 
 

@@ -13,7 +13,7 @@ from safety_sb3.engine import defaults
 from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import OnePlayer
-from safety_sb3.fast.mlp import Mlp, are_fixed, is_plain
+from safety_sb3.fast.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
 from safety_sb3.fast.stepper import Stepper
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
 
@@ -41,7 +41,7 @@ class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
         if type(self.q_net) is not QNetwork or not are_fixed([self.q_net.features_extractor]):
             return None
         *hidden, head = self.q_net.q_net
-        return Mlp(hidden, head) if is_plain(hidden, head) else None
+        return Mlp(hidden, head) if is_plain(hidden, head) and is_untouched(self.policy) else None
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:
         if (network := self._by_hand()) is None:
@@ -49,15 +49,17 @@ class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
             return
         self._update_learning_rate(self.policy.optimizer)
         stepper = Stepper(self.policy.optimizer)
-        with th.no_grad():
-            for features, actions, targets in self._batches(gradient_steps, batch_size, self.q_net):
+        for features, actions, targets in self._batches(
+            gradient_steps, batch_size, feature_reader(self.q_net, self.policy)
+        ):
+            with untracked():
                 (q,) = network(features)
                 errors = q.gather(1, actions.long()) - targets
                 # The slope of SB3's Huber loss.
                 slope = errors.clamp(-1, 1)
                 network.backward(th.zeros_like(q).scatter_(1, actions.long(), slope / len(q)))
-                stepper.step(self.max_grad_norm)
                 self._unlogged["loss"] = (slope * (errors - slope / 2)).mean()
+            stepper.step(self.max_grad_norm)
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 

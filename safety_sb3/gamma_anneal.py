@@ -82,7 +82,12 @@ def make_default_gamma_schedule(init: float = 0.99) -> GammaSchedule:
     Args:
         init: The first discount. One above 0.9995 stays as it is.
     """
-    return GeometricGammaAnneal(init, max(init, 0.9995), anneal_frac=0.8)
+    return up_to(0.9995, init, 0.8)
+
+
+def up_to(end: float, init: float, anneal_frac: float) -> GammaSchedule:
+    """A geometric schedule, which holds an `init` that is above `end`."""
+    return GeometricGammaAnneal(init, max(init, end), anneal_frac)
 
 
 class GammaAnnealMixin:

@@ -10,6 +10,7 @@ from safety_sb3._arrays import Array, namespace
 __all__ = ["Mode"]
 
 Signals = Mapping[str, Array]
+_WITH_EDGE: list["Mode"] = []
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Mode:
         strict: Whether a win needs `V > 0`, because a state that does not win can be worth exactly 0.
         edge: For a backup that only takes minima, maxima and averages of margins: the step by which learners lift
             values just above 0 in their networks' units, which are then finer near 0 too. None keeps the units linear.
+            A copy of a built-in mode with another backup or other signals loses it.
     """
 
     name: str
@@ -42,6 +44,12 @@ class Mode:
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     strict: bool = False
     edge: float | None = None
+
+    def __post_init__(self) -> None:
+        # `dataclasses.replace` would carry the edge over to a backup whose zero level it may move.
+        for original in _WITH_EDGE:
+            if self.edge is original.edge and (self.backup, self.signals) != (original.backup, original.signals):
+                object.__setattr__(self, "edge", None)
 
     def certifies(self, value: Array) -> Array:
         """Where a value claims a win. A mode whose reward is no margin claims none.
@@ -124,4 +132,5 @@ REACH_AVOID = Mode(
 )
 CUMULATIVE = Mode(backups.CUMULATIVE, "Cumulative", backups.cumulative_target, is_margin=False)
 
+_WITH_EDGE += SAFETY, REACH_AVOID
 BUILT_IN = {mode.name: mode for mode in (SAFETY, REACH_AVOID, CUMULATIVE)}

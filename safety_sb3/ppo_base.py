@@ -1,6 +1,7 @@
 """Proximal policy optimisation on nested returns, for any number of players."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch as th
@@ -15,9 +16,12 @@ from safety_sb3.engine.on_policy import OnPolicyLearner
 from safety_sb3.engine.players import Player
 from safety_sb3.engine.ports import Port
 from safety_sb3.engine.rollout import Minibatch
+from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
+from safety_sb3.fast.mlp import untracked
 from safety_sb3.fast.ppo import ActorsAndValue, prior_divergence
 from safety_sb3.fast.stepper import Stepper
+from safety_sb3.gamma_anneal import GammaSchedule, up_to
 
 __all__ = ["AbstractPPO"]
 
@@ -40,8 +44,8 @@ class AbstractPPO(OnPolicyLearner, PPO):
         value_lambda: λ for the value's targets, so that `gae_lambda` serves the advantages alone. By default
             `gae_lambda` if that is given or the mode is Cumulative, and otherwise near 1.
         prior_coef: The weight of a Gaussian actor's KL divergence from a unit Gaussian on its action box. It keeps the
-            actor exploring near the bounds, where clipping would hide its noise. By default 0.04 in a margin mode,
-            and 0 for Cumulative. Discrete and gSDE actors have no such term.
+            actor exploring near the bounds, where clipping would hide its noise. By default 0.04 with a target,
+            0.02 without, and 0 for Cumulative. Discrete and gSDE actors have no such term.
         focus_on_boundary: Whether an epoch draws states that are valued near 0 more often than others, in place of
             each once. By default on in a margin mode without a target, where episodes linger deep inside the set.
         kwargs: The keywords of SB3's `PPO`, and [those of every learner][safety_sb3.engine.learner.Learner].
@@ -49,6 +53,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
 
     algorithm = "PPO"
     SAVED_STATE: ClassVar[dict[str, str]] = {"adapted_learning_rate": "_adapted_lr"}
+    _LATER_KEYWORDS = ("value_lambda", "prior_coef", "focus_on_boundary")
     _adapted_lr: float | None = None
 
     def __init__(
@@ -80,12 +85,17 @@ class AbstractPPO(OnPolicyLearner, PPO):
         super().__init__(policy, env, *args, **kwargs)
 
     def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
-        settings, is_avoid = super().margin_defaults(env, given) | {"prior_coef": 0.04}, self._mode.keeps_pessimism
+        settings, is_avoid = super().margin_defaults(env, given), self._mode.keeps_pessimism
+        settings["prior_coef"] = 0.02 if is_avoid else 0.04
         if "gae_lambda" not in given:
             # Short returns say which action was better. Long ones show up a loop that never arrives.
             settings |= {"gae_lambda": 0.6, "value_lambda": 0.9 if is_avoid else 1.0}
         settings |= {"focus_on_boundary": is_avoid, "n_epochs": settings["n_epochs"] + 1 - is_avoid - self.n_players}
         return defaults.preconditioned(settings, given, 3e-3 if is_avoid else 1e-2)
+
+    def _default_schedule(self, start: float) -> GammaSchedule | bool:
+        # The value is that of a noisy policy, which fails sooner or later. A shorter sight offsets that.
+        return up_to(0.999, start, 0.5) if self._mode.keeps_pessimism else super()._default_schedule(start)
 
     def _start_rollout(self) -> Port:
         self.rollout_buffer.value_lambda = self.value_lambda
@@ -104,31 +114,33 @@ class AbstractPPO(OnPolicyLearner, PPO):
     def _update(self) -> None:
         self.policy.set_training_mode(True)
         self._set_learning_rate()
-        networks = self._by_hand()
-        figures: list[th.Tensor] = []
-        with th.set_grad_enabled(networks is None):
-            for _ in range(self.n_epochs):
-                start = len(figures)
-                finished = self._epoch(networks, figures)
+        networks, steppers = self._by_hand(), [Stepper(player.actor.optimizer) for player in self._players]
+        needs_kl = self.adaptive_lr or self.target_kl is not None
+        with swapped(self.rollout_buffer, _held=self.rollout_buffer._for_training()):
+            for left in reversed(range(self.n_epochs)):
+                figures, finished = self._epoch(networks, steppers, with_figures=needs_kl or not left)
                 self._n_updates += 1
                 if self.adaptive_lr:
-                    self._set_learning_rate(kl=th.stack(figures[start:])[:, _KL].mean().item())
-                if not finished:
+                    self._set_learning_rate(kl=th.stack(figures)[:, _KL].mean().item())
+                if not finished or not left:
+                    self._record(figures)
                     break
-        self._record(figures)
 
-    def _epoch(self, networks: ActorsAndValue | None, figures: list[th.Tensor]) -> bool:
-        """One pass over the rollout, which adds each minibatch's figures. False if `target_kl` cut it short."""
-        steppers = [Stepper(player.actor.optimizer) for player in self._players]
+    def _epoch(
+        self, networks: ActorsAndValue | None, steppers: list[Stepper], with_figures: bool
+    ) -> tuple[list[Any], bool]:
+        """One pass over the rollout. Returns each minibatch's figures, and False if `target_kl` cut it short."""
+        figures: list[Any] = []
         for batch in self.rollout_buffer.get(self.batch_size):
             for stepper in steppers:
                 stepper.forget_gradients()
-            figures.append(self._set_gradients(batch, networks))
+            with nullcontext() if networks is None else untracked():
+                figures.append(self._set_gradients(batch, networks, with_figures))
             if self.target_kl is not None and figures[-1][_KL] > 1.5 * self.target_kl:
-                return False
+                return figures, False
             for stepper in steppers:
                 stepper.step(self.max_grad_norm)
-        return True
+        return figures, True
 
     def _learning_players(self) -> list[Player]:
         """Whose actors learn from this rollout. The value always does."""
@@ -137,16 +149,17 @@ class AbstractPPO(OnPolicyLearner, PPO):
     def _entropy_weight(self, player: Player) -> float:
         return self.ent_coef
 
-    def _set_gradients(self, batch: Minibatch, networks: ActorsAndValue | None) -> th.Tensor:
+    def _set_gradients(self, batch: Minibatch, networks: ActorsAndValue | None, with_figures: bool) -> th.Tensor | None:
         """Differentiate the clipped objective of Schulman et al. (2017), over all players. Returns `_FIGURES`."""
         clip, n = self._scheduled(self.clip_range), len(batch.advantages)
         advantages = batch.advantages
         if self.normalize_advantage and n > 1:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+            std, mean = th.std_mean(advantages)
+            advantages = (advantages - mean).div_(std.add_(1e-8))
         old_log_probs = batch.old_log_prob.reshape(n, -1)
         # Play against an archived disturbance is easier than the game, and is not the current disturbance's own.
         live = 1.0 if batch.live is None else batch.live / batch.live.mean().clamp(min=1e-8)
-        learners = self._learning_players()
+        learners, needs_loss = self._learning_players(), with_figures or networks is None
         obs = batch.observations if networks is None else networks.features(batch.observations)
         values, terms, losses, priors = None, [], [], []
         for i, player in enumerate(self._players):
@@ -167,6 +180,8 @@ class AbstractPPO(OnPolicyLearner, PPO):
                 networks.actors[i].backward(
                     unclipped.mul_(unclipped == surrogate).div_(-n), -weight, self.prior_coef or 0
                 )
+            if not needs_loss:
+                continue
             change = ratio.detach() - 1
             entropy = -log_prob if entropy is None else entropy.expand(n)
             terms.append(th.stack([-surrogate, -entropy, change - log_ratio.detach(), change.abs() > clip]).mean(1))
@@ -181,12 +196,14 @@ class AbstractPPO(OnPolicyLearner, PPO):
             limit, change = self._scheduled(self.clip_range_vf), values - batch.old_values
             values, weights = batch.old_values + change.clamp(-limit, limit), live * (change.abs() <= limit)
         errors = values - batch.returns
+        if networks is not None:
+            networks.value.backward((errors * (2 * self.vf_coef / n * weights)).unsqueeze(1))
+        if not needs_loss:
+            return None
         value_loss = (errors.square() * live).mean()
         loss = sum(losses, self.vf_coef * value_loss)
         if networks is None:
             sum(priors, loss).backward()
-        else:
-            networks.value.backward((errors * (2 * self.vf_coef / n * weights)).unsqueeze(1))
         return th.cat([th.stack([loss, value_loss]), th.stack(terms).mean(0)]).detach()
 
     def _scheduled(self, schedule: Any) -> float:

@@ -1,6 +1,8 @@
 """Soft actor-critic on nested targets, for any number of players."""
 
 import math
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch as th
@@ -15,13 +17,17 @@ from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import Player, join
 from safety_sb3.engine.temperature import Temperature
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.fast.sac import ActorsAndCritics, squashed
+from safety_sb3.fast.mlp import untracked
+from safety_sb3.fast.sac import ActorsAndCritics, log_density
 from safety_sb3.fast.stepper import Stepper
 
 __all__ = ["AbstractSAC"]
 
 # Safe controllers are bang-bang. Left to meet SB3's entropy target, the temperature rises until it blunts them.
 _COOL = 0.0005
+
+Loss = Callable[[], th.Tensor]
+"""Written-out gradients need no loss, so only a round's last is computed, for the log."""
 
 
 class AbstractSAC(OffPolicyLearner, SAC):
@@ -109,7 +115,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
     def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
         if deterministic:
             return super()._sample_actions(obs, deterministic)
-        return join([_draw(player.actor, obs)[0] for player in self._players])
+        return join([_draw(player.actor, obs, with_density=False)[0] for player in self._players])
 
     def _greedy(self, player: Player, obs: Obs) -> th.Tensor:
         return player.actor.get_action_dist_params(obs)[0].tanh()
@@ -135,76 +141,90 @@ class AbstractSAC(OffPolicyLearner, SAC):
 
     def _by_hand(self) -> ActorsAndCritics | None:
         """The networks with gradients of their own, if they are plain enough."""
-        is_plain = type(self).network_q is AbstractSAC.network_q and ActorsAndCritics.fits(self._players, self.critic)
-        return ActorsAndCritics(self._players, self.critic) if is_plain else None
+        is_plain = type(self).network_q is AbstractSAC.network_q and ActorsAndCritics.fits(self._players, self.policy)
+        return ActorsAndCritics(self._players, self.policy) if is_plain else None
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:
-        self.policy.set_training_mode(True)
         self._set_learning_rates()
-        networks = self._by_hand()
+        for temperature in self._temperatures:
+            temperature.forget_stepper()
+        networks, periods = self._by_hand(), self._update_periods()
+        if networks is None:
+            self.policy.set_training_mode(True)
         critic, actors = Stepper(self.critic.optimizer), [Stepper(player.actor.optimizer) for player in self._players]
-        online: list[th.Tensor] = [parameter.detach() for parameter in self.critic.parameters()]
-        target: list[th.Tensor] = [parameter.detach() for parameter in self.critic_target.parameters()]
-        with th.set_grad_enabled(networks is None):
-            for obs, actions, targets in self._batches(gradient_steps, batch_size, networks and self.critic):
-                self._unlogged["critic_loss"] = self._update_critic(obs, actions, targets, critic, networks)
-                due = [self._n_updates % period == 0 for period in self._update_periods()]
-                if any(due):
-                    steppers = [stepper if learns else None for stepper, learns in zip(actors, due, strict=True)]
-                    self._unlogged["actor_loss"] = self._update_actors(obs, steppers, networks)
-                if self._n_updates % self.target_update_interval == 0:
+        online: list[th.Tensor] = list(self.critic.parameters())
+        target: list[th.Tensor] = list(self.critic_target.parameters())
+        losses: dict[str, Loss] = {}
+        for obs, actions, targets in self._batches(gradient_steps, batch_size, networks and networks.features):
+            with nullcontext() if networks is None else untracked():
+                losses["critic_loss"] = self._set_critic_gradients(obs, actions, targets, critic, networks)
+            critic.step()
+            if due := {i: actor for i, actor in enumerate(actors) if self._n_updates % periods[i] == 0}:
+                with nullcontext() if networks is None else untracked():
+                    losses["actor_loss"] = self._set_actor_gradients(obs, due, networks)
+                for actor in due.values():
+                    actor.step()
+            if self._n_updates % self.target_update_interval == 0:
+                with untracked():
                     th._foreach_lerp_(target, online, self.tau)
                     for copy, original in zip(self.batch_norm_stats_target, self.batch_norm_stats, strict=True):
                         copy.copy_(original)
-                self._n_updates += 1
+            self._n_updates += 1
+        self._unlogged |= {name: loss().detach() for name, loss in losses.items()}
         for player, temperature in zip(self._players, self._temperatures, strict=True):
             self._unlogged["ent_coef" if player.sign > 0 else f"{player.name}_ent_coef"] = temperature()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
-    def _update_critic(
+    def _set_critic_gradients(
         self, obs: Obs, actions: th.Tensor, targets: th.Tensor, stepper: Stepper, networks: ActorsAndCritics | None
-    ) -> th.Tensor:
-        errors = (th.cat(self.critic(obs, actions), dim=1) if networks is None else networks.q(obs, actions)) - targets
-        loss = errors.square().sum() / (2 * len(errors))
-        if networks is None:
-            _differentiate(loss, [stepper])
-        else:
-            networks.backward(errors / len(errors))
-        stepper.step()
-        return loss.detach()
+    ) -> Loss:
+        errors = [q - targets for q in (self.critic if networks is None else networks.q)(obs, actions)]
 
-    def _update_actors(self, obs: Obs, steppers: list[Stepper | None], networks: ActorsAndCritics | None) -> th.Tensor:
-        """One step for each player that has a stepper, from a single pass through the critic."""
-        actions, entropy_costs, weights = [], [], {}
+        def loss() -> th.Tensor:
+            return th.cat(errors).square().sum() / (2 * len(targets))
+
+        if networks is None:
+            _differentiate(loss(), [stepper])
+        else:
+            networks.backward([error / targets.shape[0] for error in errors])
+        return loss
+
+    def _set_actor_gradients(self, obs: Obs, due: dict[int, Stepper], networks: ActorsAndCritics | None) -> Loss:
+        """For the players that are due, from a single pass through the critic. Their temperatures learn too."""
+        actions, entropies = [], {}
         for i, (player, temperature) in enumerate(zip(self._players, self._temperatures, strict=True)):
             if networks is None:
-                with th.set_grad_enabled(steppers[i] is not None):
+                with th.set_grad_enabled(i in due):
                     action, log_prob = _draw(player.actor, obs)
                 # The same action with its gradient reversed, so that a minimiser descends the critic.
                 action = action if player.sign > 0 else 2 * action.detach() - action
             else:
                 action, log_prob = networks.actors[i].draw(obs)
             actions.append(action)
-            if steppers[i] is not None:
-                weights[i] = temperature()
-                entropy_costs.append(weights[i] * log_prob)
+            if i in due:
+                entropies[i] = temperature(), log_prob
                 temperature.learn(log_prob)
-        due, joint = [stepper for stepper in steppers if stepper is not None], join(actions)
+        joint = join(actions)
+        twins = [self.network_q(obs, joint)[:, None]] if networks is None else networks.q(obs, joint)
+
+        def loss() -> th.Tensor:
+            costs = [weight * log_prob for weight, log_prob in entropies.values()]
+            return sum(costs, -self._verdict(th.cat(twins, dim=1)).flatten()).mean()
+
         if networks is None:
-            loss = sum(entropy_costs, -self.network_q(obs, joint)).mean()
-            _differentiate(loss, due)
+            _differentiate(loss(), list(due.values()))
+            return loss
+        n, width = joint.shape
+        if self._mode.is_margin:
+            q_grads = [th.full_like(twins[0], -1 / (n * len(twins)))] * len(twins)
         else:
-            twins = networks.q(obs, joint)
-            verdict = self._verdict(twins)
-            loss = sum(entropy_costs, -verdict.flatten()).mean()
-            shares = th.ones_like(twins) if self._mode.is_margin else (twins == verdict).float()
-            grad = networks.input_grad(shares / (-len(joint) * shares.sum(1, keepdim=True)))[:, -joint.shape[1] :]
-            for i, weight in weights.items():
-                player = self._players[i]
-                networks.actors[i].backward(player.sign * grad[:, player.columns], weight / len(joint))
-        for stepper in due:
-            stepper.step()
-        return loss.detach()
+            lowest = th.stack(twins).argmin(dim=0)
+            q_grads = [(lowest == i) / -n for i in range(len(twins))]
+        grad = networks.input_grad(q_grads)[:, -width:]
+        for i, (weight, _) in entropies.items():
+            own = grad[:, self._players[i].columns]
+            networks.actors[i].backward(own if self._players[i].sign > 0 else -own, weight / n)
+        return loss
 
 
 def _differentiate(loss: th.Tensor, steppers: list[Stepper]) -> None:
@@ -214,9 +234,11 @@ def _differentiate(loss: th.Tensor, steppers: list[Stepper]) -> None:
     loss.backward(inputs=[p for stepper in steppers for p in stepper.parameters if p.requires_grad])
 
 
-def _draw(actor: Actor, obs: Obs) -> tuple[th.Tensor, th.Tensor]:
+def _draw(actor: Actor, obs: Obs, with_density: bool = True) -> tuple[th.Tensor, Any]:
     """`actor.action_log_prob`, without torch's distribution objects, whose argument checks wait for the device."""
     if actor.use_sde:
         return actor.action_log_prob(obs)
     mean, log_std, _ = actor.get_action_dist_params(obs)
-    return squashed(mean, log_std, th.randn_like(mean))
+    noise = th.randn_like(mean)
+    action = th.addcmul(mean, log_std.exp(), noise).tanh()
+    return action, log_density(noise, log_std, action) if with_density else None

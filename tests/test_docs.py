@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 import safety_sb3 as s3
 from safety_sb3.engine.collection import Collector
+from safety_sb3.verify import certification
+from safety_sb3.verify.thresholds import Goal
 
 ROOT = Path(__file__).parents[1]
 # A block with a title is a file of the example plugin, which tests/registry/test_discovery.py installs.
@@ -26,6 +29,9 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.setattr(
         Collector, "_setup_learn", lambda model, steps, *rest: setup_learn(model, min(steps, 1200), *rest)
     )
+    # So little training certifies nothing over a whole episode.
+    monkeypatch.setattr(s3, "certify", partial(s3.certify, horizon=1), raising=False)
+    monkeypatch.setattr(certification, "_goal", lambda *_, **__: Goal(0.2, 0.1, 200))
     monkeypatch.chdir(tmp_path)
     names = {}
     for block in CODE[page]:

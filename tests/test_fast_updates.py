@@ -90,8 +90,10 @@ def test_custom_networks_learn_by_autograd(family, policy):
 
 def test_hooks_and_frozen_layers_are_honoured():
     model = quick("Safety", "SAC", reference("SAC", "tensor"))
-    with model.critic.qf0[0].register_forward_hook(lambda *_: None):
-        assert model._by_hand() is None
+    critic = model.critic.qf0
+    for register in (critic.register_forward_hook, critic[0].register_forward_pre_hook, critic[0].weight.register_hook):
+        with register(lambda *_: None):
+            assert model._by_hand() is None
     assert model._by_hand() is not None
     frozen = model.actor.latent_pi[0].requires_grad_(False).weight
     before = frozen.clone()
@@ -159,9 +161,9 @@ def test_soap_resumes_exactly_and_leaves_parameters_without_gradients():
     assert torch.equal(first[2].weight, still)
 
 
-def test_wide_networks_and_a_named_optimiser_keep_adam():
+def test_other_networks_and_a_named_optimiser_keep_adam():
     def optimizer(**policy):
         return type(s3.SafetyPPO1P("MlpPolicy", reference("PPO", "tensor"), policy_kwargs=policy).policy.optimizer)
 
-    assert optimizer() is optimizer(net_arch={"pi": [32], "vf": [128]}) is Soap
+    assert optimizer() is optimizer(net_arch=[32], optimizer_class=Soap) is Soap
     assert optimizer(net_arch=[256]) is optimizer(optimizer_kwargs={"eps": 1e-4}) is torch.optim.Adam

@@ -176,8 +176,8 @@ def test_an_observation_that_is_not_finite_is_never_safe(algorithm):
     ("prefix", "twins", "expected"),
     [("Safety", (0.2, 0.4), 0.4), ("Safety", (-0.4, 0.2), -0.1), ("ReachAvoid", (0.2, 0.4), 0.3)],
 )
-def test_sac_bootstraps_from_the_higher_twin_only_where_no_sign_can_change(prefix, twins, expected):
-    model = quick(prefix, "SAC", reference("SAC", "tensor"))
+def test_in_linear_units_sac_bootstraps_from_the_higher_twin_only_where_no_sign_can_change(prefix, twins, expected):
+    model = quick(prefix, "SAC", reference("SAC", "tensor"), sharpen_margins=False)
     for network, value in zip(model.critic_target.q_networks, twins, strict=True):
         network[-1].weight.data.zero_()
         network[-1].bias.data.fill_(value)

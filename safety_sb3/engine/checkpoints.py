@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any, ClassVar, Self
 
 import torch as th
-from stable_baselines3.common.save_util import recursive_getattr
+from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 
 from safety_sb3._version import __version__
 from safety_sb3.engine import limits
@@ -15,6 +15,7 @@ from safety_sb3.engine.archive import Checkpoint, File, locate, open_checkpoint,
 from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.codec import NotPlainDataError, decode, encode
 from safety_sb3.engine.collection import Collector
+from safety_sb3.engine.soap import Soap
 from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import plugins_behind
@@ -28,6 +29,8 @@ class Checkpointed(Collector):
     _NOT_SETTINGS: ClassVar[set[str]] = {"policy", "env", "device", "_init_setup_model", "rms_prop_eps", "use_rms_prop"}
     _SETTING_ATTRIBUTES: ClassVar[dict[str, str]] = {"stats_window_size": "_stats_window_size"}
     """The keywords that are kept under another name."""
+    _LATER_KEYWORDS: ClassVar[tuple[str, ...]] = ()
+    """Those that the first files of format 1 lack, and that None turns off."""
     SAVED_STATE: ClassVar[dict[str, str]] = {
         "num_timesteps": "num_timesteps",
         "total_timesteps": "_total_timesteps",
@@ -129,7 +132,29 @@ class Checkpointed(Collector):
                     f"Use safety_sb3.load or {manifest['learner']}.load."
                 )
         batch: Any = None if env is None else cls._wrap_env(env)
-        return super().load(locate(path), batch, cls._device_for(batch, device), *args, **kwargs)
+        model = super().load(locate(path), batch, cls._device_for(batch, device), *args, **kwargs)
+        # A keyword that is newer than the file stays off, though the constructor has seen the env.
+        known = {*manifest["settings"], *manifest["custom_settings"], *cls._NOT_SETTINGS, *kwargs}
+        vars(model).update(dict.fromkeys(set(cls._LATER_KEYWORDS) - known))
+        return model
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """SB3's `set_parameters`. Between Adam and SOAP, an optimiser starts afresh instead of taking the other's state.
+
+        Args:
+            load_path_or_dict: A checkpoint, or what `get_parameters` returned.
+            exact_match: As in SB3.
+            device: As in SB3.
+        """
+        given = load_path_or_dict
+        parameters = dict(given if isinstance(given, dict) else load_from_zip_file(given, False, device=device)[1])
+        for name in parameters.keys() & set(self._get_torch_save_params()[0]):
+            own = recursive_getattr(self, name)
+            if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap._wrote(parameters[name]):
+                parameters[name] = own.state_dict() | {"state": {}}
+        super().set_parameters(parameters, exact_match, device)
 
     @classmethod
     def _from_checkpoint(cls, checkpoint: Checkpoint, env: Batch | None, device: th.device) -> Self:

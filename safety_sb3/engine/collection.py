@@ -102,9 +102,11 @@ class Collector(Learner):
         if not self.bootstrap_on_timeout:
             step.timeouts = np.zeros_like(step.timeouts)
         if self._mode.is_margin:
-            worth = self._mode.target(step.g, 0.0, ~step.dones | step.timeouts, 0.0, step.signals)
             scale: Any = self.policy.margin_scale
-            scale.raise_ceiling(worth[usable])
+            # A backup of minima and averages cannot exceed g.
+            if self._mode.edge is None or step.g.max() > scale.highest:
+                worth = self._mode.target(step.g, 0.0, ~step.dones | step.timeouts, 0.0, step.signals)
+                scale.raise_ceiling(worth[usable])
             if scale.is_measuring:
                 scale.update(get_mode(self.mode).target(step.g, 0.0, False, 0.0, step.signals)[usable])
         return step, usable

@@ -1,7 +1,6 @@
 """Pieces that the margin learners' defaults share."""
 
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from gymnasium import spaces
@@ -10,7 +9,7 @@ from torch import nn
 
 from safety_sb3._observations import parts
 from safety_sb3.engine.batching import Batch
-from safety_sb3.engine.soap import WIDEST, Soap
+from safety_sb3.engine.soap import Soap
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,11 @@ def common(env: Batch, given: dict[str, Any], rate: float, **policy_kwargs: Any)
 
 
 def preconditioned(settings: dict[str, Any], given: dict[str, Any], rate: float) -> dict[str, Any]:
-    """`settings` with SOAP at `rate`, if the networks are small MLPs and the user has left the optimiser open."""
-    kwargs = settings["policy_kwargs"] | given["policy_kwargs"]
-    arch = kwargs.get("net_arch")
-    is_mlp = "net_arch" in settings["policy_kwargs"] and "features_extractor_class" not in kwargs
-    widths = [*chain(*arch.values())] if isinstance(arch, dict) else arch
-    is_small = widths is not None and all(isinstance(width, int) and width < WIDEST for width in widths)
-    if not (is_mlp and is_small) or given["policy_kwargs"].keys() & {"optimizer_class", "optimizer_kwargs"}:
+    """`settings` with SOAP at `rate`, if the user asks for it, or leaves both the networks and the optimiser to us."""
+    chosen = given["policy_kwargs"]
+    is_ours = isinstance(given["policy"], str) and "net_arch" in settings["policy_kwargs"]
+    is_open = not chosen.keys() & {"net_arch", "features_extractor_class", "optimizer_class", "optimizer_kwargs"}
+    if not ((is_ours and is_open) or chosen.get("optimizer_class") is Soap):
         return settings
     policy_kwargs = settings["policy_kwargs"] | {"optimizer_class": Soap, "optimizer_kwargs": {}}
     return settings | {"learning_rate": LateDecay(rate), "policy_kwargs": policy_kwargs}

@@ -24,6 +24,9 @@ EPISODE = np.dtype(
 )
 """One episode, up to its first failure. `total` and `lowest` are the sum and the minimum of its rewards."""
 
+_FRESH = np.zeros((), EPISODE)
+_FRESH["lowest"] = np.inf
+
 ENDLESS = 100_000
 """An episode of this many steps, with no `max_ep_steps` given, is taken as a missing time limit."""
 
@@ -38,9 +41,8 @@ class Tally:
         self.restart(np.ones(n_envs, bool))
 
     def restart(self, envs: np.ndarray) -> None:
-        """Begin new episodes where `envs` is true."""
-        self.running[envs] = 0
-        self.running["lowest"][envs] = np.inf
+        """Begin new episodes in `envs`, a mask or indices."""
+        self.running[envs] = _FRESH
         self.failed[envs] = False
 
     def add(self, step: Step) -> None:
@@ -55,7 +57,10 @@ class Tally:
 
     def verdicts(self, envs: np.ndarray) -> np.ndarray:
         """The finished records of the episodes where `envs` is true."""
-        episodes = self.running[envs]
+        return self.judged(self.running[envs])
+
+    def judged(self, episodes: np.ndarray) -> np.ndarray:
+        """The records, with `safe` and `won` filled in."""
         episodes["safe"] = episodes["lowest"] >= 0
         episodes["won"] = self.mode.won(episodes["safe"], episodes["arrived"])
         return episodes

@@ -25,13 +25,10 @@ from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers, warn_of_un
 from safety_sb3.engine.scaling import MarginScale, ObsNormalizer, start_at
 from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
 from safety_sb3.errors import ContractError, did_you_mean
-from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule, GeometricGammaAnneal
+from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule, up_to
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
 from safety_sb3.tensor_env import TensorVecEnv
-
-_URGENT = 0.998
-"""The last γ with a target. Nearer to 1, circling for ever looks as good as arriving; the edge absorbs the discount."""
 
 
 class Learner(GammaAnnealMixin, BaseAlgorithm):
@@ -103,8 +100,9 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             if self.gamma_anneal and self._mode.keeps_pessimism:
                 # A low start lets the value recover from the crashes of the first, random policy.
                 defaults["gamma"] = 0.9
-            elif gamma_anneal is None and self._edge() is not None and given.get("gamma", 0.99) < _URGENT:
-                self.gamma_anneal = GeometricGammaAnneal(given.get("gamma", 0.99), _URGENT, anneal_frac=0.4)
+            start = given.get("gamma", defaults.get("gamma", 0.99))
+            if gamma_anneal is None and self._edge() is not None and 0 <= start <= 1:
+                self.gamma_anneal = self._default_schedule(start)
             defaults = {name: value for name, value in defaults.items() if name in self._keywords()}
             for name in defaults.keys() - inspect.signature(super().__init__).parameters.keys():
                 # A keyword of our own subclasses, which have stored it already, as None if it was left out.
@@ -204,6 +202,11 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
                 start_at(head, float(self._calibration().to_network(np.array(self._mode.initial_value))))
         self._units = ActionUnits(self.action_space, self.device)
         self._players = self._make_players()
+
+    def _default_schedule(self, start: float) -> GammaSchedule | bool:
+        """The schedule of a learner with sharpened units, if `gamma_anneal` is left out."""
+        # With γ nearer to 1, circling for ever looks as good as arriving. The edge absorbs this much discount.
+        return self._mode.keeps_pessimism or up_to(0.998, start, 0.4)
 
     def _edge(self) -> float | None:
         """What new networks get as `Calibration.edge`."""

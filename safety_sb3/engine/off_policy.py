@@ -2,7 +2,7 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ from safety_sb3.tensor_env import TensorVecEnv
 
 __all__ = ["OffPolicyLearner"]
 
-_DRAWN_TOGETHER = 4
+_DRAWN_TOGETHER = 8
 
 
 class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
@@ -173,7 +173,8 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         port = self._start_rollout()
         if train_freq.frequency < 1 or (port.n_envs > 1 and train_freq.unit != TrainFrequencyUnit.STEP):
             raise ContractError(f"{train_freq} cannot be collected from {port.n_envs} envs. Pass a number of steps.")
-        self.policy.set_training_mode(False)
+        if self.policy.training:
+            self.policy.set_training_mode(False)
         callback.on_rollout_start()
         num_collected_steps = num_collected_episodes = 0
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
@@ -284,8 +285,10 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             batch.observations, batch.actions, batch.next_observations, th.ones_like(targets), targets
         )
 
-    def _batches(self, count: int, size: int, reader: Any) -> Iterator[tuple[Obs, th.Tensor, th.Tensor]]:
-        """Observations, actions and targets for `count` updates. With a `reader` network, its features stand in."""
+    def _batches(
+        self, count: int, size: int, reader: Callable[[Obs], th.Tensor] | None
+    ) -> Iterator[tuple[Obs, th.Tensor, th.Tensor]]:
+        """Observations, actions and targets for `count` updates. With a `reader`, its features stand in."""
         # Drawing a batch costs mostly overhead, and the target network hardly moves within a few updates.
         together = _DRAWN_TOGETHER if reader is not None and self._mode.is_margin else 1
         for done in range(0, count, together):
@@ -294,7 +297,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             if reader is None:
                 yield batch.observations, batch.actions, batch.rewards
             else:
-                features = reader.extract_features(batch.observations, reader.features_extractor)
+                features = reader(batch.observations)
                 yield from zip(features.split(size), batch.actions.split(size), batch.rewards.split(size), strict=True)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:

@@ -125,7 +125,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             step, usable = self._step_envs(port, clipped_actions)
             callback.update_locals(locals() | self._step_locals(port, step))
             keep_going = callback.on_step()
-            if len(rows := np.flatnonzero(step.timeouts & ~step.lost)):
+            if len(rows := (step.timeouts & ~step.lost).nonzero()[0]):
                 cuts.append((rows + n_steps * port.n_envs, take_rows(step.next_obs, rows)))
             rollout_buffer.add(
                 obs_tensor,

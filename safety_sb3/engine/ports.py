@@ -19,6 +19,8 @@ from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.tensor_env import TensorVecEnv
 
+_FLOAT = np.dtype(np.float32)
+
 
 @dataclass(slots=True)
 class Step:
@@ -93,13 +95,17 @@ class Port(ABC):
         """A batch of observations as fresh tensors on the port's device."""
 
         def convert(space: Any, part: Any) -> th.Tensor:
+            shape = (self.n_envs, *space.shape)
+            if type(part) is np.ndarray and part.shape == shape and part.dtype == space.dtype == _FLOAT:
+                # The usual case, in one call to torch.
+                return th.from_numpy(part.copy()) if self.device.type == "cpu" else th.tensor(part, device=self.device)
             tensor = part.detach() if isinstance(part, th.Tensor) else th.from_numpy(np.array(part))
             if tensor.shape[:1] != (self.n_envs,) or _axes(tensor.shape[1:]) != _axes(space.shape):
                 raise ContractError(
                     f"The env returned observations of shape {tuple(tensor.shape)}. With {self.n_envs} envs and "
                     f"{space}, return the shape {(self.n_envs, *space.shape)}."
                 )
-            return tensor.to(self.device, storage_dtype(space), copy=True).reshape(self.n_envs, *space.shape)
+            return tensor.to(self.device, storage_dtype(space), copy=True).reshape(shape)
 
         return map_parts(convert, self.env.observation_space, obs)
 
@@ -131,16 +137,17 @@ class NumpyPort(Port):
             sent = sent.clip(space.low, space.high)
         raw_obs, rewards, raw_dones, infos = self.env.step(sent)
         dones = np.array(raw_dones, bool).reshape(self.n_envs)
-        timeouts, lost = np.zeros_like(dones), np.zeros_like(dones)
-        obs = self.copy(raw_obs)
-        next_obs = map_parts(th.clone, obs) if dones.any() else obs
-        for i in np.flatnonzero(dones).tolist():
+        timeouts, lost = np.zeros(self.n_envs, bool), np.zeros(self.n_envs, bool)
+        obs, ended = self.copy(raw_obs), dones.nonzero()[0].tolist()
+        next_obs = self.copy(raw_obs) if ended else obs
+        arrivals = parts(self.native(next_obs)) if ended else {}
+        for i in ended:
             timeouts[i] = infos[i].get("TimeLimit.truncated", False)
             final_obs = infos[i].get("terminal_observation")
             lost[i] = final_obs is None
             if final_obs is not None:
-                for key, part in parts(next_obs).items():
-                    part.numpy()[i] = np.reshape(parts(final_obs)[key], part.shape[1:])
+                for key, part in arrivals.items():
+                    part[i] = np.asarray(parts(final_obs)[key]).reshape(part.shape[1:])
         replaced = [i for i, info in enumerate(infos) if info.get("executed_action") is not None]
         for i in replaced:
             actions.numpy()[i] = np.ravel(infos[i]["executed_action"])
@@ -152,9 +159,9 @@ class NumpyPort(Port):
     @staticmethod
     def _is_finite(step: Step, with_actions: bool) -> bool:
         tensors = _float_parts(step.obs, step.next_obs, *[step.executed_action] * with_actions)
-        arrays = (step.g, *step.signals.values(), *(tensor.numpy() for tensor in tensors))
+        arrays = (step.g, *step.signals.values(), *map(th.Tensor.numpy, tensors))
         # The sum of squares, since NumPy has no quicker reduction for small arrays.
-        return math.isfinite(sum(float(np.vdot(array, array)) for array in arrays))
+        return math.isfinite(sum(map(np.vdot, arrays, arrays)))
 
     def _signal(self, infos: list[dict[str, Any]], name: str) -> np.ndarray:
         values: list[Any] = [info.get(name) for info in infos]

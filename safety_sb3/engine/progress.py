@@ -1,5 +1,7 @@
 """What training play has shown lately, for the log."""
 
+from collections import deque
+
 import numpy as np
 
 from safety_sb3.engine.episodes import EPISODE, Tally
@@ -12,21 +14,26 @@ class RecentEpisodes:
 
     def __init__(self, n_envs: int, mode: Mode, window: int) -> None:
         self._tally, self._window = Tally(n_envs, mode), window
-        self._episodes = np.zeros(0, EPISODE)
+        self._ended: deque[np.ndarray] = deque()
+        self._count = 0
 
     def add(self, step: Step) -> None:
         """Count a step."""
         self._tally.add(step)
         if step.dones.any():
-            ended = self._tally.verdicts(step.dones)
-            self._episodes = np.concatenate([self._episodes, ended])[-max(self._window, len(ended)) :]
-            self._tally.restart(step.dones)
+            self._ended.append(self._tally.running.take(envs := np.flatnonzero(step.dones)))
+            self._count += len(envs)
+            while self._count - len(self._ended[0]) >= max(self._window, 1):
+                self._count -= len(self._ended.popleft())
+            self._tally.restart(envs)
 
     def summary(self) -> dict[str, float]:
         """The figures to log; none before the first episode has ended."""
-        episodes = self._episodes
-        if len(episodes) == 0:
+        if not self._ended:
             return {}
+        # Joined as bytes: NumPy would compare the records' types in Python, pair by pair.
+        joined = np.frombuffer(bytearray().join(part.tobytes() for part in self._ended), EPISODE)
+        episodes = self._tally.judged(joined[-max(self._window, len(self._ended[-1])) :])
         return {
             "safe_rate": float(episodes["safe"].mean()),
             "success_rate": float(episodes["won"].mean()),

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from safety_sb3._arrays import Array, like, namespace, where
+from safety_sb3._arrays import Array, like, maximum, minimum, namespace, where
 from safety_sb3.modes import Mode, Signals
 
 
@@ -39,7 +39,7 @@ class Calibration:
 def _follow(pieces: np.ndarray, value: Array) -> Array:
     # Each piece adds what lies between its end nearer to 0 and the value, so that 0 and every sign are kept exactly.
     near, low, high, slope = like(pieces.reshape(4, -1, *[1] * value.ndim), value)
-    return ((value - near).clip(low, high) * slope).sum(0)
+    return (minimum(maximum(value - near, low), high) * slope).sum(0)
 
 
 @lru_cache(maxsize=16)
@@ -73,7 +73,9 @@ def nested_returns(
     not_done, cost = ~(terminal | failed), calibration.failure_cost
     v_next = v_next.clip(None, calibration.ceiling)
     if calibration.edge is not None:
-        g, v_next, cost = calibration.to_network(g), calibration.to_network(v_next), cost / calibration.scale
+        g, v_next = calibration.to_network(g), calibration.to_network(v_next)
+        # Where outcomes are random, a narrow win must not outweigh a narrow failure.
+        cost = max(cost / calibration.scale, calibration.edge) if cost else 0.0
         signals = {name: calibration.to_network(column) for name, column in signals.items()}
     g = where(failed, g - cost, g)
     bootstrap, returns = (1 - trace) * v_next, namespace(v_next).empty_like(v_next)

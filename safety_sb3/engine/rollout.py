@@ -1,6 +1,7 @@
 """The rollout buffer behind every mode and both kinds of storage."""
 
 from collections.abc import Iterator
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -56,6 +57,8 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
     """λ for `returns` alone; None for `gae_lambda`."""
     focus_on_boundary = False
     """Whether `get` draws states that are valued near 0 more often than others."""
+    _held: Any = None
+    """What `_for_training` gave, while several epochs share it."""
     live: np.ndarray | None = None
     """For each env, 1 if it meets the current disturbance in this rollout and 0 if an archived one. None for all."""
 
@@ -173,33 +176,36 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         Args:
             batch_size: The size of a minibatch; by default the whole rollout.
         """
+        rows, columns, shares = self._held or self._for_training()
+        order = self._index(np.random.permutation(len(rows))).to(self.device)
+        if shares is not None:
+            # Systematic resampling: as many draws as rows, evenly spaced along the running sum of their weights.
+            marks = (th.arange(len(rows), device=self.device).double() + np.random.random()) / len(rows)
+            order = th.searchsorted(shares, marks).clamp_(max=len(rows) - 1).index_select(0, order)
+        size, kind = batch_size or len(order), SimpleNamespace if self._inputs[0] else Minibatch
+        pieces = [repeat(None) if c is None else c.index_select(0, order).split(size) for c in columns.values()]
+        # Observations can be large, so they alone are gathered a minibatch at a time.
+        for index, *fields in zip(rows.index_select(0, order).split(size), *pieces, strict=False):
+            yield kind(observations=self._gather(self.observations, index), **dict(zip(columns, fields, strict=True)))
+
+    def _for_training(self) -> tuple[th.Tensor, dict[str, Any], th.Tensor | None]:
+        """The usable rows' indices, their fields in the networks' units, and any running shares to draw them by."""
         if not self.full:
             raise RuntimeError(f"The rollout has {self.pos} of its {self.buffer_size} steps. Fill it first.")
-        calibration, rows = self.calibration, self._index(np.flatnonzero(self.usable))
-        if self.focus_on_boundary:
-            rows = rows[_draw_near_zero(calibration.to_network(self._gather(self.values, rows))).to(rows.device)]
-        order = rows[self._index(np.random.permutation(len(rows)))]
+        calibration, rows = self.calibration, th.as_tensor(np.flatnonzero(self.usable), device=self.device)
         columns = {
-            "actions": self._gather(self.actions, order).float(),
-            "old_values": calibration.to_network(self._gather(self.values, order)),
-            "old_log_prob": self._gather(self.log_probs, order),
-            "advantages": self._gather(self.advantages, order) / calibration.scale,
-            "returns": calibration.to_network(self._gather(self.returns, order)),
-            "live": None if self.live is None else th.as_tensor(self.live, device=self.device)[order % self.n_envs],
+            "actions": self._gather(self.actions, rows).float(),
+            "old_values": calibration.to_network(self._gather(self.values, rows)),
+            "old_log_prob": self._gather(self.log_probs, rows),
+            "advantages": self._gather(self.advantages, rows) / calibration.scale,
+            "returns": calibration.to_network(self._gather(self.returns, rows)),
+            "live": None if self.live is None else th.as_tensor(self.live, device=self.device)[rows % self.n_envs],
         }
         for name, first in self._inputs[0].items():
             inputs: list[Any] = [row[name] for row in self._inputs]
-            columns[name] = None if first is None else th.stack(inputs).flatten(0, 1)[order]
-        size, kind = batch_size or len(order), SimpleNamespace if self._inputs[0] else Minibatch
-        for start in range(0, len(order), size):
-            # Observations can be large, so they alone are gathered a minibatch at a time.
-            span = slice(start, start + size)
-            fields: dict[str, Any] = {name: None if all_ is None else all_[span] for name, all_ in columns.items()}
-            yield kind(observations=self._gather(self.observations, order[span]), **fields)
-
-
-def _draw_near_zero(values: th.Tensor) -> th.Tensor:
-    """As many indices as values, by systematic resampling. Weights depend on states alone, so they bias no fit."""
-    shares = (values.abs() + 0.1).pow(-2).double().cumsum(0)
-    marks = (th.arange(len(values), device=values.device, dtype=th.float64) + np.random.random()) / len(values)
-    return th.searchsorted(shares, marks * shares[-1]).clamp_(max=len(values) - 1)
+            columns[name] = None if first is None else th.stack(inputs).flatten(0, 1)[rows]
+        if not self.focus_on_boundary:
+            return rows, columns, None
+        # A weight depends on the state alone, so it biases no fit.
+        sums = (columns["old_values"].abs() + 0.1).pow(-2).double().cumsum(0)
+        return rows, columns, sums / sums[-1]

@@ -39,7 +39,8 @@ class _Standardizer(RunningMoments):
         self.gain.copy_(th.addcmul(self.var + 1e-24, self.mean, self.mean, value=1e-10).rsqrt())
 
     def forward(self, obs: th.Tensor) -> th.Tensor:
-        return ((obs - self.centre) * self.gain).clamp(-10, 10)
+        buffers: Any = self._buffers
+        return ((obs - buffers["centre"]) * buffers["gain"]).clamp(-10, 10)
 
 
 class ObsNormalizer(nn.Module):

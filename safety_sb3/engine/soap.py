@@ -5,64 +5,74 @@ from typing import Any
 
 import torch as th
 
+__all__ = ["Soap"]
+
 WIDEST = 129
 """A longer side of a layer, its bias counted, is not rotated: that would cost more than the layer's own products."""
-_REFRESH = 20
-"""Steps between updates of the bases."""
+_OBSERVE, _REFRESH = 2, 20
+"""Steps between updates of the covariances, and of the bases."""
 
 
 class Soap(th.optim.Optimizer):
-    """For one group of parameters. Layers of one shape are rotated together, each weight with its bias as a column.
+    """Layers of one shape are rotated together, each weight with its bias as a column.
 
     A small network on a few inputs is badly conditioned, and this fits it far more closely than Adam in as many steps.
+    It is the default with the default networks. For others, pass `policy_kwargs={"optimizer_class": Soap}`.
+
+    Args:
+        params: The parameters, or groups of them. A layer's side that is longer than 128 is stepped as by Adam.
+        lr: The learning rate.
+        betas: The decay of the two moments, as in Adam.
     """
 
     def __init__(self, params: Iterable[th.Tensor], lr: float, betas: tuple[float, float] = (0.9, 0.99)) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "rotates": True})
-        self._layout: _Layout | None = None
+        self._layouts: dict[int, _Layout] = {}
+
+    @staticmethod
+    def _wrote(state_dict: dict[str, Any]) -> bool:
+        return "rotates" in state_dict["param_groups"][0]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._layout = None
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self.param_groups:
-            raise ValueError("Soap takes one group of parameters. Pass policy_kwargs={'optimizer_class': Adam}.")
-        super().add_param_group(param_group)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Another optimiser's moments mean nothing in these bases, so they start afresh."""
-        if "rotates" not in state_dict["param_groups"][0]:
-            state_dict = self.state_dict() | {"state": {}}
-        super().load_state_dict(state_dict)
+        self._layouts = {}
 
     @th.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Step the parameters that have gradients."""
-        (group,) = self.param_groups
-        state = self.state[group["params"][0]]
-        if self._layout is None:
-            self._layout = _Layout(group["params"], state)
-        layout, (beta1, beta2) = self._layout, group["betas"]
-        t = state["steps"] = state.get("steps", 0) + 1
-        if len(moving := [i for i, p in enumerate(layout.parameters) if p.grad is not None]) < len(layout.parameters):
+        for index in range(len(self.param_groups)):
+            self._step_group(index)
+
+    def _step_group(self, index: int, max_norm: float | None = None) -> None:
+        """`step` for one group, whose gradients are scaled down to `max_norm` together. Call it without autograd."""
+        group = self.param_groups[index]
+        if not (state := self.state[group["params"][0]]) or index not in self._layouts:
+            self._layouts[index] = _Layout(group["params"], state)
+        layout, (beta1, beta2) = self._layouts[index], group["betas"]
+        parameters, places, grads = layout.parameters, layout.grads, [p.grad for p in layout.parameters]
+        if any(grad is None for grad in grads):
+            if not (moving := [row for row in zip(parameters, places, grads, strict=True) if row[2] is not None]):
+                return
+            parameters, places, grads = map(list, zip(*moving, strict=True))
             layout.grad.zero_()
-        th._foreach_copy_([layout.grads[i] for i in moving], [layout.parameters[i].grad for i in moving])  # type: ignore[misc]
+        th._foreach_copy_(places, grads)  # type: ignore[arg-type]
+        if max_norm is not None:
+            layout.grad.div_(th.linalg.vector_norm(layout.grad).div_(max_norm).clamp_(min=1))
+        t = state["step"] = state.get("step", 0) + 1
         for stack in layout.stacks:
-            if t % 2 or t < _REFRESH:
+            if t % _OBSERVE == 0 or t < _REFRESH:
                 stack.observe()
             if t % _REFRESH == 0 or t < _REFRESH:
                 stack.refresh()
             stack.rotate_in()
         mean, square, correction = state["mean"], state["square"], (1 - beta2**t) ** 0.5 / (1 - beta1**t)
         mean.lerp_(layout.rotated, 1 - beta1)
-        square.mul_(beta2).addcmul_(layout.rotated, layout.rotated, value=1 - beta2)
+        square.lerp_(layout.rotated.square_().add_(1e-20), 1 - beta2)
         # A direction that a new basis has just turned to may not have its scale yet.
-        th.mul(mean, (square + 1e-16).rsqrt_(), out=layout.rotated).clamp_(-3 / correction, 3 / correction)
+        th.rsqrt(square, out=layout.rotated).mul_(mean).clamp_(-3 / correction, 3 / correction)
         for stack in layout.stacks:
             stack.rotate_out()
-        parameters, updates = ([column[i] for i in moving] for column in (layout.parameters, layout.grads))
-        th._foreach_add_(parameters, updates, alpha=-group["lr"] * correction)
+        th._foreach_add_(parameters, places, alpha=-group["lr"] * correction)
 
 
 class _Layout:
@@ -103,7 +113,7 @@ class _Stack:
     """Layers of one shape. Each side has a covariance and a basis, or None if it is not rotated."""
 
     def __init__(self, grad: th.Tensor, rotated: th.Tensor, mean: th.Tensor, state: dict[str, Any], name: str) -> None:
-        self.grad, self._rotated, self._mean = grad, rotated, mean
+        self.grad, self._mean = grad, mean
 
         def side(key: str, size: int) -> Any:
             if not 1 < size <= WIDEST:
@@ -112,6 +122,8 @@ class _Stack:
             return state.setdefault(f"{name} {key} covariance", 0 * eye), state.setdefault(f"{name} {key} basis", eye)
 
         self._left, self._right = side("left", grad.shape[1]), side("right", grad.shape[2])
+        self._inwards = grad, self._left and self._left[1].mT, self._right and self._right[1], rotated
+        self._outwards = rotated, self._left and self._left[1], self._right and self._right[1].mT, grad
 
     def observe(self) -> None:
         if self._left:
@@ -131,15 +143,15 @@ class _Stack:
                 basis.copy_(new)
 
     def rotate_in(self) -> None:
-        self._rotate(self.grad, self._left and self._left[1].mT, self._right and self._right[1], self._rotated)
+        _rotate(*self._inwards)
 
     def rotate_out(self) -> None:
-        self._rotate(self._rotated, self._left and self._left[1], self._right and self._right[1].mT, self.grad)
+        _rotate(*self._outwards)
 
-    @staticmethod
-    def _rotate(x: th.Tensor, left: th.Tensor | None, right: th.Tensor | None, out: th.Tensor) -> None:
-        x = x if left is None else th.bmm(left, x)
-        if right is None:
-            out.copy_(x)
-        else:
-            th.bmm(x, right, out=out)
+
+def _rotate(x: th.Tensor, left: th.Tensor | None, right: th.Tensor | None, out: th.Tensor) -> None:
+    x = x if left is None else th.bmm(left, x)
+    if right is None:
+        out.copy_(x)
+    else:
+        th.bmm(x, right, out=out)

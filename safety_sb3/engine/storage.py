@@ -48,9 +48,8 @@ class Storage:
         def gather(part: Array) -> th.Tensor:
             # A buffer from a file keeps its columns where they were saved, which need not be `device`.
             rows = th.as_tensor(part).flatten(0, 1)
-            return (
-                rows.index_select(0, index.to(rows.device).flatten()).view(index.shape + rows.shape[1:]).to(self.device)
-            )
+            there = index.to(rows.device)
+            return (rows.index_select(0, there) if index.ndim == 1 else rows[there]).to(self.device)
 
         return map_parts(gather, column)
 

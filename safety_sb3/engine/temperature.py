@@ -30,16 +30,22 @@ class Temperature:
     def learn(self, log_prob: th.Tensor) -> None:
         """Rise if the actor's entropy is below its target, and fall if it is above."""
         if self.optimizer is not None:
-            self.tensor.grad = -(log_prob.detach().mean(0, keepdim=True) + self.target_entropy)
-            Stepper(self.optimizer).step()
+            self.tensor.grad = -self.target_entropy - log_prob.detach().mean(0, keepdim=True)
+            self._stepper = self._stepper or Stepper(self.optimizer)
+            self._stepper.step()
             self._bound()
 
     def reset(self) -> None:
         """Go back to the first value."""
+        self.forget_stepper()
         if self.optimizer is not None:
             self.tensor.data.fill_(self._first)
             self.optimizer.state.clear()
             self._bound()
+
+    def forget_stepper(self) -> None:
+        """The optimiser's state may have been replaced since the last step."""
+        self._stepper: Stepper | None = None
 
     def _bound(self) -> None:
         if self._log_bounds != [None, None]:

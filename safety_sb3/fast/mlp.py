@@ -1,39 +1,69 @@
 """A stack of linear layers with a backward pass of its own, on the parameters of the modules that it stands for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
+from safety_sb3._observations import Obs
+
+_relu_slope = th.ops.aten.threshold_backward.grad_input
 _ACTIVATIONS: dict[type[nn.Module], tuple[Any, Any]] = {
-    nn.ReLU: (th.relu_, lambda grad, output: th.ops.aten.threshold_backward.default(grad, output, 0)),
+    nn.ReLU: (th.relu_, lambda grad, output: _relu_slope(grad, output, 0, grad_input=grad)),
     nn.Tanh: (th.tanh_, th.ops.aten.tanh_backward.default),
     nn.ELU: (nn.functional.elu_, lambda grad, output: th.ops.aten.elu_backward.default(grad, 1, 1, 1, True, output)),
 }
 """Each in place, and its derivative from its output."""
 
 
-def _hooks(module: nn.Module) -> int:
-    return sum(len(hooks) for name, hooks in vars(module).items() if name.endswith(("ward_hooks", "ward_pre_hooks")))
+def untracked() -> AbstractContextManager[Any]:
+    """Calls within skip autograd's layers of dispatch, a sixth of a small update. Their results stay ordinary."""
+    return getattr(th._C, "_AutoDispatchBelowADInplaceOrView", th.no_grad)()
 
 
-def is_plain(hidden: Sequence[nn.Module], *heads: nn.Module, own_hooks: int = 0) -> bool:
-    """Whether `Mlp` computes what these modules do, and all of their parameters are trained."""
-    layers = [*hidden[::2], *heads]
+def is_untouched(policy: nn.Module) -> bool:
+    """Whether all parameters are trained, and no hook but the library's own would be skipped by going round them."""
+    for module in policy.modules():
+        if module._backward_hooks or module._backward_pre_hooks:
+            return False
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+            if not getattr(hook, "__module__", "").endswith("engine.scaling"):
+                return False
+        for p in module._parameters.values():
+            if p is not None and (not p.requires_grad or p._backward_hooks or p._post_accumulate_grad_hooks):
+                return False
+    return True
+
+
+def is_plain(hidden: Sequence[nn.Module], *heads: nn.Module) -> bool:
+    """Whether `Mlp` computes what these modules do."""
     return (
         len(hidden) % 2 == 0
-        and all(type(layer) is nn.Linear and layer.bias is not None for layer in layers)
-        and all(layer.weight.requires_grad and layer.bias.requires_grad for layer in layers)
-        and all(type(module) in _ACTIVATIONS and getattr(module, "alpha", 1) == 1 for module in hidden[1::2])
-        and sum(map(_hooks, [*hidden, *heads])) == own_hooks
+        and all(type(layer) is nn.Linear and layer.bias is not None for layer in (*hidden[::2], *heads))
+        and all(type(module) in _ACTIVATIONS and vars(module).get("alpha", 1) == 1 for module in hidden[1::2])
     )
 
 
 def are_fixed(extractors: Iterable[nn.Module]) -> bool:
     """Whether these feature extractors only flatten, so that all give the same features and none learns."""
-    return all(type(one) in (FlattenExtractor, CombinedExtractor) and not list(one.parameters()) for one in extractors)
+    return all(
+        type(one) is FlattenExtractor or (type(one) is CombinedExtractor and not list(one.parameters()))
+        for one in extractors
+    )
+
+
+def feature_reader(network: Any, policy: Any) -> Callable[[Obs], th.Tensor]:
+    """What a network's fixed extractor makes of observations. For a plain Box, it skips the modules in between."""
+    space, normalizer = network.observation_space, getattr(policy, "obs_normalizer", None)
+    if not isinstance(space, spaces.Box) or len(space.shape) != 1:
+        return lambda obs: BaseModel.extract_features(network, obs, network.features_extractor)
+    standardize = None if normalizer is None else normalizer.standardizers[0].forward
+    return th.Tensor.float if standardize is None else lambda obs: standardize(obs.float())
 
 
 class Mlp:

@@ -11,7 +11,7 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 
 from safety_sb3._observations import Obs
 from safety_sb3.engine.players import Player
-from safety_sb3.fast.mlp import Mlp, are_fixed, is_plain
+from safety_sb3.fast.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
 
 
 def prior_divergence(policy: Any) -> th.Tensor:
@@ -65,30 +65,23 @@ class ActorsAndValue:
     """All networks of a PPO learner."""
 
     def __init__(self, players: list[Player]) -> None:
-        self._policy = policy = players[0].actor
+        policy = players[0].actor
+        self.features = feature_reader(policy, policy)
         self.actors = [Gaussian(player.actor) for player in players]
         self.value = Mlp(list(policy.mlp_extractor.value_net), policy.value_net)
 
     @staticmethod
     def fits(players: list[Player]) -> bool:
         """Whether the players' policies are SB3's own, and plain."""
-        return all(
+        return is_untouched(players[0].actor) and all(
             type(policy) in (ActorCriticPolicy, MultiInputActorCriticPolicy)
             and type(policy.action_dist) is DiagGaussianDistribution
             and type(policy.mlp_extractor) is MlpExtractor
-            and policy.log_std.requires_grad
             and are_fixed([policy.pi_features_extractor, policy.vf_features_extractor])
             and is_plain(list(policy.mlp_extractor.value_net), policy.value_net)
-            and is_plain(
-                list(policy.mlp_extractor.policy_net), policy.action_net, own_hooks=hasattr(policy, "action_box")
-            )
+            and is_plain(list(policy.mlp_extractor.policy_net), policy.action_net)
             for policy in (player.actor for player in players)
         )
-
-    def features(self, obs: Obs) -> th.Tensor:
-        """What all of the networks take."""
-        features = self._policy.extract_features(obs)
-        return features[0] if isinstance(features, tuple) else features
 
     def sampler(self, n_steps: int, n_envs: int) -> Callable[[Obs], tuple[th.Tensor, th.Tensor, th.Tensor]]:
         """For each step of one rollout: the joint action, the values, and a column of log-densities for each player."""
@@ -96,8 +89,10 @@ class ActorsAndValue:
         draws = zip(th.cat(deviations, dim=2), th.stack(log_densities, dim=2), strict=True)
 
         def sample(obs: Obs) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-            features, (deviation, log_density) = self.features(obs), next(draws)
-            means = [actor.mean(features) for actor in self.actors]
-            return (th.cat(means, dim=1) if means[1:] else means[0]) + deviation, self.value(features)[0], log_density
+            with untracked():
+                features, (deviation, log_density) = self.features(obs), next(draws)
+                means = [actor.mean(features) for actor in self.actors]
+                mean = th.cat(means, dim=1) if means[1:] else means[0]
+                return mean + deviation, self.value(features)[0], log_density
 
         return sample

@@ -1,6 +1,11 @@
 """An optimiser's step, without the overhead of `Optimizer.step` where that is known to add nothing."""
 
+from typing import Any
+
 import torch as th
+
+from safety_sb3.engine.soap import Soap
+from safety_sb3.fast.mlp import untracked
 
 
 class Stepper:
@@ -9,10 +14,15 @@ class Stepper:
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self.parameters: list[th.Tensor] = [p for group in optimizer.param_groups for p in group["params"]]
-        group, *others = optimizer.param_groups
-        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        is_adam = type(optimizer) is th.optim.Adam and not (others or hooks)
-        self._is_fused_adam = is_adam and group["fused"] and not any(map(group.get, ("amsgrad", "weight_decay")))
+        self._group, *others = optimizer.param_groups
+        # A scheduler of torch's replaces `step` on the instance.
+        is_watched = (
+            optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
+        )
+        self._kind = None if is_watched else type(optimizer)
+        is_plain = not (others or any(map(self._group.get, ("amsgrad", "weight_decay"))))
+        self._is_fused_adam = self._kind is th.optim.Adam and is_plain and self._group["fused"]
+        self._moments: dict[tuple[int, ...], list[list[th.Tensor]]] = {}
 
     def forget_gradients(self) -> None:
         """What `zero_grad` does."""
@@ -21,21 +31,23 @@ class Stepper:
 
     def step(self, max_norm: float | None = None) -> None:
         """Step the parameters that have gradients, which are first scaled down to `max_norm` together."""
-        parameters = [p for p in self.parameters if p.grad is not None]
-        grads: list = [p.grad for p in parameters]
-        if not parameters:
-            return
+        optimizer: Any = self._optimizer
+        if self._kind is Soap and len(optimizer.param_groups) == 1:
+            with untracked():
+                return optimizer._step_group(0, max_norm)
+        if not (parameters := [p for p in self.parameters if p.grad is not None]):
+            return None
+        grads: list[Any] = [p.grad for p in parameters]
         if max_norm is not None:
             norm = th.linalg.vector_norm(th.stack(th._foreach_norm(grads)))
             th._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp_(max=1))
-        states = [self._optimizer.state.get(p) for p in parameters]
-        if not (self._is_fused_adam and all(states)):
-            self._optimizer.step()
-            return
-        group = self._optimizer.param_groups[0]
-        means, squares, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
-        settings = {key: group[key] for key in ("lr", "eps", "weight_decay", "amsgrad", "maximize")}
-        with th.no_grad():
+        if (key := tuple(map(id, parameters))) not in self._moments:
+            states = [optimizer.state.get(p) for p in parameters]
+            if not (self._is_fused_adam and all(states)):
+                return optimizer.step()
+            self._moments[key] = [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step")]
+        (means, squares, steps), (beta1, beta2) = self._moments[key], self._group["betas"]
+        settings = {name: self._group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize")}
+        with untracked():
             th._foreach_add_(steps, 1)
-            beta1, beta2 = group["betas"]
-            th._fused_adam_(parameters, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, **settings)
+            return th._fused_adam_(parameters, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, **settings)
