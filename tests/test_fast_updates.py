@@ -167,3 +167,14 @@ def test_other_networks_and_a_named_optimiser_keep_adam():
 
     assert optimizer() is optimizer(net_arch=[32], optimizer_class=Soap) is Soap
     assert optimizer(net_arch=[256]) is optimizer(optimizer_kwargs={"eps": 1e-4}) is torch.optim.Adam
+
+
+def test_soap_takes_groups_and_starts_afresh_when_cleared():
+    net = network()
+    soap = Soap([{"params": net[0].parameters(), "lr": 0.0}, {"params": net[2:].parameters()}], 0.01)
+    first, last = net[0].weight.clone(), net[4].weight.clone()
+    fit(net, soap.step, 3)
+    soap.state.clear()
+    fit(net, Stepper(soap).step, 2)
+    assert (torch.equal(net[0].weight, first), torch.equal(net[4].weight, last)) == (True, False)
+    assert soap.state[net[2].weight]["step"] == 2

@@ -141,7 +141,7 @@ class Checkpointed(Collector):
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
-        """SB3's `set_parameters`. Between Adam and SOAP, an optimiser starts afresh instead of taking the other's state.
+        """SB3's `set_parameters`. Between Adam and SOAP, an optimiser starts afresh, as their states differ.
 
         Args:
             load_path_or_dict: A checkpoint, or what `get_parameters` returned.

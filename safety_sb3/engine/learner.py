@@ -47,9 +47,9 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         failure_penalty: What is subtracted from `g` on a failed step, as a share of the margin scale. It sharpens the
             safe set's edge and does not move the undiscounted set. 0 gives the published backup. Cumulative
             learners have no failures and ignore it.
-        sharpen_margins: Whether the networks learn values in units that are finer near 0 and step up there. Signs and
-            the undiscounted set stay, and `value` converts back. By default on if the mode allows it, γ is annealed
-            and there is a failure penalty.
+        sharpen_margins: Whether the networks learn values in units that are finer near 0 and step up there. `value`
+            converts back, and for deterministic dynamics the undiscounted set stays. By default on if the mode allows
+            it, γ is annealed and there is a failure penalty.
         schedule_steps: The env steps that all schedules span, over any number of `learn` calls. By default each
             call's total.
         kwargs: The SB3 parent's keywords. For margin learners, those left out get defaults that suit the env.

@@ -48,6 +48,7 @@ class Certificate:
         n_episodes: The starts drawn for the proof.
         n_certified: Those at or above the threshold.
         n_failures: Those of them that failed.
+        n_ended_early: Those of them that the env ended before the horizon without a failure. They count as safe.
         n_selection: The other starts, which were used to choose the threshold.
         seed: The seed, if one was given.
         learner: The model's class.
@@ -68,6 +69,7 @@ class Certificate:
     n_episodes: int
     n_certified: int
     n_failures: int
+    n_ended_early: int
     n_selection: int
     seed: int | None
     learner: str
@@ -93,6 +95,8 @@ class Certificate:
                 f"  coverage    {self.coverage:.1%} of them",
                 f"  sample      {self.n_failures:,} of {self.n_certified:,} failed, out of {self.n_episodes:,} drawn; "
                 f"{self.n_selection:,} others chose the threshold",
+                *[f"  cut short   {self.n_ended_early:,} were ended early by the env, and count as safe"]
+                * bool(self.n_ended_early),
                 f"  weights     {self.learner}, sha256 {self.weights_sha256[:16]}",
             ]
         )

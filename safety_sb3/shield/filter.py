@@ -51,7 +51,8 @@ class SafetyFilter(ABC):
         model: A Safety or ReachAvoid learner, or one of another margin mode. With two players, the proposal is the
             control alone.
         threshold: The level of the value to stay at or above; by default the certificate's, and otherwise 0.
-        certificate: What `certify` returned. It is refused for other weights, also if the model trains on later.
+        certificate: For a `ValueFilter`, what `certify` returned. It is refused for other weights, also if the model
+            trains on later. Only one that was made with `nominal=` speaks of the filter.
         latch: Whether the fallback keeps control after an intervention, until `reset`. By default as certified, and
             otherwise not.
         emergency_action: What is returned, with a warning, when the observation is not finite, so that there is no
@@ -72,6 +73,8 @@ class SafetyFilter(ABC):
     ) -> None:
         require_deployable(model, type(self).__name__)
         require_claim(model, type(self).__name__)
+        if certificate is not None and not isinstance(self, ValueFilter):
+            raise ContractError(f"A certificate covers no {type(self).__name__}. To borrow its level, pass threshold=.")
         if threshold is None:
             threshold = 0.0 if certificate is None else certificate.threshold
         if not (isinstance(threshold, Real | np.ndarray) and np.ndim(threshold) == 0 and math.isfinite(threshold)):
@@ -107,6 +110,7 @@ class SafetyFilter(ABC):
             certificate,
             self.model._steps_learned,
             self.model._n_updates,
+            self.model._wrapper_statistics(),
             *(tensor._version for tensor in self._tensors),
         )
         if stamp != self._checked:
@@ -132,12 +136,17 @@ class SafetyFilter(ABC):
         """Open the latch, as a new episode begins.
 
         Args:
-            envs: The rows of the batch to open it for, as flags (such as `dones`) or indices; by default all.
+            envs: The rows of the batch to open it for, as a flag for each (such as `dones`); by default all.
         """
         if envs is None:
             self._latched: np.ndarray | None = None
-        elif self._latched is not None and np.size(envs := from_user(envs)):
-            self._latched[envs] = False
+        elif self._latched is not None:
+            flags = np.ravel(from_user(envs))
+            if flags.shape != self._latched.shape or not np.isin(flags, (0, 1)).all():
+                raise ContractError(
+                    f"reset got {flags}. Pass a flag for each of the {len(self._latched)} envs, or nothing."
+                )
+            self._latched &= flags == 0
 
     def __call__(self, obs: Any, proposal: Any) -> tuple[np.ndarray, np.ndarray]:
         """Filter a proposal.

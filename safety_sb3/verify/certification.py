@@ -1,8 +1,10 @@
 """Find the lowest threshold of a learned value that rollouts prove."""
 
+import warnings
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from safety_sb3 import backups
 from safety_sb3.engine.arena import arena
@@ -77,14 +79,21 @@ def certify(
     # Not the seed itself, which training may have drawn its first starts with.
     stream = None if seed is None else int(np.random.SeedSequence([seed, 1]).generate_state(1)[0] >> 2)
     with arena(env, goal.n, model._wrapper_statistics(), stream) as batch:
-        trials = _Trials(model, batch, adversary, nominal, latch, horizon)
+        described, trials = provenance.describe_env(batch), _Trials(model, batch, adversary, nominal, latch, horizon)
         if nominal is None:
             proof = lowest_for_fixed_play(trials.play, goal)
         else:
             proof = lowest_for_closed_loop(trials.play, goal, batch.num_envs)
-        described = provenance.describe_env(batch)
+        is_game = spaces.flatdim(batch.action_space) > spaces.flatdim(model.policy.action_space)
+    if ended_early := trials.n_ended_early(proof.threshold):
+        warnings.warn(
+            f"The env ended {ended_early:,} of {proof.n_certified:,} certified episodes before step "
+            f"{trials.horizon}, with no failure and no time limit, so they count as safe. If those were failures, make "
+            "the reward a margin that is negative there. If they were time limits, report them as truncated.",
+            stacklevel=2,
+        )
     if isinstance(adversary, str) and adversary == "auto":
-        adversary = "learned" if model.n_players > 1 else "none"
+        adversary = "learned" if model.n_players > 1 and is_game else "none"
     must_arrive = nominal is None and model.learning_mode.arrived is not None
     return Certificate(
         **proof._asdict(),
@@ -98,6 +107,7 @@ def certify(
         adversary=provenance.describe_player(adversary),
         starts=described if starts is None else f"{starts} ({described})",
         n_episodes=goal.n,
+        n_ended_early=ended_early,
         n_selection=trials.n_drawn - goal.n,
         seed=None if seed is None else int(seed),
         learner=type(model).__name__,
@@ -148,12 +158,17 @@ class _Trials(Watcher):
             self._driver.starts(envs, values)
         return envs & (values >= self._threshold)
 
+    def n_ended_early(self, threshold: float) -> int:
+        """Of the latest episodes at or above the threshold, those that won only because the env ended them."""
+        episodes = self._latest[self._latest["start_value"] >= threshold]
+        return int((episodes["won"] & ~episodes["arrived"] & (episodes["length"] < self.horizon)).sum())
+
     def play(self, n: int, threshold: float) -> tuple[np.ndarray, np.ndarray]:
         """A `thresholds.Play`."""
         self._threshold, self.n_drawn = threshold, self.n_drawn + n
         if self._driver is not None and self._driver.shield is not None:
             self._driver.shield.threshold = threshold
-        episodes = run_episodes(self._port, self._act, self._model._value, n, self.horizon, watcher=self)
+        self._latest = episodes = run_episodes(self._port, self._act, self._model._value, n, self.horizon, watcher=self)
         cut = episodes["length"][episodes["timed_out"] & ~episodes["arrived"]]
         if len(cut) and cut.min() < self.horizon:
             raise ContractError(

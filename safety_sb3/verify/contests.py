@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim
 
 from safety_sb3._observations import Obs, batch_length, from_user, to_numpy
@@ -12,7 +13,7 @@ from safety_sb3.engine import game
 from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.episodes import Watcher
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.user_normalizer import in_env_units, standardized
+from safety_sb3.engine.user_normalizer import in_env_units, standardized, statistics_of
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import SafetyFilter
 
@@ -61,7 +62,10 @@ def proposing(nominal: Any) -> game.Act:
     """A user's controller, from observations in the env's units to flat proposals, which are not clipped."""
     if not (callable(nominal) or hasattr(nominal, "predict")):
         raise ContractError(f"A {type(nominal).__name__} is no controller. Pass a model or a function of observations.")
-    statistics = nominal._wrapper_statistics() if isinstance(nominal, Learner) else None
+    statistics = None
+    if isinstance(nominal, BaseAlgorithm):
+        is_ours = isinstance(nominal, Learner)
+        statistics = nominal._wrapper_statistics() if is_ours else statistics_of(nominal.get_vec_normalize_env())  # type: ignore[attr-defined]
 
     def act(obs: Obs) -> th.Tensor:
         given, n = to_numpy(standardized(obs, statistics)), batch_length(obs)

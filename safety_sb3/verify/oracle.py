@@ -4,6 +4,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,13 @@ class _Problem:
             moves.append(_Move(self.grid._weights(after), g, dict(zip(self.signals, signals, strict=True))))
         return moves
 
+    def first_worth(self, move: _Move, has_horizon: bool) -> np.ndarray:
+        """Where the iteration starts. With a goal and no horizon, that is from below: optimism would stay for ever."""
+        terminal = self.worth(move, None)
+        if has_horizon or self.mode.arrived is None:
+            return terminal
+        return np.minimum(terminal, self.mode.target(move.g, np.float32(-1e30), True, self.gamma, move.signals))
+
     def worth(self, move: _Move, values: np.ndarray | None) -> np.ndarray:
         """The backup of a move; with no values, its terminal one."""
         if values is None:
@@ -81,7 +89,7 @@ class GridSolution:
         grid: The grid.
         values: The value at each node, in the grid's shape.
         sweeps: The number of backups made.
-        converged: Whether the last of them changed no value by more than the tolerance.
+        converged: Whether what they left to change is within the tolerance.
     """
 
     grid: Grid
@@ -91,6 +99,8 @@ class GridSolution:
     _problem: _Problem
     _ahead: np.ndarray | None
     """The values before the last sweep."""
+    _steps_to_win: np.ndarray
+    """The sweeps for which each node was valued as a loss."""
 
     def _ask(self, states: Any, answer: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         states, dim = np.asarray(states, float), len(self.grid.shape)
@@ -118,10 +128,24 @@ class GridSolution:
     def control(self, states: Any) -> np.ndarray:
         """The best of the listed controls; of equally good ones, the first.
 
+        With a target, waiting is often as good as going. So of the controls that keep at least half of a winning
+        value, it gives the one that arrives soonest.
+
         Args:
             states: States on the last axis.
         """
-        return self._ask(states, lambda rows: self._problem.controls[self._guaranteed(rows).argmax(axis=0)])
+        problem = self._problem
+
+        def best(rows: np.ndarray) -> np.ndarray:
+            worths = self._guaranteed(rows)
+            if problem.mode.arrived is not None:
+                moves = [problem.moves(rows, control) for control in problem.controls]
+                steps = np.array([np.max([move.weights @ self._steps_to_win for move in row], axis=0) for row in moves])
+                steps = np.where(worths > worths.max(axis=0) / 2, steps, np.inf)
+                worths = np.where(steps <= steps.min(axis=0) + 1e-3, worths, -np.inf)
+            return problem.controls[worths.argmax(axis=0)]
+
+        return self._ask(states, best)
 
     def disturbance(self, states: Any, control: Any = None) -> np.ndarray:
         """The worst of the listed disturbances.
@@ -187,7 +211,7 @@ def solve_grid(
         signals: A function of the states for each further signal of a plugin's mode.
         gamma: The discount. 1 gives the true set.
         horizon: The steps to look ahead; by default as many as it takes to converge.
-        tolerance: The largest change in a sweep that counts as none, as a share of the largest value.
+        tolerance: The change that may be left to come, going by the last two sweeps, as a share of the largest value.
         max_bytes: A problem that would take more memory is refused; 2 GiB by default.
         progress_bar: Whether to show the sweeps.
     """
@@ -206,15 +230,24 @@ def solve_grid(
     nodes, solution, values = grid.nodes, GridSolution(), None
     moves = [problem.moves(nodes, control) for control in problem.controls]
     solution.grid, solution._problem, solution.converged = grid, problem, False
+    solution._steps_to_win, change = np.zeros(grid.size, np.float32), np.inf
     with tqdm(
         range(1, int(horizon or _MOST_SWEEPS) + 1), "sweeps", horizon or np.inf, disable=not progress_bar
     ) as sweeps:
         for solution.sweeps in sweeps:
             solution._ahead = ahead = values
-            values = np.max([np.min([problem.worth(move, ahead) for move in row], axis=0) for row in moves], axis=0)
-            change = np.inf if ahead is None else float(np.abs(values - ahead).max())
+            worth = (
+                partial(problem.first_worth, has_horizon=bool(horizon))
+                if ahead is None
+                else partial(problem.worth, values=ahead)
+            )
+            values = np.max([np.min([worth(move) for move in row], axis=0) for row in moves], axis=0)
+            solution._steps_to_win += ~chosen.certifies(values)
+            before, change = change, np.inf if ahead is None else float(np.abs(values - ahead).max())
             sweeps.set_postfix(change=change, refresh=False)
-            solution.converged = bool(change <= tolerance * np.abs(values).max())
+            # A small change that does not shrink is a slow drift. It is taken to last 100 more sweeps.
+            lasts = min(before / (before - change), 100) if change < before < np.inf else 100
+            solution.converged = bool(change * lasts <= tolerance * np.abs(values).max())
             if solution.converged and (horizon is None or change == 0):
                 break
     if horizon is None and not solution.converged:

@@ -3,8 +3,11 @@
 import re
 from typing import Any
 
+import gymnasium as gym
+
 from safety_sb3.engine.batching import Batch, has_attribute, layers
 from safety_sb3.engine.learner import Learner
+from safety_sb3.envs.system import System
 from safety_sb3.shield.certificate import weights_hash
 from safety_sb3.tensor_env import TensorVecEnv
 
@@ -28,12 +31,14 @@ def declared_time_limit(env: Batch) -> int | None:
 def describe_env(env: Batch) -> str:
     """Its class or id, its wrappers, and its parameters as far as it tells them."""
     innermost: Any = layers(env)[-1]
-    single = next(iter(vars(innermost).get("envs") or ()), None)
+    singles = vars(innermost).get("envs")
+    single = singles[0] if isinstance(singles, list) and isinstance(singles[0], gym.Env) else None
     names = (
         [type(layer).__name__ for layer in layers(env)] if single is None else re.findall(r"<([\w/.-]+)", str(single))
     )
     names = [name for name in names if name not in ("_PlainReward", "OrderEnforcing", "PassiveEnvChecker")]
-    parameters = _attribute(env, "system") or getattr(_attribute(env, "spec"), "kwargs", None)
+    system = _attribute(env, "system")
+    parameters = system if isinstance(system, System) else getattr(_attribute(env, "spec"), "kwargs", None)
     return f"the resets of {' / '.join(names)}" + (f", with {parameters!r:.500}" if parameters else "")
 
 

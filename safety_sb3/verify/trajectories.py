@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, map_parts, to_numpy
@@ -91,9 +92,10 @@ def record_trajectories(
     with arena(env, n_episodes, None, seed) as batch:
         recorder = _Recorder(controller, shield, batch)
         if isinstance(model, Learner):
+            is_game = spaces.flatdim(batch.action_space) > spaces.flatdim(model.policy.action_space)
             # In this arena nothing is normalised, which a model given as the adversary makes up for itself.
             is_own = isinstance(adversary, str) and adversary in ("auto", "learned") and model.n_players > 1
-            (act,) = contests(model, batch, model if is_own else adversary, control=recorder.act)
+            (act,) = contests(model, batch, model if is_own and is_game else adversary, control=recorder.act)
         else:
             act = with_adversary(recorder.act, batch, adversary)
         run_episodes(open_port(batch, get_mode(backups.AVOID)), act, None, n_episodes, max_ep_steps, watcher=recorder)

@@ -1,13 +1,14 @@
 """Files that the first release wrote. Every later one must open them, whole, with the same outputs."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import safety_sb3 as s3
-from tests.toys import reference
+from tests.toys import quick, reference
 
 DATA = Path(__file__).parents[1] / "data" / "format1"
 EXPECTED = json.loads((DATA / "expected.json").read_text())
@@ -45,3 +46,23 @@ def test_a_replay_buffer_and_a_normaliser():
     assert model.learn(8, reset_num_timesteps=False).replay_buffer.n_usable == 136
     wrapper = s3.TensorVecNormalize.load(DATA / "normalizer.npz", env)
     assert wrapper.obs_rms.mean.tolist() == pytest.approx(EXPECTED["normalizer_mean"])
+
+
+def test_keywords_that_are_newer_than_the_file_stay_off():
+    model = s3.SafetyPPO1P.load(DATA / "SafetyPPO1P", reference("PPO", "tensor"))
+    assert (model.value_lambda, model.prior_coef, model.focus_on_boundary) == (None, None, None)
+
+
+@pytest.mark.parametrize("name", ["SafetyPPO1P", "ReachAvoidSAC1P"])
+def test_parameters_pass_between_an_old_model_and_a_new_default_one(name):
+    env, obs = reference("PPO", "tensor"), np.float32(EXPECTED["observations"])
+    old = s3.load(DATA / name, env, "cpu")
+    policy = {"net_arch": old.policy.net_arch, "optimizer_class": s3.Soap}
+    new = quick(name[:-5], name[-5:-2], reference("PPO", "tensor"), policy_kwargs=policy).learn(64)
+    sharpened, values = deepcopy(new.get_parameters()), new.value(obs)
+    new.set_parameters(DATA / name)
+    np.testing.assert_array_equal(new.value(obs), old.value(obs))
+    old.set_parameters(sharpened)
+    np.testing.assert_array_equal(old.value(obs), values)
+    for model in (old, new):
+        assert not np.array_equal(model.value(obs), model.learn(128).value(obs))

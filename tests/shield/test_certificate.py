@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import safety_sb3 as s3
+from tests.toys import CART, quick
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -76,3 +77,18 @@ def test_a_damaged_file_is_refused(certified, edit, message, tmp_path):
     (tmp_path / "cert.json").write_text(edit(json.loads(certified[1].to_json())))
     with pytest.raises(s3.ContractError, match=message):
         s3.Certificate.load(tmp_path / "cert.json")
+
+
+def test_only_a_value_filter_carries_one(certified):
+    with pytest.raises(s3.ContractError, match="covers no BarrierFilter"):
+        s3.BarrierFilter(certified[0], certificate=certified[1])
+
+
+def test_a_wrappers_drifting_statistics_are_other_weights():
+    env = s3.TensorVecNormalize(s3.with_starts(s3.make_tensor_env(CART, 16), [[0.0, 0.0], [0.1, 0.2]]))
+    model = quick("Safety", "PPO", env).learn(256)
+    shield = s3.ValueFilter(model, certificate=s3.certify(model, env, 0.1, 0.9, 0, horizon=1, n_episodes=64))
+    shield([0.0, 0.0], [0.0])
+    env.reset()
+    with pytest.raises(s3.ContractError, match="other weights"):
+        shield([0.0, 0.0], [0.0])

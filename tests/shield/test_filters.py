@@ -97,7 +97,7 @@ def test_the_latch_holds_each_row_until_it_is_reset(build):
     shield, calm, full = build(perfect_cart(with_q=True), latch=True), [[0, 0.1]] * 3, [[1]] * 3
     assert shield([[0.9, 1], [0.9, 1], [0, 0]], full)[1].tolist() == [True, True, False]
     np.testing.assert_allclose(shield(calm, full)[0], [[-1], [-1], [1]], atol=1e-5)
-    shield.reset(np.array([False, True, False]))
+    shield.reset(torch.tensor([0, 1, 0]))
     assert shield(calm, full)[1].tolist() == [True, False, False]
     with pytest.raises(s3.ContractError, match="reset"):
         shield(calm[0], full[0])

@@ -3,11 +3,13 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecNormalize
 
 import safety_sb3 as s3
 from safety_sb3.verify.binomial import trials_needed, upper_bound
 from tests.known import Lottery, known, perfect_cart
-from tests.toys import CART, Script, Tensorized, batch, quick, reference
+from tests.toys import CART, Duel, Script, Tensorized, batch, quick, reference
 
 X = torch.linspace(0, 1, 20_001)
 
@@ -201,3 +203,27 @@ def test_a_cumulative_model_is_refused():
     env = Tensorized([Script([1])])
     with pytest.raises(s3.ContractError, match="sum of rewards"):
         s3.certify(quick("Cumulative", "PPO", env), env)
+
+
+def test_episodes_that_the_env_ends_early_are_owned_up_to():
+    env = batch("numpy", [Duel(lambda x, u, d: 1.0) for _ in range(4)])
+    with pytest.warns(UserWarning, match="ended 16 of 16 certified episodes before step 5"):
+        certificate = s3.certify(quick("Safety", "PPO2P", env), env, 0.3, 0.5, 0, horizon=5, n_episodes=16)
+    assert "16 were ended early" in str(certificate)
+
+
+def test_an_adversary_that_did_not_play_is_not_named(duo):
+    model = quick("Safety", duo, reference(duo, "tensor", env_id=CART))
+    calm = s3.with_starts(s3.make_tensor_env(CART, 16), [[0.0, 0.0]])
+    assert s3.certify(model, calm, horizon=1, **SMALL).adversary == "none"
+    assert s3.record_trajectories(model, calm, 1, max_ep_steps=1)[0].actions.shape == (1, 1)
+
+
+def test_a_stock_nominal_model_gets_its_wrappers_statistics(monkeypatch):
+    env = VecNormalize(reference("PPO", "numpy", env_id=CART))
+    env.obs_rms.mean, env.obs_rms.var = np.array([0.5, 1.0]), np.array([1.0, 4.0])
+    nominal, seen = PPO("MlpPolicy", env, device="cpu"), []
+    monkeypatch.setattr(nominal, "predict", lambda obs, deterministic: (seen.append(obs) or 0 * obs[:, :1], None))
+    arena = s3.with_starts(s3.make_tensor_env(CART, 16), [[0.0, 0.0]])
+    s3.certify(perfect_cart(with_q=True), arena, horizon=1, nominal=nominal, **SMALL)
+    np.testing.assert_allclose(seen[0], np.full((16, 2), -0.5), atol=1e-6)

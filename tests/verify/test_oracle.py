@@ -106,3 +106,25 @@ def test_bad_problems_are_refused(settings, message):
 def test_bad_grids_are_refused(arguments):
     with pytest.raises(s3.ContractError, match="Pass"):
         s3.Grid(*arguments)
+
+
+def test_a_slow_drift_is_not_taken_for_convergence():
+    with pytest.warns(UserWarning, match="still change"):
+        solution = s3.solve_grid(s3.Grid(-1.5, 1.5, 7), lambda s, u: s + 5e-5 * u, lambda s: 1 - abs(s[:, 0]), [1])
+    assert not solution.converged
+
+
+def test_the_reach_avoid_control_arrives_where_waiting_is_as_good():
+    def g(states):
+        return 1 - np.abs(states[:, 0])
+
+    def l(states):  # noqa: E743
+        return 0.1 - np.abs(states[:, 0] - 0.5)
+
+    problem = s3.Grid(-1.2, 1.2, 49), lambda s, u: s + 0.05 * u, g, spaces.Box(-1, 1)
+    solution, states = s3.solve_grid(*problem, l=l), np.array([[-0.9], [0.0], [0.85]])
+    for _ in range(30):
+        states = states + 0.05 * solution.control(states)
+    assert (l(states) >= 0).all()
+    lenient = s3.get_mode("reach-avoid").with_options(terminal_type="g")
+    assert (s3.solve_grid(*problem, l=lambda s: l(s) - 1, mode=lenient).values < 0).all()
