@@ -1,7 +1,7 @@
 """Proximal policy optimisation on nested returns, for any number of players."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
 import torch as th
@@ -19,7 +19,7 @@ from safety_sb3.engine.rollout import Minibatch
 from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.fast.mlp import untracked
-from safety_sb3.fast.ppo import ActorsAndValue, prior_divergence
+from safety_sb3.fast.ppo import ActorsAndValue, in_pieces, prior_divergence
 from safety_sb3.fast.stepper import Stepper
 from safety_sb3.gamma_anneal import GammaSchedule, up_to
 
@@ -90,7 +90,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
         if "gae_lambda" not in given:
             # Short returns say which action was better. Long ones show up a loop that never arrives.
             settings |= {"gae_lambda": 0.6, "value_lambda": 0.9 if is_avoid else 1.0}
-        settings |= {"focus_on_boundary": is_avoid, "n_epochs": settings["n_epochs"] + 1 - is_avoid - self.n_players}
+        settings |= {"focus_on_boundary": is_avoid, "n_epochs": settings["n_epochs"] - is_avoid}
         return defaults.preconditioned(settings, given, 3e-3 if is_avoid else 1e-2)
 
     def _default_schedule(self, start: float) -> GammaSchedule | bool:
@@ -134,13 +134,29 @@ class AbstractPPO(OnPolicyLearner, PPO):
         for batch in self.rollout_buffer.get(self.batch_size):
             for stepper in steppers:
                 stepper.forget_gradients()
-            with nullcontext() if networks is None else untracked():
-                figures.append(self._set_gradients(batch, networks, with_figures))
+            differentiate = partial(self._set_gradients, networks=networks, with_figures=with_figures)
+            if networks is None:
+                figures.append(differentiate(self._normalized(batch)))
+            else:
+                with untracked():
+                    parameters = [p for stepper in steppers for p in stepper.parameters]
+                    figures.append(in_pieces(differentiate, self._normalized(batch), parameters))
             if self.target_kl is not None and figures[-1][_KL] > 1.5 * self.target_kl:
                 return figures, False
             for stepper in steppers:
                 stepper.step(self.max_grad_norm)
         return figures, True
+
+    def _normalized(self, batch: Any) -> Minibatch:
+        """With standardised advantages, and with `live` as weights whose mean is 1."""
+        advantages, live = batch.advantages, batch.live
+        if self.normalize_advantage and len(advantages) > 1:
+            std, mean = th.std_mean(advantages)
+            advantages = (advantages - mean).div_(std.add_(1e-8))
+        live = None if live is None else live / live.mean().clamp(min=1e-8)
+        return Minibatch(
+            batch.observations, batch.actions, batch.old_values, batch.old_log_prob, advantages, batch.returns, live
+        )
 
     def _learning_players(self) -> list[Player]:
         """Whose actors learn from this rollout. The value always does."""
@@ -152,13 +168,9 @@ class AbstractPPO(OnPolicyLearner, PPO):
     def _set_gradients(self, batch: Minibatch, networks: ActorsAndValue | None, with_figures: bool) -> th.Tensor | None:
         """Differentiate the clipped objective of Schulman et al. (2017), over all players. Returns `_FIGURES`."""
         clip, n = self._scheduled(self.clip_range), len(batch.advantages)
-        advantages = batch.advantages
-        if self.normalize_advantage and n > 1:
-            std, mean = th.std_mean(advantages)
-            advantages = (advantages - mean).div_(std.add_(1e-8))
-        old_log_probs = batch.old_log_prob.reshape(n, -1)
+        advantages, old_log_probs = batch.advantages, batch.old_log_prob.reshape(n, -1)
         # Play against an archived disturbance is easier than the game, and is not the current disturbance's own.
-        live = 1.0 if batch.live is None else batch.live / batch.live.mean().clamp(min=1e-8)
+        live = 1.0 if batch.live is None else batch.live
         learners, needs_loss = self._learning_players(), with_figures or networks is None
         obs = batch.observations if networks is None else networks.features(batch.observations)
         values, terms, losses, priors = None, [], [], []
@@ -173,7 +185,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
             else:
                 log_prob, entropy = networks.actors[i].evaluate(obs, actions)
             log_ratio = log_prob - old_log_probs[:, i]
-            ratio, gain = log_ratio.exp(), advantages * (player.sign * live) if i else advantages
+            ratio, gain = log_ratio.exp(), advantages * (player.sign * (live if i else 1.0))
             unclipped = gain * ratio
             surrogate = th.minimum(unclipped, gain * ratio.clamp(1 - clip, 1 + clip))
             if networks is not None:

@@ -24,7 +24,8 @@ from safety_sb3.fast.stepper import Stepper
 __all__ = ["AbstractSAC"]
 
 # Safe controllers are bang-bang. Left to meet SB3's entropy target, the temperature rises until it blunts them.
-_COOL = 0.0005
+# With a target it is higher, or the controller settles on circling it.
+_COOL, _MILD = 0.0005, 0.0015
 
 Loss = Callable[[], th.Tensor]
 """Written-out gradients need no loss, so only a round's last is computed, for the log."""
@@ -42,8 +43,8 @@ class AbstractSAC(OffPolicyLearner, SAC):
         args: The further positional arguments of SB3's `SAC`.
         min_alpha: The lowest that the learned temperature may go. None or 0 for no bound. In a margin mode,
             temperatures are relative to the margin scale.
-        max_alpha: The highest that the learned temperature may go. None or 0 for no bound. `"auto"` is 0.0005 in a
-            margin mode with the default `ent_coef`, and otherwise no bound.
+        max_alpha: The highest that the learned temperature may go. None or 0 for no bound. `"auto"` is 0.0005, or
+            0.0015 with a target, in a margin mode with the default `ent_coef`, and otherwise no bound.
         ctrl_update_period: Critic updates for each update of the actor. By default 2, and 1 for Cumulative.
         kwargs: The keywords of SB3's `SAC`, and [those of every learner][safety_sb3.engine.learner.Learner].
     """
@@ -69,7 +70,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
 
     def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
         settings = defaults.in_rounds(super().margin_defaults(env, given), given) | {
-            "ent_coef": f"auto_{_COOL}",
+            "ent_coef": f"auto_{_COOL if self._mode.keeps_pessimism else _MILD}",
             "tau": 0.15,
         }
         # min(g, V') turns the noise of a high rate into a steady fall.
@@ -79,7 +80,8 @@ class AbstractSAC(OffPolicyLearner, SAC):
         super()._setup_model()
         self.ctrl_update_period = self.ctrl_update_period or (2 if self._mode.is_margin else 1)
         if self.max_alpha == "auto":
-            self.max_alpha = _COOL if self.ent_coef == f"auto_{_COOL}" and (self.min_alpha or 0) <= _COOL else None
+            caps = [cap for cap in (_COOL, _MILD) if self.ent_coef == f"auto_{cap}" and (self.min_alpha or 0) <= cap]
+            self.max_alpha = caps[0] if caps else None
         self._temperatures = self._make_temperatures()
 
     def _make_temperatures(self) -> list[Temperature]:

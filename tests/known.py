@@ -18,7 +18,14 @@ class Formula(torch.nn.Module):
 
 def known(env, value=None, q=None, control=None, prefix="Safety"):
     """An untrained SAC learner with `q(obs, unit_actions)`, or a PPO one with `value(obs)`. `control` is in [-1, 1]."""
-    model = quick(prefix, "PPO" if q is None else "SAC", env, normalize_obs=False, policy_kwargs={"net_arch": []})
+    model = quick(
+        prefix,
+        "PPO" if q is None else "SAC",
+        env,
+        normalize_obs=False,
+        sharpen_margins=False,
+        policy_kwargs={"net_arch": []},
+    )
     if q is None:
         model.policy.value_net = Formula(lambda obs: value(obs)[:, None])
     else:

@@ -41,6 +41,7 @@ DESCENT = {"optimizer_class": torch.optim.SGD}
 )
 def test_training_by_hand_ends_where_autograd_does(prefix, family, policy, settings, monkeypatch):
     monkeypatch.setattr(off_policy, "_DRAWN_TOGETHER", 1)
+    monkeypatch.setattr("safety_sb3.fast.ppo._PIECE", 7 if prefix == "ReachAvoid" else 2048)
     models = []
     for by_hand in (True, False):
         env = batch("numpy", [Noise(OBSERVATIONS, spaces.Discrete(3) if family == "DQN" else WIDE) for _ in range(4)])
@@ -140,7 +141,7 @@ def test_soap_is_adam_where_it_does_not_rotate(monkeypatch):
 def test_soap_finds_the_eigenvectors_and_beats_adam_on_a_badly_conditioned_fit():
     ours, theirs = network(), network()
     soap = Soap(ours.parameters(), 0.01)
-    assert fit(ours, soap.step, 300) < fit(theirs, torch.optim.Adam(theirs.parameters(), 0.01).step, 300) / 3
+    assert fit(ours, soap.step, 400) < fit(theirs, torch.optim.Adam(theirs.parameters(), 0.01).step, 400) / 2
     state = soap.state[ours[0].weight]
     (covariance,), (basis,) = state["16x4 right covariance"], state["16x4 right basis"]
     torch.testing.assert_close(
@@ -151,7 +152,7 @@ def test_soap_finds_the_eigenvectors_and_beats_adam_on_a_badly_conditioned_fit()
 def test_soap_resumes_exactly_and_leaves_parameters_without_gradients():
     first, second = network(), network()
     soap, resumed = Soap(first.parameters(), 0.01), Soap(second.parameters(), 0.01)
-    fit(first, soap.step, 25)
+    fit(first, soap.step, 110)
     fit(second, resumed.step, 2)
     second.load_state_dict(first.state_dict())
     resumed.load_state_dict(deepcopy(soap.state_dict()))

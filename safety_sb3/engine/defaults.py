@@ -40,7 +40,7 @@ def common(env: Batch, given: dict[str, Any], rate: float, **policy_kwargs: Any)
 def preconditioned(settings: dict[str, Any], given: dict[str, Any], rate: float) -> dict[str, Any]:
     """`settings` with SOAP at `rate`, if the user asks for it, or leaves both the networks and the optimiser to us."""
     chosen = given["policy_kwargs"]
-    is_ours = isinstance(given["policy"], str) and "net_arch" in settings["policy_kwargs"]
+    is_ours = isinstance(given.get("policy", ""), str) and "net_arch" in settings["policy_kwargs"]
     is_open = not chosen.keys() & {"net_arch", "features_extractor_class", "optimizer_class", "optimizer_kwargs"}
     if not ((is_ours and is_open) or chosen.get("optimizer_class") is Soap):
         return settings

@@ -11,6 +11,8 @@ WIDEST = 129
 """A longer side of a layer, its bias counted, is not rotated: that would cost more than the layer's own products."""
 _OBSERVE, _REFRESH = 2, 20
 """Steps between updates of the covariances, and of the bases."""
+_WARM_UP = 100
+"""The first steps are Adam's. The bases of so few gradients would turn rounding errors into whole steps."""
 
 
 class Soap(th.optim.Optimizer):
@@ -60,14 +62,16 @@ class Soap(th.optim.Optimizer):
             layout.grad.div_(th.linalg.vector_norm(layout.grad).div_(max_norm).clamp_(min=1))
         t = state["step"] = state.get("step", 0) + 1
         for stack in layout.stacks:
-            if t % _OBSERVE == 0 or t < _REFRESH:
+            if t % _OBSERVE == 0:
                 stack.observe()
-            if t % _REFRESH == 0 or t < _REFRESH:
+            if t == _WARM_UP:
+                stack.begin()
+            elif t % _REFRESH == 0 and t > _WARM_UP:
                 stack.refresh()
             stack.rotate_in()
         mean, square, correction = state["mean"], state["square"], (1 - beta2**t) ** 0.5 / (1 - beta1**t)
         mean.lerp_(layout.rotated, 1 - beta1)
-        square.lerp_(layout.rotated.square_().add_(1e-20), 1 - beta2)
+        square.lerp_(layout.rotated.square_().add_(1e-15), 1 - beta2)
         # A direction that a new basis has just turned to may not have its scale yet.
         th.rsqrt(square, out=layout.rotated).mul_(mean).clamp_(-3 / correction, 3 / correction)
         for stack in layout.stacks:
@@ -87,7 +91,10 @@ class _Layout:
         self.stacks, start = [], 0
         for (rows, columns), layers in _by_shape(parameters).items():
             span = slice(start, start := start + len(layers) * rows * columns)
-            views = (column[span].view(-1, rows, columns) for column in (self.grad, self.rotated, state["mean"]))
+            views = (
+                column[span].view(-1, rows, columns)
+                for column in (self.grad, self.rotated, state["mean"], state["square"])
+            )
             self.stacks.append(stack := _Stack(*views, state, f"{rows}x{columns}"))
             for matrix, layer in zip(stack.grad, layers, strict=True):
                 pieces = matrix.split([p.numel() // rows for p in layer], dim=1)
@@ -112,8 +119,10 @@ def _by_shape(parameters: list[th.Tensor]) -> dict[tuple[int, int], list[list[th
 class _Stack:
     """Layers of one shape. Each side has a covariance and a basis, or None if it is not rotated."""
 
-    def __init__(self, grad: th.Tensor, rotated: th.Tensor, mean: th.Tensor, state: dict[str, Any], name: str) -> None:
-        self.grad, self._mean = grad, mean
+    def __init__(
+        self, grad: th.Tensor, rotated: th.Tensor, mean: th.Tensor, square: th.Tensor, state: dict[str, Any], name: str
+    ) -> None:
+        self.grad, self._mean, self._square = grad, mean, square
 
         def side(key: str, size: int) -> Any:
             if not 1 < size <= WIDEST:
@@ -131,6 +140,13 @@ class _Stack:
         if self._right:
             self._right[0].baddbmm_(self.grad.mT, self.grad, beta=0.95)
 
+    def begin(self) -> None:
+        """Find the first bases. The second moments of the old axes say nothing of them, but for their size."""
+        for _ in range(10):
+            self.refresh()
+        if self._left or self._right:
+            self._square.copy_(self._square.mean(dim=(1, 2), keepdim=True).expand_as(self._square))
+
     def refresh(self) -> None:
         """One step of orthogonal iteration, which unlike `eigh` does not wait for the device. The momentum follows."""
         for side, mean in ((self._left, self._mean), (self._right, self._mean.mT)):
@@ -138,7 +154,7 @@ class _Stack:
                 covariance, basis = side
                 trace = covariance.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
                 # The ridge holds the basis still where the gradients have never pointed.
-                new = th.linalg.qr(th.baddbmm(basis, covariance / (trace + 1e-30), basis, beta=1e-7)).Q
+                new = th.linalg.qr(th.baddbmm(basis, covariance / (trace + 1e-30), basis, beta=1e-6)).Q
                 mean.copy_(new.mT @ basis @ mean)
                 basis.copy_(new)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch as th
@@ -9,9 +10,30 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 
-from safety_sb3._observations import Obs
+from safety_sb3._observations import Obs, map_parts
 from safety_sb3.engine.players import Player
 from safety_sb3.fast.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
+
+_PIECE = 2048
+"""The rows whose activations still fit in a CPU's cache."""
+
+
+def in_pieces(differentiate: Callable[[Any], Any], batch: Any, parameters: list[th.Tensor]) -> Any:
+    """Set the gradients of a mean loss, and give its figures, as `differentiate(batch)` would, a piece at a time."""
+    n = len(batch.returns)
+    if n < 2 * _PIECE or not batch.returns.is_cpu:
+        return differentiate(batch)
+    totals: list[Any] = []
+    for start in range(0, n, _PIECE):
+        rows = itemgetter(slice(start, start + _PIECE))
+        figures = differentiate(batch._make(None if field is None else map_parts(rows, field) for field in batch))
+        learning = [p for p in parameters if p.grad is not None]
+        terms: list[Any] = [p.grad for p in learning] + ([] if figures is None else [figures])
+        totals = totals or [th.zeros_like(term) for term in terms]
+        th._foreach_add_(totals, terms, alpha=min(_PIECE, n - start) / n)
+    for parameter, total in zip(learning, totals, strict=False):
+        parameter.grad = total
+    return None if figures is None else totals[-1]
 
 
 def prior_divergence(policy: Any) -> th.Tensor:

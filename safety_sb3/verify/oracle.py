@@ -117,6 +117,10 @@ class GridSolution:
     def _guaranteed(self, states: np.ndarray) -> np.ndarray:
         return np.array([self._worths(states, control).min(axis=0) for control in self._problem.controls])
 
+    def _steps_after(self, move: _Move) -> np.ndarray:
+        arrived: Any = self._problem.mode.arrived
+        return np.where(arrived(**move.signals), 0, 1 + move.weights @ self._steps_to_win)
+
     def value(self, states: Any) -> np.ndarray:
         """The optimal value. Like a learned one, it leaves out the state's own margins.
 
@@ -140,7 +144,7 @@ class GridSolution:
             worths = self._guaranteed(rows)
             if problem.mode.arrived is not None:
                 moves = [problem.moves(rows, control) for control in problem.controls]
-                steps = np.array([np.max([move.weights @ self._steps_to_win for move in row], axis=0) for row in moves])
+                steps = np.array([np.max([self._steps_after(move) for move in row], axis=0) for row in moves])
                 steps = np.where(worths > worths.max(axis=0) / 2, steps, np.inf)
                 worths = np.where(steps <= steps.min(axis=0) + 1e-3, worths, -np.inf)
             return problem.controls[worths.argmax(axis=0)]

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
 from safety_sb3 import backups
-from safety_sb3._observations import Obs, map_parts, to_numpy
+from safety_sb3._observations import Obs, choose_rows, device_of, map_parts, to_numpy
 from safety_sb3.engine.arena import arena
 from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.episodes import run_episodes
@@ -47,20 +48,29 @@ class Trajectory:
 class _Recorder(Driver):
     def __init__(self, controller: Any, shield: SafetyFilter | None, env: Batch) -> None:
         super().__init__(controller, shield, env)
-        self.episodes: list[list[tuple[Any, ...]]] = []
-        self._running: dict[int, list[tuple[Any, ...]]] = {}
+        self._steps: list[tuple[Any, ...]] = []
+        self._beginnings: list[tuple[int, int]] = []
 
     def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
-        for i in np.flatnonzero(envs).tolist():
-            self._running[i] = []
-            self.episodes.append(self._running[i])
+        self._beginnings += [(len(self._steps), i) for i in np.flatnonzero(envs).tolist()]
         return super().starts(envs, values)
 
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
-        before, after, actions = to_numpy(obs), to_numpy(step.next_obs), to_numpy(step.executed_action)
-        for i in np.flatnonzero(envs).tolist():
-            start, end = (map_parts(lambda part, i=i: part[i], batch) for batch in (before, after))
-            self._running[i].append((start, start if step.lost[i] else end, actions[i], step.g[i], self.intervened[i]))
+        lost = th.as_tensor(step.lost, device=device_of(obs))
+        tensors = obs, choose_rows(lost, obs, step.next_obs), step.executed_action
+        self._steps.append((*map(to_numpy, tensors), step.g, self.intervened.copy(), envs.copy()))
+
+    def trajectories(self) -> list[Trajectory]:
+        """The steps of all envs, cut into episodes."""
+        before, after, *columns, playing = (
+            map_parts(lambda *rows: np.stack(rows), *column) for column in zip(*self._steps, strict=True)
+        )
+        episodes, ends = [], np.full(playing.shape[1], len(playing))
+        for t, i in reversed(self._beginnings):
+            span, ends[i] = slice(t, t + playing[t : ends[i], i].sum()), t
+            path = map_parts(lambda a, b, span=span, i=i: np.concatenate([a[span, i][:1], b[span, i]]), before, after)
+            episodes.append(Trajectory(path, *(column[span, i].copy() for column in columns)))
+        return episodes[::-1]
 
 
 def record_trajectories(
@@ -99,9 +109,4 @@ def record_trajectories(
         else:
             act = with_adversary(recorder.act, batch, adversary)
         run_episodes(open_port(batch, get_mode(backups.AVOID)), act, None, n_episodes, max_ep_steps, watcher=recorder)
-    return [_assemble(steps) for steps in recorder.episodes]
-
-
-def _assemble(steps: list[tuple[Any, ...]]) -> Trajectory:
-    starts, ends, *columns = zip(*steps, strict=True)
-    return Trajectory(map_parts(lambda *rows: np.stack(rows), starts[0], *ends), *map(np.array, columns))
+    return recorder.trajectories()

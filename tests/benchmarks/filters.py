@@ -69,9 +69,9 @@ class Task(TensorWrapper):
 
 
 def failures_in_training(chain, shield):
-    task = Task(chain.from_certified_starts(64), chain.adversary)
+    task = Task(chain.from_certified_starts(128), chain.adversary)
     env = task if shield is None else s3.with_filter(task, shield)
-    s3.CumulativePPO1P("MlpPolicy", env, n_steps=64, batch_size=512, seed=chain.seed).learn(300_000)
+    s3.CumulativePPO1P("MlpPolicy", env, n_steps=64, batch_size=512, n_epochs=5, seed=chain.seed).learn(200_000)
     return task.failures
 
 

@@ -21,7 +21,7 @@ WORK = {
 """The settings, and a round's env steps and updates."""
 
 
-def medians(contenders, rounds=5):
+def medians(contenders, rounds=4):
     """Each one's CPU seconds, in alternating rounds after one to warm up and compile."""
     seconds = {name: [] for name in contenders}
     for _ in range(rounds + 1):
@@ -60,7 +60,7 @@ def throughput(algorithm, width, seed):
         {
             "SB3": learning(getattr(sb3, algorithm)),
             "ours": learning(ours, every_step),
-            "ours with Adam": learning(ours, every_step, optimizer_kwargs={"fused": True}),
+            "ours with SOAP": learning(ours, every_step, optimizer_class=s3.Soap),
             "SBX": learning(getattr(sbx, algorithm)),
             "products alone": lambda: products(algorithm, width, updates),
         }

@@ -79,7 +79,9 @@ def test_bootstrap_on_timeout_false_makes_the_time_limit_an_ending(kind, algorit
 
 @pytest.mark.parametrize("penalty", [0, 0.5])
 def test_failure_penalty_lowers_only_the_failed_steps_target(penalty):
-    model = quick("Safety", "A2C", Script([1.0, 1.0, 1.0, -1.0]), failure_penalty=penalty).learn(8)
+    model = quick("Safety", "A2C", Script([1.0, 1.0, 1.0, -1.0]), failure_penalty=penalty, sharpen_margins=False).learn(
+        8
+    )
     # The margin scale is twice the mean magnitude.
     assert model.rollout_buffer.returns[3, 0] == pytest.approx(-1 - 2 * penalty)
     assert model.rollout_buffer.rewards[3, 0] == -1

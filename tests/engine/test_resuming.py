@@ -29,7 +29,7 @@ class Watch:
 
 @pytest.mark.parametrize("how", ["counting on", "counting anew", "through files"])
 def test_ten_pieces_follow_the_schedules_of_one_run(family, kind, how, tmp_path):
-    settings = {"schedule_steps": 10 * PIECE, "learning_rate": LinearSchedule(1e-3, 1e-4, 1)}
+    settings = {"schedule_steps": 10 * PIECE, "learning_rate": LinearSchedule(1e-3, 1e-4, 1), "gamma_anneal": True}
     if family == "SAC2P":
         settings |= {"lr_schedule": True, "lr_period": 100}
     whole, pieces = Watch(), Watch()

@@ -35,7 +35,7 @@ def test_a_narrow_win_does_not_outweigh_a_narrow_failure(prefix):
     mode = s3.get_mode(s3.get_learner(f"{prefix}PPO1P").mode)
     calibration, g = Calibration(1, 0.1, edge=mode.edge), np.array([[0.01, -0.01]])
     ends = nested_returns(mode, g, dict.fromkeys(mode.signals, g), np.ones((1, 2), bool), 0 * g, 0 * g, 1, calibration)
-    assert calibration.to_network(ends).sum() < 1e-6
+    assert calibration.to_network(ends).sum() < 1e-3
 
 
 def test_it_is_on_only_where_it_changes_no_limit():

@@ -69,11 +69,12 @@ def test_a_single_env_meets_both_the_current_and_archived_opponents(duo):
 
 
 def test_play_against_the_archive_teaches_neither_the_value_nor_the_disturbance():
-    model = quick("Safety", "PPO2P", Duel(), leaderboard_eval_env=Duel(), leaderboard_freq=10**6).learn(48)
+    model = quick("Safety", "PPO2P", Duel(), leaderboard_eval_env=Duel(), leaderboard_freq=10**6, prior_coef=0)
+    model.learn(48)
     model._setup_learn(16, reset_num_timesteps=False)
     model.collect_rollouts(model.env, model._init_callback(None), model.rollout_buffer, 16)
     model.policy.zero_grad()
-    model._loss(next(model.rollout_buffer.get()))[0].backward()
+    model._set_gradients(model._normalized(next(model.rollout_buffer.get())), networks=None, with_figures=False)
     layers = model.policy.action_net, model.policy.value_net, model.policy.dstb_actor.action_net
     assert [bool(layer.weight.grad.any()) for layer in layers] == [True, False, False]
 

@@ -146,7 +146,13 @@ def test_the_barrier_filter_leaves_the_line_to_the_fallback():
 
 
 def test_the_barrier_filter_takes_the_nearest_discrete_action():
-    model = quick("Safety", "DQN", Noise(spaces.Box(-1, 1, (1,)), spaces.Discrete(5)), policy_kwargs={"net_arch": []})
+    model = quick(
+        "Safety",
+        "DQN",
+        Noise(spaces.Box(-1, 1, (1,)), spaces.Discrete(5)),
+        sharpen_margins=False,
+        policy_kwargs={"net_arch": []},
+    )
     model.q_net.q_net[0].bias.data = torch.tensor([1.0, 0.6, 0.1, 0.2, 0.7])
     assert s3.BarrierFilter(model, kappa=0.5)(np.zeros((5, 1)), range(5))[0].tolist() == [0, 1, 1, 4, 4]
 

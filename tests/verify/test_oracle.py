@@ -119,7 +119,7 @@ def test_the_reach_avoid_control_arrives_where_waiting_is_as_good():
         return 1 - np.abs(states[:, 0])
 
     def l(states):  # noqa: E743
-        return 0.1 - np.abs(states[:, 0] - 0.5)
+        return 0.12 - np.abs(states[:, 0] - 0.5)
 
     problem = s3.Grid(-1.2, 1.2, 49), lambda s, u: s + 0.05 * u, g, spaces.Box(-1, 1)
     solution, states = s3.solve_grid(*problem, l=l), np.array([[-0.9], [0.0], [0.85]])

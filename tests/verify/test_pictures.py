@@ -6,7 +6,7 @@ from PIL import Image
 
 import safety_sb3 as s3
 from tests.known import Lottery, known, perfect_cart
-from tests.toys import CART, quick, reference
+from tests.toys import CART, Script, batch, quick, reference
 
 
 def throttle(obs):
@@ -75,3 +75,10 @@ def test_interventions_and_failures_are_marked_and_animated(tmp_path):
         assert image.n_frames == 4
     with pytest.raises(s3.ContractError, match="project="):
         s3.plot_trajectories([episode], (0, 2))
+
+
+def test_episodes_that_follow_each_other_in_an_env_are_kept_apart(kind):
+    env = batch(kind, [Script([1, -1], [2, 2, 2]), Script([3], [4, 4, 4, -4])])
+    episodes = s3.record_trajectories(throttle, env, 4)
+    assert [episode.g.tolist() for episode in episodes] == [[1, -1], [3], [4, 4, 4, -4], [2, 2, 2]]
+    assert episodes[3].observations.tolist() == [[1, 0], [1, 1], [1, 2], [1, 3]]
