@@ -44,7 +44,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
         value_lambda: λ for the value's targets, so that `gae_lambda` serves the advantages alone. By default
             `gae_lambda` if that is given or the mode is Cumulative, and otherwise near 1.
         prior_coef: The weight of a Gaussian actor's KL divergence from a unit Gaussian on its action box. It keeps the
-            actor exploring near the bounds, where clipping would hide its noise. By default 0.04 with a target,
+            actor exploring near the bounds, where clipping would hide its noise. By default 0.06 with a target,
             0.02 without, and 0 for Cumulative. Discrete and gSDE actors have no such term.
         focus_on_boundary: Whether an epoch draws states that are valued near 0 more often than others, in place of
             each once. By default on in a margin mode without a target, where episodes linger deep inside the set.
@@ -86,16 +86,16 @@ class AbstractPPO(OnPolicyLearner, PPO):
 
     def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
         settings, is_avoid = super().margin_defaults(env, given), self._mode.keeps_pessimism
-        settings["prior_coef"] = 0.02 if is_avoid else 0.04
+        settings["prior_coef"] = 0.02 if is_avoid else 0.06
         if "gae_lambda" not in given:
             # Short returns say which action was better. Long ones show up a loop that never arrives.
             settings |= {"gae_lambda": 0.6, "value_lambda": 0.9 if is_avoid else 1.0}
-        settings |= {"focus_on_boundary": is_avoid, "n_epochs": settings["n_epochs"] - is_avoid}
+        settings |= {"focus_on_boundary": is_avoid, "n_epochs": settings["n_epochs"] + (-1 if is_avoid else 1)}
         return defaults.preconditioned(settings, given, 3e-3 if is_avoid else 1e-2)
 
     def _default_schedule(self, start: float) -> GammaSchedule | bool:
         # The value is that of a noisy policy, which fails sooner or later. A shorter sight offsets that.
-        return up_to(0.999, start, 0.5) if self._mode.keeps_pessimism else super()._default_schedule(start)
+        return up_to(0.998, start, 0.5) if self._mode.keeps_pessimism else super()._default_schedule(start)
 
     def _start_rollout(self) -> Port:
         self.rollout_buffer.value_lambda = self.value_lambda

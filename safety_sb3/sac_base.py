@@ -25,7 +25,7 @@ __all__ = ["AbstractSAC"]
 
 # Safe controllers are bang-bang. Left to meet SB3's entropy target, the temperature rises until it blunts them.
 # With a target it is higher, or the controller settles on circling it.
-_COOL, _MILD = 0.0005, 0.0015
+_COOL, _MILD = 0.0005, 0.003
 
 Loss = Callable[[], th.Tensor]
 """Written-out gradients need no loss, so only a round's last is computed, for the log."""
@@ -44,7 +44,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
         min_alpha: The lowest that the learned temperature may go. None or 0 for no bound. In a margin mode,
             temperatures are relative to the margin scale.
         max_alpha: The highest that the learned temperature may go. None or 0 for no bound. `"auto"` is 0.0005, or
-            0.0015 with a target, in a margin mode with the default `ent_coef`, and otherwise no bound.
+            0.003 with a target, in a margin mode with the default `ent_coef`, and otherwise no bound.
         ctrl_update_period: Critic updates for each update of the actor. By default 2, and 1 for Cumulative.
         kwargs: The keywords of SB3's `SAC`, and [those of every learner][safety_sb3.engine.learner.Learner].
     """
@@ -74,7 +74,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
             "tau": 0.15,
         }
         # min(g, V') turns the noise of a high rate into a steady fall.
-        return defaults.preconditioned(settings, given, 1.5e-3 if self._mode.keeps_pessimism else 3e-3)
+        return defaults.preconditioned(settings, given, 1.5e-3 if self._mode.keeps_pessimism else 5e-3)
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -157,7 +157,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
         online: list[th.Tensor] = list(self.critic.parameters())
         target: list[th.Tensor] = list(self.critic_target.parameters())
         losses: dict[str, Loss] = {}
-        for obs, actions, targets in self._batches(gradient_steps, batch_size, networks and networks.features):
+        for obs, actions, targets in self._batches(gradient_steps, batch_size, networks.features if networks else None):
             with nullcontext() if networks is None else untracked():
                 losses["critic_loss"] = self._set_critic_gradients(obs, actions, targets, critic, networks)
             critic.step()

@@ -19,6 +19,7 @@ from safety_sb3._observations import Obs, from_user, map_parts, parts, to_device
 from safety_sb3.engine.actions import ActionUnits, inside
 from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, simulator
 from safety_sb3.engine.game import Act, declared_control_dim, split_box
+from safety_sb3.engine.keywords import keywords_of, with_defaults
 from safety_sb3.engine.players import Player, join
 from safety_sb3.engine.returns import Calibration
 from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
@@ -103,12 +104,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             start = given.get("gamma", defaults.get("gamma", 0.99))
             if gamma_anneal is None and self._edge() is not None and 0 <= start <= 1:
                 self.gamma_anneal = self._default_schedule(start)
-            defaults = {name: value for name, value in defaults.items() if name in self._keywords()}
-            for name in defaults.keys() - inspect.signature(super().__init__).parameters.keys():
-                # A keyword of our own subclasses, which have stored it already, as None if it was left out.
-                own, default = getattr(self, name), defaults.pop(name)
-                setattr(self, name, default if own is None else own)
-            given = defaults | given | {"policy_kwargs": defaults["policy_kwargs"] | given["policy_kwargs"]}
+            given = with_defaults(self, super().__init__, given, defaults)
         if batch is None and given.get("_init_setup_model", True):
             raise ContractError("A new learner needs an env. To open a saved one without, use safety_sb3.load(path).")
         try:
@@ -152,15 +148,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
 
     @classmethod
     def _keywords(cls) -> list[str]:
-        """The constructor's parameters: ours, down to and including the SB3 parent's."""
-        names: list[str] = []
-        for base in cls.__mro__:
-            if "__init__" in vars(base):
-                parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
-                names += [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-                if parameters[-1].kind != parameters[-1].VAR_KEYWORD:
-                    break
-        return list(dict.fromkeys(names))
+        return keywords_of(cls)
 
     @abstractmethod
     def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Soap(th.optim.Optimizer):
         self._layouts: dict[int, _Layout] = {}
 
     @staticmethod
-    def _wrote(state_dict: dict[str, Any]) -> bool:
+    def _wrote(state_dict: Any) -> bool:
         return "rotates" in state_dict["param_groups"][0]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -95,7 +95,8 @@ class _Layout:
                 column[span].view(-1, rows, columns)
                 for column in (self.grad, self.rotated, state["mean"], state["square"])
             )
-            self.stacks.append(stack := _Stack(*views, state, f"{rows}x{columns}"))
+            grad, rotated, mean, square = views
+            self.stacks.append(stack := _Stack(grad, rotated, mean, square, state, f"{rows}x{columns}"))
             for matrix, layer in zip(stack.grad, layers, strict=True):
                 pieces = matrix.split([p.numel() // rows for p in layer], dim=1)
                 self.grads += [piece.view(p.shape) for piece, p in zip(pieces, layer, strict=True)]

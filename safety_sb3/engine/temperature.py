@@ -10,6 +10,8 @@ from safety_sb3.fast.stepper import Stepper
 class Temperature:
     """Learned if it has an optimiser, in which case `tensor` is its logarithm; otherwise `tensor` is its value."""
 
+    _stepper: Stepper | None
+
     def __init__(
         self,
         tensor: th.Tensor,
@@ -45,7 +47,7 @@ class Temperature:
 
     def forget_stepper(self) -> None:
         """The optimiser's state may have been replaced since the last step."""
-        self._stepper: Stepper | None = None
+        self._stepper = None
 
     def _bound(self) -> None:
         if self._log_bounds != [None, None]:

@@ -53,14 +53,15 @@ class ActorsAndCritics:
     @staticmethod
     def fits(players: list[Player], policy: Any) -> bool:
         """Whether the networks are SB3's own, and plain."""
-        critic, actors = policy.critic, [player.actor for player in players]
+        actors, critic = [player.actor for player in players], policy.critic
+        nets: list[Any] = list(getattr(critic, "q_networks", ()))
         return (
             type(critic) is ContinuousCritic
             and is_untouched(policy)
             and all(type(actor) is Actor and not actor.use_sde for actor in actors)
             and are_fixed(network.features_extractor for network in (*actors, critic))
             and all(is_plain(list(actor.latent_pi), actor.mu, actor.log_std) for actor in actors)
-            and all(is_plain(list(net)[:-1], net[-1]) for net in critic.q_networks)
+            and all(is_plain(list(net)[:-1], net[-1]) for net in nets)
         )
 
     def q(self, features: th.Tensor, actions: th.Tensor) -> list[th.Tensor]:

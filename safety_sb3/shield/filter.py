@@ -62,6 +62,16 @@ class SafetyFilter(ABC):
         n_decisions: The proposals seen. `reset` does not clear the counts.
     """
 
+    _is_certifiable = False
+    model: Learner
+    threshold: float
+    certificate: Certificate | None
+    latch: bool
+    _deployed: Deployed
+    _emergency: th.Tensor
+    _tensors: list[th.Tensor]
+    _checked: tuple[Any, ...]
+
     def __init__(
         self,
         model: Learner,
@@ -73,7 +83,7 @@ class SafetyFilter(ABC):
     ) -> None:
         require_deployable(model, type(self).__name__)
         require_claim(model, type(self).__name__)
-        if certificate is not None and not isinstance(self, ValueFilter):
+        if certificate is not None and not self._is_certifiable:
             raise ContractError(f"A certificate covers no {type(self).__name__}. To borrow its level, pass threshold=.")
         if threshold is None:
             threshold = 0.0 if certificate is None else certificate.threshold
@@ -228,6 +238,8 @@ class ValueFilter(SafetyFilter):
     With a Q-function (SAC, DQN) it judges the proposal, by `Q(s, a) >= threshold`. Without (PPO, A2C) it judges the
     state, by `V(s) >= threshold`, and so acts one step later: the threshold must then leave room for one bad step.
     """
+
+    _is_certifiable = True
 
     def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         deployed = self._deployed

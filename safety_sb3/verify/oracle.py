@@ -46,7 +46,8 @@ class _Problem:
     def moves(self, states: np.ndarray, control: np.ndarray) -> list[_Move]:
         """One for each disturbance. `control` is one row, or one for each state."""
         n, moves = len(states), []
-        for others in [[]] if self.disturbances is None else self.disturbances[:, None]:
+        replies: Any = [[]] if self.disturbances is None else self.disturbances[:, None]
+        for others in replies:
             inputs = [np.broadcast_to(row, (n, row.shape[-1])).copy() for row in (control, *others)]
             after = _checked("dynamics", self.dynamics(states.copy(), *inputs), states.shape)
             g, *signals = (

@@ -45,7 +45,9 @@ class _Scene:
         ax.autoscale_view()
 
     def show(self, steps: int) -> None:
-        segments, colours, heads, crashes = [], [], [], []
+        segments, colours = [], []
+        heads: list[np.ndarray] = []
+        crashes: list[np.ndarray] = []
         for points, episode in self._episodes:
             n = min(steps, len(episode.g))
             segments += [points[t : t + 2] for t in range(n)]

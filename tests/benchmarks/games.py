@@ -42,4 +42,4 @@ def attacked(algorithm, players, seed):
 ROWS = [
     {"algorithm": name, "players": players} for name in ("PPO", "SAC") for players in ("1P", "2P", "2P with league")
 ]
-TABLES = {"attack": Table(attacked, ROWS)}
+TABLES = {"attack": Table(attacked, ROWS, (0,))}

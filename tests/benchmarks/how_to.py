@@ -37,4 +37,4 @@ def how_to(page, seed):
     }
 
 
-TABLES = {"how-to": Table(how_to, [{"page": "Pendulum"}])}
+TABLES = {"how-to": Table(how_to, [{"page": "Pendulum"}], (0,))}
