@@ -91,11 +91,12 @@ class AbstractPPO(OnPolicyLearner, PPO):
             # Short returns say which action was better. Long ones show up a loop that never arrives.
             settings |= {"gae_lambda": 0.6, "value_lambda": 0.9 if is_avoid else 1.0}
         settings |= {"focus_on_boundary": is_avoid, "n_epochs": settings["n_epochs"] + (-1 if is_avoid else 1)}
-        return defaults.preconditioned(settings, given, 3e-3 if is_avoid else 1e-2)
+        # min(g, V') turns the noise of a high rate into a steady fall.
+        return defaults.preconditioned(settings, given, 1.2e-3 if is_avoid else 1e-2)
 
     def _default_schedule(self, start: float) -> GammaSchedule | bool:
         # The value is that of a noisy policy, which fails sooner or later. A shorter sight offsets that.
-        return up_to(0.998, start, 0.5) if self._mode.keeps_pessimism else super()._default_schedule(start)
+        return up_to(0.999, start, 0.5) if self._mode.keeps_pessimism else super()._default_schedule(start)
 
     def _start_rollout(self) -> Port:
         self.rollout_buffer.value_lambda = self.value_lambda
