@@ -47,3 +47,12 @@ def test_a_checkpoint_opens_without_a_gpu(family, tmp_path):
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=hidden)
     assert float(printed) == pytest.approx(model.value(OBS[0]), abs=1e-3)
+
+
+def test_filters_certificates_and_export_work_from_the_gpu(family, tmp_path):
+    model = quick("Safety", family, on_gpu(family), device="auto").learn(512)
+    certificate = s3.certify(model, on_gpu(family), 0.3, 0.5, 0, horizon=1, nominal=model)
+    shield = s3.ValueFilter(model, certificate=certificate)
+    quick("Safety", family, s3.with_filter(on_gpu(family), shield), device="auto").learn(512)
+    assert shield.n_decisions == 512
+    s3.export_onnx(shield, tmp_path / "shield.onnx")

@@ -10,7 +10,7 @@ import typer
 import safety_sb3 as s3
 
 ENV_ID = "safety_sb3/DoubleIntegrator-v0"
-_SHOWN = np.array([[-0.8, 0.2], [-0.3, -1.0], [0.55, -1.55], [0.3, -0.3]])
+_SHOWN = np.array([[-0.9, 1.0], [-0.3, -1.0], [0.55, -1.55], [0.3, -0.3]])
 """The starts of the episodes in the picture."""
 
 

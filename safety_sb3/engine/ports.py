@@ -97,8 +97,8 @@ class Port(ABC):
         def convert(space: Any, part: Any) -> th.Tensor:
             shape = (self.n_envs, *space.shape)
             if type(part) is np.ndarray and part.shape == shape and part.dtype == space.dtype == _FLOAT:
-                # The usual case, in one call to torch.
-                return th.from_numpy(part.copy()) if self.device.type == "cpu" else th.tensor(part, device=self.device)
+                # The usual case, which needs no conversion.
+                return th.from_numpy(part.copy()).to(self.device)
             tensor = part.detach() if isinstance(part, th.Tensor) else th.from_numpy(np.array(part))
             if tensor.shape[:1] != (self.n_envs,) or _axes(tensor.shape[1:]) != _axes(space.shape):
                 raise ContractError(

@@ -70,7 +70,8 @@ class ObsNormalizer(nn.Module):
     def moments(self) -> dict[str, dict[str, Any]]:
         """The mean and the variance of each standardised part."""
         return {
-            key: {"mean": one.mean, "var": one.var} for key, one in zip(self._keys, self.standardizers, strict=True)
+            key: {"mean": one.mean.tolist(), "var": one.var.tolist()}
+            for key, one in zip(self._keys, self.standardizers, strict=True)
         }
 
     def _standardize(self, _extractor: nn.Module, inputs: tuple[Obs, ...]) -> tuple[Obs, ...]:

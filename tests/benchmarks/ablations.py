@@ -13,7 +13,7 @@ from tests.benchmarks.models import STEPS
 from tests.benchmarks.safe_sets import variant
 from tests.benchmarks.table import Table
 
-SHARE = 3
+SHARE = 4
 """Runs take this many times fewer steps than the other tables'."""
 
 

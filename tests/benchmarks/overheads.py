@@ -95,7 +95,7 @@ TABLES = {
     ),
     "memory": Table(
         memory,
-        [row("PPO2P", "tensor", 64, 10 * 500_000), row("SAC1P", "numpy", 1, 10 * STEPS_WITH_ONE_ENV["SAC"])],
+        [row("PPO2P", "tensor", 64, 2_000_000), row("SAC1P", "numpy", 1, 60_000)],
         (0,),
     ),
 }

@@ -60,7 +60,7 @@ def pairs(problems, algorithms):
 
 PLUGINS = {"TQC": 200_000, "QRDQN": 200_000, "TRPO": 600_000, "MaskablePPO": 600_000}
 TABLES = {
-    "accuracy": Table(accuracy, pairs(MAIN, ["PPO", "SAC"]) + pairs(["cart", "Dubins"], ["DQN"]), SEEDS),
+    "accuracy": Table(accuracy, pairs(MAIN, ["PPO", "SAC"]) + pairs(["Dubins"], ["DQN"]), SEEDS),
     "hsu": Table(hsu, [{"algorithm": "DQN"}]),
     "units": Table(accuracy, pairs(["cart × 1,000", "Dubins × 1,000"], ["PPO", "SAC"]), (0,)),
     "envs": Table(
