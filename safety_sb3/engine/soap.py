@@ -39,11 +39,13 @@ class Soap(th.optim.Optimizer):
         super().__setstate__(state)
         self._layouts = {}
 
-    @th.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """Step the parameters that have gradients."""
-        for index in range(len(self.param_groups)):
-            self._step_group(index)
+    def step(self, closure: Any = None) -> Any:
+        """Step the parameters that have gradients. A closure is called first, and its loss returned."""
+        loss = None if closure is None else th.enable_grad()(closure)()
+        with th.no_grad():
+            for index in range(len(self.param_groups)):
+                self._step_group(index)
+        return loss
 
     def _step_group(self, index: int, max_norm: float | None = None) -> None:
         """`step` for one group, whose gradients are scaled down to `max_norm` together. Call it without autograd."""
