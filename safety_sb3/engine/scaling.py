@@ -69,10 +69,8 @@ class ObsNormalizer(nn.Module):
 
     def moments(self) -> dict[str, dict[str, Any]]:
         """The mean and the variance of each standardised part."""
-        return {
-            key: {"mean": one.mean.tolist(), "var": one.var.tolist()}
-            for key, one in zip(self._keys, self.standardizers, strict=True)
-        }
+        pairs: Any = zip(self._keys, self.standardizers, strict=True)
+        return {key: {"mean": one.mean.tolist(), "var": one.var.tolist()} for key, one in pairs}
 
     def _standardize(self, _extractor: nn.Module, inputs: tuple[Obs, ...]) -> tuple[Obs, ...]:
         obs = dict(parts(inputs[0]))
