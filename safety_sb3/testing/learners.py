@@ -19,7 +19,8 @@ from safety_sb3.verify.evaluation import evaluate
 _GAMMA = 0.6
 # Many small updates and a quick target network suit so small a problem.
 _OFF_POLICY = {"batch_size": 64, "learning_starts": 1000, "train_freq": 1, "tau": 0.3, "target_update_interval": 1}
-_ON_POLICY = {"n_steps": 8}
+# A prior would keep the policy noisy, and its value below the optimal one.
+_ON_POLICY = {"n_steps": 8, "prior_coef": 0.0}
 
 
 def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, **settings: Any) -> None:
