@@ -31,7 +31,8 @@ class RolloutFilter(SafetyFilter):
             the mode's signals: `(next_obs, g, l)` in reach-avoid. For a two-player model, the action is the joint one.
         horizon: The steps simulated, the proposal's among them.
         threshold: The value that the last state needs; by default 0.
-        clearance: The lowest `g` allowed on the way. Leave room for what the dynamics or the adversary miss.
+        clearance: The lowest `g` allowed on the way; by default the threshold, if that is positive. Leave room for
+            what the dynamics or the adversary miss: a driver who pushes on ends up exactly this far from failure.
         adversary: For a two-player model: `"learned"`, `"none"`, `"random"`, a constant, or a function of a batch of
             observations. For one player, build any disturbance into `dynamics`.
         kwargs: `latch` and `emergency_action`, as for `SafetyFilter`.
@@ -44,12 +45,13 @@ class RolloutFilter(SafetyFilter):
         horizon: int = 50,
         threshold: float | None = None,
         *,
-        clearance: float = 0.0,
+        clearance: float | None = None,
         adversary: Any = "learned",
         **kwargs: Any,
     ) -> None:
         super().__init__(model, threshold, **kwargs)
         require_counts(horizon=horizon)
+        clearance = max(self.threshold, 0.0) if clearance is None else clearance
         if not (callable(dynamics) and 0 <= clearance < np.inf):
             raise ContractError(f"Pass a function as dynamics and clearance >= 0, not {dynamics!r} and {clearance}.")
         self.dynamics, self.horizon, self.clearance = dynamics, int(horizon), clearance

@@ -22,4 +22,4 @@ def pendulum(learner, steps, seed):
 
 
 ROWS = [("SB3 PPO", 120_000), ("CumulativePPO1P", 120_000), ("SB3 SAC", 15_000), ("CumulativeSAC1P", 15_000)]
-TABLES = {"pendulum": Table(pendulum, [{"learner": learner, "steps": steps} for learner, steps in ROWS], (0,))}
+TABLES = {"pendulum": Table(pendulum, [{"learner": learner, "steps": steps} for learner, steps in ROWS])}

@@ -129,6 +129,6 @@ TABLES = {
     "throughput": Table(
         throughput, [{"algorithm": a, "width": w} for a, w in (("SAC", 64), ("SAC", 256), ("PPO", 64))], (0,)
     ),
-    "rsl-rl": Table(beside_rsl_rl, [{"envs": 4096, "width": 64}, {"envs": 4096, "width": 128}], (0,)),
+    "rsl-rl": Table(beside_rsl_rl, [{"envs": 4096, "width": 64}], (0,)),
     "scaling": Table(scaling, [{"algorithm": "PPO"}, {"algorithm": "SAC"}], (0,)),
 }
