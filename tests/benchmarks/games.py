@@ -40,6 +40,6 @@ def attacked(algorithm, players, seed):
 
 
 ROWS = [
-    {"algorithm": name, "players": players} for name in ("PPO", "SAC") for players in ("1P", "2P", "2P with league")
+    {"algorithm": name, "players": players} for name in ("SAC",) for players in ("1P", "2P", "2P with league")
 ]
 TABLES = {"attack": Table(attacked, ROWS, (0,))}
