@@ -39,7 +39,5 @@ def attacked(algorithm, players, seed):
     }
 
 
-ROWS = [
-    {"algorithm": name, "players": players} for name in ("SAC",) for players in ("1P", "2P", "2P with league")
-]
+ROWS = [{"algorithm": name, "players": players} for name in ("SAC",) for players in ("1P", "2P", "2P with league")]
 TABLES = {"attack": Table(attacked, ROWS, (0,))}

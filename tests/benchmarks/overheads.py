@@ -95,7 +95,7 @@ TABLES = {
     ),
     "memory": Table(
         memory,
-        [row("PPO2P", "tensor", 64, 2_000_000), row("SAC1P", "numpy", 1, 60_000)],
+        [row("PPO2P", "tensor", 64, 2_000_000)],
         (0,),
     ),
 }

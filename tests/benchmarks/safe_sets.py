@@ -7,7 +7,7 @@ from tests.benchmarks.models import STEPS, train, trained
 from tests.benchmarks.problems import PROBLEMS
 from tests.benchmarks.table import Table
 
-STEPS_WITH_ONE_ENV = {"PPO": 100_000, "SAC": 30_000, "DQN": 50_000}
+STEPS_WITH_ONE_ENV = {"PPO": 100_000, "SAC": 30_000}
 MAIN = ["cart", "cart, pushed", "Air3D", "pendulum", "five carts", "Dubins", "parking"]
 SEEDS = (0, 1, 2)
 
@@ -68,7 +68,7 @@ TABLES = {
         [
             {"problem": "cart", "algorithm": algorithm, "envs": envs, "steps": steps[algorithm]}
             for envs, steps in ((1, STEPS_WITH_ONE_ENV), (4096, STEPS))
-            for algorithm in STEPS_WITH_ONE_ENV
+            for algorithm in (["SAC"] if envs == 1 else ["PPO", "SAC", "DQN"])
         ],
         (0,),
     ),
