@@ -4,7 +4,6 @@ import warnings
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from safety_sb3 import backups
 from safety_sb3.engine.arena import arena
@@ -19,7 +18,7 @@ from safety_sb3.shield.deployed import require_claim
 from safety_sb3.shield.filter import ValueFilter
 from safety_sb3.verify import provenance
 from safety_sb3.verify.binomial import trials_needed
-from safety_sb3.verify.contests import Driver, contests
+from safety_sb3.verify.contests import Driver, contests, has_disturbance
 from safety_sb3.verify.thresholds import RISK_SHARES, Goal, lowest_for_closed_loop, lowest_for_fixed_play
 
 __all__ = ["certify"]
@@ -84,7 +83,7 @@ def certify(
             proof = lowest_for_fixed_play(trials.play, goal)
         else:
             proof = lowest_for_closed_loop(trials.play, goal, batch.num_envs)
-        is_game = spaces.flatdim(batch.action_space) > spaces.flatdim(model.policy.action_space)
+        is_game = has_disturbance(model, batch)
     if ended_early := trials.n_ended_early(proof.threshold):
         warnings.warn(
             f"The env ended {ended_early:,} of {proof.n_certified:,} certified episodes before step "

@@ -18,6 +18,12 @@ from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import SafetyFilter
 
 
+def has_disturbance(model: Learner, env: Batch) -> bool:
+    """Whether the env's action has entries beyond the model's control."""
+    is_box = isinstance(env.action_space, gym.spaces.Box)
+    return is_box and get_action_dim(env.action_space) > get_action_dim(model.policy.action_space)
+
+
 def contests(
     model: Learner, env: Batch, adversary: Any, deterministic: bool = True, control: game.Act | None = None
 ) -> list[game.Act]:
@@ -26,8 +32,7 @@ def contests(
     control = control or own
     name = adversary if isinstance(adversary, str) else "none" if adversary is None else "given"
     dim = get_action_dim(model.policy.action_space)
-    is_wider = isinstance(env.action_space, gym.spaces.Box) and get_action_dim(env.action_space) > dim
-    if not (is_wider and (learned or name != "auto" or game.declared_control_dim(env) is not None)):
+    if not (has_disturbance(model, env) and (learned or name != "auto" or game.declared_control_dim(env) is not None)):
         model._enter(env, None)
         if name not in ("auto", "none"):
             raise ContractError(f"The env's action has no disturbance for adversary={adversary!r}. Pass a game env.")

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, choose_rows, device_of, map_parts, to_numpy
@@ -17,7 +16,7 @@ from safety_sb3.engine.ports import Step, open_port
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
-from safety_sb3.verify.contests import Driver, contests, with_adversary
+from safety_sb3.verify.contests import Driver, contests, has_disturbance, with_adversary
 
 __all__ = ["Trajectory", "record_trajectories"]
 
@@ -102,7 +101,7 @@ def record_trajectories(
     with arena(env, n_episodes, None, seed) as batch:
         recorder = _Recorder(controller, shield, batch)
         if isinstance(model, Learner):
-            is_game = spaces.flatdim(batch.action_space) > spaces.flatdim(model.policy.action_space)
+            is_game = has_disturbance(model, batch)
             # In this arena nothing is normalised, which a model given as the adversary makes up for itself.
             is_own = isinstance(adversary, str) and adversary in ("auto", "learned") and model.n_players > 1
             (act,) = contests(model, batch, model if is_own and is_game else adversary, control=recorder.act)
