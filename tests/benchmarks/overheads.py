@@ -59,12 +59,8 @@ def resident_megabytes():
 
 
 def memory(learner, kind, envs, steps, seed):
-    """One `learn` call. The replay buffer is sized to be full at the first reading."""
-    settings = {"buffer_size": steps // 10} if "SAC" in learner else {}
-    model, readings = (
-        build(learner, kind, envs, seed, **settings | ({"use_leaderboard": True} if "2P" in learner else {})),
-        [],
-    )
+    """One `learn` call, with a league."""
+    model, readings = build(learner, kind, envs, seed, use_leaderboard=True), []
 
     def read(_locals, _globals):
         if model.num_timesteps >= (len(readings) + 1) * steps / 10:
