@@ -35,5 +35,5 @@ $(BIN)/python:
 
 .venv/.installed-dev: pyproject.toml $(PLUGINS:=/pyproject.toml) constraints.txt | $(BIN)/python
 	@echo "Installing into .venv with the development tools; the first time takes a few minutes."
-	$(INSTALL) --editable '.[dev,docs,onnx]' $(addprefix --editable ,$(PLUGINS))
+	$(INSTALL) --editable '.[dev,docs,onnx,tune]' $(addprefix --editable ,$(PLUGINS))
 	@touch .venv/.installed $@

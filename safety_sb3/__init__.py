@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from safety_sb3.buffers_rollout import *  # noqa: F403
     from safety_sb3.buffers_tensor import *  # noqa: F403
     from safety_sb3.callbacks import *  # noqa: F403
+    from safety_sb3.composition import *  # noqa: F403
     from safety_sb3.dqn import *  # noqa: F403
     from safety_sb3.engine.off_policy import *  # noqa: F403
     from safety_sb3.engine.on_policy import *  # noqa: F403
@@ -26,7 +27,15 @@ if TYPE_CHECKING:
     from safety_sb3.envs import *  # noqa: F403
     from safety_sb3.errors import *  # noqa: F403
     from safety_sb3.eval_callbacks import *  # noqa: F403
+    from safety_sb3.experiments.curves import *  # noqa: F403
+    from safety_sb3.experiments.reading import *  # noqa: F403
+    from safety_sb3.experiments.recipe import *  # noqa: F403
+    from safety_sb3.experiments.run import *  # noqa: F403
+    from safety_sb3.experiments.sweeping import *  # noqa: F403
+    from safety_sb3.experiments.training import *  # noqa: F403
+    from safety_sb3.experiments.trials import *  # noqa: F403
     from safety_sb3.gamma_anneal import *  # noqa: F403
+    from safety_sb3.hindsight import *  # noqa: F403
     from safety_sb3.leaderboard import *  # noqa: F403
     from safety_sb3.loading import *  # noqa: F403
     from safety_sb3.modes import *  # noqa: F403
@@ -45,16 +54,19 @@ if TYPE_CHECKING:
     from safety_sb3.shield.filter import *  # noqa: F403
     from safety_sb3.shield.rollout import *  # noqa: F403
     from safety_sb3.tensor_env import *  # noqa: F403
+    from safety_sb3.two_stage import *  # noqa: F403
     from safety_sb3.verify.attack import *  # noqa: F403
     from safety_sb3.verify.certification import *  # noqa: F403
     from safety_sb3.verify.comparison import *  # noqa: F403
     from safety_sb3.verify.env_check import *  # noqa: F403
     from safety_sb3.verify.evaluation import *  # noqa: F403
+    from safety_sb3.verify.fixed_starts import *  # noqa: F403
     from safety_sb3.verify.grid import *  # noqa: F403
     from safety_sb3.verify.oracle import *  # noqa: F403
     from safety_sb3.verify.plots import *  # noqa: F403
     from safety_sb3.verify.trajectories import *  # noqa: F403
     from safety_sb3.verify.trajectory_plots import *  # noqa: F403
+    from safety_sb3.warm_starts import *  # noqa: F403
     from safety_sb3.wrappers import *  # noqa: F403
 
 _EXPORTS = {
@@ -65,6 +77,7 @@ _EXPORTS = {
     "buffers_rollout": "CumulativeRolloutBuffer ReachAvoidRolloutBuffer SafetyRolloutBuffer rollout_buffer_classes",
     "buffers_tensor": "TensorCumulativeRolloutBuffer TensorReachAvoidRolloutBuffer TensorSafetyRolloutBuffer",
     "callbacks": "StdCapCallback",
+    "composition": "compose_stages",
     "dqn": "AbstractDQN CumulativeDQN1P ReachAvoidDQN1P SafetyDQN1P",
     "engine.off_policy": "OffPolicyLearner",
     "engine.on_policy": "OnPolicyLearner",
@@ -73,7 +86,15 @@ _EXPORTS = {
     "envs": "make_tensor_env",
     "errors": "CertificationError ContractError",
     "eval_callbacks": "SafeSuccessRateEvalCallback",
+    "experiments.curves": "compare_runs plot_runs",
+    "experiments.reading": "list_recipes load_recipe",
+    "experiments.recipe": "Recipe",
+    "experiments.run": "Run",
+    "experiments.sweeping": "resume_sweep sweep",
+    "experiments.training": "resume train",
+    "experiments.trials": "SweepResult Trial",
     "gamma_anneal": "GammaAnnealMixin GeometricGammaAnneal StepGammaAnneal make_default_gamma_schedule",
+    "hindsight": "HindsightReplayBuffer",
     "leaderboard": "Leaderboard LeagueEvaluator",
     "loading": "load",
     "modes": "Mode",
@@ -93,9 +114,11 @@ _EXPORTS = {
     "shield.filter": "SafetyFilter ValueFilter",
     "shield.rollout": "RolloutFilter",
     "tensor_env": "TensorVecEnv TensorVecNormalize",
+    "two_stage": "TwoStageController",
     "verify.attack": "AttackResult best_response_attack",
     "verify.certification": "certify",
     "verify.comparison": "Comparison compare",
+    "verify.fixed_starts": "StartsReport evaluate_starts",
     "verify.grid": "Grid",
     "verify.oracle": "GridSolution solve_grid",
     "verify.plots": "plot_reliability plot_value",
@@ -103,8 +126,9 @@ _EXPORTS = {
     "verify.trajectory_plots": "animate_trajectories plot_trajectories",
     "verify.env_check": "check_env",
     "verify.evaluation": "EvaluationReport evaluate",
+    "warm_starts": "freeze unfreeze warm_start",
     "wrappers": "FixedDisturbance flatten_actions incremental_actions repeat_actions with_disturbance with_filter "
-    "with_margins with_starts",
+    "with_handover with_margins with_starts within_target",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

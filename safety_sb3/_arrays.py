@@ -37,6 +37,12 @@ def like(values: Any, array: Array) -> Array:
     return np.asarray(values) if xp is np else xp.as_tensor(values, dtype=array.dtype, device=array.device)
 
 
+def take_along(array: Array, index: Array, axis: int) -> Array:
+    """NumPy's `take_along_axis`, for tensors too."""
+    xp = namespace(array)
+    return (np.take_along_axis if xp is np else xp.take_along_dim)(array, index, axis)
+
+
 def minimum(a: Array, b: Array) -> Array:
     """The smaller of each pair, for numbers, NumPy arrays and tensors.
 

@@ -1,6 +1,8 @@
 """Replay buffers for SAC and DQN, in every mode. Learners choose the right one themselves."""
 
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 import torch as th
@@ -9,7 +11,8 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 
 from safety_sb3 import backups
 from safety_sb3._arrays import Array
-from safety_sb3._observations import Obs, to_device, to_numpy
+from safety_sb3._observations import Obs, parts, to_device, to_numpy
+from safety_sb3.engine.archive import replacing
 from safety_sb3.engine.returns import Calibration, nested_returns
 from safety_sb3.engine.storage import Storage, write
 from safety_sb3.errors import ContractError
@@ -58,6 +61,11 @@ class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
         usable: Which entries are sampled.
     """
 
+    _STORED: ClassVar[tuple[str, ...]] = (
+        *("observations", "next_observations", "actions", "rewards", "signals"),
+        *("dones", "timeouts", "usable", "_continues"),
+    )
+
     def __init__(
         self,
         buffer_size: int,
@@ -102,6 +110,29 @@ class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
     def interrupt(self) -> None:
         """Note that the next step does not follow the last one, as after a reset from outside."""
         self._running = np.zeros(self.n_envs, bool)
+
+    def _columns(self) -> dict[str, Array]:
+        """Every array with a row for each step of all envs."""
+        named = {name: getattr(self, name) for name in self._STORED}
+        return {f"{name}/{key}": part for name, column in named.items() for key, part in parts(column).items()}
+
+    def _store(self, path: Path) -> None:
+        """Write the filled rows, without pickle."""
+        filled = {name: to_numpy(th.as_tensor(column[: self.size()])) for name, column in self._columns().items()}
+        with replacing(path, "") as file:
+            np.savez(file, position=self.pos, **filled)
+
+    def _restore(self, path: Path) -> None:
+        """Read what `_store` wrote into a new buffer of the same size."""
+        try:
+            with np.load(path, allow_pickle=False) as stored:
+                for name, column in self._columns().items():
+                    rows = th.from_numpy(stored[name])
+                    th.as_tensor(column)[: len(rows)] = rows
+                self.pos, self.full = int(stored["position"]), len(rows) == self.buffer_size
+        except (BadZipFile, EOFError, KeyError, RuntimeError, ValueError) as error:
+            raise ContractError(f"{path} is damaged ({error!r:.200}). Delete it to go on without it.") from error
+        self.n_usable = int(self.usable.sum())
 
     def add(
         self,
@@ -174,19 +205,26 @@ class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
         links, steps = self._continues.ravel(), [batch_inds]
         for _ in range(self.n_steps - 1):
             steps.append((steps[-1] + self.n_envs * links[steps[-1]]) % links.size)
-        chain = np.stack(steps, axis=1)
+        batch = self._chains(np.stack(steps, axis=1))
+        if env is None:
+            return batch
+        ends = batch.observations, batch.next_observations
+        if isinstance(env, TensorVecNormalize):
+            obs, next_obs = map(env.normalize_obs, ends)
+        else:
+            obs, next_obs = (to_device(env.normalize_obs(to_numpy(raw)), self.device) for raw in ends)
+            batch = batch._replace(rewards=self.to_torch(env.normalize_reward(to_numpy(batch.rewards))))
+        return batch._replace(observations=obs, next_observations=next_obs)
+
+    def _chains(self, chain: np.ndarray) -> ReplayChains:
+        """The runs with these steps, as they are stored."""
         index = self._index(chain)
         dones, rewards = self._gather(self.dones, index), self._gather(self.rewards, index)
         if self.handle_timeout_termination:
             dones = dones & ~self._gather(self.timeouts, index)
         obs, next_obs = self._gather(self.observations, index[:, 0]), self._gather(self.next_observations, index[:, -1])
-        if isinstance(env, TensorVecNormalize):
-            obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
-        elif env is not None:
-            obs, next_obs = (to_device(env.normalize_obs(to_numpy(raw)), self.device) for raw in (obs, next_obs))
-            rewards = self.to_torch(env.normalize_reward(to_numpy(rewards)))
         signals = {name: self._gather(column, index) for name, column in self.signals.items()}
-        continues = th.as_tensor(links[chain], dtype=th.float32, device=self.device)
+        continues = th.as_tensor(self._continues.ravel()[chain], dtype=th.float32, device=self.device)
         return ReplayChains(
             obs, self._gather(self.actions, index[:, 0]), next_obs, dones.float(), rewards, signals, continues
         )

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 __all__ = ["CertificationError", "ContractError"]
 
@@ -26,3 +27,21 @@ def require_counts(lowest: int = 1, /, **keywords: int | None) -> None:
     for name, value in keywords.items():
         if value is not None and (value < lowest or value % 1):
             raise ContractError(f"{name}={value} is not usable. Pass a whole number, {lowest} or more.")
+
+
+def require_extra(what: str, extra: str, *modules: str) -> None:
+    """Refuse `what`, with the install command, unless the modules of an extra can be imported."""
+    try:
+        is_installed = all(map(find_spec, modules))
+    except (ImportError, ValueError):
+        is_installed = False
+    if not is_installed:
+        raise ContractError(f"{what} needs the {extra} extra. In a clone of safety_sb3, run: pip install '.[{extra}]'")
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's message on one line, after its class unless the message is written for users."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    text = " ".join(str(error).split())
+    return text if isinstance(error, ContractError | OSError) else f"{type(error).__name__}: {text}"

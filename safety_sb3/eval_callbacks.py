@@ -84,25 +84,32 @@ class SafeSuccessRateEvalCallback(BaseCallback):
                 mode=None if self.reach_avoid is None else backups.REACH_AVOID if self.reach_avoid else backups.AVOID,
             )
             self._log(report)
-            if self.best_report is None or self._rank(report) >= self._rank(self.best_report):
+            if self.best_report is None or rank_of(self.model, report) >= rank_of(self.model, self.best_report):
                 self.best_report, self.best_parameters = report, copy.deepcopy(self.model.get_parameters())
                 if self.best_model_save_path is not None:
                     self.model.save(Path(self.best_model_save_path) / "best_model.zip")
         return True
 
-    def _rank(self, report: EvaluationReport) -> tuple[float, float]:
-        return report.success_rate, report.safe_rate if self.model._mode.is_margin else report.mean_return
-
     def _log(self, report: EvaluationReport) -> None:
-        for name in ("safe", "success", "false_safe"):
-            low, high = getattr(report, f"{name}_interval")
-            for suffix, figure in (("", getattr(report, f"{name}_rate")), ("_low", low), ("_high", high)):
-                self.logger.record(f"eval/{name}_rate{suffix}", figure)
-        self.logger.record("eval/lowest_margin", report.lowest_margin)
-        self.logger.record("eval/mean_ep_length", report.mean_length)
-        self.logger.record("eval/mean_reward", report.mean_return)
+        log_report(self.model, report)
         self.logger.record("train/gamma", self.model.gamma)
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
         if self.verbose >= 1:
             print(f"After {self.num_timesteps} steps: {report}")
+
+
+def rank_of(model: Any, report: EvaluationReport) -> tuple[float, float]:
+    """Higher for the better of two evaluations."""
+    return report.success_rate, report.safe_rate if model._mode.is_margin else report.mean_return
+
+
+def log_report(model: Any, report: EvaluationReport) -> None:
+    """Record a report in the model's logger."""
+    for name in ("safe", "success", "false_safe"):
+        low, high = getattr(report, f"{name}_interval")
+        for suffix, figure in (("", getattr(report, f"{name}_rate")), ("_low", low), ("_high", high)):
+            model.logger.record(f"eval/{name}_rate{suffix}", figure)
+    model.logger.record("eval/lowest_margin", report.lowest_margin)
+    model.logger.record("eval/mean_ep_length", report.mean_length)
+    model.logger.record("eval/mean_reward", report.mean_return)

@@ -1,6 +1,7 @@
 """Open a checkpoint without knowing its class."""
 
 import pkgutil
+from functools import partial
 from typing import Any
 
 import torch as th
@@ -12,6 +13,7 @@ from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.limits import MAX_BYTES
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_learner, list_learners, require_plugins
+from safety_sb3.two_stage import TwoStageController
 
 __all__ = ["load"]
 
@@ -35,12 +37,17 @@ def load(
         max_bytes: The largest unpacked size that is opened; 4 GiB by default.
 
     Returns:
-        The learner.
+        The learner, or a `TwoStageController` if the file holds one.
     """
     batch = None if env is None else as_batch(env)
     device = get_device(Learner._device_for(batch, device))
     with open_checkpoint(path, max_bytes) as checkpoint:
         manifest = checkpoint.manifest
+        if "two_stage" in manifest:
+            if env is not None:
+                raise ContractError(f"{path} holds a two-stage controller, which does not learn on. Leave env out.")
+            stage = partial(load, device=device, trusted=trusted, max_bytes=max_bytes)
+            return TwoStageController._from_checkpoint(checkpoint, stage)
         is_known = manifest["learner"] in list_learners()
         if not is_known:
             require_plugins(manifest["plugins"], f"{path} holds a {manifest['learner']}, which")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from safety_sb3 import backups
 from safety_sb3._arrays import Array, namespace
@@ -44,6 +44,11 @@ class Mode:
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     strict: bool = False
     edge: float | None = None
+
+    _ends_with_arrival: ClassVar[bool] = True
+    """Whether arriving settles an episode."""
+    _must_stay: ClassVar[bool] = False
+    """Whether an arrival counts only if it lasts to the episode's end, and for at least half of its steps."""
 
     def __post_init__(self) -> None:
         # `dataclasses.replace` would carry the edge over to a backup whose zero level it may move.
@@ -131,6 +136,24 @@ REACH_AVOID = Mode(
     edge=0.3,
 )
 CUMULATIVE = Mode(backups.CUMULATIVE, "Cumulative", backups.cumulative_target, is_margin=False)
+
+
+class _ThenAvoid(Mode):
+    _ends_with_arrival = False
+
+    def won(self, safe: Array, arrived_safely: Array) -> Array:
+        return safe & arrived_safely
+
+
+class _ThenStay(_ThenAvoid):
+    _must_stay = True
+
+
+TWO_STAGE_GOALS = {
+    name: cls(name, "TwoStage", _reach_avoid, ("l_x",), arrived=_in_target, options=REACH_AVOID.options)
+    for name, cls in (("reach-and-stay", _ThenStay), ("reach-always-avoid", _ThenAvoid))
+}
+"""What judges the episodes of a two-stage controller. Nothing learns in these."""
 
 _WITH_EDGE += SAFETY, REACH_AVOID
 BUILT_IN = {mode.name: mode for mode in (SAFETY, REACH_AVOID, CUMULATIVE)}

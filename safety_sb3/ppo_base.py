@@ -215,7 +215,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
             return None
         value_loss = (errors.square() * live).mean()
         loss = sum(losses, self.vf_coef * value_loss)
-        if networks is None:
+        if networks is None and loss.requires_grad:
             sum(priors, loss).backward()
         return th.cat([th.stack([loss, value_loss]), th.stack(terms).mean(0)]).detach()
 

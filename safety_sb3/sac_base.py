@@ -233,7 +233,8 @@ def _differentiate(loss: th.Tensor, steppers: list[Stepper]) -> None:
     """Set the gradients of the steppers' own parameters, and compute no other."""
     for stepper in steppers:
         stepper.forget_gradients()
-    loss.backward(inputs=[p for stepper in steppers for p in stepper.parameters if p.requires_grad])
+    if trained := [p for stepper in steppers for p in stepper.parameters if p.requires_grad]:
+        loss.backward(inputs=trained)
 
 
 def _draw(actor: Actor, obs: Obs, with_density: bool = True) -> tuple[th.Tensor, Any]:

@@ -1,6 +1,5 @@
 """`safety-sb3 demo`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import typer
 
 import safety_sb3 as s3
+from safety_sb3.cli import options
 
 ENV_ID = "safety_sb3/DoubleIntegrator-v0"
 _SHOWN = np.array([[-0.9, 1.0], [-0.3, -1.0], [0.55, -1.55], [0.3, -0.3]])
@@ -20,7 +20,7 @@ def full_throttle(obs: np.ndarray) -> np.ndarray:
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="The picture to write.", dir_okay=False)] = Path("safe_set.png"),
+    out: options.Picture = Path("safe_set.png"),
     steps: Annotated[int, typer.Option(help="Env steps to train for.", min=1)] = 300_000,
     seed: Annotated[int, typer.Option(help="The random seed.", min=0, max=2**31)] = 0,
 ) -> None:
@@ -28,13 +28,6 @@ def demo(
     import torch
 
     from safety_sb3.verify.closed_form import compare_with_closed_form
-    from safety_sb3.verify.plots import PICTURE_SUFFIXES
-
-    # Checked first, so that no training is lost to a mistyped path.
-    if out.suffix.lower() not in PICTURE_SUFFIXES:
-        raise typer.BadParameter(f"{out} must end in one of {', '.join(PICTURE_SUFFIXES)}.", param_hint="--out")
-    if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
-        raise typer.BadParameter(f"{out.parent} is not a folder that can be written to.", param_hint="--out")
 
     # Networks this small only lose time to more threads.
     torch.set_num_threads(1)

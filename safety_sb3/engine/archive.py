@@ -87,6 +87,13 @@ class Checkpoint:
         with self._archive.open(name) as entry:
             return entry.read(self.size_of(name) + 1)
 
+    def inner(self, name: str) -> io.BytesIO:
+        """An entry that is a checkpoint itself, and holds no further one."""
+        with zipfile.ZipFile(entry := io.BytesIO(self._read(name))) as archive:
+            if any(inner.endswith(".zip") for inner in archive.namelist()):
+                raise ValueError(f"{name} holds checkpoints of its own")
+        return entry
+
     def size_of(self, name: str) -> int:
         """An entry's unpacked bytes."""
         return self._archive.getinfo(name).file_size

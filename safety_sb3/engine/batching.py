@@ -39,7 +39,7 @@ class _ChannelsFirst(TensorWrapper):
         return from_parts({**parts(obs), **{key: parts(obs)[key].permute(0, 3, 1, 2) for key in self._keys}}, obs)
 
 
-class _PlainReward(gym.Wrapper):
+class PlainReward(gym.Wrapper):
     """Lets the reward be a one-element array or tensor, which SB3's `Monitor` and `DummyVecEnv` cannot store."""
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -69,7 +69,7 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
                 f"{env!r} is no env. Pass a Gymnasium env or its id, a vector env, an SB3 VecEnv or a TensorVecEnv."
             )
         batch = BaseAlgorithm._wrap_env(
-            _PlainReward(made) if isinstance(made, gym.Env) else made, verbose, monitor_wrapper
+            PlainReward(made) if isinstance(made, gym.Env) else made, verbose, monitor_wrapper
         )
     require_usable_actions(batch.action_space)
     for space in (batch.action_space, *parts(batch.observation_space).values()):

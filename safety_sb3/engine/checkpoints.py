@@ -125,6 +125,8 @@ class Checkpointed(Collector):
         """
         with open_checkpoint(path, sys.maxsize) as checkpoint:
             manifest = checkpoint.manifest
+            if "two_stage" in manifest:
+                raise ContractError(f"{path} holds a two-stage controller. Open it with safety_sb3.load.")
             mode = cls.mode if cls._has_fixed_mode() else manifest["mode"]
             if (manifest["mode"], manifest["algorithm"], manifest["players"]) != (mode, cls.algorithm, cls.n_players):
                 raise ContractError(

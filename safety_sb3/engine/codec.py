@@ -18,6 +18,7 @@ from safety_sb3.engine.defaults import LateDecay
 from safety_sb3.engine.soap import Soap
 from safety_sb3.errors import ContractError
 from safety_sb3.gamma_anneal import GeometricGammaAnneal, StepGammaAnneal
+from safety_sb3.hindsight import HindsightReplayBuffer
 
 
 class NotPlainDataError(Exception):
@@ -30,12 +31,13 @@ def _classes(namespace: Any, base: type, prefix: str = "") -> dict[str, type]:
     }
 
 
-_CLASSES = {
+CLASSES = {
     **{name: cls for name, cls in _classes(nn, nn.Module, "nn.").items() if cls.__module__.endswith(".activation")},
     **_classes(th.optim, th.optim.Optimizer, "optim."),
     **_classes(torch_layers, torch_layers.BaseFeaturesExtractor),
     **_classes(buffers, buffers.ReplayBuffer),
     "HerReplayBuffer": HerReplayBuffer,
+    "HindsightReplayBuffer": HindsightReplayBuffer,
     "Soap": Soap,
     **{
         name: vars(module)[name]
@@ -45,7 +47,7 @@ _CLASSES = {
 }
 
 # For each class whose instances are data: its constructor's parameters, and the attributes that hold them.
-_OBJECTS: dict[type, dict[str, str]] = {
+OBJECTS: dict[type, dict[str, str]] = {
     **{
         cls: {field.name: field.name for field in dataclasses.fields(cls)}
         for cls in (GeometricGammaAnneal, LateDecay, StepGammaAnneal)
@@ -94,10 +96,10 @@ def encode(value: Any) -> Any:
         return {"array": encode(entries.tolist()), "shape": list(value.shape), "dtype": str(value.dtype)}
     if isinstance(value, noise.VectorizedActionNoise):
         return encode(value.base_noise)
-    if type(value) in _OBJECTS:
-        arguments = {name: encode(getattr(value, attribute)) for name, attribute in _OBJECTS[type(value)].items()}
+    if type(value) in OBJECTS:
+        arguments = {name: encode(getattr(value, attribute)) for name, attribute in OBJECTS[type(value)].items()}
         return {"object": type(value).__name__, "arguments": arguments}
-    for name, cls in _CLASSES.items():
+    for name, cls in CLASSES.items():
         if value is cls:
             return {"class": name}
     raise NotPlainDataError(repr(value))
@@ -119,10 +121,10 @@ def decode(data: Any) -> Any:
             return {key: decode(item) for key, item in items.items()}
         case {"array": entries, "shape": shape, "dtype": dtype} if np.dtype(dtype).kind in "biuf":
             return np.resize(np.array(decode(entries), dtype), shape)
-        case {"class": name} if name in _CLASSES:
-            return _CLASSES[name]
-        case {"object": name, "arguments": arguments} if cls := {c.__name__: c for c in _OBJECTS}.get(name):
-            return cls(**{key: decode(arguments[key]) for key in _OBJECTS[cls]})
+        case {"class": name} if name in CLASSES:
+            return CLASSES[name]
+        case {"object": name, "arguments": arguments} if cls := {c.__name__: c for c in OBJECTS}.get(name):
+            return cls(**{key: decode(arguments[key]) for key in OBJECTS[cls]})
         case dict():
             raise ContractError(
                 f"The manifest holds {str(data)[:200]}, which this version does not know. Upgrade safety_sb3."

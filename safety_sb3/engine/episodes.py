@@ -20,9 +20,14 @@ EPISODE = np.dtype(
         ("won", bool),
         ("start_value", np.float32),
         ("timed_out", bool),
+        ("arrival", np.int64),
+        ("env", np.int64),
     ]
 )
-"""One episode, up to its first failure. `total` and `lowest` are the sum and the minimum of its rewards."""
+"""One episode, up to its first failure.
+
+`total` and `lowest` are the sum and the minimum of its rewards. If it has `arrived`, `arrival` is the step of that.
+"""
 
 _FRESH = np.zeros((), EPISODE)
 _FRESH["lowest"] = np.inf
@@ -53,7 +58,9 @@ class Tally:
         np.minimum(running["lowest"], step.g, out=running["lowest"], where=live)
         self.failed |= self.mode.failed(step.g)
         if self.mode.arrived is not None:
-            running["arrived"] |= self.mode.arrived(**step.signals) & ~self.failed
+            inside = self.mode.arrived(**step.signals) & ~self.failed
+            np.copyto(running["arrival"], running["length"], where=~running["arrived"])
+            running["arrived"] = inside if self.mode._must_stay else inside | running["arrived"]
 
     def verdicts(self, envs: np.ndarray) -> np.ndarray:
         """The finished records of the episodes where `envs` is true."""
@@ -62,7 +69,9 @@ class Tally:
     def judged(self, episodes: np.ndarray) -> np.ndarray:
         """The records, with `safe` and `won` filled in."""
         episodes["safe"] = episodes["lowest"] >= 0
-        episodes["won"] = self.mode.won(episodes["safe"], episodes["arrived"])
+        # Passing through the target as the time runs out is no stay.
+        has_lasted = 2 * episodes["arrival"] <= episodes["length"] + 1 if self.mode._must_stay else True
+        episodes["won"] = self.mode.won(episodes["safe"], episodes["arrived"] & has_lasted)
         return episodes
 
 
@@ -105,6 +114,7 @@ def run_episodes(
     def settle(envs: np.ndarray) -> None:
         if envs.any():
             records.append(tally.verdicts(envs))
+            records[-1]["env"] = np.flatnonzero(envs)
             owed[envs] -= 1
             playing[envs] = False
 
@@ -127,7 +137,7 @@ def run_episodes(
         out_of_time = playing & ~step.dones & (tally.running["length"] >= (max_steps or ENDLESS))
         if max_steps is None and out_of_time.any():
             raise ContractError(f"An episode has run {ENDLESS} steps. Give the env a time limit, or pass max_ep_steps.")
-        is_won = tally.running["arrived"] & watcher.stops_on_arrival
+        is_won = tally.running["arrived"] & (watcher.stops_on_arrival and port.mode._ends_with_arrival)
         settle(playing & (step.dones | tally.failed | out_of_time | is_won))
         obs, starting = step.obs, step.dones & (owed > 0) & (new_round is None)
         playing |= starting

@@ -28,6 +28,7 @@ from safety_sb3.engine.ports import Port, Step
 from safety_sb3.engine.swap import swapped
 from safety_sb3.engine.user_normalizer import as_given
 from safety_sb3.errors import ContractError
+from safety_sb3.hindsight import HindsightReplayBuffer
 from safety_sb3.tensor_env import TensorVecEnv
 
 __all__ = ["OffPolicyLearner"]
@@ -105,10 +106,10 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             optimize_memory_usage=self.optimize_memory_usage,
             **settings | self.replay_buffer_kwargs,
         )
-        self._check_buffer(buffer)
+        self._adopt_buffer(buffer)
         return buffer
 
-    def _check_buffer(self, buffer: Any) -> None:
+    def _adopt_buffer(self, buffer: Any) -> None:
         mode = getattr(buffer, "mode", None)
         if (mode != self.mode and (mode or self._mode.is_margin)) or buffer.n_envs != self.n_envs:
             raise ContractError(
@@ -120,6 +121,8 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
                 f"The replay buffer is for {buffer.observation_space} and {buffer.action_space}, but this learner has "
                 f"{self.observation_space} and {self.action_space}. Use a buffer from the same env."
             )
+        if isinstance(buffer, HindsightReplayBuffer):
+            buffer._attach(self.env)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """SB3's `load_replay_buffer`, which unpickles the file. A buffer of another mode is refused.
@@ -131,7 +134,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         with swapped(self, replay_buffer=None):
             super().load_replay_buffer(path, truncate_last_traj)
             loaded = self.replay_buffer
-        self._check_buffer(loaded)
+        self._adopt_buffer(loaded)
         self.replay_buffer = loaded
         if isinstance(loaded, ReachAvoidReplayBuffer):
             loaded.n_steps, loaded.options = self.n_steps, dict(self._mode.options)
@@ -152,6 +155,8 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         super().set_env(env, force_reset)
         if self.replay_buffer is None or self.replay_buffer.size() == 0:
             self.replay_buffer = self._make_buffer()
+        elif isinstance(self.replay_buffer, HindsightReplayBuffer):
+            self.replay_buffer._attach(self.env)
 
     def _on_new_episodes(self, port: Port, obs: Obs) -> None:
         super()._on_new_episodes(port, obs)
@@ -228,6 +233,12 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             next_obs = choose_rows(ended, final_obs, port.copy(as_given(wrapper, step.obs, self._last_original_obs)))
             g = wrapper.get_original_reward() if isinstance(wrapper, VecNormalize) else g
         action = port.units.to_unit(step.executed_action)
+        if isinstance(buffer, HindsightReplayBuffer):
+            # The networks also meet relabelled steps, which the normaliser and the ceiling must make room for.
+            arrived, l = buffer._in_hindsight(next_obs, step.signals["l_x"], step.lost)
+            self.policy.margin_scale.raise_ceiling(np.minimum(l, g)[usable])  # type: ignore[operator, union-attr]
+            if self.normalize_obs:
+                self.policy.obs_normalizer.update(arrived)  # type: ignore[operator, union-attr]
         if isinstance(buffer, ReachAvoidReplayBuffer):
             # A time limit needs the final observation, unless the step failed anyway.
             usable = usable & ~(step.timeouts & step.lost & ~self._mode.failed(g))

@@ -18,6 +18,8 @@ from safety_sb3.modes import PESSIMISTIC
 
 
 class _Standardizer(RunningMoments):
+    """A negative count holds the statistics as they are. Of minus infinity, it passes observations through."""
+
     centre: th.Tensor
     gain: th.Tensor
 
@@ -28,6 +30,8 @@ class _Standardizer(RunningMoments):
         self._waiting: list[th.Tensor] = []
 
     def update(self, batch: th.Tensor) -> None:
+        if self.count < 0:
+            return
         # A few rows hardly move settled statistics, so they wait until a merge is worth its cost.
         self._waiting.append(batch)
         if len(self._waiting) * len(batch) < min(self.count / 16, 1024):
@@ -40,7 +44,7 @@ class _Standardizer(RunningMoments):
 
     def forward(self, obs: th.Tensor) -> th.Tensor:
         buffers: Any = self._buffers
-        return ((obs - buffers["centre"]) * buffers["gain"]).clamp(-10, 10)
+        return obs if self.count == -math.inf else ((obs - buffers["centre"]) * buffers["gain"]).clamp(-10, 10)
 
 
 class ObsNormalizer(nn.Module):
@@ -66,6 +70,28 @@ class ObsNormalizer(nn.Module):
         standardizer: Any
         for key, standardizer in zip(self._keys, self.standardizers, strict=True):
             standardizer.update(parts(obs)[key])
+
+    def hold(self, is_held: bool) -> None:
+        """Stop updating the statistics, or go on."""
+        one: Any
+        for one in self.standardizers:
+            if is_held:
+                one.count = -abs(one.count) or -1.0
+            else:
+                one.count = 0.0 if one.count == -math.inf else abs(one.count)
+
+    def state_for(self, statistics: dict[str, Any] | None, count: float) -> dict[str, th.Tensor]:
+        """The state that does what a wrapper with these statistics does, and leaves the parts that it lacks alone."""
+        state = self.state_dict()
+        for i, key in enumerate(self._keys):
+            if statistics is None or key not in statistics["moments"]:
+                entries = {"_extra_state": th.tensor(-math.inf)}
+            else:
+                mean, var = (th.tensor(statistics["moments"][key][name], dtype=th.float64) for name in ("mean", "var"))
+                entries = {"mean": mean, "var": var, "centre": mean, "gain": (var + statistics["epsilon"]).rsqrt()}
+                entries["_extra_state"] = th.tensor(count)
+            state |= {f"standardizers.{i}.{name}": tensor for name, tensor in entries.items()}
+        return state
 
     def moments(self) -> dict[str, dict[str, Any]]:
         """The mean and the variance of each standardised part."""

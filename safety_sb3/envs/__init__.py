@@ -1,12 +1,15 @@
 """Reference problems. Importing `safety_sb3` registers them with Gymnasium."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from safety_sb3.envs.air3d import Air3D
+from safety_sb3.envs.bicycle import Bicycle5D
 from safety_sb3.envs.double_integrator import DoubleIntegrator
 from safety_sb3.envs.dubins import Dubins
 from safety_sb3.envs.gymnasium_env import SystemEnv
+from safety_sb3.envs.set_point import SetPointCart
 from safety_sb3.envs.system import System
 from safety_sb3.errors import ContractError, did_you_mean, require_counts
 from safety_sb3.registry import REGISTRY, EnvSpec
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
 
     from safety_sb3.tensor_env import TensorVecEnv
 
-__all__ = ["Air3D", "DoubleIntegrator", "Dubins", "make_tensor_env"]
+__all__ = ["Air3D", "Bicycle5D", "DoubleIntegrator", "Dubins", "SetPointCart", "System", "make_tensor_env"]
 
 
 def make_tensor_env(
@@ -34,7 +37,7 @@ def make_tensor_env(
         num_envs: The number of copies.
         device: Where they run.
         max_episode_steps: The time limit; by default the registered one.
-        parameters: The env's own. A reference env takes those of `DoubleIntegrator`, `Dubins` or `Air3D`, and
+        parameters: The env's own. A reference env takes those of its class in `safety_sb3.envs`, and
             `discrete=True` for three actions (lowest, none, highest) in place of a Box.
     """
     require_counts(max_episode_steps=max_episode_steps)
@@ -50,21 +53,28 @@ def make_tensor_env(
     return plugin.resolve(spec.tensor_target)(num_envs=num_envs, device=device, max_episode_steps=steps, **parameters)
 
 
-def _env(system: type[System], discrete: bool = False, **parameters: Any) -> SystemEnv:
-    # SB3 asks every env that it builds from an id for a render mode, and tries again without on a TypeError.
-    if parameters.pop("render_mode", None) is not None:
-        raise TypeError(f"{system.__name__} has no rendering. Leave render_mode out.")
-    return SystemEnv(system(**parameters), discrete)
+def _env(
+    system: Callable[..., System], discrete: bool = False, render_mode: str | None = None, **parameters: Any
+) -> SystemEnv:
+    return system(**parameters).as_env(discrete, render_mode)
 
 
 def _tensor_env(
-    system: type[System], num_envs: int, device: Any, max_episode_steps: int, discrete: bool = False, **parameters: Any
+    system: Callable[..., System],
+    num_envs: int,
+    device: Any,
+    max_episode_steps: int,
+    discrete: bool = False,
+    **parameters: Any,
 ) -> "TensorVecEnv":
-    from safety_sb3.envs.batched_env import SystemTensorEnv
-
-    return SystemTensorEnv(system(**parameters), num_envs, device, discrete, max_episode_steps)
+    return system(**parameters).as_tensor_env(num_envs, device, max_episode_steps, discrete)
 
 
-_cart, _cart_tensors = partial(_env, DoubleIntegrator), partial(_tensor_env, DoubleIntegrator)
+def _any_cart(goal_conditioned: bool = False, **parameters: Any) -> System:
+    return (SetPointCart if goal_conditioned else DoubleIntegrator)(**parameters)
+
+
+_cart, _cart_tensors = partial(_env, _any_cart), partial(_tensor_env, _any_cart)
 _car, _car_tensors = partial(_env, Dubins), partial(_tensor_env, Dubins)
 _planes, _planes_tensors = partial(_env, Air3D), partial(_tensor_env, Air3D)
+_bicycle, _bicycle_tensors = partial(_env, Bicycle5D), partial(_tensor_env, Bicycle5D)

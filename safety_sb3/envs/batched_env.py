@@ -1,21 +1,27 @@
 """Any `System` as a `TensorVecEnv`."""
 
+from typing import TYPE_CHECKING, Any
+
 import torch as th
 
-from safety_sb3.envs.system import System
 from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv
+
+if TYPE_CHECKING:
+    from safety_sb3.envs.system import System
 
 
 class SystemTensorEnv(TensorVecEnv):
     """Many copies of a system, with the same rules as `SystemEnv` under a time limit."""
 
     def __init__(
-        self, system: System, num_envs: int, device: th.device | str, discrete: bool, max_episode_steps: int
+        self, system: "System", num_envs: int, device: th.device | str, discrete: bool, max_episode_steps: int
     ) -> None:
         super().__init__(num_envs, *system.spaces(discrete), device)
         self.system, self.discrete, self.max_episode_steps = system, discrete, max_episode_steps
-        self.ctrl_action_dim = 1 if system.disturbance else None
+        self.ctrl_action_dim = system._ctrl_action_dim
+        if hasattr(system, "compute_target_margin"):
+            self.compute_target_margin = system.compute_target_margin
         self._generator = th.Generator(self.device)
         self.seed()
 
@@ -51,8 +57,10 @@ class SystemTensorEnv(TensorVecEnv):
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
         system = self.system
         self.state = system.step(self.state, *system.inputs(actions, self.discrete))
-        g, l, self._age = system.g(self.state), system.l(self.state), self._age + 1
-        timeouts = (self._age >= self.max_episode_steps) & (g >= 0)
-        dones = timeouts | (g < 0)
+        l: Any = system.l(self.state)
+        g, self._age = system.g(self.state), self._age + 1
+        terminated = (g < 0) | (l >= 0) if system.ends_on_arrival else g < 0
+        timeouts = (self._age >= self.max_episode_steps) & ~terminated
+        dones = timeouts | terminated
         self.final_obs = system.observe(self.state)
         return self.reset_where(dones), g, dones, timeouts, l

@@ -1,72 +1,214 @@
 """A control problem, written once for NumPy and torch."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, ClassVar
+from numbers import Real
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
 
-from safety_sb3._arrays import Array
+from safety_sb3._arrays import Array, namespace
+from safety_sb3.envs.gymnasium_env import SystemEnv
 from safety_sb3.errors import ContractError
+
+if TYPE_CHECKING:
+    import torch as th
+
+    from safety_sb3.tensor_env import TensorVecEnv
+
+LARGEST = float(np.finfo(np.float32).max)
 
 
 class System(ABC):
-    """Dynamics, margins and starts. Every method takes states on the last axis, as arrays or as tensors.
+    """Dynamics, margins and starts, from which `as_env` and `as_tensor_env` make both forms of an env.
 
-    A subclass is a frozen dataclass of positive parameters. Its `disturbance` may be 0, which leaves one player.
+    A subclass is a frozen dataclass of positive parameters. Its methods take states on the last axis, as arrays or as
+    tensors.
+
+    Attributes:
+        disturbance: The bound on the second player's input. With 0 there is one player.
+        state_dim: The entries of a state.
+        obs_dim: The entries of an observation.
+        dt: The time step.
+        ends_on_arrival: Whether an episode terminates at `l >= 0`.
+        may_be_zero: The parameters that need not be positive.
     """
 
     disturbance: float
+    dt: float
     state_dim: ClassVar[int]
     obs_dim: ClassVar[int]
+    ends_on_arrival: bool = False
+    may_be_zero: ClassVar[tuple[str, ...]] = ("disturbance",)
 
     def __post_init__(self: Any) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
-            if isinstance(value, bool) or not (0 < value < np.inf or (field.name, value) == ("disturbance", 0)):
-                raise ContractError(f"{field.name}={value} is not usable. Pass a positive number.")
+            name, value = field.name, getattr(self, field.name)
+            if field.type is bool:
+                if not isinstance(value, bool):
+                    raise ContractError(f"{name}={value!r} is not usable. Pass True or False.")
+            elif isinstance(value, bool) or not isinstance(value, Real | np.ndarray):
+                raise ContractError(f"{name}={value!r} is not usable. Pass a positive number.")
+            elif not (0 < value < np.inf or (value == 0 and name in self.may_be_zero)):
+                raise ContractError(f"{name}={value} is not usable. Pass a positive number.")
 
     @property
     @abstractmethod
-    def control_bound(self) -> float:
-        """The one control lies within plus and minus this."""
+    def control_bound(self) -> Any:
+        """The control lies within plus and minus this: a number, or a tuple for several controls."""
+
+    @property
+    def disturbance_bound(self) -> Any:
+        """The same for the disturbance; by default `disturbance`."""
+        return self.disturbance
 
     @abstractmethod
     def start(self, uniform: Array) -> Array:
-        """Map draws from the unit cube to starts, uniform over the states that have not failed."""
+        """Starts that have not failed.
+
+        Args:
+            uniform: For each, `state_dim` draws from the unit interval.
+        """
 
     @abstractmethod
     def step(self, state: Array, control: Array, disturbance: Array = 0.0) -> Array:
-        """The state one time step later. The inputs have no action axis."""
+        """The state one time step later.
+
+        Args:
+            state: The state now.
+            control: Within its bounds. It has an action axis only if its bound is a tuple.
+            disturbance: Likewise.
+        """
 
     @abstractmethod
     def g(self, state: Array) -> Array:
-        """The safety margin."""
+        """The safety margin.
+
+        Args:
+            state: One state or a batch.
+        """
 
     def l(self, state: Array) -> Array | None:  # noqa: E743
-        """The target margin, or None without a target."""
+        """The target margin, or None without a target.
+
+        Args:
+            state: One state or a batch.
+        """
         return None
 
-    def observe(self, state: Array) -> Array:
-        """What the controller sees."""
+    def observe(self, state: Array) -> Any:
+        """What the controller sees; by default the state.
+
+        Args:
+            state: One state or a batch.
+        """
         return state
 
+    def start_from(self, options: dict[str, Any]) -> Any:
+        """The start that `reset(options=)` asks for. By default the only option is `"state"`.
+
+        Args:
+            options: What `reset` was given; never empty.
+        """
+        if set(options) != {"state"}:
+            raise ContractError(f"reset got options={options}. The only option is 'state'.")
+        return options["state"]
+
+    def draw(self, state: np.ndarray, ax: Any) -> None:
+        """Draw a state. A system that implements this can be made with `render_mode="rgb_array"`.
+
+        Args:
+            state: One state.
+            ax: Empty Matplotlib axes.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no rendering.")
+
+    @staticmethod
+    def namespace(state: Array) -> Any:
+        """`torch` for a tensor, and otherwise `numpy`.
+
+        Args:
+            state: An array or a tensor.
+        """
+        return namespace(state)
+
+    @staticmethod
+    def runge_kutta(slope: Callable[[Array], Array], state: Array, dt: float) -> Array:
+        """One step of the classical fourth-order method.
+
+        Args:
+            slope: From states to their time derivatives.
+            state: The state now.
+            dt: The length of the step.
+        """
+        first = slope(state)
+        second = slope(state + dt / 2 * first)
+        third = slope(state + dt / 2 * second)
+        return state + dt / 6 * (first + 2 * (second + third) + slope(state + dt * third))
+
+    def as_env(self, discrete: bool = False, render_mode: str | None = None) -> SystemEnv:
+        """The system as a Gymnasium env, without a time limit.
+
+        Args:
+            discrete: Three actions (lowest, none, highest) in place of a Box, for a system with one control.
+            render_mode: `"rgb_array"` or None.
+        """
+        # SB3 asks every env that it builds from an id for a render mode, and tries again without on a TypeError.
+        if render_mode is not None and type(self).draw is System.draw:
+            raise TypeError(f"{type(self).__name__} has no rendering. Leave render_mode out.")
+        return SystemEnv(self, discrete, render_mode)
+
+    def as_tensor_env(
+        self, num_envs: int, device: "th.device | str", max_episode_steps: int, discrete: bool = False
+    ) -> "TensorVecEnv":
+        """Many copies of the system as a `TensorVecEnv`.
+
+        Args:
+            num_envs: The number of copies.
+            device: Where they run.
+            max_episode_steps: The time limit.
+            discrete: As in `as_env`.
+        """
+        from safety_sb3.envs.batched_env import SystemTensorEnv
+
+        return SystemTensorEnv(self, num_envs, device, discrete, max_episode_steps)
+
     def spaces(self, discrete: bool) -> tuple[spaces.Space, spaces.Space]:
-        """The observation space and the action space."""
+        """The observation space and the action space.
+
+        Args:
+            discrete: As in `as_env`.
+        """
         if discrete and self.disturbance:
             raise ContractError("A game has a Box action. Pass discrete=False, or disturbance=0.")
-        bounds = np.array(self._bounds, np.float32)
+        if discrete and np.ndim(self.control_bound):
+            raise ContractError(f"{type(self).__name__} has several controls, and so a Box action. Leave discrete out.")
+        bounds = np.hstack(self._bounds).astype(np.float32)
         actions = spaces.Discrete(3) if discrete else spaces.Box(-bounds, bounds)
-        largest = float(np.finfo(np.float32).max)
-        return spaces.Box(-largest, largest, (self.obs_dim,)), actions
+        return spaces.Box(-LARGEST, LARGEST, (self.obs_dim,)), actions
 
     @property
-    def _bounds(self) -> list[float]:
-        return [self.control_bound, self.disturbance] if self.disturbance else [self.control_bound]
+    def _bounds(self) -> list[Any]:
+        return [self.control_bound, self.disturbance_bound] if self.disturbance else [self.control_bound]
+
+    @property
+    def _ctrl_action_dim(self) -> int | None:
+        return int(np.size(self.control_bound)) if self.disturbance else None
 
     def inputs(self, action: Array, discrete: bool) -> list[Array]:
-        """The control and any disturbance in an action. Discrete 0, 1 and 2 are the lowest, none and the highest."""
+        """The control and any disturbance in an action, clipped to their bounds.
+
+        Args:
+            action: One action or a batch. Discrete 0, 1 and 2 are the lowest, none and the highest.
+            discrete: As in `as_env`.
+        """
         if discrete:
             return [(action - 1) * self.control_bound]
-        return [action[..., i].clip(-bound, bound) for i, bound in enumerate(self._bounds)]
+        players, first = [], 0
+        for bounds in self._bounds:
+            own = [action[..., first + i].clip(-bound, bound) for i, bound in enumerate(np.ravel(bounds).tolist())]
+            players.append(namespace(action).stack(own, -1) if np.ndim(bounds) else own[0])
+            first += len(own)
+        return players

@@ -1,7 +1,17 @@
 """What the library itself offers, through the hooks that any plugin has."""
 
+from pathlib import Path
+
 from safety_sb3.modes import BUILT_IN
-from safety_sb3.registry.hookspecs import AlgorithmSpec, CommandSpec, EnvSpec, LearnerSpec, ModeSpec, hookimpl
+from safety_sb3.registry.hookspecs import (
+    AlgorithmSpec,
+    CommandSpec,
+    EnvSpec,
+    LearnerSpec,
+    ModeSpec,
+    RecipeSpec,
+    hookimpl,
+)
 
 _ALGORITHMS = {
     "PPO1P": "ppo_1p:AbstractPPO1P",
@@ -44,6 +54,7 @@ def safety_sb3_envs() -> list[EnvSpec]:
             ("DoubleIntegrator", "_cart", 200),
             ("Dubins", "_car", 200),
             ("Air3D", "_planes", 50),
+            ("Bicycle5D", "_bicycle", 200),
         ]
     ]
 
@@ -51,8 +62,25 @@ def safety_sb3_envs() -> list[EnvSpec]:
 @hookimpl
 def safety_sb3_commands() -> list[CommandSpec]:
     """The subcommands of `safety-sb3`."""
-    return [
-        CommandSpec("demo", "safety_sb3.cli.demo:demo", "Learn a safe set, check it, certify a filter and try it."),
-        CommandSpec("list", "safety_sb3.cli.learners:learners", "Show every learner, and where it comes from."),
-        CommandSpec("plugins", "safety_sb3.cli.plugins:plugins", "Show the plugins, and why any was left out."),
+    commands = [
+        ("demo", "demo", "Learn a safe set, check it, certify a filter and try it."),
+        ("check-env", "check_env", "Say what is off in an env."),
+        ("train", "train", "Train as a recipe says, in a new run folder."),
+        ("resume", "resume", "Go on with a run or a sweep."),
+        ("evaluate", "evaluate", "Say how often a controller wins, and was wrongly sure to."),
+        ("certify", "certify", "Find a threshold above which few starts fail."),
+        ("export", "export", "Write a filter or a controller as an ONNX graph."),
+        ("plot", "plot", "Draw a value, its reliability, or episodes."),
+        ("league", "league", "Play controls against disturbances."),
+        ("compare", "compare", "Plot runs over their seeds."),
+        ("sweep", "sweep", "Train over seeds, a grid or a search, on Ray Tune."),
+        ("list", "learners", "Show every learner, and where it comes from."),
+        ("plugins", "plugins", "Show the plugins with their envs and recipes."),
     ]
+    return [CommandSpec(name, f"safety_sb3.cli.{module}:{module}", text) for name, module, text in commands]
+
+
+@hookimpl
+def safety_sb3_recipes() -> list[RecipeSpec]:
+    """A tuned recipe for each reference problem."""
+    return [RecipeSpec(path.stem, path) for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))]

@@ -81,11 +81,11 @@ class EnvSpec:
 
 @dataclass(frozen=True)
 class RecipeSpec:
-    """The settings of an experiment, under a name. `safety-sb3 plugins` lists recipes; no command runs one yet.
+    """The settings of an experiment, under a name that `safety-sb3 train` takes.
 
     Args:
         name: Lower-case words, joined by hyphens.
-        target: A mapping of settings, as `"module:attribute"`.
+        target: A mapping of settings, as `"module:attribute"`; or the `pathlib.Path` of a YAML file.
     """
 
     name: str
@@ -98,7 +98,7 @@ class CommandSpec:
 
     Args:
         name: Lower-case words, joined by hyphens.
-        target: A function that Typer can run, as `"module:attribute"`.
+        target: A function that Typer can run, or a `typer.Typer` with subcommands, as `"module:attribute"`.
         help: One line for `safety-sb3 --help`.
     """
 

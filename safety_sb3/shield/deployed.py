@@ -15,10 +15,13 @@ from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.on_policy import OnPolicyLearner
 from safety_sb3.engine.user_normalizer import standardized
 from safety_sb3.errors import ContractError
+from safety_sb3.two_stage import TwoStageController
 
 
 def require_deployable(model: Any, user: str) -> None:
     """Refuse what cannot act on an observation alone."""
+    if isinstance(model, TwoStageController):
+        raise ContractError(f"{user} judges by one value. Pass the two-stage controller's `first` or `second`.")
     if not isinstance(model, Learner):
         raise ContractError(f"{user} needs a safety_sb3 learner, not a {type(model).__name__}.")
     if getattr(type(model), "actor_inputs", OnPolicyLearner.actor_inputs) is not OnPolicyLearner.actor_inputs:
@@ -114,3 +117,18 @@ class Deployed:
         model._units = ActionUnits(model.action_space, model.device)
         model.policy.cpu().requires_grad_(False).set_training_mode(False)
         return Deployed(model)
+
+
+class DeployedStages(Deployed):
+    """The same for a `TwoStageController`."""
+
+    def control(self, inputs: Obs) -> th.Tensor:
+        first, second = (Deployed(stage).control(inputs) for stage in (self.model.first, self.model.second))
+        return th.where(self.model._hands_over(inputs)[:, None], first, second)
+
+    def value(self, inputs: Obs) -> th.Tensor:
+        return Deployed(self.model.second).value(inputs)
+
+    def detached(self) -> "Deployed":
+        first, second = (Deployed(stage).detached().model for stage in (self.model.first, self.model.second))
+        return DeployedStages(self.model._with_stages(first, second, deepcopy(self.model._arrival).cpu()))

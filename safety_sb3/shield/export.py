@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -20,11 +19,12 @@ from safety_sb3._version import __version__
 from safety_sb3.engine.archive import replacing
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.swap import swapped
-from safety_sb3.errors import ContractError
+from safety_sb3.errors import ContractError, require_extra
 from safety_sb3.shield.certificate import Certificate, weights_hash
-from safety_sb3.shield.deployed import Deployed, flat, require_deployable
+from safety_sb3.shield.deployed import Deployed, DeployedStages, flat, require_deployable
 from safety_sb3.shield.filter import SafetyFilter, ValueFilter
 from safety_sb3.shield.probes import probes
+from safety_sb3.two_stage import TwoStageController
 
 __all__ = ["export_onnx"]
 
@@ -56,7 +56,10 @@ class _Graph(nn.Module):
 
 
 def export_onnx(
-    source: Learner | ValueFilter, path: str | os.PathLike[str], *, certificate: Certificate | None = None
+    source: Learner | TwoStageController | ValueFilter,
+    path: str | os.PathLike[str],
+    *,
+    certificate: Certificate | None = None,
 ) -> None:
     """Write a model or a value filter as a graph that onnxruntime runs alone, after checking it against torch.
 
@@ -69,13 +72,12 @@ def export_onnx(
     feed it the last step's `intervened`, and false when an episode begins.
 
     Args:
-        source: A learner or a `ValueFilter`.
+        source: A learner, a `TwoStageController` or a `ValueFilter`.
         path: The file to write. Nothing is written if the check fails.
         certificate: Stored as JSON in the metadata, under `certificate`; by default the filter's own. It is refused
             for other weights or another threshold.
     """
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise ContractError("Export needs the onnx extra. In a clone of safety_sb3, run: pip install '.[onnx]'")
+    require_extra("Export", "onnx", "onnx", "onnxscript", "onnxruntime")
     graph, metadata = _prepare(source, certificate)
     examples = _examples(graph)
     # One dimension, declared on the first input; the tracer finds that the others share it.
@@ -107,8 +109,10 @@ def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict
         raise ContractError(f"A {type(source).__name__} searches or simulates, which no graph does. Use a ValueFilter.")
     shield = copy(source) if isinstance(source, ValueFilter) else None
     model = source if shield is None else shield.model
-    require_deployable(model, "export_onnx")
-    deployed = Deployed(model).detached()
+    has_stages = isinstance(model, TwoStageController)
+    for learner in (model.first, model.second) if has_stages else (model,):
+        require_deployable(learner, "export_onnx")
+    deployed = (DeployedStages if has_stages else Deployed)(model).detached()
     metadata = {"safety_sb3": __version__, "learner": type(model).__name__, "weights_sha256": weights_hash(model)}
     if shield is not None:
         shield.certificate = certificate = certificate or shield.certificate

@@ -12,10 +12,12 @@ from safety_sb3.engine.episodes import Watcher, run_episodes
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.ports import open_port
 from safety_sb3.errors import CertificationError, ContractError, require_counts
+from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.certificate import Certificate, weights_hash
 from safety_sb3.shield.deployed import require_claim
 from safety_sb3.shield.filter import ValueFilter
+from safety_sb3.two_stage import TwoStageController
 from safety_sb3.verify import provenance
 from safety_sb3.verify.binomial import trials_needed
 from safety_sb3.verify.contests import Driver, contests, has_disturbance
@@ -27,7 +29,7 @@ _LONGEST_HIDDEN_LIMIT = 5000
 
 
 def certify(
-    model: Learner,
+    model: Any,
     env: AnyEnv,
     epsilon: float = 0.01,
     confidence: float = 0.999,
@@ -47,7 +49,7 @@ def certify(
     the threshold, and to fail is to reach `g < 0`. Only the second says anything about a filter.
 
     Args:
-        model: A learner in a margin mode.
+        model: A learner in a margin mode, or without `nominal` a `TwoStageController`.
         env: An env of any kind, or its id. Its resets must be independent draws of the starts that matter to you.
         epsilon: The highest share of the certified starts that may fail.
         confidence: The probability that the result is not a wrong certificate. It holds for one call, and not for
@@ -66,14 +68,12 @@ def certify(
     Raises:
         CertificationError: If no threshold can be proved. It says what would suffice.
     """
-    if not isinstance(model, Learner):
+    if not isinstance(model, Learner | TwoStageController):
         raise ContractError(f"certify needs a safety_sb3 learner, not a {type(model).__name__}.")
     require_claim(model, "certify")
     require_counts(horizon=horizon, n_episodes=n_episodes)
     if latch and nominal is None:
         raise ContractError("latch=True concerns the filter in front of a controller. Pass that as nominal=.")
-    if isinstance(adversary, str) and adversary == "worst":
-        raise ContractError("A certificate holds against one adversary. Pass 'learned', a model or a function.")
     goal = _goal(epsilon, confidence, n_episodes, is_closed_loop=nominal is not None)
     # Not the seed itself, which training may have drawn its first starts with.
     stream = None if seed is None else int(np.random.SeedSequence([seed, 1]).generate_state(1)[0] >> 2)
@@ -93,14 +93,13 @@ def certify(
         )
     if isinstance(adversary, str) and adversary == "auto":
         adversary = "learned" if model.n_players > 1 and is_game else "none"
-    must_arrive = nominal is None and model.learning_mode.arrived is not None
     return Certificate(
         **proof._asdict(),
         coverage=proof.n_certified / goal.n,
         epsilon=float(epsilon),
         confidence=float(confidence),
         horizon=trials.horizon,
-        failure="g < 0 before the target is reached, or not reaching it" if must_arrive else "g < 0",
+        failure="g < 0" if nominal is not None else _failure_in(model.learning_mode),
         nominal=None if nominal is None else provenance.describe_player(nominal),
         latch=bool(latch),
         adversary=provenance.describe_player(adversary),
@@ -111,6 +110,16 @@ def certify(
         seed=None if seed is None else int(seed),
         learner=type(model).__name__,
         weights_sha256=weights_hash(model),
+    )
+
+
+def _failure_in(mode: Mode) -> str:
+    if mode.arrived is None:
+        return "g < 0"
+    if mode._ends_with_arrival:
+        return "g < 0 before the target is reached, or not reaching it"
+    return "g < 0, or " + (
+        "being outside the target in the horizon's second half" if mode._must_stay else "not arriving"
     )
 
 
@@ -135,7 +144,8 @@ class _Trials(Watcher):
         self, model: Learner, env: Batch, adversary: Any, nominal: Any, latch: bool, horizon: int | None
     ) -> None:
         self._driver = None if nominal is None else Driver(nominal, ValueFilter(model, latch=latch), env)
-        (self._act,) = contests(model, env, adversary, control=None if self._driver is None else self._driver.act)
+        control = None if self._driver is None else self._driver.act
+        (self._act,) = contests(model, env, adversary, control=control, only_one=True)
         self._port = open_port(env, model.learning_mode if nominal is None else get_mode(backups.AVOID))
         self._model, self._threshold, self.n_drawn = model, -np.inf, 0
         self.horizon = int(horizon or provenance.declared_time_limit(env) or self._observed_time_limit(env, adversary))
@@ -160,7 +170,11 @@ class _Trials(Watcher):
     def n_ended_early(self, threshold: float) -> int:
         """Of the latest episodes at or above the threshold, those that won only because the env ended them."""
         episodes = self._latest[self._latest["start_value"] >= threshold]
-        return int((episodes["won"] & ~episodes["arrived"] & (episodes["length"] < self.horizon)).sum())
+        return int((episodes["won"] & self._is_open(episodes) & (episodes["length"] < self.horizon)).sum())
+
+    def _is_open(self, episodes: np.ndarray) -> np.ndarray:
+        """Which could still have been lost, had they gone on."""
+        return ~(episodes["arrived"] & self._port.mode._ends_with_arrival)
 
     def play(self, n: int, threshold: float) -> tuple[np.ndarray, np.ndarray]:
         """A `thresholds.Play`."""
@@ -168,7 +182,7 @@ class _Trials(Watcher):
         if self._driver is not None and self._driver.shield is not None:
             self._driver.shield.threshold = threshold
         self._latest = episodes = run_episodes(self._port, self._act, self._model._value, n, self.horizon, watcher=self)
-        cut = episodes["length"][episodes["timed_out"] & ~episodes["arrived"]]
+        cut = episodes["length"][episodes["timed_out"] & self._is_open(episodes)]
         if len(cut) and cut.min() < self.horizon:
             raise ContractError(
                 f"The env cut an episode after {cut.min()} steps, so it cannot show what happens within "

@@ -25,9 +25,16 @@ def has_disturbance(model: Learner, env: Batch) -> bool:
 
 
 def contests(
-    model: Learner, env: Batch, adversary: Any, deterministic: bool = True, control: game.Act | None = None
+    model: Any,
+    env: Batch,
+    adversary: Any,
+    deterministic: bool = True,
+    control: game.Act | None = None,
+    only_one: bool = False,
 ) -> list[game.Act]:
     """The joint policies to play: `control`, or the model's, with each disturbance that `adversary` stands for."""
+    if only_one and isinstance(adversary, str) and adversary == "worst":
+        raise ContractError("This is played against one adversary, not 'worst'. Pass 'learned', a model or a function.")
     own, *learned = model._own_acts(deterministic, env)
     control = control or own
     name = adversary if isinstance(adversary, str) else "none" if adversary is None else "given"

@@ -13,6 +13,7 @@ from safety_sb3.engine.ports import open_port
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
+from safety_sb3.two_stage import TwoStageController
 from safety_sb3.verify.binomial import upper_bound
 from safety_sb3.verify.contests import contests
 
@@ -74,7 +75,7 @@ class EvaluationReport:
 
 
 def evaluate(
-    model: Learner,
+    model: Any,
     env: AnyEnv,
     n_episodes: int = 1000,
     seed: int | None = None,
@@ -91,7 +92,8 @@ def evaluate(
     counts up to its first failure, its end or `max_ep_steps`: the rates say nothing of what happens later.
 
     Args:
-        model: Any learner. A one-player learner can be played on a game whose control is its action.
+        model: Any learner, or a `TwoStageController`. A one-player learner can be played on a game whose control is
+            its action.
         env: An env of any kind, or its id. If the model was trained behind `VecNormalize` or `TensorVecNormalize`,
             those statistics are applied exactly once, whether or not this env has such a wrapper.
         n_episodes: The number of episodes.
@@ -106,7 +108,7 @@ def evaluate(
         confidence: The confidence of each interval.
         mode: The mode by which episodes are judged; by default the model's own.
     """
-    if not isinstance(model, Learner):
+    if not isinstance(model, Learner | TwoStageController):
         raise ContractError(f"evaluate needs a safety_sb3 learner, not a {type(model).__name__}.")
     if n_episodes < 1 or (max_ep_steps is not None and max_ep_steps < 1) or not 0 < confidence < 1:
         raise ContractError(

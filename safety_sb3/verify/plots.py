@@ -24,7 +24,6 @@ from safety_sb3.verify.evaluation import rate
 
 __all__ = ["plot_reliability", "plot_value"]
 
-PICTURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
 _GREY, _GREEN, _BLUE, _PURPLE = "#8c8c8c", "#1a9850", "#2166ac", "#7b3294"
 
 

@@ -12,7 +12,8 @@ from safety_sb3.shield.certificate import weights_hash
 from safety_sb3.tensor_env import TensorVecEnv
 
 
-def _attribute(env: Batch, name: str) -> Any:
+def attribute(env: Batch, name: str) -> Any:
+    """An attribute of the first env or its wrappers, or None."""
     if isinstance(env, TensorVecEnv):
         return getattr(env, name, None)
     return next(iter(env.get_attr(name, 0) or ()), None) if env.has_attr(name) else None
@@ -23,8 +24,8 @@ def declared_time_limit(env: Batch) -> int | None:
     if has_attribute(env, "repeats_actions"):
         # The limit then counts the steps underneath.
         return None
-    limits = [_attribute(env, name) for name in ("max_episode_steps", "_max_episode_steps")]
-    limits.append(getattr(_attribute(env, "spec"), "max_episode_steps", None))
+    limits = [attribute(env, name) for name in ("max_episode_steps", "_max_episode_steps")]
+    limits.append(getattr(attribute(env, "spec"), "max_episode_steps", None))
     return min((int(limit) for limit in limits if limit), default=None)
 
 
@@ -36,9 +37,9 @@ def describe_env(env: Batch) -> str:
     names = (
         [type(layer).__name__ for layer in layers(env)] if single is None else re.findall(r"<([\w/.-]+)", str(single))
     )
-    names = [name for name in names if name not in ("_PlainReward", "OrderEnforcing", "PassiveEnvChecker")]
-    system = _attribute(env, "system")
-    parameters = system if isinstance(system, System) else getattr(_attribute(env, "spec"), "kwargs", None)
+    names = [name for name in names if name not in ("PlainReward", "OrderEnforcing", "PassiveEnvChecker")]
+    system = attribute(env, "system")
+    parameters = system if isinstance(system, System) else getattr(attribute(env, "spec"), "kwargs", None)
     return f"the resets of {' / '.join(names)}" + (f", with {parameters!r:.500}" if parameters else "")
 
 

@@ -13,7 +13,7 @@ from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.ports import Step, open_port
-from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.errors import require_counts
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.verify.contests import Driver, contests, has_disturbance, with_adversary
@@ -95,8 +95,6 @@ def record_trajectories(
         max_ep_steps: Ends episodes earlier than the env would.
     """
     require_counts(n_episodes=n_episodes, max_ep_steps=max_ep_steps)
-    if isinstance(adversary, str) and adversary == "worst":
-        raise ContractError("Trajectories are played against one adversary. Pass 'learned', a model or a function.")
     model = controller if shield is None else shield.model
     with arena(env, n_episodes, None, seed) as batch:
         recorder = _Recorder(controller, shield, batch)
@@ -104,7 +102,9 @@ def record_trajectories(
             is_game = has_disturbance(model, batch)
             # In this arena nothing is normalised, which a model given as the adversary makes up for itself.
             is_own = isinstance(adversary, str) and adversary in ("auto", "learned") and model.n_players > 1
-            (act,) = contests(model, batch, model if is_own and is_game else adversary, control=recorder.act)
+            (act,) = contests(
+                model, batch, model if is_own and is_game else adversary, control=recorder.act, only_one=True
+            )
         else:
             act = with_adversary(recorder.act, batch, adversary)
         run_episodes(open_port(batch, get_mode(backups.AVOID)), act, None, n_episodes, max_ep_steps, watcher=recorder)

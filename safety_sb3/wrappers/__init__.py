@@ -5,6 +5,7 @@ from safety_sb3.wrappers.filtered import with_filter
 from safety_sb3.wrappers.fixed_disturbance import FixedDisturbance
 from safety_sb3.wrappers.margins import with_margins
 from safety_sb3.wrappers.repeat import repeat_actions
+from safety_sb3.wrappers.stages import with_handover, within_target
 from safety_sb3.wrappers.starts import with_starts
 
 __all__ = [
@@ -14,6 +15,8 @@ __all__ = [
     "repeat_actions",
     "with_disturbance",
     "with_filter",
+    "with_handover",
     "with_margins",
     "with_starts",
+    "within_target",
 ]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -17,6 +18,8 @@ from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened, wra
 from safety_sb3.wrappers.repeat import REPEATS
 
 Margin = Callable[[Any], Any]
+Rewrite = Callable[[Any, Any, Any], Any]
+"""A margin from the observation or the env, and the reward and the `l_x` that the env gave."""
 
 
 def with_margins(
@@ -63,7 +66,12 @@ def with_margins(
                 f"Margins outside {inner} would be computed from standardised observations, so that their zero level "
                 "would drift. Apply with_margins first."
             )
-    return (TensorMargins if isinstance(env, TensorVecEnv) else WithMargins)(env, functions, of == "env", terminate)
+    rewrites = {name: partial(_of_subject, function) for name, function in functions.items()}
+    return (TensorMargins if isinstance(env, TensorVecEnv) else WithMargins)(env, rewrites, of == "env", terminate)
+
+
+def _of_subject(margin: Margin, subject: Any, _reward: Any, _l: Any) -> Any:
+    return margin(subject)
 
 
 class WithMargins(gym.Wrapper):
@@ -71,14 +79,14 @@ class WithMargins(gym.Wrapper):
 
     supplies_margin = True
 
-    def __init__(self, env: Any, functions: dict[str, Margin], of_env: bool, terminate: bool) -> None:
+    def __init__(self, env: Any, functions: dict[str, Rewrite], of_env: bool, terminate: bool) -> None:
         super().__init__(env)
         self._functions, self._of_env, self._terminate = functions, of_env, terminate
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        subject = self.unwrapped if self._of_env else obs
-        g, *l = (as_number(f"The margin {name}", function(subject)) for name, function in self._functions.items())
+        given = self.unwrapped if self._of_env else obs, reward, info.get("l_x")
+        g, *l = (as_number(f"The margin {name}", function(*given)) for name, function in self._functions.items())
         info = {**info, "task_reward": reward, **({"l_x": l[0]} if l else {})}
         return obs, g, bool(terminated) or (self._terminate and g < 0), truncated, info
 
@@ -90,7 +98,7 @@ class TensorMargins(TensorWrapper):
 
     task_reward: Any = None
 
-    def __init__(self, venv: Any, functions: dict[str, Margin], of_env: bool, terminate: bool) -> None:
+    def __init__(self, venv: Any, functions: dict[str, Rewrite], of_env: bool, terminate: bool) -> None:
         super().__init__(venv)
         self._functions, self._of_env, self._terminate = functions, of_env, terminate
         if terminate and not self._resets_singly:
@@ -99,9 +107,9 @@ class TensorMargins(TensorWrapper):
                 "pass terminate=False, which learns the same safe set from more steps."
             )
 
-    def _margins(self, subject: Any) -> th.Tensor:
-        size = self.num_envs, self.device
-        return th.stack([as_column(f"The margin {name}", f(subject), *size) for name, f in self._functions.items()])
+    def _margins(self, subject: Any, reward: Any = None, l_x: Any = None) -> th.Tensor:
+        given, size = (subject, reward, l_x), (self.num_envs, self.device)
+        return th.stack([as_column(f"The margin {name}", f(*given), *size) for name, f in self._functions.items()])
 
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
         base, resets = self.unwrapped, []
@@ -121,7 +129,7 @@ class TensorMargins(TensorWrapper):
                 f"Let {type(base).__name__}.step_tensor {remedy}."
             )
         self.final_obs = arrived_in(self, obs, dones) if self.final_obs is not None or not dones.any() else None
-        margins = self._margins(base if self._of_env else self.final_obs)
+        margins = self._margins(base if self._of_env else self.final_obs, self.task_reward, l_x)
         for envs, before_reset in reversed(resets):
             margins = th.where(envs, before_reset, margins)
         g, l_x = margins[0], margins[1] if len(margins) > 1 else l_x

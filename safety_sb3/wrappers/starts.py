@@ -82,6 +82,9 @@ class WithStarts(gym.Wrapper):
         super().__init__(env)
         self._starts, self._place = starts, place
 
+    def _draw_start(self) -> np.ndarray:
+        return self._starts.draw(self.unwrapped.np_random, 1)[0]
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         base = self.unwrapped
         reset = base.reset
@@ -89,7 +92,7 @@ class WithStarts(gym.Wrapper):
         def reset_and_place(**kwargs: Any) -> tuple[Any, dict[str, Any]]:
             # The env's info is dropped, since it speaks of the start that is replaced.
             reset(**kwargs)
-            obs = _placed(self._place(base, self._starts.draw(base.np_random, 1)[0]))
+            obs = _placed(self._place(base, self._draw_start()))
             space = base.observation_space
             return np.asarray(obs, space.dtype) if isinstance(space, spaces.Box) else obs, {}
 

@@ -1,4 +1,4 @@
-"""Runs each row of each table over its seeds, and writes medians and ranges into docs/benchmarks.md."""
+"""Runs each row of each table over its seeds, and writes medians and ranges into the docs."""
 
 import argparse
 import multiprocessing
@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmarks import ablations, cumulative, filters, games, how_to, oracle, overheads, safe_sets, speed, store
+from tests.benchmarks import ablations, cumulative, filters, games, how_to, oracle, overheads, safe_sets, speed, store, tasks
 from tests.benchmarks.table import markdown
 
 DOCS = Path(__file__).parents[2] / "docs"
-MODULES = (safe_sets, ablations, speed, oracle, filters, games, how_to, cumulative, overheads)
+MODULES = (safe_sets, ablations, speed, oracle, filters, games, how_to, cumulative, overheads, tasks)
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}
 
 
@@ -25,10 +25,9 @@ def measured(name, row, seed):
 
 
 def write(name, text):
-    page = DOCS / "benchmarks.md"
-    new, count = re.subn(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda match: match[1] + text, page.read_text())
-    assert count == 1, f"docs/benchmarks.md has no place marked <!-- {name} -->"
-    page.write_text(new)
+    pages = [page for page in DOCS.rglob("*.md") if f"<!-- {name} -->" in page.read_text()]
+    assert len(pages) == 1, f"{len(pages)} pages of the docs have a place marked <!-- {name} -->"
+    pages[0].write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda found: found[1] + text, pages[0].read_text()))
     if name == "accuracy":
         safe_sets.draw_curves().savefig(DOCS / "images" / "error_by_time.png", dpi=110)
 

@@ -1,0 +1,29 @@
+"""Tasks for safety_sb3: two MuJoCo robots, a crane and a sliding puzzle, each with a recipe."""
+
+import sys
+from pathlib import Path
+
+import safety_sb3 as s3
+
+SAFETY_SB3_API = 1
+
+
+@s3.hookimpl
+def safety_sb3_envs() -> list[s3.EnvSpec]:
+    """The four envs. They are named and not imported, so that listing them imports neither torch nor MuJoCo."""
+    return [
+        s3.EnvSpec("safety_sb3/InvertedPendulum-v0", f"{__name__}.robots:inverted_pendulum", 1000),
+        s3.EnvSpec("safety_sb3/Hopper-v0", f"{__name__}.robots:hopper", 1000),
+        s3.EnvSpec("safety_sb3/Crane-v0", f"{__name__}.crane:make", 200, f"{__name__}.crane:make_tensors"),
+        s3.EnvSpec("safety_sb3/Klotski-v0", f"{__name__}.klotski:Klotski", 300, f"{__name__}.klotski_batch:Klotskis"),
+    ]
+
+
+@s3.hookimpl
+def safety_sb3_recipes() -> list[s3.RecipeSpec]:
+    """A recipe for each."""
+    return [s3.RecipeSpec(path.stem, path) for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))]
+
+
+# If this package is imported first, safety_sb3 has looked for its hooks before they were defined.
+s3.register_plugin(sys.modules[__name__], "tasks")

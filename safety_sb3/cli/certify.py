@@ -1,0 +1,70 @@
+"""`safety-sb3 certify`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import safety_sb3 as s3
+from safety_sb3.cli import options
+
+
+def certify(
+    target: options.Target,
+    epsilon: Annotated[float, typer.Option(help="The highest share of the certified starts that may fail.")] = 0.01,
+    confidence: Annotated[float, typer.Option(help="The probability that the certificate is not wrong.")] = 0.999,
+    nominal: Annotated[
+        str | None,
+        typer.Option(help="Certify a filter in front of this controller: random, module:function, a run or a model."),
+    ] = None,
+    latch: Annotated[bool, typer.Option("--latch", help="That filter keeps control once it has intervened.")] = False,
+    horizon: Annotated[int | None, typer.Option(help="The steps that count; by default the time limit.", min=1)] = None,
+    episodes: Annotated[int | None, typer.Option(help="The starts drawn for the proof.", min=1)] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The file to write; by default beside the model.", dir_okay=False)
+    ] = None,
+    env: options.EnvName = None,
+    env_kwargs: options.EnvKwargs = None,
+    best: options.Best = False,
+    adversary: options.Adversary = "auto",
+    seed: options.Seed = 0,
+    trusted: options.Trusted = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Find a threshold of the value above which few starts fail, and save the certificate."""
+    from safety_sb3.cli import subject
+
+    chosen = subject.Subject(target, env, env_kwargs, best, trusted)
+    driver = None if nominal is None else subject.player(nominal, ("random",), trusted)
+    certificate = s3.certify(
+        chosen.model,
+        chosen.envs(episodes or 2048),
+        epsilon,
+        confidence,
+        seed,
+        horizon=horizon or chosen.recipe.evaluation.max_ep_steps,
+        nominal=_random(chosen.model, seed) if nominal == "random" else driver,
+        latch=latch,
+        adversary=subject.adversary(adversary, trusted),
+        n_episodes=episodes,
+    )
+    certificate.save(path := out or chosen.beside("certificate.json"))
+    options.show(f"{certificate}\n\nWrote {path}", vars(certificate) | {"file": path}, as_json)
+
+
+def _random(model: Any, seed: int) -> Any:
+    from gymnasium.vector.utils import batch_space
+
+    from safety_sb3._observations import batch_length
+
+    space, rng = model.policy.action_space, np.random.default_rng(seed)
+    batches: dict[int, Any] = {}
+
+    def uniformly_random(obs: Any) -> np.ndarray:
+        if (n := batch_length(obs)) not in batches:
+            batches[n] = batch_space(space, n)
+            batches[n].seed(int(rng.integers(2**31)))
+        return batches[n].sample()
+
+    return uniformly_random

@@ -1,0 +1,58 @@
+"""`safety-sb3 export`."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import safety_sb3 as s3
+from safety_sb3.cli import options
+
+
+def export(
+    target: options.Target,
+    out: Annotated[
+        Path | None, typer.Option(help="The file to write; by default beside the model.", dir_okay=False)
+    ] = None,
+    certificate: Annotated[
+        Path | None, typer.Option(help="By default the one that certify left beside the model.")
+    ] = None,
+    threshold: Annotated[float | None, typer.Option(help="A threshold of your own, without a certificate.")] = None,
+    policy: Annotated[
+        bool, typer.Option("--policy", help="Export the controller and its value, not a filter.")
+    ] = False,
+    best: options.Best = False,
+    trusted: options.Trusted = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a value filter, at its certified threshold, as an ONNX graph. A model that makes no filter is written as it is."""
+    from safety_sb3.cli.subject import Subject
+
+    if threshold is not None and (certificate or policy):
+        raise s3.ContractError(
+            "--threshold is for a filter without a certificate. Leave --certificate and --policy out."
+        )
+    chosen = Subject(target, best=best, trusted=trusted)
+    model, usual = chosen.model, chosen.beside("certificate.json")
+    file = certificate or (usual if usual.exists() and threshold is None else None)
+    proof = None if file is None else s3.Certificate.load(file, model)
+    makes_filter = model.learning_mode.is_margin and not isinstance(model, s3.TwoStageController)
+    shield = (
+        s3.ValueFilter(model, threshold, certificate=proof)
+        if threshold is not None or (makes_filter and not policy)
+        else None
+    )
+    path = out or chosen.beside("policy.onnx" if shield is None else "filter.onnx")
+    s3.export_onnx(shield or model, path, certificate=proof)
+    is_certified = proof is not None and (shield is None) == (proof.nominal is None)
+    if shield is not None and not is_certified:
+        warnings.warn("No certificate covers this filter. Make one with: safety-sb3 certify --nominal", stacklevel=1)
+    what = "the controller" if shield is None else f"a filter at the threshold {shield.threshold:.4g}"
+    data = {
+        "file": path,
+        "is_filter": shield is not None,
+        "threshold": shield and shield.threshold,
+        "certified": is_certified,
+    }
+    options.show(f"Wrote {path}: {what}, {'certified' if is_certified else 'not certified'}.", data, as_json)

@@ -1,0 +1,68 @@
+"""The arguments that several commands share, and how results are printed."""
+
+import dataclasses
+import json
+import math
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+_PICTURES = (".png", ".pdf", ".svg", ".jpg")
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A registered recipe's name, or a YAML file.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as seed=1 or hyperparameters.gamma=0.95."),
+]
+Target = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a model file.")]
+EnvName = Annotated[
+    str | None,
+    typer.Option("--env", help="A Gymnasium id, module:factory, or a recipe whose env to use; by default the run's."),
+]
+EnvKwargs = Annotated[
+    list[str] | None, typer.Option("--env-kwarg", metavar="KEY=VALUE", help="A keyword of the env. May be repeated.")
+]
+Best = Annotated[bool, typer.Option("--best", help="Take the run's best model, not its latest.")]
+Trusted = Annotated[bool, typer.Option("--trusted", help="Allow a model with code in it, which is opened with pickle.")]
+Seed = Annotated[int, typer.Option(help="The random seed.", min=0, max=2**30)]
+Adversary = Annotated[str, typer.Option(help="On a game: auto, none, random, learned, worst, or a model or run.")]
+MaxSteps = Annotated[int | None, typer.Option(help="End episodes after this many steps.", min=1)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+TimeBudget = Annotated[float | None, typer.Option(metavar="SECONDS", help="Save and stop after this long.")]
+Address = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster to join; by default a local Ray.")
+]
+Workers = Annotated[int | None, typer.Option(help="The most trials at once; by default one for each CPU.", min=1)]
+
+
+def writable_picture(path: Path | None) -> Path | None:
+    """Checked first, so that no work is lost to a mistyped path."""
+    if path is not None and path.suffix.lower() not in _PICTURES:
+        raise typer.BadParameter(f"{path} must end in one of {', '.join(_PICTURES)}.")
+    if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise typer.BadParameter(f"{path.parent} is not a folder that can be written to.")
+    return path
+
+
+Picture = Annotated[Path | None, typer.Option(help="The picture to write.", dir_okay=False, callback=writable_picture)]
+
+
+def _plain(data: Any) -> Any:
+    if dataclasses.is_dataclass(data) or hasattr(data, "model_dump"):
+        data = vars(data)
+    if isinstance(data, dict):
+        return {str(key): _plain(value) for key, value in data.items()}
+    if hasattr(data, "tolist"):
+        return _plain(data.tolist())
+    if isinstance(data, list | tuple):
+        return [_plain(item) for item in data]
+    if isinstance(data, float) and not math.isfinite(data):
+        return None
+    return str(data) if isinstance(data, Path) else data
+
+
+def show(text: Any, data: Any, as_json: bool) -> None:
+    """Print the text, or the data as strict JSON, in which NaN is null."""
+    typer.echo(json.dumps(_plain(data), indent=1, allow_nan=False) if as_json else str(text))

@@ -1,0 +1,87 @@
+"""`safety-sb3 plot`."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import safety_sb3 as s3
+from safety_sb3.cli import options
+
+
+class Kind(StrEnum):
+    """What to draw."""
+
+    auto = "auto"
+    value = "value"
+    reliability = "reliability"
+    trajectories = "trajectories"
+    curves = "curves"
+
+
+def plot(
+    target: options.Target,
+    kind: Annotated[
+        Kind, typer.Option(help="auto is a slice of the value if there are two axes, else reliability.")
+    ] = Kind.auto,
+    out: options.Picture = None,
+    axes: Annotated[tuple[int, int], typer.Option(help="The two entries of the observation to draw.")] = (0, 1),
+    episodes: Annotated[int | None, typer.Option(help="The episodes to play.", min=1)] = None,
+    env: options.EnvName = None,
+    env_kwargs: options.EnvKwargs = None,
+    best: options.Best = False,
+    max_steps: options.MaxSteps = None,
+    seed: options.Seed = 0,
+    trusted: options.Trusted = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Draw a slice of the value, how reliable it is, episodes, or a run's learning curve."""
+    from safety_sb3.cli.subject import Subject
+
+    chosen = Subject(target, env, env_kwargs, best, trusted)
+    if kind is Kind.curves:
+        figure = s3.plot_runs(chosen.run or target)
+    else:
+        model, limit = chosen.model, max_steps or chosen.recipe.evaluation.max_ep_steps
+        is_vector = len(shape := model.observation_space.shape or ()) == 1 and shape[0] > 1
+        kind = kind if kind is not Kind.auto else Kind.value if is_vector else Kind.reliability
+        count = episodes or {Kind.reliability: 1000, Kind.value: 32, Kind.trajectories: 10}[kind]
+        if kind is Kind.reliability:
+            figure = s3.plot_reliability(model, chosen.envs(count), count, seed, max_ep_steps=limit)
+        elif not (is_vector and axes[0] != axes[1] and 0 <= min(axes) <= max(axes) < shape[0]):
+            raise s3.ContractError(
+                f"{model.observation_space} has no two axes {axes}. Pass others, or --kind reliability."
+            )
+        else:
+            played = s3.record_trajectories(model, batch := chosen.envs(count), count, seed, max_ep_steps=limit)
+            figure = _slice(model, batch, played, axes) if kind is Kind.value else s3.plot_trajectories(played, axes)
+    figure.savefig(path := out or chosen.beside(f"{kind}.png"), dpi=130)
+    options.show(f"Wrote {path}", {"file": path, "kind": kind}, as_json)
+
+
+def _slice(model: Any, batch: Any, played: list[Any], axes: tuple[int, int]) -> Any:
+    """Through the first start, over the range that the episodes saw. A system adds what it knows."""
+    from safety_sb3.verify.provenance import attribute
+
+    seen, columns = np.concatenate([episode.observations for episode in played]), sorted(axes)
+    low, high, known = seen[0].copy(), seen[0].copy(), dict[str, Any]()
+    reserve = 0.05 * np.ptp(seen, axis=0)[columns] + 1e-6
+    low[columns], high[columns] = seen.min(0)[columns] - reserve, seen.max(0)[columns] + reserve
+    system = attribute(batch, "system")
+    if (
+        isinstance(system, s3.envs.System)
+        and type(system).observe is s3.envs.System.observe
+        and len(low) == system.state_dim
+    ):
+        known = {
+            "g": system.g,
+            "l": None if system.l(low) is None else system.l,
+            "truth": getattr(system, "true_value", None),
+        }
+
+    figure = s3.plot_value(model, low, high, labels=[f"observation[{i}]" for i in columns], **known)
+    if len(low) > 2:
+        others = ", ".join("*" if i in columns else f"{entry:.2g}" for i, entry in enumerate(low))
+        figure.axes[0].set_title(f"at ({others})", fontsize="small", wrap=True)
+    return figure

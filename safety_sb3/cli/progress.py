@@ -1,0 +1,62 @@
+"""What `train`, `resume` and `sweep` say while they work, and when they end."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from safety_sb3.cli.options import show
+from safety_sb3.errors import ContractError
+
+_SHOWN = {"eval/success_rate": "success", "eval/safe_rate": "safe", "eval/false_safe_rate": "false safe"}
+
+
+def print_row(row: dict[str, float]) -> None:
+    """A line on standard error for each evaluation."""
+    if "eval/success_rate" in row:
+        stage = f"stage {row['stage']:.0f}  " if "stage" in row else ""
+        rates = "  ".join(f"{name} {row[key]:6.1%}" for key, name in _SHOWN.items())
+        typer.echo(
+            f"{row['time/total_timesteps']:>12,.0f} steps {row['time/training_seconds']:6.0f} s  {stage}{rates}",
+            err=True,
+        )
+
+
+@contextmanager
+def resumable(folder: Path) -> Iterator[None]:
+    """After Ctrl-C or SIGTERM, say how to go on, and exit with the shell's status for that signal."""
+    is_main = threading.current_thread() is threading.main_thread()
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number)) if is_main else None
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if isinstance(stop, SystemExit) and stop.code not in (signal.SIGTERM, 128 + signal.SIGTERM):
+            raise
+        has_begun = (folder / "recipe.yaml").exists() or (folder / "sweep.json").exists()
+        typer.echo(f'Stopped. Go on with: safety-sb3 resume "{folder}"' if has_begun else "Stopped.", err=True)
+        raise typer.Exit(128 + (signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT)) from stop
+    finally:
+        if earlier is not None:
+            signal.signal(signal.SIGTERM, earlier)
+
+
+def print_run(run: Any, as_json: bool) -> None:
+    """Where a run stands."""
+    text = f"Finished {run.steps:,} steps with seed {run.recipe.seed}. The model is {run.path / 'model.zip'}"
+    if not run.finished:
+        text = f'The time is up after {run.steps:,} of {run.recipe.steps:,} steps. Go on with: safety-sb3 resume "{run.path}"'
+    show(text, {"run": run.path, "finished": run.finished, "steps": run.steps, "seed": run.recipe.seed}, as_json)
+
+
+def print_sweep(result: Any, folder: Path, as_json: bool) -> None:
+    """A sweep's table. It is an error if no trial finished."""
+    best = None if result.best_recipe is None else folder / "best_recipe.yaml"
+    text = f"{result}\n\nThe best recipe is {best}" if best else result
+    show(text, {"metric": result.metric, "trials": result.trials, "best_recipe": best}, as_json)
+    if best is None:
+        raise ContractError("No setting finished on all its seeds, so there is no best recipe. The table says why.")

@@ -1,0 +1,96 @@
+"""What a command works on: a model, and the env that goes with it."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch as th
+
+import safety_sb3 as s3
+from safety_sb3.experiments import building, names
+from safety_sb3.experiments.reading import assignment
+from safety_sb3.experiments.run import CHECKPOINTS, RECIPE
+
+
+class Subject:
+    """A run folder or a model file, with the options that choose its env. A model in a run folder has the run's."""
+
+    def __init__(
+        self,
+        path: Path,
+        env: str | None = None,
+        env_kwargs: list[str] | None = None,
+        best: bool = False,
+        trusted: bool = False,
+    ) -> None:
+        # Networks this small only lose time to more threads.
+        th.set_num_threads(1)
+        self.path, self._env, self._env_kwargs, self._best, self._trusted = path, env, env_kwargs, best, trusted
+        home = path.parent.parent if path.parent.name == CHECKPOINTS else path.parent
+        if not (path.exists() or Path(f"{path}.zip").exists()):
+            raise s3.ContractError(f"There is no run folder or model at {path}.")
+        if best and not path.is_dir():
+            raise s3.ContractError(f"--best chooses among a run's models, and {path} is a file. Leave it out.")
+        self.run = s3.Run(path) if path.is_dir() else s3.Run(home) if (home / RECIPE).exists() else None
+
+    @cached_property
+    def model(self) -> Any:
+        if self.run is not None and self.path.is_dir() and not self._trusted:
+            return self.run.model(self._best)
+        file = self.path / ("best_model.zip" if self._best else "model.zip") if self.path.is_dir() else self.path
+        return s3.load(file, trusted=self._trusted) if self.run is None or self._trusted else self.run._load(file)
+
+    @cached_property
+    def recipe(self) -> s3.Recipe:
+        """One whose evaluation env is the env to use."""
+        if self._env is None and self.run is None:
+            raise s3.ContractError(f"{self.path} is in no run folder, so its env is unknown. Name it with --env.")
+        return with_keywords(recipe_of_env(self._env) if self._env else self.run.recipe, self._env_kwargs)  # type: ignore[union-attr]
+
+    def envs(self, n_episodes: int) -> Any:
+        """A batch on which to play that many episodes."""
+        return building.evaluation_env(self.recipe, n_episodes)
+
+    def single_env(self) -> Any:
+        """One Gymnasium env."""
+        return building.single_env(building.for_evaluation(self.recipe))
+
+    def beside(self, name: str) -> Path:
+        """Where a file that belongs to the model goes: `name` for a run's latest, and else after the model's name."""
+        stem = ("best_model" if self._best else "model") if self.path.is_dir() else self.path.name.removesuffix(".zip")
+        folder = self.path if self.path.is_dir() else self.path.parent
+        return folder / (name if self.run is not None and stem == "model" else f"{stem}.{name}")
+
+
+def recipe_of_env(env: str) -> s3.Recipe:
+    """For a recipe, a Gymnasium id or a factory."""
+    if Path(env).is_file() or env.lower() in s3.list_recipes():
+        return s3.load_recipe(env)
+    names.extend_path([str(Path.cwd())])
+    names.env_maker(env)
+    return s3.Recipe(learner="SafetyPPO1P", env=env, steps=1)
+
+
+def with_keywords(recipe: s3.Recipe, texts: list[str] | None) -> s3.Recipe:
+    """The recipe with further keywords for its evaluation env."""
+    keywords = recipe.evaluation.env_kwargs | dict(map(assignment, texts or ()))
+    return recipe.model_copy(update={"evaluation": recipe.evaluation.model_copy(update={"env_kwargs": keywords})})
+
+
+def player(name: str, own_names: tuple[str, ...], trusted: bool) -> Any:
+    """One of `own_names` as it is, or the function `module:attribute`, or the model of a run or a file."""
+    if name in own_names:
+        return name
+    if names.names_code(name):
+        names.extend_path([str(Path.cwd())])
+        return names.imported(name)
+    if not Path(name).exists():
+        raise s3.ContractError(
+            f"{name!r} is no player. Pass {', '.join(own_names)}, module:function, a run or a model."
+        )
+    return Subject(Path(name), trusted=trusted).model
+
+
+def adversary(name: str, trusted: bool) -> Any:
+    """What `--adversary` stands for."""
+    return player(name, ("auto", "none", "random", "learned", "worst"), trusted)

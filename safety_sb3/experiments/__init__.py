@@ -1,0 +1,1 @@
+"""Recipes, run folders, sweeps, and the comparison of runs."""

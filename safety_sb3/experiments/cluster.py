@@ -1,0 +1,76 @@
+"""A quiet connection to Ray: a local one that stays on this machine, or a cluster."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+
+from safety_sb3.engine.swap import swapped
+from safety_sb3.errors import ContractError
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    # Tune would finish the sweep early on Ctrl-C, as if it were complete.
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+}
+
+
+@contextmanager
+def on_this_machine() -> Iterator[None]:
+    """A Ray that starts within the block uses the loopback address, and contacts no other host."""
+    variables = {**_QUIET, ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+    # Without the dashboard, Ray's API server only reports usage. Even with that off, it asks cloud metadata addresses.
+    with (
+        mock.patch.dict(os.environ, variables),
+        swapped(ray_constants, ENABLE_RAY_CLUSTER=False),
+        swapped(Node, start_api_server=lambda *_args, **_kwargs: None),
+    ):
+        yield
+
+
+@contextmanager
+def connected(address: str | None, cpus: int | None) -> Iterator[None]:
+    """Ray, for the length of the block. One that the caller has initialised is used, and left running."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, _QUIET))
+        if ray.is_initialized():
+            if address is not None:
+                raise ContractError("Ray is initialised already. Leave address out to use it, or call ray.shutdown().")
+        else:
+            if threading.current_thread() is threading.main_thread():
+                # Ray sets a handler of its own.
+                stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+            stack.callback(ray.shutdown)
+            quiet = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+            if address is None:
+                with on_this_machine():
+                    ray.init("local", num_cpus=cpus, include_dashboard=False, **quiet)
+            else:
+                _require_answer(address)
+                ray.init(address, **quiet)
+        yield
+
+
+def _require_answer(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not (host and port.isdigit() and int(port) < 2**16):
+        raise ContractError(f"address={address!r} is not usable. Pass the head node's host:port, or 'auto'.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError as error:
+        raise ContractError(
+            f"No Ray cluster answers at {address} ({error}). Start one with `ray start --head`, or leave the address out."
+        ) from error

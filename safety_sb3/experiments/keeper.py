@@ -1,0 +1,138 @@
+"""The callback that keeps a run's folder up to date as a learner trains."""
+
+import shutil
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+
+from safety_sb3.buffers_replay import ReachAvoidReplayBuffer
+from safety_sb3.engine.archive import replacing
+from safety_sb3.engine.batching import Batch
+from safety_sb3.eval_callbacks import log_report, rank_of
+from safety_sb3.experiments.episode_metrics import EpisodeMetrics
+from safety_sb3.experiments.history import History, Row
+from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, Mark, Run, State
+from safety_sb3.experiments.stopping import Stop
+from safety_sb3.verify.evaluation import evaluate
+
+_ROWS, _CLOSEST_ROWS = 200, 1000
+"""A stage logs about this many rows, but not within fewer steps of each other."""
+EVALUATION_SEED = 2**30 + 12_345
+"""All runs are evaluated from the same starts."""
+
+
+def best_of(run: Run, stage: int) -> Path:
+    """Where a stage's best learner is kept."""
+    return run.path / BEST if run.recipe.stages is None else run.path / CHECKPOINTS / f"best_of_stage_{stage + 1}.zip"
+
+
+def _replay_of(checkpoint: Path) -> Path:
+    return checkpoint.with_suffix(".replay.npz")
+
+
+def restore_replay(model: Any, checkpoint: Path) -> None:
+    """Give an off-policy learner the transitions that it had at a checkpoint."""
+    if (buffer := getattr(model, "replay_buffer", None)) is None:
+        return
+    if _replay_of(checkpoint).exists():
+        buffer._restore(_replay_of(checkpoint))
+    else:
+        warnings.warn(f"{checkpoint.name} has no replay buffer, so training goes on with an empty one.", stacklevel=1)
+
+
+class Keeper(BaseCallback):
+    """Logs, evaluates and saves one stage, and stops it when asked."""
+
+    model: Any
+
+    def __init__(
+        self,
+        run: Run,
+        state: State,
+        stage: int,
+        model: Any,
+        eval_env: Batch | None,
+        stop: Stop,
+        watch: Callable[[Row], None] | None,
+    ) -> None:
+        super().__init__()
+        self._run, self._state, self._stage, self._recipe = run, state, stage, run.recipe._parts()[stage]
+        self._eval_env, self._stop, self._watch = eval_env, stop, watch
+        last = state.checkpoints[-1] if state.checkpoints else None
+        self._offset = last.steps - model.num_timesteps if last else 0
+        self._history = History(run.path, last.rows if last else 0)
+        self._metrics = EpisodeMetrics(self._recipe.episode_metrics)
+        self._origin = time.monotonic() - (last.seconds if last else 0.0)
+        steps = self._recipe.steps
+        self._periods = (
+            max(steps // _ROWS, _CLOSEST_ROWS),
+            self._recipe.evaluation.every or max(steps // 10, 10 * _CLOSEST_ROWS),
+            self._recipe.checkpoint_every or max(steps // 10, _CLOSEST_ROWS),
+        )
+        model.set_logger(Logger(None, [self._history]))
+
+    def _on_step(self) -> bool:
+        self._metrics.add(self.locals["infos"], self.locals["dones"])
+        now, before = self.num_timesteps, self.num_timesteps - self.model.n_envs
+        logs, evaluates, saves = (now // period > before // period for period in self._periods)
+        if now >= self._recipe.steps:
+            # The last update is still to come.
+            return True
+        if self._stop.is_due:
+            return False
+        if logs or evaluates or saves:
+            self._record(evaluates, saves)
+        return True
+
+    def close(self) -> bool:
+        """Save once `learn` has returned. Returns whether the stage is complete."""
+        is_complete = self.model.num_timesteps >= self._recipe.steps
+        self._record(evaluates=is_complete, saves=True, ends_stage=is_complete)
+        return is_complete
+
+    def _record(self, evaluates: bool, saves: bool, ends_stage: bool = False) -> None:
+        model, steps = self.model, self._offset + self.model.num_timesteps
+        if evaluates and self._eval_env is not None:
+            self._evaluate(self._eval_env)
+        for name, figure in self._metrics.means().items():
+            model.logger.record(f"episode/{name}", figure)
+        if self._run.recipe.stages is not None:
+            model.logger.record("stage", self._stage + 1)
+        model.dump_logs()
+        self._history.add_row(steps, seconds := time.monotonic() - self._origin)
+        if saves:
+            file, rows = f"step_{steps:010d}.zip", len(self._history.rows)
+            self._save(
+                Mark(file=file, stage=self._stage, steps=steps, seconds=seconds, rows=rows, ends_stage=ends_stage)
+            )
+        if self._watch is not None:
+            self._watch(self._history.rows[-1])
+
+    def _evaluate(self, env: Batch) -> None:
+        settings = self._recipe.evaluation
+        report = evaluate(self.model, env, settings.episodes, EVALUATION_SEED, max_ep_steps=settings.max_ep_steps)
+        log_report(self.model, report)
+        if (rank := rank_of(self.model, report)) >= self._state.best.get(self._stage, (-np.inf, -np.inf)):
+            self.model.save(best_of(self._run, self._stage))
+            self._state.best[self._stage] = rank
+            self._state.save(self._run.path)
+
+    def _save(self, mark: Mark) -> None:
+        folder = self._run.path
+        self.model.save(path := folder / CHECKPOINTS / mark.file)
+        buffer = getattr(self.model, "replay_buffer", None)
+        if isinstance(buffer, ReachAvoidReplayBuffer) and not mark.ends_stage:
+            buffer._store(_replay_of(path))
+        if self._run.recipe.stages is None:
+            with path.open("rb") as source, replacing(folder / MODEL, "") as copy:
+                shutil.copyfileobj(source, copy)
+        self._state.checkpoints.append(mark)
+        self._state.save(folder)
+        for old in set(path.parent.glob("*.replay.npz")) - {_replay_of(path)}:
+            old.unlink()

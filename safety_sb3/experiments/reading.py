@@ -1,0 +1,163 @@
+"""From a name, a file or a mapping, and overrides, to a `Recipe`, with errors that say where."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias, get_args
+
+from pydantic import ValidationError
+
+from safety_sb3.errors import ContractError, did_you_mean
+from safety_sb3.experiments import names, yaml_file
+from safety_sb3.experiments.recipe import Recipe, Section
+from safety_sb3.experiments.yaml_file import Document, Key
+from safety_sb3.registry import REGISTRY, RecipeSpec
+
+__all__ = ["list_recipes", "load_recipe"]
+
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+Overrides: TypeAlias = Iterable[str] | Mapping[str, Any]
+
+
+def list_recipes() -> list[str]:
+    """The names of the registered recipes, plugins' too, sorted."""
+    return sorted(REGISTRY.catalogue().offers[RecipeSpec])
+
+
+def load_recipe(source: Source, overrides: Overrides = ()) -> Recipe:
+    """Read a recipe, and check its keys, its values and the names in it. Modules that it names are imported.
+
+    Args:
+        source: A registered name, a YAML file, a mapping or a `Recipe`. A file wins over a name.
+        overrides: Texts such as `"hyperparameters.gamma=0.95"`, or a mapping from such keys to values.
+    """
+    label, folder, document = _opened(source)
+    document = overridden(document, overrides, label)
+    recipe = _with_paths(validated(document, label), folder)
+    try:
+        return names.checked(recipe)
+    except names.BadEntryError as error:
+        raise ContractError(f"{_place(document, error.key, label)}: {error}") from error
+
+
+def _opened(source: Any) -> tuple[str, Path, Document]:
+    """What to call it, the folder that its paths start from, and its content."""
+    if isinstance(source, Recipe | Mapping):
+        return (
+            "The recipe",
+            Path.cwd(),
+            Document(_plain(source.to_dict() if isinstance(source, Recipe) else source), {}),
+        )
+    path, offers = Path(source).expanduser(), REGISTRY.catalogue().offers[RecipeSpec]
+    if path.exists() and not path.is_dir():
+        return str(path), path.absolute().parent, yaml_file.read(path)
+    if (name := str(source).lower()) in offers:
+        return _opened(offers[name].resolve())
+    if path.is_dir():
+        raise ContractError(f"{path} is a folder. Pass a YAML file, such as a run's recipe.yaml, or a recipe's name.")
+    raise ContractError(
+        f"{source} is neither a file nor a registered recipe.{did_you_mean(name, offers)} "
+        f"The recipes are {', '.join(sorted(offers))}."
+    )
+
+
+def _plain(value: Any) -> Any:
+    """A copy in which no two keys share a value, as YAML's aliases do."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    """The two sides of `key=value`. The value is read as YAML."""
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip()):
+        raise ContractError(f"{text!r} is no setting. Write key=value, as in steps=100_000.")
+    return key.strip(), yaml_file.parse(value.strip(), text, has_lines=False).data
+
+
+def overridden(document: Document, overrides: Overrides, label: str) -> Document:
+    """A copy with other values at some dotted keys."""
+    if not isinstance(document.data, dict):
+        found = "empty" if document.data is None else "no mapping"
+        raise ContractError(f"{label} is {found}. A recipe is lines of `key: value`, with a space after the colon.")
+    data, places = _plain(document.data), dict(document.places)
+    texts = [overrides] if isinstance(overrides, str) else overrides
+    for dotted, value in texts.items() if isinstance(texts, Mapping) else map(assignment, texts):
+        *parents, last = key = tuple(dotted.split("."))
+        section, place = data, f"In the override of {dotted}"
+        for depth, name in enumerate(parents, 1):
+            if section.get(name) is None:
+                section[name], places[key[:depth]] = {}, place
+            if not isinstance(section := section[name], dict):
+                raise ContractError(f"{place}: {name} has no keys of its own. Give it a whole new value.")
+        section[last] = _plain(value)
+        places = {path: old for path, old in places.items() if path[: len(key)] != key} | {key: place}
+    return Document(data, places)
+
+
+def validated(document: Document, label: str) -> Recipe:
+    """The recipe, if its keys and values are of the right kinds. Nothing is imported."""
+    try:
+        return Recipe.model_validate(document.data)
+    except ValidationError as error:
+        # A later format explains all else, and a misspelt key explains a missing one.
+        problem = min(error.errors(), key=lambda e: (e["loc"] != ("format_version",), e["type"] != "extra_forbidden"))
+        raise ContractError(f"{_place(document, problem['loc'], label)}: {_explained(problem)}") from error
+
+
+def _place(document: Document, key: Key, label: str) -> str:
+    return next((document.places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in document.places), label)
+
+
+def _explained(problem: Any) -> str:
+    key, kind = problem["loc"], problem["type"]
+    dotted = ".".join(map(str, key))
+    if kind == "extra_forbidden":
+        known = _section_at(key[:-1]).model_fields
+        hint = did_you_mean(str(key[-1]), known) or f" The keys are {', '.join(known)}."
+        if len(key) == 1 and "?" not in hint:
+            hint += f" A keyword of the learner goes under hyperparameters, as hyperparameters.{dotted}."
+        return f"unknown key {dotted!r}.{hint}"
+    if kind == "missing":
+        return f"the key {dotted!r} is missing. Add it."
+    if kind == "value_error":
+        return f"{dotted}{': ' * bool(key)}{problem['ctx']['error']}"
+    wanted = "should be a mapping" if kind in ("model_type", "dict_type") else problem["msg"].removeprefix("Input ")
+    return f"{dotted} is {problem['input']!r:.60}, but {wanted}."
+
+
+def _section_at(key: Key) -> type[Section]:
+    section: Any = Recipe
+    for name in key:
+        annotation = section.model_fields[name].annotation
+        section = (get_args(annotation) or [annotation])[0]
+    return section
+
+
+def _with_paths(recipe: Recipe, folder: Path) -> Recipe:
+    """With absolute paths, and with the folders of the local modules that it names, so that it runs from anywhere."""
+    modules = set(_modules(recipe.to_dict()))
+    local = [
+        str(place)
+        for place in (folder, Path.cwd())
+        if any((place / f"{name}.py").is_file() or any((place / name).glob("*.py")) for name in modules)
+    ]
+    given = [os.path.abspath(folder / Path(entry).expanduser()) for entry in recipe.python_path]
+    update: dict[str, Any] = {"python_path": list(dict.fromkeys(given or local))}
+    if recipe.warm_start is not None:
+        path = Path(recipe.warm_start.model).expanduser()
+        path = folder / path if (folder / path).exists() else path.absolute()
+        update["warm_start"] = recipe.warm_start.model_copy(update={"model": str(path)})
+    return recipe.model_copy(update=update)
+
+
+def _modules(value: Any) -> Iterator[str]:
+    """The top-level modules that the texts in some data could name."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _modules(item)
+    elif isinstance(value, str) and (first := value.replace(":", ".").partition("."))[1] and first[0].isidentifier():
+        yield first[0]

@@ -1,0 +1,172 @@
+"""What a recipe holds."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+
+from safety_sb3.experiments import yaml_file
+from safety_sb3.registry import REGISTRY
+
+__all__ = ["Recipe"]
+
+FORMAT_VERSION = 1
+
+
+def _no_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"{value} is no number. Give a whole number.")
+    return value
+
+
+def _learner_name(name: Any) -> Any:
+    if not isinstance(name, str):
+        return name
+    # An unknown name is left for the check of names, so that a run's recipe can be read without its plugin.
+    return {known.lower(): known for known in REGISTRY.catalogue().learners}.get(name.strip().lower(), name)
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_no_flag)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_flag)]
+LearnerName = Annotated[str, BeforeValidator(_learner_name)]
+Keywords = dict[str, JsonValue]
+Reduction = Literal["last", "sum", "mean", "min", "max"]
+
+
+class Section(BaseModel):
+    """A mapping with known keys. A key without a value is one that was left out."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+
+class Evaluation(Section):
+    """How a run is evaluated as it goes."""
+
+    every: Count | None = None
+    episodes: Whole = 100
+    max_ep_steps: Count | None = None
+    env_kwargs: Keywords = {}
+
+
+class WarmStart(Section):
+    """The model that a run takes its first weights from."""
+
+    model: str
+    parts: list[str] | None = None
+    freeze: list[str] = []
+
+
+class Stage(Section):
+    """What one stage has of its own."""
+
+    learner: LearnerName
+    steps: Count | None = None
+    n_envs: Count | None = None
+    env_kwargs: Keywords = {}
+    wrappers: list[JsonValue] | None = None
+    hyperparameters: Keywords = {}
+
+
+class Stages(Section):
+    """A two-stage problem."""
+
+    goal: Literal["reach-and-stay", "reach-always-avoid"]
+    first: Stage
+    second: Stage
+    threshold: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+
+
+class Recipe(Section):
+    """The validated settings of an experiment, as `load_recipe` returns them. [Recipes](../recipes.md) has the keys."""
+
+    format_version: Whole = FORMAT_VERSION
+    learner: LearnerName | None = None
+    env: str
+    env_kwargs: Keywords = {}
+    wrappers: list[JsonValue] = []
+    n_envs: Count = 1
+    tensor: bool | None = None
+    steps: Count
+    seed: Annotated[Whole, Field(lt=2**31)] | None = None
+    checkpoint_every: Count | None = None
+    threads: Count = 1
+    hyperparameters: Keywords = {}
+    episode_metrics: dict[str, Reduction] = {}
+    evaluation: Evaluation = Evaluation()
+    warm_start: WarmStart | None = None
+    stages: Stages | None = None
+    python_path: list[str] = []
+    versions: dict[str, str] = {}
+
+    @field_validator("format_version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"this version reads recipe format {FORMAT_VERSION}, not {version}. Upgrade safety_sb3.")
+        return version
+
+    @field_validator("episode_metrics", mode="before")
+    @classmethod
+    def _last_by_default(cls, names: Any) -> Any:
+        is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
+        return dict.fromkeys(names, "last") if is_list else names
+
+    @model_validator(mode="after")
+    def _has_one_learner(self) -> Self:
+        if self.stages is None and self.learner is None:
+            raise ValueError("the key 'learner' is missing. Add it, as in `learner: SafetySAC1P`.")
+        if self.stages is not None and (self.learner or self.warm_start):
+            raise ValueError("with 'stages', each stage names its learner. Remove 'learner' and 'warm_start'.")
+        if self.stages is not None and (self.stages.first.steps is None) != (self.stages.second.steps is None):
+            raise ValueError(
+                "only one stage has 'steps'. Give them for both, or for neither to split the steps evenly."
+            )
+        if self.stages is not None and self.steps < 2:
+            raise ValueError("two stages need at least 2 'steps'. Give more.")
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        """The recipe as plain data, without the keys that are unset."""
+        return self.model_dump(exclude_none=True)
+
+    def to_yaml(self) -> str:
+        """The recipe as text, which `load_recipe` reads back as it is."""
+        return yaml_file.dump(self.to_dict())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as YAML.
+
+        Args:
+            path: The file to write.
+        """
+        from safety_sb3.engine.archive import replacing
+
+        with replacing(Path(path), "") as file:
+            file.write(self.to_yaml().encode())
+
+    def _parts(self) -> list["Recipe"]:
+        """A recipe of one learner for each stage. The run's steps are shared in proportion to the stages' own."""
+        if self.stages is None:
+            return [self]
+        one, two = self.stages.first.steps or 1, self.stages.second.steps or 1
+        first_steps = min(max(round(self.steps * one / (one + two)), 1), self.steps - 1)
+        return [
+            self.model_copy(
+                update=stage.model_dump(exclude_none=True)
+                | {
+                    "steps": steps,
+                    "stages": None,
+                    "env_kwargs": self.env_kwargs | stage.env_kwargs,
+                    "hyperparameters": self.hyperparameters | stage.hyperparameters,
+                }
+            )
+            for stage, steps in ((self.stages.first, first_steps), (self.stages.second, self.steps - first_steps))
+        ]

@@ -1,0 +1,166 @@
+"""A run folder."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from safety_sb3.engine.archive import replacing
+from safety_sb3.errors import ContractError
+from safety_sb3.experiments import building, names, yaml_file
+from safety_sb3.experiments.history import read_rows
+from safety_sb3.experiments.reading import validated
+from safety_sb3.loading import load
+
+__all__ = ["Run"]
+
+RECIPE, STATE, MODEL, BEST, CHECKPOINTS, LOCK = (
+    "recipe.yaml",
+    "run.json",
+    "model.zip",
+    "best_model.zip",
+    "checkpoints",
+    ".lock",
+)
+
+
+class Mark(BaseModel):
+    """A checkpoint, and how far the run's history had got with it."""
+
+    file: str
+    stage: int
+    steps: int
+    seconds: float
+    rows: int
+    ends_stage: bool
+
+
+class State(BaseModel):
+    """What `run.json` holds. It is written after the files that it names."""
+
+    format_version: Literal[1] = 1
+    finished: bool = False
+    checkpoints: list[Mark] = []
+    best: dict[int, tuple[float, float]] = {}
+    """For each stage, the rank of the best evaluation."""
+
+    def save(self, folder: Path) -> None:
+        with replacing(folder / STATE, "") as file:
+            file.write(self.model_dump_json(indent=1).encode())
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Sole use of a folder. The system ends it with the process, however that ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise ContractError(f"Another process is working in {folder}. Wait for it, or stop it first.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def require_unused(folder: Path) -> None:
+    """Refuse a place that holds anything."""
+    if folder.is_file() or any(not _is_leftover(path) for path in folder.glob("*")):
+        raise ContractError(
+            f"{folder} already exists, and is never overwritten. Choose another folder, or go on with a run in it: "
+            f'safety-sb3 resume "{folder}"'
+        )
+
+
+def _is_leftover(path: Path) -> bool:
+    return path.name == LOCK or (path.name.startswith(".") and path.suffix == ".partial")
+
+
+class Run:
+    """A folder that `train` wrote. Its envs are built by the code that its recipe names, so open only runs you trust.
+
+    Args:
+        path: The folder.
+
+    Attributes:
+        path: The same.
+        recipe: The resolved `Recipe`, with its seed and the versions that started it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        if not (file := self.path / RECIPE).is_file():
+            cause = f"it has no {RECIPE}" if self.path.exists() else "it does not exist"
+            raise ContractError(f"{self.path} is no run folder: {cause}. Pass what train was given as --out.")
+        self.recipe = validated(yaml_file.read(file), str(file))
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def _state(self) -> State:
+        if not (file := self.path / STATE).exists():
+            if any((self.path / name).exists() for name in (MODEL, CHECKPOINTS)):
+                raise ContractError(f"{file} is missing, so the run's progress is unknown. Restore it.")
+            return State()
+        try:
+            return State.model_validate_json(file.read_bytes())
+        except ValidationError as error:
+            is_later = error.errors()[0]["loc"] == ("format_version",)
+            cause = "is in a later format. Upgrade safety_sb3" if is_later else "is damaged. Restore it"
+            raise ContractError(f"{file} {cause}.") from error
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has trained for the recipe's steps."""
+        return self._state().finished
+
+    @property
+    def steps(self) -> int:
+        """The env steps up to its newest checkpoint."""
+        return max((mark.steps for mark in self._state().checkpoints), default=0)
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """Its checkpoints that are still there, oldest first."""
+        paths = [self.path / CHECKPOINTS / mark.file for mark in self._state().checkpoints]
+        return [path for path in paths if path.exists()]
+
+    def metrics(self) -> dict[str, np.ndarray]:
+        """The columns of `metrics.csv`, with NaN where a row has no entry."""
+        rows = read_rows(self.path)
+        keys = dict.fromkeys(key for row in rows for key in row)
+        return {key: np.array([row.get(key, np.nan) for row in rows]) for key in keys}
+
+    def model(self, best: bool = False) -> Any:
+        """Its latest model.
+
+        Args:
+            best: Take the one with the best evaluation instead.
+        """
+        if not (path := self.path / (BEST if best else MODEL)).exists():
+            remedy = "It has had no evaluation." if self.finished else f'Go on with: safety-sb3 resume "{self.path}"'
+            raise ContractError(f"The run has no {path.name} yet. {remedy}")
+        return self._load(path)
+
+    def _load(self, path: Path, env: Any = None) -> Any:
+        names.extend_path(self.recipe.python_path)
+        # Pickle is allowed only where the recipe has already had its own code imported.
+        has_code = any(names.names_code(part.hyperparameters) for part in self.recipe._parts())
+        return load(path, env, self.recipe.hyperparameters.get("device", "auto"), trusted=has_code)  # type: ignore[arg-type]
+
+    def make_env(self, n_envs: int | None = None, **env_kwargs: Any) -> Any:
+        """The env on which the run is evaluated, within the recipe's wrappers.
+
+        Args:
+            n_envs: The number of copies in a batch. Without it, one Gymnasium env.
+            env_kwargs: Keywords that replace the recipe's.
+        """
+        recipe = building.for_evaluation(self.recipe)
+        recipe = recipe.model_copy(update={"env_kwargs": recipe.env_kwargs | env_kwargs})
+        return building.single_env(recipe) if n_envs is None else building.batch_env(recipe, n_envs)

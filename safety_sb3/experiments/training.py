@@ -1,0 +1,204 @@
+"""Start a run, and go on with one."""
+
+import errno
+import os
+import platform
+import secrets
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+
+from safety_sb3._version import __version__
+from safety_sb3.composition import compose_stages
+from safety_sb3.engine.batching import Batch
+from safety_sb3.errors import ContractError
+from safety_sb3.experiments import building
+from safety_sb3.experiments.history import Row
+from safety_sb3.experiments.keeper import Keeper, best_of, restore_replay
+from safety_sb3.experiments.reading import Overrides, Source, load_recipe
+from safety_sb3.experiments.recipe import Recipe
+from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, RECIPE, Run, State, claimed, require_unused
+from safety_sb3.experiments.stopping import Stop
+from safety_sb3.registry import REGISTRY
+from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.wrappers.stages import with_handover, within_target
+
+__all__ = ["resume", "train"]
+
+Watch = Callable[[Row], None]
+
+
+def train(
+    recipe: Source,
+    out: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    time_budget: float | None = None,
+    watch: Watch | None = None,
+) -> Run:
+    """Train as a recipe says, in a new run folder. Ctrl-C and SIGTERM save first, and then take their usual effect.
+
+    Args:
+        recipe: A registered name, a YAML file, a mapping or a `Recipe`. Without a seed, one is drawn and recorded.
+        out: The folder, which must be empty or not exist.
+        overrides: As in `load_recipe`.
+        time_budget: Save and return after this many seconds, if the run has not finished by then.
+        watch: Called with each row of metrics, as a dict, once it is stored.
+    """
+    stop, folder = Stop(time_budget), Path(out).expanduser()
+    require_unused(folder)
+    resolved = resolve(load_recipe(recipe, overrides))
+    with _threads(resolved.threads), ExitStack() as stack:
+        # Before anything is written, so that a recipe that cannot run leaves no folder behind.
+        prepared = _prepare(resolved, 0, None, stack, building.new_learner)
+        with claimed(folder), stop.holding_signals():
+            require_unused(folder)
+            resolved.save(folder / RECIPE)
+            _go_on(run := Run(folder), stop, watch, prepared)
+    return run
+
+
+def resume(path: str | os.PathLike[str], *, time_budget: float | None = None, watch: Watch | None = None) -> Run:
+    """Go on with a run from its newest whole checkpoint, up to its recipe's steps. A finished run is left as it is.
+
+    Args:
+        path: The run folder.
+        time_budget: As in `train`.
+        watch: As in `train`.
+    """
+    stop, run = Stop(time_budget), Run(path)
+    if not run.finished:
+        with claimed(run.path), _threads(run.recipe.threads), stop.holding_signals():
+            load_recipe(run.path / RECIPE)
+            for leftover in run.path.rglob(".*.partial"):
+                leftover.unlink()
+            _go_on(run, stop, watch, None)
+    return run
+
+
+def resolve(recipe: Recipe) -> Recipe:
+    """With a seed, and with the versions of this installation."""
+    packages = {name: version(name) for name in ("stable-baselines3", "torch", "gymnasium", "numpy")}
+    plugins = {plugin.source: plugin.version for plugin in REGISTRY.accepted}
+    versions = {"python": platform.python_version(), "safety-sb3": __version__, **packages, **plugins}
+    seed = secrets.randbelow(2**30) if recipe.seed is None else recipe.seed
+    return recipe.model_copy(update={"seed": seed, "versions": versions})
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    earlier = th.get_num_threads()
+    th.set_num_threads(count)
+    try:
+        yield
+    finally:
+        th.set_num_threads(earlier)
+
+
+class _Prepared(NamedTuple):
+    model: Any
+    eval_env: Batch | None
+
+
+def _prepare(
+    recipe: Recipe, stage: int, first: Any, stack: ExitStack, make: Callable[[Recipe, Batch], Any]
+) -> _Prepared:
+    """A stage's learner, which `make` gives for its recipe and its env. `first` is the finished first stage's."""
+    part, outer = recipe._parts()[stage], list[building.Wrap]()
+    if recipe.stages is not None and stage == 1:
+        outer = [partial(with_handover, first=first, threshold=recipe.stages.threshold)]
+    elif recipe.stages is not None and recipe.stages.goal == "reach-and-stay":
+        outer = [within_target]
+    env = stack.enter_context(closing(building.batch_env(part, part.n_envs, outer)))
+    if part.episode_metrics and isinstance(env, TensorVecEnv):
+        raise ContractError("episode_metrics are read from info, which a tensor env lacks. Set tensor: false.")
+    episodes = part.evaluation.episodes
+    eval_env = stack.enter_context(closing(building.evaluation_env(part, episodes, outer))) if episodes else None
+    return _Prepared(make(part, env), eval_env)
+
+
+def _go_on(run: Run, stop: Stop, watch: Watch | None, prepared: _Prepared | None) -> None:
+    try:
+        state = run._state() if prepared else _rewound(run)
+        state.save(run.path)
+        for stage in range(len(run.recipe._parts())):
+            if not (_final_model(run, state, stage) or _train_stage(run, state, stage, stop, watch, prepared)):
+                return
+            prepared = None
+        if run.recipe.stages is not None:
+            _compose(run, state)
+        state.finished = True
+        state.save(run.path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        advice = (
+            f'{error.strerror}. The last checkpoint is whole: free disk space, and run safety-sb3 resume "{run.path}"'
+        )
+        raise OSError(error.errno, advice) from error
+
+
+def _rewound(run: Run) -> State:
+    """The state, back at the newest checkpoint that opens. Those that it does not name came after it, and go."""
+    state = run._state()
+    while state.checkpoints:
+        path = run.path / CHECKPOINTS / state.checkpoints[-1].file
+        try:
+            run._load(path)
+            break
+        except (ContractError, FileNotFoundError) as error:
+            # A missing plugin, say, is no reason to give up any progress.
+            if len(state.checkpoints) == 1 or (path.exists() and "is damaged" not in str(error)):
+                raise
+            warnings.warn(f"{error} Going back to the checkpoint before it.", stacklevel=1)
+            state.checkpoints.pop()
+    named = {mark.file for mark in state.checkpoints}
+    for path in (run.path / CHECKPOINTS).glob("step_*.zip"):
+        if path.name not in named:
+            path.replace(path.with_suffix(".abandoned"))
+    return state
+
+
+def _final_model(run: Run, state: State, stage: int) -> Path | None:
+    ends = [mark.file for mark in state.checkpoints if mark.stage == stage and mark.ends_stage]
+    return run.path / CHECKPOINTS / ends[0] if ends else None
+
+
+def _train_stage(
+    run: Run, state: State, stage: int, stop: Stop, watch: Watch | None, prepared: _Prepared | None
+) -> bool:
+    def reopened(part: Recipe, env: Batch) -> Any:
+        if not state.checkpoints or (mark := state.checkpoints[-1]).stage != stage:
+            return building.new_learner(part, env)
+        model = building.with_frozen_parts(part, run._load(path := run.path / CHECKPOINTS / mark.file, env))
+        restore_replay(model, path)
+        # The recipe's seed alone would bring back the starts and the noise of the run's beginning.
+        model.set_random_seed(int(np.random.SeedSequence([part.seed or 0, mark.steps]).generate_state(1)[0] >> 2))
+        return model
+
+    with ExitStack() as stack:
+        first = run._load(path) if stage and (path := _final_model(run, state, 0)) else None
+        model, eval_env = prepared or _prepare(run.recipe, stage, first, stack, reopened)
+        keeper = Keeper(run, state, stage, model, eval_env, stop, watch)
+        left = run.recipe._parts()[stage].steps - model.num_timesteps
+        model.learn(left, callback=keeper, log_interval=None, reset_num_timesteps=False)
+        return keeper.close()
+
+
+def _compose(run: Run, state: State) -> None:
+    stages: Any = run.recipe.stages
+    first, last = (_final_model(run, state, stage) for stage in (0, 1))
+    assert first is not None, "both stages have ended"
+    with closing(building.evaluation_env(run.recipe, 256)) as env:
+        for name, second in ((BEST, best_of(run, 1)), (MODEL, last)):
+            if second is not None and second.exists():
+                models = run._load(first), run._load(second)
+                controller = compose_stages(*models, env, stages.goal, threshold=stages.threshold, seed=run.recipe.seed)
+                controller.save(run.path / name)

@@ -1,0 +1,150 @@
+"""A sweep's trials on Ray Tune.
+
+Trials keep their own records and run folders, from which an interrupted sweep is rebuilt. Tune's own snapshots are
+pickles that lag behind the trials and are tied to Ray's version.
+"""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import optuna
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.optuna import OptunaSearch
+
+from safety_sb3.errors import ContractError, one_line
+from safety_sb3.experiments.search_space import Plan
+from safety_sb3.experiments.trials import Trial, read_trials, run_trial
+from safety_sb3.registry import REGISTRY
+from safety_sb3.registry.plugin import Plugin
+
+_DISTRIBUTIONS: dict[str, Any] = {
+    "uniform": optuna.distributions.FloatDistribution,
+    "log": lambda low, high: optuna.distributions.FloatDistribution(low, high, log=True),
+    "int": optuna.distributions.IntDistribution,
+    # By position, since Optuna takes only scalars.
+    "choice": lambda *values: optuna.distributions.CategoricalDistribution(range(len(values))),
+}
+_RANDOM_TRIALS = 5
+"""A search draws this many at random, before it models the scores."""
+
+
+def _open_in_grid(folder: Path, plan: Plan) -> list[Trial]:
+    """Without early stopping each seed is a trial, so that they run side by side."""
+    groups = [plan.seeds] if plan.early_stop else [[seed] for seed in plan.seeds]
+    trials = [Trial(settings=point, seeds=seeds) for point in plan.points() for seeds in groups]
+    return [trial for trial in trials if trial._stored(folder).status == "started"]
+
+
+def _count_left(folder: Path, plan: Plan) -> int:
+    if not plan.search:
+        return len(_open_in_grid(folder, plan))
+    statuses = [trial.status for trial in read_trials(folder)]
+    return max(plan.trials - len(statuses), 0) + statuses.count("started")
+
+
+def has_work(folder: Path, plan: Plan) -> bool:
+    """Whether any trial has yet to end."""
+    return _count_left(folder, plan) > 0
+
+
+def _trial_of(config: dict[str, Any], plan: Plan) -> Trial:
+    if not plan.search:
+        return Trial.model_validate_json(config["trial"])
+    settings = {
+        key: values[config[key]] if kind == "choice" else config[key] for key, (kind, values) in plan.ranges().items()
+    }
+    return Trial(settings=settings, seeds=plan.seeds)
+
+
+def _searcher(folder: Path, plan: Plan) -> OptunaSearch:
+    """Optuna, told of the trials that have finished. It first suggests those that were interrupted."""
+    ranges, earlier = plan.ranges(), read_trials(folder)
+
+    def point(trial: Trial) -> dict[str, Any]:
+        given = trial.settings
+        return {
+            key: values.index(given[key]) if kind == "choice" else given[key] for key, (kind, values) in ranges.items()
+        }
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    searcher = OptunaSearch(
+        {key: _DISTRIBUTIONS[kind](*values) for key, (kind, values) in ranges.items()},
+        metric="score",
+        mode="max",
+        points_to_evaluate=[point(trial) for trial in earlier if trial.status == "started"],
+        sampler=optuna.samplers.TPESampler(seed=plan.seeds[0] + len(earlier), n_startup_trials=_RANDOM_TRIALS),
+    )
+    for trial in earlier:
+        if trial.status == "finished":
+            searcher.add_evaluated_point(point(trial), statistics.fmean(trial.scores))
+    return searcher
+
+
+def _in_worker(config: dict[str, Any], folder: Path, plan: Plan, plugins: list[Plugin]) -> None:
+    REGISTRY.catalogue()
+    for plugin in plugins:
+        if plugin.name not in {known.name for known in REGISTRY.accepted}:
+            REGISTRY.accept(plugin)
+    trial = _trial_of(config, plan)
+    if not folder.is_dir():
+        raise ContractError(f"A worker cannot see {folder}. Put the sweep's folder where every node reaches it.")
+
+    def report(done: float, success: float, score: float) -> None:
+        tune.report({"percent": 100 * done, "success": success, "score": score})
+
+    try:
+        run_trial(folder, plan, trial, report)
+    except Exception as error:
+        _end(folder, trial, "failed", one_line(error))
+        raise
+
+
+def _end(folder: Path, trial: Trial, status: Any, error: str | None = None) -> None:
+    if (record := trial._stored(folder)).status == "started":
+        record.model_copy(update={"status": status, "error": error})._save(folder)
+
+
+class _Records(tune.Callback):
+    """Notes what a worker cannot: that its trial was stopped, or died."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self._folder, self._plan = folder, plan
+
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        _end(self._folder, _trial_of(trial.config, self._plan), "stopped")
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        _end(
+            self._folder,
+            _trial_of(trial.config, self._plan),
+            "failed",
+            one_line(trial.get_error() or ContractError("Its worker died."))[:300],
+        )
+
+
+def run(folder: Path, plan: Plan, workers: int | None) -> None:
+    """Run the trials that are left."""
+    if plan.recipe.threads > (cpus := ray.cluster_resources().get("CPU", 0)) > 0:
+        raise ContractError(f"A trial takes threads={plan.recipe.threads}, and Ray has {cpus:g} CPUs. Lower threads.")
+    trainable = tune.with_parameters(_in_worker, folder=folder, plan=plan, plugins=REGISTRY.accepted[1:])
+    resources = {"cpu": plan.recipe.threads, "gpu": int("cuda" in str(plan.recipe.hyperparameters.get("device")))}
+    halving = ASHAScheduler("percent", "success", "max", max_t=101, grace_period=25, reduction_factor=2)
+    config = tune.TuneConfig(
+        search_alg=_searcher(folder, plan) if plan.search else None,
+        scheduler=halving if plan.early_stop else None,
+        num_samples=_count_left(folder, plan) if plan.search else 1,
+        # A search learns nothing from trials that it has to suggest all at once.
+        max_concurrent_trials=workers or max(int(cpus) // plan.recipe.threads, 1),
+        reuse_actors=not plan.early_stop,
+        trial_dirname_creator=lambda trial: trial.trial_id,
+    )
+    space = {"trial": tune.grid_search([trial.model_dump_json() for trial in _open_in_grid(folder, plan)])}
+    tune.Tuner(
+        tune.with_resources(trainable, resources),
+        param_space=None if plan.search else space,
+        tune_config=config,
+        run_config=tune.RunConfig(storage_path=str(folder / "ray"), verbose=0, callbacks=[_Records(folder, plan)]),
+    ).fit()

@@ -1,0 +1,84 @@
+"""The envs on which the two stages of a problem are learned."""
+
+import math
+from typing import Any
+
+import torch as th
+
+from safety_sb3 import backups
+from safety_sb3._arrays import minimum
+from safety_sb3._observations import to_numpy
+from safety_sb3.engine.learner import Learner
+from safety_sb3.errors import ContractError
+from safety_sb3.registry import get_mode
+from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.wrappers._kinds import Wrappable, opened
+from safety_sb3.wrappers.margins import Rewrite, TensorMargins, WithMargins
+
+
+def within_target(env: Wrappable) -> Any:
+    """For the first stage of reach-and-stay: the safety margin becomes `min(g, l)`, so leaving the target is failing.
+
+    Start its episodes in the target, with `with_starts` under this wrapper; from elsewhere they end at once.
+
+    Args:
+        env: A Gymnasium env with a target, its id, or a `TensorVecEnv` that sets `final_obs` and has `reset_where`.
+
+    Returns:
+        An env of the same kind.
+    """
+    return _rewritten(env, {"g": lambda _obs, g, l: minimum(g, _given(l))}, terminate=True)
+
+
+def with_handover(env: Wrappable, first: Learner, threshold: float = 0.0) -> Any:
+    """For the second stage: the target margin becomes `min(l, V - threshold)`, where `V` is the first stage's value.
+
+    Args:
+        env: A Gymnasium env with a target, its id, or a `TensorVecEnv` that sets `final_obs`.
+        first: The trained Safety learner.
+        threshold: How far above 0 its value must be, as a reserve against its errors.
+
+    Returns:
+        An env of the same kind.
+    """
+    require_stage(first, backups.AVOID, threshold)
+
+    def target(obs: Any, _g: Any, l: Any) -> Any:
+        if isinstance(_given(l), th.Tensor) and l.ndim:
+            return th.minimum(l.flatten(), th.as_tensor(first.value(to_numpy(obs)), device=l.device) - threshold)
+        return minimum(l, first.value(obs) - threshold)
+
+    return _rewritten(env, {"g": lambda _obs, g, _l: g, "l": target}, terminate=False)
+
+
+def require_stage(model: Any, mode: str, threshold: float) -> None:
+    """Refuse what cannot be a stage."""
+    if not isinstance(model, Learner) or model.mode != mode:
+        raise ContractError(f"This stage needs a {get_mode(mode).prefix} learner, not a {type(model).__name__}.")
+    if model._wrapper_statistics() is not None:
+        raise ContractError("A stage must see the env's own units. Train it with normalize_obs, not behind a wrapper.")
+    if not 0 <= threshold < math.inf:
+        raise ContractError(f"threshold={threshold} would hand over where the first stage fails. Pass 0 or more.")
+
+
+def _given(l: Any) -> Any:
+    if l is None:
+        raise ContractError("A two-stage problem needs a target, and the env gives no l_x. Give it on every step.")
+    return l
+
+
+def _rewritten(env: Wrappable, margins: dict[str, Rewrite], terminate: bool) -> Any:
+    env = opened(env)
+    return (TensorStageMargins if isinstance(env, TensorVecEnv) else StageMargins)(env, margins, False, terminate)
+
+
+class StageMargins(WithMargins):
+    """The env's reward is still the margin, so what changes it underneath must still be refused."""
+
+    supplies_margin = False
+
+
+class TensorStageMargins(TensorMargins):
+    """The same on a tensor env."""
+
+    supplies_margin = False
