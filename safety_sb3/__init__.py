@@ -91,7 +91,7 @@ _EXPORTS = {
     "experiments.recipe": "Recipe",
     "experiments.run": "Run",
     "experiments.sweeping": "resume_sweep sweep",
-    "experiments.training": "resume train",
+    "experiments.training": "make_env make_learner resume train",
     "experiments.trials": "SweepResult Trial",
     "gamma_anneal": "GammaAnnealMixin GeometricGammaAnneal StepGammaAnneal make_default_gamma_schedule",
     "hindsight": "HindsightReplayBuffer",
@@ -126,7 +126,7 @@ _EXPORTS = {
     "verify.trajectory_plots": "animate_trajectories plot_trajectories",
     "verify.env_check": "check_env",
     "verify.evaluation": "EvaluationReport evaluate",
-    "warm_starts": "freeze unfreeze warm_start",
+    "warm_starts": "freeze prime_normalizer unfreeze warm_start",
     "wrappers": "FixedDisturbance flatten_actions incremental_actions repeat_actions with_disturbance with_filter "
     "with_handover with_margins with_starts within_target",
 }

@@ -10,13 +10,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from safety_sb3._observations import map_parts
+from safety_sb3._observations import from_user, map_parts
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.user_normalizer import statistics_of
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.loading import load
 
-__all__ = ["freeze", "unfreeze", "warm_start"]
+__all__ = ["freeze", "prime_normalizer", "unfreeze", "warm_start"]
 
 _PART_OF = {
     "obs_normalizer": "normalizer",
@@ -130,8 +130,8 @@ def _fitted(
             fitted[key] = nn.functional.pad(theirs[key].detach(), (0, ours[1] - given[1]))
         elif ours != given:
             raise ContractError(
-                f"The {name} differs: {key} has the shape {given} in the source and {ours} in the model. Build the model "
-                "with the source's algorithm and net_arch, or leave that part out of parts=."
+                f"The {name} differs: {key} has the shape {given} in the source and {ours} in the model. Build the "
+                "model with the source's algorithm and net_arch, or leave that part out of parts=."
             )
     return fitted
 
@@ -177,6 +177,17 @@ def _normalizer(model: Learner, source: Any, own: dict[str, th.Tensor], theirs: 
     normalizer: Any = model.policy.obs_normalizer
     state = normalizer.state_for(statistics, _FIRST_BATCH)
     return {f"obs_normalizer.{key}": tensor for key, tensor in state.items()}
+
+
+def prime_normalizer(model: Learner, observations: Any) -> None:
+    """Add observations to a learner's normaliser, if it has one, before its networks are fitted to them by other means.
+
+    Args:
+        model: A learner.
+        observations: A batch, in the env's units.
+    """
+    if model.normalize_obs:
+        model.policy.obs_normalizer.update(model.policy.obs_to_tensor(from_user(observations))[0])  # type: ignore[operator, union-attr]
 
 
 def freeze(model: Learner, *parts: str) -> None:

@@ -26,7 +26,7 @@ def export(
     trusted: options.Trusted = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a value filter, at its certified threshold, as an ONNX graph. A model that makes no filter is written as it is."""
+    """Write a value filter, at its certified threshold, as an ONNX graph; or the controller, if it makes no filter."""
     from safety_sb3.cli.subject import Subject
 
     if threshold is not None and (certificate or policy):

@@ -24,7 +24,7 @@ def league(
     trusted: options.Trusted = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Play every control against every disturbance, on the first two-player run's game. One run alone plays its own checkpoints."""
+    """Play every control against every disturbance, on the first game. One run alone plays its own checkpoints."""
     from safety_sb3.cli.subject import Subject
 
     chosen = [Subject(target, env, env_kwargs, best, trusted) for target in targets]

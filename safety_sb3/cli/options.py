@@ -11,7 +11,9 @@ import typer
 
 _PICTURES = (".png", ".pdf", ".svg", ".jpg")
 
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A registered recipe's name, or a YAML file.")]
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a name that `safety-sb3 plugins` lists.")
+]
 Settings = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as seed=1 or hyperparameters.gamma=0.95."),

@@ -53,7 +53,7 @@ class Subject:
 
     def single_env(self) -> Any:
         """One Gymnasium env."""
-        return building.single_env(building.for_evaluation(self.recipe))
+        return building.user_env(self.recipe, None)
 
     def beside(self, name: str) -> Path:
         """Where a file that belongs to the model goes: `name` for a run's latest, and else after the model's name."""

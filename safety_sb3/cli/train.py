@@ -16,7 +16,7 @@ def train(
     time_budget: options.TimeBudget = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Train as a recipe says, in a new run folder. Ctrl-C and SIGTERM save and exit. `safety-sb3 plugins` lists recipes."""
+    """Train as a recipe says, in a new run folder. Ctrl-C and SIGTERM save and exit."""
     with progress.resumable(out):
         run = s3.train(recipe, out, settings or (), time_budget=time_budget, watch=progress.print_row)
     progress.print_run(run, as_json)

@@ -44,6 +44,8 @@ class Step:
     lost: np.ndarray
     """Done without a final observation, so that `next_obs` is the one after the reset."""
     infos: list[dict[str, Any]]
+    offered_l: Any = None
+    """A tensor env's own `l_x`, whether or not the mode needs it. Unlike the rest, it is neither checked nor copied."""
 
 
 class Port(ABC):
@@ -215,7 +217,7 @@ class TensorPort(Port):
             raise self._refusal("timeouts is set but dones is not", i, "Return dones = terminated | timeouts.")
         lost = ended & (env.final_obs is None)
         signals = dict(zip(self.mode.signals, host[3:], strict=True))
-        step = Step(obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos)
+        step = Step(obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos, l_x)
         return step, math.isfinite(np.vdot(table, table))
 
     def _column(self, name: str, value: Any) -> th.Tensor:

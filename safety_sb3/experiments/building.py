@@ -49,7 +49,7 @@ def single_env(recipe: Recipe, outer: Sequence[Wrap] = ()) -> gym.Env:
     maker = names.env_maker(recipe.env)
     if _makes_batches(maker) or not isinstance(env := _built(recipe, maker, outer), gym.Env):
         raise ContractError(
-            f"{recipe.env} gives no single Gymnasium env. Return one; a factory of vector or tensor envs takes num_envs."
+            f"{recipe.env} gives no single Gymnasium env. Return one; a factory of batches must take num_envs."
         )
     return env
 
@@ -78,6 +78,13 @@ def evaluation_env(recipe: Recipe, n_episodes: int, outer: Sequence[Wrap] = ()) 
     """The env on which a run is judged, with as many copies as play `n_episodes` quickly."""
     most = 2048 if is_tensor(recipe) else max(recipe.n_envs, 16)
     return batch_env(for_evaluation(recipe), min(n_episodes, most), outer)
+
+
+def user_env(recipe: Recipe, n_envs: int | None, **env_kwargs: Any) -> Any:
+    """The evaluation env with further keywords, as a batch or, without `n_envs`, alone."""
+    recipe = for_evaluation(recipe)
+    recipe = recipe.model_copy(update={"env_kwargs": recipe.env_kwargs | env_kwargs})
+    return single_env(recipe) if n_envs is None else batch_env(recipe, n_envs)
 
 
 def new_learner(recipe: Recipe, env: Batch) -> Any:

@@ -72,5 +72,5 @@ def _require_answer(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except OSError as error:
         raise ContractError(
-            f"No Ray cluster answers at {address} ({error}). Start one with `ray start --head`, or leave the address out."
+            f"No Ray cluster answers at {address} ({error}). Run `ray start --head`, or leave the address out."
         ) from error

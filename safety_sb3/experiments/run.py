@@ -161,6 +161,4 @@ class Run:
             n_envs: The number of copies in a batch. Without it, one Gymnasium env.
             env_kwargs: Keywords that replace the recipe's.
         """
-        recipe = building.for_evaluation(self.recipe)
-        recipe = recipe.model_copy(update={"env_kwargs": recipe.env_kwargs | env_kwargs})
-        return building.single_env(recipe) if n_envs is None else building.batch_env(recipe, n_envs)
+        return building.user_env(self.recipe, n_envs, **env_kwargs)

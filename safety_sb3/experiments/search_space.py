@@ -42,7 +42,7 @@ class Plan(BaseModel):
 def _range(key: str, text: str) -> tuple[str, list[Any]]:
     if not (match := re.fullmatch(r"\s*(uniform|log|int|choice)\((.+)\)\s*", text)):
         raise ContractError(
-            f"The search of {key} is {text!r}. Write uniform(low, high), log(low, high), int(low, high) or choice(a, b)."
+            f"The search of {key} is {text!r}. Write uniform(a, b), log(a, b), int(a, b) or choice(a, b)."
         )
     kind, values = match[1], yaml_file.parse(f"[{match[2]}]", f"The search of {key}", has_lines=False).data
     are_numbers = all(type(value) in ((int,) if kind == "int" else (int, float)) for value in values)

@@ -52,7 +52,7 @@ def sweep(
         trials: How many settings a search tries.
         metric: `"success"` for the final model's success rate, or `"coverage"` for the share of starts that `certify`
             covers, which is 0 without a certificate.
-        early_stop: Whether to end trials whose success rate is in the lower half after a quarter or half of their steps.
+        early_stop: Whether to end trials whose success rate is in the lower half at 25% or 50% of their steps.
         epsilon: As in `certify`, for the coverage.
         confidence: Likewise.
         address: A running Ray cluster to join. By default a local one is started, unless Ray is initialised already.

@@ -30,7 +30,7 @@ from safety_sb3.registry import REGISTRY
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.wrappers.stages import with_handover, within_target
 
-__all__ = ["resume", "train"]
+__all__ = ["make_env", "make_learner", "resume", "train"]
 
 Watch = Callable[[Row], None]
 
@@ -81,6 +81,29 @@ def resume(path: str | os.PathLike[str], *, time_budget: float | None = None, wa
                 leftover.unlink()
             _go_on(run, stop, watch, None)
     return run
+
+
+def make_env(recipe: Source, overrides: Overrides = (), n_envs: int | None = None) -> Any:
+    """The env on which a recipe is evaluated, within its wrappers.
+
+    Args:
+        recipe: As in `train`.
+        overrides: As in `load_recipe`.
+        n_envs: The number of copies in a batch. Without it, one Gymnasium env.
+    """
+    return building.user_env(load_recipe(recipe, overrides), n_envs)
+
+
+def make_learner(recipe: Source, overrides: Overrides = ()) -> Any:
+    """The untrained learner of a recipe, on its env, for training or fitting without a run folder.
+
+    Args:
+        recipe: As in `train`, without stages.
+        overrides: As in `load_recipe`.
+    """
+    if (loaded := load_recipe(recipe, overrides)).stages is not None:
+        raise ContractError("A recipe with stages has two learners, of which the second needs the first. Use train.")
+    return building.new_learner(loaded, building.batch_env(loaded, loaded.n_envs))
 
 
 def resolve(recipe: Recipe) -> Recipe:

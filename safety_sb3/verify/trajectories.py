@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 
 from safety_sb3 import backups
-from safety_sb3._observations import Obs, choose_rows, device_of, map_parts, to_numpy
+from safety_sb3._observations import Obs, choose_rows, device_of, from_user, map_parts, to_numpy
 from safety_sb3.engine.arena import arena
 from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.episodes import run_episodes
@@ -31,12 +31,14 @@ class Trajectory:
         actions: `n` flat rows of what ran, with any disturbance.
         g: The margin after each step.
         intervened: Whether the filter replaced each step's proposal.
+        l: The target margin after each step; None unless the env gives it on every one.
     """
 
     observations: Any
     actions: np.ndarray
     g: np.ndarray
     intervened: np.ndarray
+    l: np.ndarray | None = None
 
     @property
     def failed(self) -> bool:
@@ -57,19 +59,29 @@ class _Recorder(Driver):
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         lost = th.as_tensor(step.lost, device=device_of(obs))
         tensors = obs, choose_rows(lost, obs, step.next_obs), step.executed_action
-        self._steps.append((*map(to_numpy, tensors), step.g, self.intervened.copy(), envs.copy()))
+        self._steps.append((*map(to_numpy, tensors), step.g, self.intervened.copy(), _target(step), envs.copy()))
 
     def trajectories(self) -> list[Trajectory]:
         """The steps of all envs, cut into episodes."""
-        before, after, *columns, playing = (
+        before, after, *columns, l, playing = (
             map_parts(lambda *rows: np.stack(rows), *column) for column in zip(*self._steps, strict=True)
         )
         episodes, ends = [], np.full(playing.shape[1], len(playing))
         for t, i in reversed(self._beginnings):
             span, ends[i] = slice(t, t + playing[t : ends[i], i].sum()), t
             path = map_parts(lambda a, b, span=span, i=i: np.concatenate([a[span, i][:1], b[span, i]]), before, after)
-            episodes.append(Trajectory(path, *(column[span, i].copy() for column in columns)))
+            own_l = None if np.isnan(l[span, i]).any() else l[span, i].copy()
+            actions, g, intervened = (column[span, i].copy() for column in columns)
+            episodes.append(Trajectory(path, actions, g, intervened, own_l))
         return episodes[::-1]
+
+
+def _target(step: Step) -> np.ndarray:
+    """`l_x`, with NaN where there is none. An env without a target may give a placeholder of any form."""
+    if isinstance(step.offered_l, th.Tensor) and step.offered_l.numel() == len(step.g):
+        return to_numpy(step.offered_l.float().flatten())
+    given = (np.ravel(from_user(info.get("l_x"))) for info in step.infos)
+    return np.array([l[0] if l.size == 1 and l.dtype.kind in "iuf" else np.nan for l in given], np.float32)
 
 
 def record_trajectories(

@@ -11,11 +11,24 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmarks import ablations, cumulative, filters, games, how_to, oracle, overheads, safe_sets, speed, store, tasks
+from tests.benchmarks import (
+    ablations,
+    cumulative,
+    filters,
+    from_logs,
+    games,
+    how_to,
+    oracle,
+    overheads,
+    safe_sets,
+    speed,
+    store,
+    tasks,
+)
 from tests.benchmarks.table import markdown
 
 DOCS = Path(__file__).parents[2] / "docs"
-MODULES = (safe_sets, ablations, speed, oracle, filters, games, how_to, cumulative, overheads, tasks)
+MODULES = (safe_sets, ablations, speed, oracle, filters, games, how_to, cumulative, overheads, tasks, from_logs)
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}
 
 

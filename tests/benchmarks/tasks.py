@@ -28,7 +28,9 @@ def minutes(run):
 def reference(recipe, seed):
     run = trained(recipe, seed)
     report = s3.evaluate(run.model(), run.make_env(2000), 10_000, UNSEEN + seed)
-    return {"success %": percent(report.success_rate), "false safe %": percent(report.false_safe_rate, 2)} | minutes(run)
+    return {"success %": percent(report.success_rate), "false safe %": percent(report.false_safe_rate, 2)} | minutes(
+        run
+    )
 
 
 def bicycle(recipe, seed):

@@ -1,0 +1,94 @@
+"""Record a log from an env."""
+
+from copy import deepcopy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+import safety_sb3 as s3
+from safety_sb3_logs.log import Log
+
+_MOST_FRUITLESS = 1000
+
+
+def collect(
+    env: Any,
+    controller: Any = "random",
+    steps: int = 10_000,
+    seed: int | None = None,
+    *,
+    shield: Any = None,
+    max_ep_steps: int | None = None,
+) -> Log:
+    """Play a controller, and log exactly `steps` transitions. `add_to_log` stores them after earlier ones.
+
+    An env tells no margin at its reset, so an episode's rows begin with the state after its first step. They end with
+    its first failure. The actions are those that ran, with any disturbance, and observations are flattened.
+
+    Args:
+        env: An env of any kind whose reward is the margin, or its id.
+        controller: A model, a function from a batch of observations to controls, or `"random"` for uniform ones.
+        steps: The transitions to log.
+        seed: Seeds the env and the random controller. With the same seed, the same episodes are logged again.
+        shield: A filter in front of the controller.
+        max_ep_steps: Ends episodes earlier than the env would.
+    """
+    if steps < 1 or steps % 1:
+        raise s3.ContractError(f"steps={steps} is not usable. Pass a whole number, 1 or more.")
+    env, rng = gym.make(env) if isinstance(env, str) else env, np.random.default_rng(seed)
+    if isinstance(controller, str):
+        controller = _random(controller, env, shield, int(rng.integers(2**30)))
+    episodes: list[Any] = []
+    left, played, count = int(steps), 0, getattr(env, "num_envs", 1)
+    while left > 0:
+        batch = s3.record_trajectories(
+            controller, env, count, int(rng.integers(2**30)), shield=shield, max_ep_steps=max_ep_steps
+        )
+        played += len(batch)
+        for episode in batch:
+            if (n := min(len(episode.g) - 1, left)) > 0:
+                episodes.append((episode, n))
+                left -= n
+        if not episodes and played >= _MOST_FRUITLESS:
+            raise s3.ContractError(f"{played} episodes ended with their first step, which leaves nothing to log.")
+        # Half of what seems to be left, so that a plant is not run for much longer than is logged.
+        count = int(np.clip(left * played / max(steps - left, 1) / 2, getattr(env, "num_envs", 1), max(4 * count, 1)))
+    return _as_log(episodes)
+
+
+def _as_log(episodes: list[Any]) -> Log:
+    def joined(column: Any) -> np.ndarray:
+        return np.concatenate([column(episode)[: n + 1] for episode, n in episodes])
+
+    has_target = all(episode.l is not None for episode, _ in episodes)
+    return Log(
+        np.repeat(np.arange(len(episodes)), [n + 1 for _, n in episodes]),
+        joined(lambda episode: _flat(episode.observations)[1:]),
+        joined(lambda episode: np.roll(episode.actions, -1, axis=0)),
+        joined(lambda episode: episode.g),
+        joined(lambda episode: episode.l) if has_target else None,
+    )
+
+
+def _flat(obs: Any) -> np.ndarray:
+    return np.hstack([part.reshape(len(part), -1) for part in (obs.values() if isinstance(obs, dict) else [obs])])
+
+
+def _random(name: str, env: Any, shield: Any, seed: int) -> Any:
+    if name != "random":
+        raise s3.ContractError(f"{name!r} is no controller. Pass 'random', a model or a function of observations.")
+    space = deepcopy(
+        getattr(env, "single_action_space", env.action_space) if shield is None else shield.model.policy.action_space
+    )
+    space.seed(seed)
+    dim = _control_dim(env)
+    return lambda obs: np.array([np.ravel(space.sample())[:dim] for _ in _flat(obs)])
+
+
+def _control_dim(env: Any) -> int | None:
+    """How much of a game's action is the control; None for other envs."""
+    name = "ctrl_action_dim"
+    if isinstance(env, gym.Env):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return env.get_attr(name)[0] if hasattr(env, "has_attr") and env.has_attr(name) else vars(env).get(name)

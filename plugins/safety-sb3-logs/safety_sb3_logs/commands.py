@@ -1,0 +1,160 @@
+"""`safety-sb3 logs`."""
+
+import json
+import logging
+import pkgutil
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import gymnasium as gym
+import numpy as np
+import typer
+
+import safety_sb3 as s3
+import safety_sb3_logs as logs
+
+app = typer.Typer()
+
+LogFile = Annotated[Path, typer.Argument(metavar="FILE", help="A log, as CSV or NPZ.")]
+Decimal = Annotated[str | None, typer.Option(help="The CSV's decimal mark, if its numbers leave that open.")]
+Seed = Annotated[int, typer.Option(help="The random seed.", min=0)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+
+
+class _ToStandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        typer.echo(f"Note: {record.getMessage()}", err=True)
+
+
+def _read(path: Path, decimal: str | None) -> Any:
+    notes = logging.getLogger("safety_sb3_logs")
+    notes.setLevel(logging.INFO)
+    notes.addHandler(handler := _ToStandardError())
+    try:
+        return logs.read_log(path, decimal)
+    finally:
+        notes.removeHandler(handler)
+
+
+def _one_thread() -> None:
+    import torch
+
+    # Networks this small only lose time to more.
+    torch.set_num_threads(1)
+
+
+def _require_other(out: Path, file: Path) -> None:
+    if out.exists() and out.samefile(file):
+        raise s3.ContractError(f"{out} is the log itself. Choose another --out.")
+
+
+@app.command()
+def inspect(file: LogFile, decimal: Decimal = None, as_json: AsJson = False) -> None:
+    """Print a log's episodes, columns and ranges. Notes on how it was read go to standard error."""
+    log = _read(file, decimal)
+    typer.echo(json.dumps(log.summary(), indent=1) if as_json else str(log))
+
+
+@app.command()
+def collect(
+    env: Annotated[str, typer.Argument(help="A Gymnasium id, module:factory, or a run folder whose env to use.")],
+    out: Annotated[Path, typer.Option(help="The log, as .csv or .npz. If it exists, it is added to.", dir_okay=False)],
+    steps: Annotated[int, typer.Option(help="The transitions to log.", min=1)] = 10_000,
+    controller: Annotated[str, typer.Option(help="random, module:function, a run folder or a model.")] = "random",
+    shield: Annotated[
+        Path | None, typer.Option("--filter", help="A run or a model whose value filter guards it.")
+    ] = None,
+    threshold: Annotated[float, typer.Option(help="That filter's threshold.")] = 0.0,
+    env_kwargs: Annotated[
+        list[str] | None,
+        typer.Option("--env-kwarg", metavar="KEY=VALUE", help="A keyword of the env. May be repeated."),
+    ] = None,
+    max_steps: Annotated[int | None, typer.Option(help="End episodes after this many steps.", min=1)] = None,
+    seed: Annotated[int | None, typer.Option(help="By default each call plays other episodes.", min=0)] = None,
+    decimal: Decimal = None,
+) -> None:
+    """Record transitions from an env and a controller, after those that the log already has."""
+    _one_thread()
+    if out.exists() and out.stat().st_size:
+        # Before the plant is run for nothing.
+        _read(out, decimal)
+    guard = None if shield is None else s3.ValueFilter(_model(shield), threshold)
+    new = logs.collect(
+        _env(env, env_kwargs or []), _controller(controller), steps, seed, shield=guard, max_ep_steps=max_steps
+    )
+    try:
+        whole = logs.add_to_log(out, new, decimal)
+    except s3.ContractError as error:
+        logs.add_to_log(spare := out.with_stem(f"{out.stem}-{time.time_ns()}"), new)
+        raise s3.ContractError(f"{error} The new episodes are in {spare}.") from error
+    guarded = "" if guard is None else f", of which the filter chose {guard.intervention_rate:.0%}"
+    typer.echo(f"Added {new.n_transitions} transitions{guarded}. {out} now holds:\n{whole}")
+
+
+def _model(path: Path) -> Any:
+    return s3.Run(path).model() if path.is_dir() else s3.load(path)
+
+
+def _controller(name: str) -> Any:
+    if name == "random" or Path(name).exists():
+        return name if name == "random" else _model(Path(name))
+    if ":" not in name:
+        raise s3.ContractError(f"{name!r} is no controller. Pass random, module:function, a run folder or a model.")
+    sys.path.append(str(Path.cwd()))
+    return pkgutil.resolve_name(name)
+
+
+def _env(name: str, keywords: list[str]) -> Any:
+    base: Any = s3.Run(name).recipe if Path(name).is_dir() else {"learner": "SafetyPPO1P", "env": name, "steps": 1}
+    return s3.make_env(base, [f"evaluation.env_kwargs.{text}" for text in keywords])
+
+
+@app.command()
+def fit(
+    file: LogFile,
+    out: Annotated[Path, typer.Option(help="The simulator's file.", dir_okay=False)] = Path("simulator.npz"),
+    method: Annotated[str, typer.Option(help="gp (nearest-neighbour Gaussian process) or ensemble (networks).")] = "gp",
+    bounds: Annotated[
+        list[str] | None,
+        typer.Option("--action", metavar="LOW:HIGH", help="Once for each action's bounds; by default as logged."),
+    ] = None,
+    discrete: Annotated[int | None, typer.Option(metavar="N", help="The action is one of 0 to N - 1.", min=2)] = None,
+    decimal: Decimal = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a simulator to a log, and report its held-out error. Recipes use it as the env safety_sb3/Learned-v0."""
+    _one_thread()
+    _require_other(out, file)
+    space = gym.spaces.Discrete(discrete) if discrete else _box(bounds) if bounds else None
+    (simulator := logs.fit(_read(file, decimal), method, action_space=space, seed=seed)).save(out)
+    data = {"file": str(out), "method": method, "errors": simulator.errors, "limit": simulator.limit}
+    typer.echo(json.dumps(data, indent=1) if as_json else f"{simulator}\n\nWrote {out}")
+
+
+def _box(bounds: list[str]) -> gym.spaces.Box:
+    try:
+        low, high = np.array([text.split(":") for text in bounds], np.float32).T
+        return gym.spaces.Box(low, high)
+    except ValueError as error:
+        raise s3.ContractError(f"--action {' '.join(bounds)} is not usable. Write each as --action=-1:1.") from error
+
+
+@app.command()
+def clone(
+    file: LogFile,
+    recipe: Annotated[str, typer.Argument(help="The recipe whose learner's actor is fitted.")],
+    out: Annotated[Path, typer.Option(help="The model's file.", dir_okay=False)] = Path("clone.zip"),
+    updates: Annotated[int, typer.Option(help="The steps of Adam.", min=1)] = 3000,
+    decimal: Decimal = None,
+    seed: Seed = 0,
+) -> None:
+    """Fit the actor of a recipe's learner to a log's actions, as a warm start."""
+    _one_thread()
+    _require_other(out, file)
+    log, model = _read(file, decimal), s3.make_learner(recipe, {"seed": seed, "warm_start": None})
+    error = logs.clone(model, log, updates, seed)
+    model.save(out)
+    typer.echo(f"The error on the log is {error:.3g}. Wrote {out}; give it to train as warm_start.model={out}")

@@ -1,0 +1,148 @@
+"""A log in memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+import safety_sb3 as s3
+
+
+@dataclass(frozen=True, eq=False)
+class Log:
+    """One row for each time step. An episode's rows follow each other, and its last holds the final observation.
+
+    Args:
+        episode: Each row's episode, as a number or a text.
+        obs: The observations, of shape `(rows, d)`.
+        action: The action that led to the next row, of shape `(rows, m)`. On an episode's last row it becomes NaN.
+        g: The safety margin of the row's observation.
+        l: Its target margin, if there is a target.
+        names: The columns of `obs` and then of `action`; by default `obs_0`, ... and `action_0`, ...
+    """
+
+    episode: np.ndarray
+    obs: np.ndarray
+    action: np.ndarray
+    g: np.ndarray
+    l: np.ndarray | None = None
+    names: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        fields: dict[str, Any] = {"episode": np.asarray(self.episode)}
+        if fields["episode"].ndim != 1 or not (n := len(fields["episode"])):
+            raise s3.ContractError("A log needs rows, and one entry of `episode` for each.")
+        for name in ("obs", "action", "g", *["l"] * (self.l is not None)):
+            array = np.asarray(getattr(self, name))
+            if (
+                array.dtype.kind not in "iuf"
+                or array.shape[:1] != (n,)
+                or not n <= array.size <= (n if len(name) == 1 else np.inf)
+            ):
+                raise s3.ContractError(
+                    f"{name} is {array.dtype} of shape {array.shape}. Give numbers for each of {n} rows."
+                )
+            fields[name] = array.astype(float).reshape(n if len(name) == 1 else (n, -1))
+        widths = {name: fields[name].shape[1] for name in ("obs", "action")}
+        fields["names"] = tuple(self.names) or tuple(
+            f"{name}_{i}" for name, width in widths.items() for i in range(width)
+        )
+        if len(fields["names"]) != sum(widths.values()):
+            raise s3.ContractError(
+                f"There are {len(self.names)} names for {sum(widths.values())} columns. Give one each."
+            )
+        vars(self).update(fields)
+        self.action[self.is_last] = np.nan
+        check_rows(self.episode, self.columns(), lambda row, name: f"row {row + 1}, column {name}")
+
+    @property
+    def is_last(self) -> np.ndarray:
+        """Which rows end their episode."""
+        return last_rows(self.episode)
+
+    @property
+    def n_episodes(self) -> int:
+        """The number of episodes."""
+        return int(self.is_last.sum())
+
+    @property
+    def n_transitions(self) -> int:
+        """The number of rows that have a next one."""
+        return len(self.episode) - self.n_episodes
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """Every column of numbers, by name."""
+        margins = {"g": self.g} if self.l is None else {"g": self.g, "l": self.l}
+        return dict(zip(self.names, [*self.obs.T, *self.action.T], strict=True)) | margins
+
+    def summary(self) -> dict[str, Any]:
+        """Its counts, and the range of each column."""
+        ranges = {name: column[~np.isnan(column)] for name, column in self.columns().items()}
+        return {
+            "episodes": self.n_episodes,
+            "rows": len(self.episode),
+            "transitions": self.n_transitions,
+            "failed_episodes": len(np.unique(self.episode[self.g < 0])),
+            "ranges": {name: [c.min() + 0.0, c.max() + 0.0] if len(c) else None for name, c in ranges.items()},
+        }
+
+    def __str__(self) -> str:
+        summary, width = self.summary(), max(map(len, ["column", *self.names]))
+        lines = [
+            "{episodes} episodes ({failed_episodes} with g < 0), {rows} rows, {transitions} transitions".format(
+                **summary
+            ),
+            f"{'column':<{width}}  {'lowest':>12}  {'highest':>12}",
+        ]
+        for name, span in summary["ranges"].items():
+            lines.append(f"{name:<{width}}  " + ("empty" if span is None else f"{span[0]:12.6g}  {span[1]:12.6g}"))
+        return "\n".join(lines)
+
+    def merged(self, later: "Log") -> "Log":
+        """This log followed by another, whose episodes get new numbers and whose columns count by position.
+
+        Args:
+            later: A log with as many columns of each kind.
+        """
+        later = self._continued_by(later)
+        episode = np.concatenate(
+            [self.episode, later.episode if self.episode.dtype.kind in "iuf" else later.episode.astype(str)]
+        )
+        joined = {name: np.concatenate([getattr(self, name), getattr(later, name)]) for name in ("obs", "action", "g")}
+        l = None if self.l is None or later.l is None else np.concatenate([self.l, later.l])
+        return Log(episode, **joined, l=l, names=self.names)
+
+    def _continued_by(self, later: "Log") -> "Log":
+        """The other log, with this one's names and with episode numbers that follow this one's."""
+        own, theirs = ((log.obs.shape[1], log.action.shape[1], log.l is not None) for log in (self, later))
+        if own != theirs:
+            raise s3.ContractError(
+                f"The earlier log has the columns {', '.join(self.columns())}, and the later one "
+                f"{', '.join(later.columns())}. Keep them in separate files."
+            )
+        labels = [str(label).removesuffix(".0") for label in self.episode[self.is_last]]
+        first = max((int(label) + 1 for label in labels if label.isascii() and label.isdigit()), default=0)
+        return replace(later, episode=first + later.is_last.cumsum() - later.is_last, names=self.names)
+
+
+def last_rows(episode: np.ndarray) -> np.ndarray:
+    """Which rows end their episode."""
+    return np.append(episode[1:] != episode[:-1], True)
+
+
+def check_rows(episode: np.ndarray, columns: dict[str, np.ndarray], place: Callable[[int, str], str]) -> None:
+    """Refuse a gap, and an episode whose rows are apart. `place` says where a row's cell is."""
+    is_last = last_rows(episode)
+    for name, column in columns.items():
+        if (gaps := ~np.isfinite(column) & ~(is_last & name.startswith("action"))).any():
+            raise s3.ContractError(
+                f"{place(int(gaps.argmax()), name)}: the value is missing. Fill it in, or delete the row and give the "
+                "rest of its episode a new number."
+            )
+    starts = np.flatnonzero(np.roll(is_last, 1))
+    if len(again := np.setdiff1d(starts, starts[np.unique(episode[starts], return_index=True)[1]])):
+        raise s3.ContractError(
+            f"{place(int(again[0]), 'episode')}: episode {episode[again[0]]} came before, with other rows in between. "
+            "Sort the rows by episode and time, or give each episode its own number."
+        )

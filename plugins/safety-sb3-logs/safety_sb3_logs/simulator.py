@@ -1,0 +1,196 @@
+"""A simulator that is fitted to a log, and knows where the log ends."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from gymnasium import spaces
+
+import safety_sb3 as s3
+from safety_sb3_logs.archives import MAX_BYTES, read_arrays, written_whole
+from safety_sb3_logs.ensemble import Ensemble
+from safety_sb3_logs.files import read_log
+from safety_sb3_logs.log import Log
+from safety_sb3_logs.neighbours import NeighbourProcess
+
+_METHODS: dict[str, Any] = {"gp": NeighbourProcess, "ensemble": Ensemble}
+_FEWEST, _HELD_OUT, _MOST_TESTED = 50, 0.1, 20_000
+_USUAL, _TOLERANCE = 0.95, 2.0
+"""The default limit is this multiple of the doubt that this share of the held-out transitions stay under."""
+
+
+class Prediction(NamedTuple):
+    """For a batch of steps: where they arrive, the margins there, and the uncertainty in the units of `g`."""
+
+    obs: np.ndarray
+    g: np.ndarray
+    l: np.ndarray | None
+    uncertainty: np.ndarray
+
+
+class Simulator:
+    """What `fit` returns. Print it for its held-out errors. As an env it is `safety_sb3/Learned-v0`.
+
+    Attributes:
+        method: `"gp"` or `"ensemble"`.
+        limit: The uncertainty at which a step fails by default.
+        errors: For each observation and margin, the root-mean-square error of one step on held-out episodes.
+        action_space: The actions that it takes.
+    """
+
+    def __init__(self, arrays: dict[str, Any], regressor: Any) -> None:
+        self._arrays, self._regressor = arrays, regressor
+        self.method, self.limit = str(arrays["method"]), float(arrays["limit"])
+        self.errors = dict(zip(map(str, arrays["names"]), np.ravel(arrays["errors"]).tolist(), strict=True))
+        low, high = (np.asarray(arrays[f"action_{side}"], np.float32) for side in ("low", "high"))
+        self.action_space: Any = spaces.Discrete(int(high[0]) + 1) if arrays["is_discrete"] else spaces.Box(low, high)
+        self._starts: np.ndarray = arrays["starts"]
+
+    def predict(self, obs: Any, action: Any) -> Prediction:
+        """One step of a batch, as a tuple of `obs`, `g`, `l` and `uncertainty`. This `g` leaves the uncertainty out.
+
+        Args:
+            obs: Observations, of shape `(n, d)`.
+            action: A row for each.
+        """
+        own, obs = self._arrays, np.asarray(obs, float)
+        if (
+            obs.ndim != 2
+            or obs.shape[1] != (d := self._starts.shape[1])
+            or np.size(action) != len(obs) * len(own["action_low"])
+        ):
+            raise s3.ContractError(
+                f"Got observations of shape {obs.shape} and actions of shape {np.shape(action)}. Pass rows of "
+                f"{self._starts.shape[1]} and of {len(own['action_low'])} numbers."
+            )
+        inputs = (np.hstack([obs, np.reshape(action, (len(obs), -1))]) - own["centre"]) / own["spread"]
+        residuals, doubts = self._regressor.predict(inputs)
+        outputs = inputs @ own["slopes"] + own["offsets"] + residuals * own["residual_scale"]
+        l = outputs[:, d + 1] if outputs.shape[1] > d + 1 else None
+        return Prediction(obs + outputs[:, :d], outputs[:, d], l, doubts * own["doubt_scale"])
+
+    def __str__(self) -> str:
+        own, width = self._arrays, max(map(len, ["column", *self.errors]))
+        lines = [
+            f"Fitted by {self.method} to {own['n_transitions']:,} transitions. One step, on {own['n_tested']:,} held out:",
+            f"{'column':<{width}}  {'rms error':>10}  {'rms change':>10}",
+        ]
+        for (name, error), change in zip(self.errors.items(), own["changes"], strict=True):
+            lines.append(f"{name:<{width}}  {error:10.3g}  {change:10.3g}")
+        return "\n".join(
+            [*lines, f"The uncertainty limit is {self.limit:.3g}, which {own['beyond_limit']:.1%} of them exceed."]
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as a NumPy archive without pickle.
+
+        Args:
+            path: The file to write, under exactly this name.
+        """
+        fitted = {f"regressor/{name}": array for name, array in self._regressor.arrays().items()}
+        with written_whole(Path(path)) as file:
+            np.savez(file, simulator_format=1, **self._arrays, **fitted)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a saved simulator.
+
+        Args:
+            path: A file written by `save`.
+        """
+        arrays = read_arrays(Path(path), 20 * MAX_BYTES)
+        if (version := arrays.pop("simulator_format", None)) != 1:
+            cause = (
+                "is no simulator. Make one with safety-sb3 logs fit"
+                if version is None
+                else "is in a later format. Upgrade"
+            )
+            raise s3.ContractError(f"{path} {cause}.")
+        fitted = {name.partition("/")[2]: arrays.pop(name) for name in list(arrays) if name.startswith("regressor/")}
+        return cls(arrays, _METHODS[str(arrays["method"])](**fitted))
+
+
+def fit(log: Log | str | os.PathLike[str], method: str = "gp", *, action_space: Any = None, seed: int = 0) -> Simulator:
+    """Fit the next observation and its margins to the observation and the action.
+
+    A linear fit comes first, and the method learns what that leaves. A tenth of the episodes is held out, to measure
+    the error and the usual uncertainty. The simulator is deterministic: it predicts a noisy plant's mean.
+
+    Args:
+        log: A log, or its file.
+        method: `"gp"` for nearest-neighbour Gaussian-process regression, or `"ensemble"` for five networks.
+        action_space: The plant's `Box` or `Discrete`; by default the box around the logged actions.
+        seed: Chooses the held-out episodes, and seeds the method.
+    """
+    if method not in _METHODS:
+        raise s3.ContractError(f"method={method!r} is unknown. Pass 'gp' or 'ensemble'.")
+    log, rng = log if isinstance(log, Log) else read_log(log), np.random.default_rng(seed)
+    if log.n_transitions < _FEWEST:
+        raise s3.ContractError(f"The log has {log.n_transitions} transitions, and a fit needs {_FEWEST}. Collect more.")
+    rows, margins = np.flatnonzero(~log.is_last), np.column_stack([log.g] if log.l is None else [log.g, log.l])
+    inputs = np.hstack([log.obs[rows], log.action[rows]])
+    outputs = np.hstack([log.obs[rows + 1] - log.obs[rows], margins[rows + 1]])
+    arrays = _action_arrays(log.action[rows], action_space)
+    is_held = _held_out(log, rows, rng)
+    centre, spread = inputs.mean(0), _spread(inputs)
+    inputs = (inputs - centre) / spread
+    design = np.column_stack([inputs, np.ones(len(inputs))])
+    linear = np.linalg.lstsq(design[~is_held], outputs[~is_held], rcond=1e-6)[0]
+    residuals = outputs - design @ linear
+    # The floor keeps the rounding errors of a linear plant from being learned as if they were its dynamics.
+    scale = np.maximum(residuals.std(0), 0.01 * _spread(outputs))
+    regressor = _METHODS[method].fitted(inputs[~is_held], residuals[~is_held] / scale, rng)
+    tested = rng.permutation(np.flatnonzero(is_held))[:_MOST_TESTED]
+    predicted, doubts = regressor.predict(inputs[tested])
+    highest_doubt, limit = _TOLERANCE * max(np.quantile(doubts, _USUAL), 1e-9), np.quantile(np.abs(log.g), 0.95) or 1.0
+    changes = np.hstack([log.obs, margins])
+    arrays |= {
+        "method": method,
+        "names": [name for name in log.columns() if name not in log.names[log.obs.shape[1] :]],
+        "centre": centre,
+        "spread": spread,
+        "slopes": linear[:-1],
+        "offsets": linear[-1],
+        "residual_scale": scale,
+        "limit": limit,
+        "doubt_scale": limit / highest_doubt,
+        "starts": log.obs[rows],
+        "errors": _rms(predicted * scale - residuals[tested]),
+        "changes": _rms(changes[rows[tested] + 1] - changes[rows[tested]]),
+        "beyond_limit": np.mean(doubts > highest_doubt),
+        "n_transitions": len(rows),
+        "n_tested": len(tested),
+    }
+    return Simulator(arrays, regressor.with_more(inputs[is_held], residuals[is_held] / scale))
+
+
+def _rms(errors: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.square(errors).mean(0))
+
+
+def _spread(columns: np.ndarray) -> np.ndarray:
+    """A constant column gets a tiny one, so that any other value counts as far from the data."""
+    return np.maximum(columns.std(0), 1e-5 * np.abs(columns).max(0) + 1e-12)
+
+
+def _held_out(log: Log, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Whole episodes, or stretches of long ones: a step's neighbours in time would give it away."""
+    longest = -(-len(rows) // 50)
+    episode = (log.is_last.cumsum() - log.is_last)[rows]
+    within = np.arange(len(rows)) - episode.searchsorted(episode)
+    groups = (within % longest == 0).cumsum() - 1
+    return np.isin(groups, rng.permutation(groups[-1] + 1)[: max(round(_HELD_OUT * (groups[-1] + 1)), 1)])
+
+
+def _action_arrays(actions: np.ndarray, space: Any) -> dict[str, Any]:
+    low, high = actions.min(0), actions.max(0)
+    if space is None and (low == high).any():
+        raise s3.ContractError("An action never varies in the log, so its effect is unknown. Log other actions too.")
+    if space is not None:
+        if not isinstance(space, spaces.Box | spaces.Discrete) or np.prod(space.shape or ()) != len(low):
+            raise s3.ContractError(
+                f"The log has {len(low)} action columns. Pass a Box or a Discrete to match, not {space}."
+            )
+        low, high = (space.low.ravel(), space.high.ravel()) if isinstance(space, spaces.Box) else ([0], [space.n - 1])
+    return {"action_low": low, "action_high": high, "is_discrete": isinstance(space, spaces.Discrete)}
