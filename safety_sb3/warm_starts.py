@@ -26,7 +26,6 @@ _PART_OF = {
     **dict.fromkeys(("critic", "critic_target", "value_net", "q_net", "q_net_target"), "critic"),
     **dict.fromkeys(("quantile_net", "quantile_net_target"), "critic"),
 }
-_TARGETS = ("actor_target", "critic_target", "q_net_target", "quantile_net_target")
 _FIRST_BATCH = 10_000
 """The steps that statistics without a count of their own weigh as."""
 
@@ -218,6 +217,6 @@ def _set_trained(model: Any, parts: Iterable[str], is_trained: bool) -> None:
     if "normalizer" in names:
         model.policy.obs_normalizer.hold(not is_trained)
     for key, parameter in model.policy.named_parameters():
-        if _part_of(key) in names and not key.startswith(_TARGETS):
+        if _part_of(key) in names:
             parameter.requires_grad_(is_trained)
             parameter.grad = None

@@ -41,15 +41,15 @@ def plot(
 
     chosen = Subject(target, env, env_kwargs, best, trusted)
     if kind is Kind.curves:
-        figure = s3.plot_runs(chosen.run or target)
+        figure = s3.plot_runs([chosen.run or target])
     else:
         model, limit = chosen.model, max_steps or chosen.recipe.evaluation.max_ep_steps
-        is_vector = len(shape := model.observation_space.shape or ()) == 1 and shape[0] > 1
-        kind = kind if kind is not Kind.auto else Kind.value if is_vector else Kind.reliability
+        width = shape[0] if len(shape := list(model.observation_space.shape or ())) == 1 else 0
+        kind = kind if kind is not Kind.auto else Kind.value if width > 1 else Kind.reliability
         count = episodes or {Kind.reliability: 1000, Kind.value: 32, Kind.trajectories: 10}[kind]
         if kind is Kind.reliability:
             figure = s3.plot_reliability(model, chosen.envs(count), count, seed, max_ep_steps=limit)
-        elif not (is_vector and axes[0] != axes[1] and 0 <= min(axes) <= max(axes) < shape[0]):
+        elif not (axes[0] != axes[1] and 0 <= min(axes) <= max(axes) < width):
             raise s3.ContractError(
                 f"{model.observation_space} has no two axes {axes}. Pass others, or --kind reliability."
             )

@@ -27,6 +27,12 @@ def print_row(row: dict[str, float]) -> None:
         )
 
 
+def print_trial(trial: Any) -> None:
+    """A line on standard error for each trial that ends."""
+    scores = "".join(f" {score:.3f}" for score in trial.scores)
+    typer.echo(f"{trial.status:<8}  {trial.name}  seeds {','.join(map(str, trial.seeds))} {scores}", err=True)
+
+
 @contextmanager
 def resumable(folder: Path) -> Iterator[None]:
     """After Ctrl-C or SIGTERM, say how to go on, and exit with the shell's status for that signal."""

@@ -22,6 +22,8 @@ def resume(
         raise s3.ContractError("--time-budget is for a run, and --address and --workers are for a sweep. Leave it out.")
     with progress.resumable(folder):
         if is_sweep:
-            progress.print_sweep(s3.resume_sweep(folder, address=address, workers=workers), folder, as_json)
+            progress.print_sweep(
+                s3.resume_sweep(folder, address=address, workers=workers, watch=progress.print_trial), folder, as_json
+            )
         else:
             progress.print_run(s3.resume(folder, time_budget=time_budget, watch=progress.print_row), as_json)

@@ -44,6 +44,7 @@ def sweep(
             confidence=confidence,
             address=address,
             workers=workers,
+            watch=progress.print_trial,
         )
     progress.print_sweep(result, out, as_json)
 

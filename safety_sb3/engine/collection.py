@@ -111,6 +111,10 @@ class Collector(Learner):
                 scale.update(get_mode(self.mode).target(step.g, 0.0, False, 0.0, step.signals)[usable])
         return step, usable
 
+    @property
+    def _is_frozen(self) -> bool:
+        return not any(parameter.requires_grad for parameter in self.policy.parameters())
+
     def _reset_noise(self, n_envs: int = 1) -> None:
         """Draw every player new exploration matrices, if gSDE is in use."""
         for player in self._players if self.use_sde else ():

@@ -318,7 +318,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             gradient_steps: The number of updates.
             batch_size: The number of transitions in each.
         """
-        if getattr(self.replay_buffer, "n_usable", 1) > 0:
+        if getattr(self.replay_buffer, "n_usable", 1) > 0 and not self._is_frozen:
             self._update(gradient_steps, batch_size)
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:

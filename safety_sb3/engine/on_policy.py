@@ -177,7 +177,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         """Update the networks from the rollout just collected."""
         usable = self.rollout_buffer.usable
         # A lone step among failed ones has no spread to normalise its advantage by.
-        if usable.sum() >= min(2, usable.size):
+        if usable.sum() >= min(2, usable.size) and not self._is_frozen:
             self._update()
 
     def _update(self) -> None:

@@ -51,7 +51,7 @@ class System(ABC):
                     raise ContractError(f"{name}={value!r} is not usable. Pass True or False.")
             elif isinstance(value, bool) or not isinstance(value, Real | np.ndarray):
                 raise ContractError(f"{name}={value!r} is not usable. Pass a positive number.")
-            elif not (0 < value < np.inf or (value == 0 and name in self.may_be_zero)):
+            elif not (0 < float(value) < np.inf or (value == 0 and name in self.may_be_zero)):
                 raise ContractError(f"{name}={value} is not usable. Pass a positive number.")
 
     @property

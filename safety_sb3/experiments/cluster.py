@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest import mock
 
 import ray
@@ -51,7 +52,7 @@ def connected(address: str | None, cpus: int | None) -> Iterator[None]:
                 # Ray sets a handler of its own.
                 stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
             stack.callback(ray.shutdown)
-            quiet = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+            quiet: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
             if address is None:
                 with on_this_machine():
                     ray.init("local", num_cpus=cpus, include_dashboard=False, **quiet)

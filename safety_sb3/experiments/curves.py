@@ -68,7 +68,7 @@ def _found(runs: Runs) -> Iterator[Run]:
             yield run
         else:
             inside = sorted(file.parent for file in Path(run).rglob(STATE))
-            yield from map(Run, inside or [run])
+            yield from map(Run, inside or [Path(run)])
 
 
 def _settings(data: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,7 +1,7 @@
 """Start a sweep, and go on with one."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from safety_sb3.experiments.reading import Overrides, Source, load_recipe, overr
 from safety_sb3.experiments.run import claimed, require_unused
 from safety_sb3.experiments.search_space import Plan
 from safety_sb3.experiments.training import resolve
-from safety_sb3.experiments.trials import SweepResult, summarize
+from safety_sb3.experiments.trials import SweepResult, Trial, summarize
 from safety_sb3.experiments.yaml_file import Document
 
 __all__ = ["resume_sweep", "sweep"]
 
 PLAN, BEST_RECIPE = "sweep.json", "best_recipe.yaml"
+Watch = Callable[[Trial], None]
 
 
 def sweep(
@@ -36,6 +37,7 @@ def sweep(
     confidence: float = 0.999,
     address: str | None = None,
     workers: int | None = None,
+    watch: Watch | None = None,
 ) -> SweepResult:
     """Train a recipe in many settings on Ray Tune, and write the best as `best_recipe.yaml`. It needs the tune extra.
 
@@ -57,6 +59,7 @@ def sweep(
         confidence: Likewise.
         address: A running Ray cluster to join. By default a local one is started, unless Ray is initialised already.
         workers: The most trials at once; by default as many as the CPUs allow.
+        watch: Called with each `Trial` as it ends.
     """
     require_extra("A sweep", "tune", "ray", "optuna", "ray.tune")
     require_unused(folder := Path(out).expanduser().absolute())
@@ -71,11 +74,11 @@ def sweep(
             f"{' '.join(map(str, problem['loc']))} is {problem['input']!r}. {problem['msg']}."
         ) from error
     _check(plan)
-    return _go_on(folder, plan, address, workers, is_new=True)
+    return _go_on(folder, plan, address, workers, watch, is_new=True)
 
 
 def resume_sweep(
-    path: str | os.PathLike[str], *, address: str | None = None, workers: int | None = None
+    path: str | os.PathLike[str], *, address: str | None = None, workers: int | None = None, watch: Watch | None = None
 ) -> SweepResult:
     """Go on with an interrupted sweep. Ended trials stay, and those that were running go on from their checkpoints.
 
@@ -83,6 +86,7 @@ def resume_sweep(
         path: The sweep's folder.
         address: As in `sweep`.
         workers: As in `sweep`.
+        watch: As in `sweep`.
     """
     require_extra("A sweep", "tune", "ray", "optuna", "ray.tune")
     if not (file := Path(path).expanduser().absolute() / PLAN).is_file():
@@ -91,7 +95,7 @@ def resume_sweep(
         plan = Plan.model_validate_json(file.read_bytes())
     except ValidationError as error:
         raise ContractError(f"{file} is damaged or in a later format. Restore it, or upgrade safety_sb3.") from error
-    return _go_on(file.parent, plan, address, workers, is_new=False)
+    return _go_on(file.parent, plan, address, workers, watch, is_new=False)
 
 
 def _check(plan: Plan) -> None:
@@ -117,7 +121,9 @@ def _check(plan: Plan) -> None:
             raise errors[0]
 
 
-def _go_on(folder: Path, plan: Plan, address: str | None, workers: int | None, is_new: bool) -> SweepResult:
+def _go_on(
+    folder: Path, plan: Plan, address: str | None, workers: int | None, watch: Watch | None, is_new: bool
+) -> SweepResult:
     from safety_sb3.experiments import cluster, tuning
 
     require_counts(workers=workers)
@@ -127,7 +133,7 @@ def _go_on(folder: Path, plan: Plan, address: str | None, workers: int | None, i
                 require_unused(folder)
                 with replacing(folder / PLAN, "") as file:
                     file.write(plan.model_dump_json(indent=1).encode())
-            tuning.run(folder, plan, workers)
+            tuning.run(folder, plan, workers, watch)
     if (result := summarize(folder, plan)).best_recipe is not None:
         result.best_recipe.save(folder / BEST_RECIPE)
     return result

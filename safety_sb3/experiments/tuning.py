@@ -5,6 +5,8 @@ pickles that lag behind the trials and are tied to Ray's version.
 """
 
 import statistics
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -110,27 +112,34 @@ def _end(folder: Path, trial: Trial, status: Any, error: str | None = None) -> N
 class _Records(tune.Callback):
     """Notes what a worker cannot: that its trial was stopped, or died."""
 
-    def __init__(self, folder: Path, plan: Plan) -> None:
-        self._folder, self._plan = folder, plan
+    def __init__(self, folder: Path, plan: Plan, watch: Callable[[Trial], None] | None) -> None:
+        self._folder, self._plan, self._watch = folder, plan, watch
+
+    def _ended(self, config: dict[str, Any], status: str, error: str | None = None) -> None:
+        _end(self._folder, trial := _trial_of(config, self._plan), status, error)
+        if self._watch is not None:
+            self._watch(trial._stored(self._folder))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Tune pickles its callbacks, which the user's function need not allow.
+        return {**vars(self), "_watch": None}
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        _end(self._folder, _trial_of(trial.config, self._plan), "stopped")
+        self._ended(trial.config, "stopped")
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        _end(
-            self._folder,
-            _trial_of(trial.config, self._plan),
-            "failed",
-            one_line(trial.get_error() or ContractError("Its worker died."))[:300],
-        )
+        self._ended(trial.config, "failed", one_line(trial.get_error() or ContractError("Its worker died."))[:300])
 
 
-def run(folder: Path, plan: Plan, workers: int | None) -> None:
+def run(folder: Path, plan: Plan, workers: int | None, watch: Callable[[Trial], None] | None) -> None:
     """Run the trials that are left."""
     if plan.recipe.threads > (cpus := ray.cluster_resources().get("CPU", 0)) > 0:
         raise ContractError(f"A trial takes threads={plan.recipe.threads}, and Ray has {cpus:g} CPUs. Lower threads.")
     trainable = tune.with_parameters(_in_worker, folder=folder, plan=plan, plugins=REGISTRY.accepted[1:])
-    resources = {"cpu": plan.recipe.threads, "gpu": int("cuda" in str(plan.recipe.hyperparameters.get("device")))}
+    resources: dict[str, float] = {
+        "cpu": plan.recipe.threads,
+        "gpu": int("cuda" in str(plan.recipe.hyperparameters.get("device"))),
+    }
     halving = ASHAScheduler("percent", "success", "max", max_t=101, grace_period=25, reduction_factor=2)
     config = tune.TuneConfig(
         search_alg=_searcher(folder, plan) if plan.search else None,
@@ -142,9 +151,15 @@ def run(folder: Path, plan: Plan, workers: int | None) -> None:
         trial_dirname_creator=lambda trial: trial.trial_id,
     )
     space = {"trial": tune.grid_search([trial.model_dump_json() for trial in _open_in_grid(folder, plan)])}
-    tune.Tuner(
+    tuner = tune.Tuner(
         tune.with_resources(trainable, resources),
         param_space=None if plan.search else space,
         tune_config=config,
-        run_config=tune.RunConfig(storage_path=str(folder / "ray"), verbose=0, callbacks=[_Records(folder, plan)]),
-    ).fit()
+        run_config=tune.RunConfig(
+            storage_path=str(folder / "ray"), verbose=0, callbacks=[_Records(folder, plan, watch)]
+        ),
+    )
+    (folder / "ray").mkdir(exist_ok=True)
+    # Tune prints its banners whatever the verbosity.
+    with (folder / "ray" / "tune.log").open("a", encoding="utf-8") as log, redirect_stdout(log):
+        tuner.fit()

@@ -11,6 +11,7 @@ from typing import Any, Self
 from safety_sb3.engine.archive import replacing
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
+from safety_sb3.two_stage import TwoStageController
 
 __all__ = ["Certificate"]
 
@@ -18,7 +19,7 @@ FORMAT_VERSION = 1
 _MAX_BYTES = 2**20
 
 
-def weights_hash(model: Learner) -> str:
+def weights_hash(model: Learner | TwoStageController) -> str:
     """The SHA-256 of all that decides a model's answers: its mode, its policy's tensors, a wrapper's statistics."""
     digest = hashlib.sha256(json.dumps([model.mode, model._wrapper_statistics()], sort_keys=True).encode())
     for name, tensor in sorted(model.policy.state_dict().items()):

@@ -31,7 +31,7 @@ def require_deployable(model: Any, user: str) -> None:
         )
 
 
-def require_claim(model: Learner, user: str) -> None:
+def require_claim(model: Learner | TwoStageController, user: str) -> None:
     """Refuse a model whose value says nothing of safety."""
     if not model.learning_mode.is_margin:
         raise ContractError(

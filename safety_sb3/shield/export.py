@@ -108,7 +108,7 @@ def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict
     if isinstance(source, SafetyFilter) and not isinstance(source, ValueFilter):
         raise ContractError(f"A {type(source).__name__} searches or simulates, which no graph does. Use a ValueFilter.")
     shield = copy(source) if isinstance(source, ValueFilter) else None
-    model = source if shield is None else shield.model
+    model: Any = source if shield is None else shield.model
     has_stages = isinstance(model, TwoStageController)
     for learner in (model.first, model.second) if has_stages else (model,):
         require_deployable(learner, "export_onnx")

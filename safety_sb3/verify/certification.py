@@ -140,9 +140,7 @@ class _Trials(Watcher):
 
     stops_on_arrival = True
 
-    def __init__(
-        self, model: Learner, env: Batch, adversary: Any, nominal: Any, latch: bool, horizon: int | None
-    ) -> None:
+    def __init__(self, model: Any, env: Batch, adversary: Any, nominal: Any, latch: bool, horizon: int | None) -> None:
         self._driver = None if nominal is None else Driver(nominal, ValueFilter(model, latch=latch), env)
         control = None if self._driver is None else self._driver.act
         (self._act,) = contests(model, env, adversary, control=control, only_one=True)

@@ -18,7 +18,7 @@ from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import SafetyFilter
 
 
-def has_disturbance(model: Learner, env: Batch) -> bool:
+def has_disturbance(model: Any, env: Batch) -> bool:
     """Whether the env's action has entries beyond the model's control."""
     is_box = isinstance(env.action_space, gym.spaces.Box)
     return is_box and get_action_dim(env.action_space) > get_action_dim(model.policy.action_space)

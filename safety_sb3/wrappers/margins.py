@@ -66,7 +66,7 @@ def with_margins(
                 f"Margins outside {inner} would be computed from standardised observations, so that their zero level "
                 "would drift. Apply with_margins first."
             )
-    rewrites = {name: partial(_of_subject, function) for name, function in functions.items()}
+    rewrites: dict[str, Rewrite] = {name: partial(_of_subject, function) for name, function in functions.items()}
     return (TensorMargins if isinstance(env, TensorVecEnv) else WithMargins)(env, rewrites, of == "env", terminate)
 
 

@@ -19,8 +19,9 @@ CART, CAR = "safety_sb3/DoubleIntegrator-v0", "safety_sb3/Bicycle5D-v0"
 REGIONS = {"right part": ([-0.4, -1.5], [1, 1.5]), "low speeds": ([-1, -0.9], [1, 0.9])}
 
 
-def hindsight(replay, algorithm, seed):
+def hindsight(algorithm, tolerance, replay, seed):
     overrides = {"seed": seed, "learner": f"ReachAvoid{algorithm}1P", "env_kwargs.discrete": algorithm == "DQN"}
+    overrides["env_kwargs.tolerance"] = tolerance
     overrides |= {"hyperparameters.replay_buffer_class": None} if replay == "plain" else {}
     model, env, figures = s3.make_learner("set-point", overrides), s3.make_env("set-point", overrides, 2000), {}
     for done in (0.25, 0.5, 1):
@@ -111,7 +112,12 @@ def cloning(start, seed):
 
 TABLES = {
     "hindsight": Table(
-        hindsight, [{"algorithm": a, "replay": r} for a in ("SAC", "DQN") for r in ("hindsight", "plain")]
+        hindsight,
+        [
+            {"algorithm": a, "tolerance": t, "replay": r}
+            for a, t in (("SAC", 0.03), ("SAC", 0.005), ("DQN", 0.03))
+            for r in ("hindsight", "plain")
+        ],
     ),
     "from-logs": Table(
         safe_set_from_log,

@@ -85,7 +85,7 @@ def _outputs(policy: Any, obs: Any) -> th.Tensor:
 
 def _observations(log: Log, space: Any) -> Any:
     """The rows that have an action, in the form of the learner's observations."""
-    subspaces = space.spaces if isinstance(space, spaces.Dict) else {"": space}
+    subspaces: dict[str, Any] = space.spaces if isinstance(space, spaces.Dict) else {"": space}
     widths = [int(np.prod(part.shape)) for part in subspaces.values()]
     if sum(widths) != log.obs.shape[1]:
         raise s3.ContractError(f"The log has {log.obs.shape[1]} obs columns, but the learner observes {space}.")

@@ -132,7 +132,7 @@ class LearnedTensorEnv(s3.TensorVecEnv):
         self._states[envs.cpu().numpy()] = states[envs].cpu().numpy()
         return self._floats(self._states)
 
-    def step_tensor(self, actions: th.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def step_tensor(self, actions: th.Tensor) -> tuple[Any, ...]:
         self._states, margins, l, _ = self._plant.step(self._states, actions.cpu().numpy())
         self.final_obs, g, self._ages = self._floats(self._states), self._floats(margins), self._ages + 1
         timeouts = th.as_tensor(self._ages >= self.max_episode_steps, device=self.device) & (g >= 0)

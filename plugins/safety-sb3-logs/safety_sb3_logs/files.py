@@ -76,6 +76,7 @@ def add_to_log(path: str | os.PathLike[str], log: Log, decimal: str | None = Non
     """
     (path := Path(path).resolve()).parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
+        kept: Any
         earlier, kept = _opened(path, decimal) if path.exists() and path.stat().st_size else (None, None)
         whole = log if earlier is None else earlier.merged(log)
         if _is_npz(path):

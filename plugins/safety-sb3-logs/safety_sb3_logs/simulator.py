@@ -73,7 +73,7 @@ class Simulator:
     def __str__(self) -> str:
         own, width = self._arrays, max(map(len, ["column", *self.errors]))
         lines = [
-            f"Fitted by {self.method} to {own['n_transitions']:,} transitions. One step, on {own['n_tested']:,} held out:",
+            f"{self.method}, from {own['n_transitions']:,} transitions. One step, on {own['n_tested']:,} held out:",
             f"{'column':<{width}}  {'rms error':>10}  {'rms change':>10}",
         ]
         for (name, error), change in zip(self.errors.items(), own["changes"], strict=True):

@@ -56,7 +56,7 @@ class Klotskis(s3.TensorVecEnv):
         self._age[rows] = 0
         return self._observations[self._tensor(self.state)]
 
-    def step_tensor(self, actions: th.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def step_tensor(self, actions: th.Tensor) -> tuple[Any, ...]:
         self.state = self.puzzle.successors[self.state, actions.cpu().numpy().ravel()]
         self._age += 1
         solved = self.puzzle.depths[self.state] == 0

@@ -25,8 +25,8 @@ def inverted_pendulum(spread: float = 1.0, **kwargs: Any) -> Any:
 def hopper(spread: float = 1.0, **kwargs: Any) -> Any:
     """`safety_sb3/Hopper-v0`: the torso must stay above 0.7 m and within 0.2 rad, which Gymnasium calls healthy.
 
-    The margin also shrinks with the forward speed, but never to 0. Without that, the learned way to stay upright is
-    to run ever faster, and the fall comes later than the value sees.
+    The margin also shrinks, though never to 0, as the joints bend and the forward speed grows. Without that, it drifts
+    into a crouch or a run, and falls later than the value sees.
 
     Args:
         spread: Scales the box of starts, which at 1 holds some that cannot be saved. With 0 they are Gymnasium's.
@@ -34,7 +34,8 @@ def hopper(spread: float = 1.0, **kwargs: Any) -> Any:
     """
 
     def g(obs: np.ndarray) -> float:
-        return min((obs[0] - 0.7) / 0.3, 1 - abs(obs[1]) / 0.2, max(1 - abs(obs[5]) / 2, 0.05))
+        poise = 1 / (1 + np.square(obs[2:6] / (0.5, 0.5, 0.6, 1.0)).sum())
+        return min((obs[0] - 0.7) / 0.3, 1 - abs(obs[1]) / 0.2, poise)
 
     # Positions, then velocities. The hip and the knee bend one way only, and the foot starts clear of the ground.
     centre = np.array([0, 1.29, 0, -0.1, -0.1, 0, *[0] * 6])

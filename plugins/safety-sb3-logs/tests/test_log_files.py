@@ -1,0 +1,169 @@
+import os
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+import safety_sb3 as s3
+import safety_sb3_logs as logs
+from safety_sb3.cli import app
+
+CLEAN = """\
+episode,obs_x,obs_v,action_0,g,l
+0,0.5,1.234,-1,0.5,-0.25
+0,0.55,1234.5,0.75,0.45,-0.2
+0,1.1,-2e-3,,-0.1,0
+7,-0.3,0,1,0.7,0.125
+7,-0.25,0.05,,0.75,0.5
+"""
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+LOG = logs.Log(
+    [0, 0, 0, 7, 7],
+    [[0.5, 1.234], [0.55, 1234.5], [1.1, -0.002], [-0.3, 0], [-0.25, 0.05]],
+    [-1, 0.75, 9, 1, 9],
+    [0.5, 0.45, -0.1, 0.7, 0.75],
+    [-0.25, -0.2, 0, 0.125, 0.5],
+    ("obs_x", "obs_v", "action_0"),
+)
+SAVED = {
+    "clean": CLEAN,
+    "german": GERMAN,
+    "grouped": GERMAN.replace("1234,5", "1.234,5"),
+    "spaced groups": GERMAN.replace("1234,5", "1\u202f234,5").replace("-", "\u2212"),
+    "quoted": "".join('"' + line.replace(";", '","') + '"\n' for line in GERMAN.splitlines()),
+    "quoted groups": CLEAN.replace("1234.5", '"1,234.5"'),
+    "title": "Prüfstand 3; run of 5.1.\n\n" + GERMAN,
+    "hint": "sep=;\n" + GERMAN,
+    "empty rows": CLEAN.replace("\n", "\n,,,,,\n\n"),
+    "case and spaces": CLEAN.upper().replace(",", " , "),
+    "bom": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "windows": ("Größe in °\r\n" + GERMAN.replace("\n", "\r\n")).encode("cp1252"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.strip(),
+    "other columns": "".join(f"note {i},{line},\n" for i, line in enumerate(CLEAN.splitlines())),
+    "ignored last action": CLEAN.replace(",,", ",n/a,"),
+    "episodes as floats": CLEAN.replace("\n7,", "\n7.0,"),
+}
+
+
+def written(tmp_path, content):
+    (path := tmp_path / "my log.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def assert_same(log, other):
+    np.testing.assert_equal(log.columns(), other.columns())
+    np.testing.assert_array_equal(log.is_last, other.is_last)
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_csv_as_spreadsheets_save_it_reads_as_the_clean_one_and_is_added_to_in_kind(tmp_path, form):
+    path = written(tmp_path, SAVED[form])
+    before = path.read_bytes()
+    assert_same(logs.read_log(path), LOG)
+    logs.add_to_log(path, LOG)
+    assert path.read_bytes().startswith(before)
+    assert_same(whole := logs.read_log(path), LOG.merged(LOG))
+    assert whole.episode[whole.is_last].tolist() == [0, 7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("0.45", ""), "row 3, column g: the value is missing"),
+        ("title\n\n" + CLEAN.replace("0.75,0.45", ",0.45"), "row 5, column action_0: the value is missing"),
+        (CLEAN.replace("\n7,-0.3", "\n,-0.3"), "row 5, column episode: the value is missing"),
+        (CLEAN.replace(",0.125", ""), "row 5, column l: the value is missing"),
+        (CLEAN.replace("0.55", "1e999"), "row 3, column obs_x"),
+        *(
+            (CLEAN.replace("0.55", bad), "row 3, column obs_x: .* is not a number")
+            for bad in ("nan", "#N/A", "1_0", "5%")
+        ),
+        (CLEAN.replace("1234.5", '"1,234"'), "row 3, column obs_v: '1,234' is ambiguous"),
+        (GERMAN.replace("1234,5", "1.234"), "row 3, column obs_v: '1.234' is ambiguous"),
+        ("episode;obs_0;action_0;g\n0;1,234;1;2\n0;2;;2", "row 2, column obs_0: '1,234' is ambiguous"),
+        (GERMAN.replace("0,45", "0.45"), "row 3, column g: '0.45' has a decimal point"),
+        (CLEAN.replace("0.55", "0,55"), "row 3, column 7: there are more cells"),
+        (CLEAN + "0,1,1,1,1,1", "row 7, column episode: episode 0 came before"),
+        (CLEAN.replace(",g,", ",margin,"), "no column g in row 1"),
+        (CLEAN.replace(",l\n", ",G\n"), "the column g appears 2 times"),
+        (CLEAN.partition("\n")[2], "has no header"),
+        (CLEAN.partition("\n")[0], "no rows"),
+        ("", "has no header"),
+        (b"PK\x03\x04", "Save it as CSV"),
+    ],
+)
+def test_a_gap_or_an_ambiguous_value_is_named_with_its_row_and_column(tmp_path, content, message):
+    with pytest.raises(s3.ContractError, match=message):
+        logs.read_log(written(tmp_path, content))
+
+
+def test_naming_the_decimal_mark_settles_it(tmp_path):
+    path = written(tmp_path, "episode;obs_10;obs_2;action_0;g\n0;1,234;5;1;2\n0;2;5;;2")
+    assert [logs.read_log(path, mark).obs[0].tolist() for mark in ",."] == [[5, 1.234], [5, 1234]]
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=4, max_size=4),
+    st.sampled_from([".csv", ".npz"]),
+)
+def test_every_digit_is_kept(tmp_path_factory, numbers, suffix):
+    log = logs.Log(["a b", "a b", "c,d", "c,d"], numbers, numbers, numbers)
+    logs.add_to_log(path := tmp_path_factory.mktemp("log") / f"log{suffix}", log)
+    whole = logs.add_to_log(path, log)
+    assert_same(logs.read_log(path), whole)
+    assert (whole.n_episodes, whole.g.tolist()) == (4, numbers * 2)
+
+
+def test_an_npz_keeps_its_other_arrays_and_a_refused_merge_keeps_the_file(tmp_path):
+    np.savez(
+        path := tmp_path / "log.npz", episode=[1, 1], obs=[[0, 1], [2, 3]], action=[1, 0], g=[1, 1], l=[0, 0], dt=0.1
+    )
+    assert logs.add_to_log(path, LOG).n_episodes == 3
+    assert np.load(path)["dt"] == 0.1
+    before = path.read_bytes()
+    with pytest.raises(s3.ContractError, match="separate files"):
+        logs.add_to_log(path, logs.Log(LOG.episode, LOG.obs, LOG.action, LOG.g))
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"g": [1, np.nan]}, "row 2, column g"),
+        ({"g": [1]}, "each of 2 rows"),
+        ({"g": np.array([1, None])}, "plain arrays"),
+        ({}, "no array g"),
+        ({"g": [1, 1], "format_version": 2}, "Upgrade"),
+    ],
+)
+def test_a_bad_npz_is_refused(tmp_path, arrays, message):
+    np.savez(tmp_path / "log.npz", episode=[0, 0], obs=[1, 2], action=[1, 1], **arrays)
+    with pytest.raises(s3.ContractError, match=message):
+        logs.read_log(tmp_path / "log.npz")
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    os.truncate(path := written(tmp_path, CLEAN), 10**11)
+    with zipfile.ZipFile(tmp_path / "log.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("g.npy", bytes(100_000_001))
+    for file in (path, tmp_path / "log.npz"):
+        with pytest.raises(s3.ContractError, match="the limit is 100 MB"):
+            logs.read_log(file)
+    path.unlink()
+
+
+def test_inspect_prints_the_same_and_its_notes_apart(tmp_path):
+    clean, windows = (
+        CliRunner().invoke(app, ["logs", "inspect", str(written(tmp_path, SAVED[form]))])
+        for form in ("clean", "windows")
+    )
+    assert (clean.stdout, clean.stderr) == (windows.stdout, "")
+    assert clean.stdout.startswith("2 episodes (1 with g < 0), 5 rows, 3 transitions")
+    assert clean.stdout.splitlines()[3].split() == ["obs_v", "-0.002", "1234.5"]
+    assert all(word in windows.stderr for word in ("cp1252", "row 2", "semicolons", "decimal commas"))

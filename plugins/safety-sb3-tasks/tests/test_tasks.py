@@ -1,0 +1,173 @@
+import subprocess
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+from scipy.integrate import solve_ivp
+
+import safety_sb3 as s3
+from safety_sb3_tasks.crane import Crane
+from safety_sb3_tasks.puzzle import puzzle
+
+CRANE, KLOTSKI, PENDULUM, HOPPER = (
+    f"safety_sb3/{name}-v0" for name in ("Crane", "Klotski", "InvertedPendulum", "Hopper")
+)
+
+
+@pytest.mark.parametrize("first", ["safety_sb3_tasks", "safety_sb3"])
+def test_importing_either_package_registers_the_envs_once_and_quietly(first):
+    code = f"import {first}, gymnasium, sys; gymnasium.make({CRANE!r}); import safety_sb3; safety_sb3.list_learners()"
+    code += f"; gymnasium.make({CRANE!r})"
+    code += "; print([p.source for p in safety_sb3.registry.REGISTRY.accepted if p.name == 'tasks'])"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert (result.stdout, result.stderr) == ("['safety-sb3-tasks']\n", "")
+
+
+@pytest.mark.filterwarnings("ignore:.*(symmetric and normalized|infinity|different from the unwrapped)")
+@pytest.mark.parametrize("env_id", [CRANE, KLOTSKI, PENDULUM, HOPPER])
+def test_gymnasiums_checker_passes(env_id):
+    check_env(env := gym.make(env_id), skip_render_check=True, skip_close_check=True)
+    assert "rgb_array" in gym.make(env_id, render_mode="rgb_array").metadata["render_modes"]
+    assert env.spec.max_episode_steps >= 200
+
+
+@pytest.mark.parametrize("env_id", [CRANE, KLOTSKI])
+def test_pictures_show_the_state(env_id):
+    env = gym.make(env_id, render_mode="rgb_array")
+    frames = [(env.reset(seed=seed), env.step(env.action_space.sample()), env.render())[2] for seed in (0, 1)]
+    assert (frames[0].dtype, frames[0].shape[2]) == (np.uint8, 3)
+    assert (frames[0] != frames[1]).any()
+
+
+@pytest.mark.parametrize(("discrete", "largest"), [(False, np.float32([0.1])), (False, [5.0]), (True, 2)])
+def test_the_largest_action_gives_exactly_a_tenth_of_a_metre_per_second_squared(discrete, largest):
+    env = gym.make(CRANE, discrete=discrete).unwrapped
+    env.reset(options={"load_speed": 0.7})
+    for t in (1, 2, 3):
+        _, g, *_ = env.step(largest)
+        np.testing.assert_allclose([*env.state[:2], g], [0.05 * t**2, 0.1 * t, 2 - 0.05 * t**2], rtol=1e-14)
+
+
+def test_the_load_follows_the_pendulums_equation():
+    def slope(_, s):
+        return [s[1], -0.1, s[3], -0.981 * np.sin(s[2]) + 0.01 * np.cos(s[2]) - 0.981**0.5 / 50 * s[3]]
+
+    state = np.array([0.3, 0.1, 0.05, -0.08])
+    exact = solve_ivp(slope, (0, 1), state, rtol=1e-11, atol=1e-11).y[:, -1]
+    np.testing.assert_allclose(Crane().step(state, np.array(-0.1)), exact, atol=1e-5)
+
+
+def test_left_alone_the_fastest_load_needs_three_minutes():
+    env = gym.make(CRANE)
+    env.reset(options={"load_speed": -1.0})
+    inside = [env.step([0.0])[4]["l_x"] >= 0 for _ in range(200)]
+    expected = np.log(np.degrees(1 / 98.1**0.5)) * 2 * 50 / 0.981**0.5
+    assert inside.index(True) + 1 == pytest.approx(expected, abs=2)
+    assert all(inside[183:])
+
+
+@pytest.mark.parametrize(
+    "edge", [[0.1, 0, 0, 0], [0, -0.05, 0, 0], [0, 0, np.radians(1), 0], [0, 0, 0, np.radians(1) * 0.981**0.5]]
+)
+def test_the_target_has_its_three_limits(edge):
+    assert Crane().l(0.999 * np.array(edge)) > 0 > Crane().l(1.001 * np.array(edge))
+
+
+def test_the_cranes_tensor_form_takes_the_same_steps():
+    batched, single = s3.make_tensor_env(CRANE, 1), gym.make(CRANE)
+    single.reset(options={"load_speed": 10 * float(batched.reset()[0, 3])})
+    for action in (0.1, -0.03, 0.06):
+        obs, g, _, _, info = single.step([action])
+        other, other_g, _, _, l = batched.step_tensor(torch.tensor([[action]]))
+        np.testing.assert_allclose([*other[0], *other_g, *l], [*obs, g, info["l_x"]], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options"),
+    [
+        (CRANE, {"speed": 1}),
+        (CRANE, {"load_speed": np.nan}),
+        (KLOTSKI, {"start": "hard"}),
+        (KLOTSKI, {"depth": 127}),
+        (KLOTSKI, {"deep": 1}),
+    ],
+)
+def test_a_start_that_is_not_understood_is_refused(env_id, options):
+    with pytest.raises(s3.ContractError):
+        gym.make(env_id).reset(options=options)
+
+
+def test_exhaustive_search_finds_the_known_size_and_solution():
+    assert (len(puzzle().depths), puzzle().depths[0]) == (25_955, 116)
+    assert len(np.unique(puzzle().corners.reshape(25_955, -1), axis=0)) == 25_955
+
+
+def test_the_best_solution_is_legal_on_a_board_of_letters():
+    env, table = gym.make(KLOTSKI), puzzle()
+    board = np.array([list(row) for row in ("ABBC", "ABBC", "DEEF", "DGHF", "I..J")])
+
+    def slid(action):
+        cell, way = divmod(action, 4)
+        cells = np.argwhere(board == (letter := board.flat[cell]))
+        there = cells + [(-1, 0), (0, 1), (1, 0), (0, -1)][way]
+        if letter == "." or cells[0] @ (4, 1) != cell or (there < 0).any() or (there >= (5, 4)).any():
+            return None
+        after = np.where(board == letter, ".", board)
+        is_free = (after[tuple(there.T)] == ".").all()
+        after[tuple(there.T)] = letter
+        return after if is_free else None
+
+    obs, _ = env.reset(options={"start": "classic"})
+    for step in range(116):
+        assert env.unwrapped.action_masks().tolist() == [slid(action) is not None for action in range(80)]
+        np.testing.assert_array_equal(obs[80:], board.ravel() == ".")
+        board = slid(action := int(table.depths[table.successors[env.unwrapped.state]].argmin()))
+        obs, g, terminated, _, info = env.step(action)
+        assert (g, terminated, info["l_x"] >= 0) == (1, step == 115, step == 115)
+    assert (board[3:, 1:3] == "B").all()
+
+
+def test_starts_have_the_depth_that_is_asked_for_and_a_masked_move_changes_nothing():
+    env = gym.make(KLOTSKI, max_depth=5)
+    assert {env.reset(seed=seed)[1]["depth"] for seed in range(100)} == {1, 2, 3, 4, 5}
+    obs, info = env.reset(options={"depth": 20})
+    assert info["depth"] == env.reset(options={"start": 20})[1]["depth"] == 20
+    obs, _ = env.reset(options={"start": "classic"})
+    np.testing.assert_array_equal(env.step(0)[0], obs)
+
+
+@pytest.mark.parametrize(("is_expert", "frontier"), [(True, 40), (False, 1)])
+def test_the_curriculum_moves_only_as_episodes_succeed(is_expert, frontier):
+    env, table = (
+        s3.make_tensor_env(KLOTSKI, 256, max_episode_steps=4, curriculum=True, max_depth=40, detour=0),
+        puzzle(),
+    )
+    env.reset()
+    for _ in range(400):
+        ahead = table.depths[table.successors[env.state]]
+        assert torch.equal(env.action_masks(), torch.as_tensor(table.successors[env.state] != env.state[:, None]))
+        _, _, dones, timeouts, l = env.step_tensor(torch.as_tensor(ahead.argmin(1) if is_expert else ahead.argmax(1)))
+        assert torch.equal(dones & ~timeouts, l > 0)
+    assert env.metrics() == {"frontier": frontier}
+    env.reset()
+    far = env.state[table.depths[env.state] > 30]
+    assert (table.depths[far] + table.distances[far] == 116).all()
+
+
+@pytest.mark.parametrize(("env_id", "stock_id"), [(PENDULUM, "InvertedPendulum-v5"), (HOPPER, "Hopper-v5")])
+def test_a_robot_fails_exactly_when_gymnasiums_falls(env_id, stock_id):
+    ours, stock = gym.make(env_id, spread=0), gym.make(stock_id)
+    ours.action_space.seed(0)
+    for seed in range(10):
+        np.testing.assert_array_equal(ours.reset(seed=seed)[0], stock.reset(seed=seed)[0])
+        fell = False
+        while not fell:
+            obs, g, terminated, _, _ = ours.step(action := ours.action_space.sample())
+            same, _, fell, _, _ = stock.step(action)
+            np.testing.assert_array_equal(obs, same)
+            assert (g < 0) == terminated == fell
+    wide = gym.make(env_id)
+    assert 0.1 < np.abs([wide.reset(seed=seed)[0][1] for seed in range(50)]).max() < 0.2

@@ -1,0 +1,54 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import safety_sb3 as s3
+from tests.experiments.plants import Counter
+from tests.toys import CAR, quick, reference
+
+
+def test_each_start_gets_the_episode_that_a_plain_loop_gives():
+    model, env = quick("ReachAvoid", "PPO", reference("PPO", "tensor")), gym.make(CAR, max_episode_steps=30)
+    starts = s3.envs.Dubins().start(np.random.default_rng(0).random((45, 3)))
+    report = s3.evaluate_starts(model, lambda: gym.make(CAR, max_episode_steps=30), starts)
+    for i, start in enumerate(starts):
+        obs, steps, done = env.reset(options={"state": start})[0], [], False
+        assert report.value[i] == pytest.approx(model.value(obs), abs=1e-5)
+        while not done:
+            obs, g, terminated, truncated, info = env.step(model.predict(obs, deterministic=True)[0])
+            steps.append((g, info["l_x"]))
+            done = terminated or truncated
+        arrival = next((t + 1 for t, (_, l) in enumerate(steps) if l >= 0), np.nan)
+        np.testing.assert_allclose([report.arrival[i], report.lowest_margin[i]], [arrival, min(steps)[0]], atol=1e-5)
+        assert (report.won[i], report.safe[i]) == (arrival > 0, not terminated)
+    assert 0 < report.won.sum() < 45
+    assert f"Of 45 starts, {report.safe.sum()} were safe" in str(report)
+
+
+def pendulum():
+    return s3.with_margins("Pendulum-v1", lambda obs: obs[0])
+
+
+def place(env, state):
+    env.state = state
+    return env._get_obs()
+
+
+@pytest.mark.parametrize(("make", "message"), [(pendulum, "still random"), (Counter, "seems to ignore")])
+def test_an_env_that_ignores_the_options_is_refused(make, message):
+    with pytest.raises(s3.ContractError, match=message):
+        s3.evaluate_starts(quick("Safety", "PPO", make()), make, [{"angle": 0.1}, {"angle": 0.2}])
+
+
+def test_with_starts_lends_its_place():
+    def make():
+        return s3.with_starts(pendulum(), gym.spaces.Box(-1, 1, (2,)), place)
+
+    report = s3.evaluate_starts(quick("Safety", "PPO", make()), make, [[0, 0], [3, 0]], max_ep_steps=1)
+    np.testing.assert_allclose(report.lowest_margin, np.cos([0, 3]), atol=0.01)
+
+
+@pytest.mark.parametrize("starts", [[], [{}]])
+def test_no_start_is_no_random_start(starts):
+    with pytest.raises(s3.ContractError, match="random one"):
+        s3.evaluate_starts(quick("Safety", "PPO", CAR), CAR, starts)
