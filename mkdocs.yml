@@ -6,11 +6,16 @@ theme:
   features: [content.code.copy, navigation.sections]
 nav:
   - Quick start: index.md
+  - From a recipe to a filter: tutorial.md
   - Choosing a learner: learners.md
   - Concepts:
       - The environment contract: environments.md
       - The backups: backups.md
       - The naming law: naming.md
+  - Experiments:
+      - Recipes: recipes.md
+      - Runs and commands: runs.md
+      - Sweeps: sweeps.md
   - How to:
       - From Pendulum to a safe set: pendulum.md
       - Wrappers and checks: wrappers.md
@@ -19,10 +24,22 @@ nav:
       - Checking against the truth: truth.md
       - Certificates: certificates.md
       - Filters and export: filters.md
+      - Two-stage problems: stages.md
+      - Any goal: goals.md
+      - Warm starts: warm-starts.md
+      - Learning from logs: from-logs.md
+      - Logs and learned simulators: logs.md
       - Saving and loading: checkpoints.md
-      - The repository's plugins: contrib.md
+      - More learners: contrib.md
       - Writing a plugin: plugins.md
       - Coming from safety-stable-baselines: migrating.md
+  - Tasks:
+      - Overview: tasks/index.md
+      - Car: tasks/bicycle.md
+      - Inverted pendulum: tasks/inverted-pendulum.md
+      - Hopper: tasks/hopper.md
+      - Crane: tasks/crane.md
+      - Klotski: tasks/klotski.md
   - Project:
       - Benchmarks: benchmarks.md
       - Architecture: architecture.md
@@ -35,8 +52,12 @@ nav:
       - Evaluation and callbacks: reference/evaluation.md
       - The oracle and pictures: reference/truth.md
       - Certificates, filters and export: reference/filters.md
+      - Recipes, runs and sweeps: reference/experiments.md
+      - Stages and warm starts: reference/stages.md
       - Buffers: reference/buffers.md
       - Lookup and plugins: reference/plugins.md
+      - The tasks plugin: reference/tasks.md
+      - The logs plugin: reference/logs.md
 hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py

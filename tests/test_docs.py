@@ -2,41 +2,67 @@
 
 import inspect
 import re
-from functools import partial
+import shlex
+import sys
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from typer.testing import CliRunner
+
 import safety_sb3 as s3
+from safety_sb3 import composition
+from safety_sb3.cli import app
 from safety_sb3.engine.collection import Collector
 from safety_sb3.verify import certification
 from safety_sb3.verify.thresholds import Goal
 
 ROOT = Path(__file__).parents[1]
-# A block with a title is a file of the example plugin, which tests/registry/test_discovery.py installs.
+PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("plugins/*/README.md")))
+# A block with a title is a file. Those of the example plugin are installed by tests/registry/test_discovery.py.
+BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
 CODE = {
-    str(page.relative_to(ROOT)): blocks
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md")))
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    str(page.relative_to(ROOT)): BLOCK.findall(text)
+    for page in PAGES
+    if "```python\n" in (text := page.read_text())
 }
+
+
+def run_commands(block):
+    """Those of `safety-sb3`, but for sweeps, which tests/experiments/test_sweeps.py runs."""
+    for line in re.findall(r"^safety-sb3 (?!sweep|demo)(.*)", block.replace("\\\n", " "), re.MULTILINE):
+        result = CliRunner().invoke(app, shlex.split(line, comments=True))
+        assert result.exit_code == 0, (line, result.output)
 
 
 @pytest.mark.parametrize("page", CODE)
 def test_the_code_runs(page, tmp_path, monkeypatch):
-    setup_learn = Collector._setup_learn
+    setup_learn, train, certify = Collector._setup_learn, s3.train, s3.certify
     monkeypatch.setattr(
         Collector, "_setup_learn", lambda model, steps, *rest: setup_learn(model, min(steps, 1200), *rest)
     )
+
+    def train_briefly(recipe, out, overrides=(), **kwargs):
+        return train(s3.load_recipe(recipe, overrides), out, {"steps": 1200, "evaluation.episodes": 4}, **kwargs)
+
+    monkeypatch.setattr(s3, "train", train_briefly, raising=False)
+    monkeypatch.setattr(composition, "_UPDATES", 10)
+    monkeypatch.setattr(sys, "path", [*sys.path])
     # So little training certifies nothing over a whole episode.
-    monkeypatch.setattr(s3, "certify", partial(s3.certify, horizon=1), raising=False)
+    monkeypatch.setattr(s3, "certify", lambda *args, **kwargs: certify(*args, **kwargs | {"horizon": 1}), raising=False)
     monkeypatch.setattr(certification, "_goal", lambda *_, **__: Goal(0.2, 0.1, 200))
     monkeypatch.chdir(tmp_path)
     names = {}
-    for block in CODE[page]:
-        exec(block, names)
-    assert isinstance(names["model"], BaseAlgorithm) if "model" in names else names["s3"] is s3
+    for language, title, block in CODE[page]:
+        if title and "/" not in title:
+            Path(title).write_text(block)
+        elif language == "python" and not title:
+            exec(block, names)
+        elif language == "sh":
+            run_commands(block)
+    assert isinstance(names["model"], BaseAlgorithm) if "model" in names else names.keys() - {"__builtins__"}
 
 
 def is_ours(cls, name):

@@ -5,6 +5,7 @@ pickles that lag behind the trials and are tied to Ray's version.
 """
 
 import statistics
+import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -100,8 +101,10 @@ def _in_worker(config: dict[str, Any], folder: Path, plan: Plan, plugins: list[P
     try:
         run_trial(folder, plan, trial, report)
     except Exception as error:
+        # Not raised, so that the worker lives on and a search learns to keep away.
         _end(folder, trial, "failed", one_line(error))
-        raise
+        trial._file(folder).with_suffix(".traceback").write_text(traceback.format_exc(), encoding="utf-8")
+        report(0.0, 0.0, 0.0)
 
 
 def _end(folder: Path, trial: Trial, status: Any, error: str | None = None) -> None:
@@ -147,7 +150,7 @@ def run(folder: Path, plan: Plan, workers: int | None, watch: Callable[[Trial], 
         num_samples=_count_left(folder, plan) if plan.search else 1,
         # A search learns nothing from trials that it has to suggest all at once.
         max_concurrent_trials=workers or max(int(cpus) // plan.recipe.threads, 1),
-        reuse_actors=not plan.early_stop,
+        reuse_actors=True,
         trial_dirname_creator=lambda trial: trial.trial_id,
     )
     space = {"trial": tune.grid_search([trial.model_dump_json() for trial in _open_in_grid(folder, plan)])}

@@ -84,7 +84,7 @@ class Mine:
         return [s3.EnvSpec("mine/Counter-v0", "tests.experiments.plants:Counter")]
 
 s3.register_plugin(Mine)
-recipe = COUNTER | {"env": "mine/Counter-v0", "steps": 512, "evaluation": {"every": 128}}
+recipe = COUNTER | {"env": "mine/Counter-v0", "steps": 512, "evaluation": {"every": 128, "max_ep_steps": 3}}
 folder, address, ended = *sys.argv[1:], []
 
 def interrupt(trial):
