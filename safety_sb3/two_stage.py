@@ -76,6 +76,7 @@ class TwoStageController:
         self.learning_mode = self._mode = TWO_STAGE_GOALS[goal]
         self.observation_space, self.action_space = second.observation_space, second.action_space
         self.device, self.n_players = second.device, second.n_players
+        self._steps_learned = first._steps_learned + second._steps_learned
 
     @property
     def policy(self) -> Any:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from stable_baselines3.common.base_class import BaseAlgorithm
-
 from typer.testing import CliRunner
 
 import safety_sb3 as s3
@@ -24,9 +23,7 @@ PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.gl
 # A block with a title is a file. Those of the example plugin are installed by tests/registry/test_discovery.py.
 BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
 CODE = {
-    str(page.relative_to(ROOT)): BLOCK.findall(text)
-    for page in PAGES
-    if "```python\n" in (text := page.read_text())
+    str(page.relative_to(ROOT)): BLOCK.findall(text) for page in PAGES if "```python\n" in (text := page.read_text())
 }
 
 

@@ -169,6 +169,12 @@ def test_a_run_with_stages_resumes_in_either_and_ends_in_one_controller(tmp_path
     assert env.action_space.contains(controller.predict(env.reset()[0])[0])
 
 
+def test_a_league_judges_it_as_evaluate_does():
+    controller = composed(env := reference("PPO2P", "tensor", 64), AVOID, "PPO2P")
+    board = s3.LeagueEvaluator(env, 64, seed=3).rank([controller]).board
+    assert board[0].tolist() == [s3.evaluate(controller, env, 64, 3, adversary=a).success_rate for a in ("learned", None)]
+
+
 def test_misuse_is_refused(tmp_path):
     controller = composed(env := reference("PPO", "tensor", 64))
     controller.save(tmp_path / "whole.zip")

@@ -45,7 +45,8 @@ def evaluate(
     play: dict[str, Any] = {"adversary": subject.adversary(adversary, trusted), "max_ep_steps": limit}
     if not (sweep or starts):
         report = s3.evaluate(chosen.model, chosen.envs(episodes), episodes, seed, **play)
-        options.show(report, report, as_json)
+        reward = "" if chosen.model.learning_mode.is_margin else f"\n{'mean return':<14}{report.mean_return:7.4g}"
+        options.show(f"{report}{reward}", report, as_json)
         return
     results = s3.evaluate_starts(
         chosen.model, chosen.single_env, _listed(starts) if starts else _swept(sweep), seed, **play

@@ -55,7 +55,7 @@ def print_run(run: Any, as_json: bool) -> None:
     """Where a run stands."""
     text = f"Finished {run.steps:,} steps with seed {run.recipe.seed}. The model is {run.path / 'model.zip'}"
     if not run.finished:
-        text = f'The time is up after {run.steps:,} steps. Go on with: safety-sb3 resume "{run.path}"'
+        text = f'Stopped after {run.steps:,} steps. Go on with: safety-sb3 resume "{run.path}"'
     show(text, {"run": run.path, "finished": run.finished, "steps": run.steps, "seed": run.recipe.seed}, as_json)
 
 

@@ -164,14 +164,11 @@ def _typed_keywords(cls: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         if key not in known or key.startswith("_"):
             raise BadEntryError(f"{cls.__name__} has no keyword {key!r}.{did_you_mean(key, known)}", (key,))
         kinds = get_args(declared.get(key)) or (declared.get(key),)
+        if value is None and NoneType not in kinds:
+            del typed[key]
         scalar = next((kind for kind in (float, int, bool) if kind in kinds), None)
         takes_text = any(kind is str or "auto" in get_args(kind) for kind in kinds)
-        if (
-            scalar is None
-            or isinstance(value, dict | list)
-            or names_code(value)
-            or (value is None and NoneType in kinds)
-        ):
+        if scalar is None or isinstance(value, dict | list | None) or names_code(value):
             continue
         try:
             typed[key] = TypeAdapter(scalar).validate_python(value)
@@ -211,6 +208,8 @@ def checked(recipe: Recipe) -> Recipe:
             if get_mode(get_learner(stage.learner).mode).prefix != prefix:
                 raise BadEntryError(f"the {name} stage needs a {prefix} learner, not {stage.learner}.", ("learner",))
         # What the stages share stays at the top, where an override can still reach it.
-        own = {key: stage.hyperparameters[key] for key in getattr(stages, name).hyperparameters}
+        own = {
+            key: value for key, value in stage.hyperparameters.items() if key in getattr(stages, name).hyperparameters
+        }
         stages = stages.model_copy(update={name: stage.model_copy(update={"hyperparameters": own})})
     return recipe.model_copy(update={"stages": stages})

@@ -101,6 +101,10 @@ def _explained(error: yaml.MarkedYAMLError) -> str:
     problem = f"{error.problem}"
     if "'\\t'" in problem:
         return "there is a tab, which YAML does not allow here. Replace it with spaces."
+    read = (error.problem_mark and error.problem_mark.buffer) or ""
+    if "\u00a0" in read:
+        line = read.count("\n", 0, read.index("\u00a0")) + 1
+        return f"this is not valid YAML, and line {line} has a non-breaking space. Replace it with a plain one."
     if isinstance(error, yaml.constructor.ConstructorError) and "tag" in problem:
         return f"{problem}. A recipe is plain data; name code as module:attribute."
     started = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""

@@ -19,6 +19,7 @@ from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, stand
 from safety_sb3.errors import ContractError
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.loading import load
+from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
 
 
@@ -59,11 +60,11 @@ class LeagueEvaluator:
         models = {
             name: load(agent) if isinstance(agent, str | os.PathLike) else agent for name, agent in agents.items()
         }
-        modes = {mode or model.mode for model in models.values()}
+        modes = {mode or model.mode: mode or model.learning_mode for model in models.values()}
         if len(modes) != 1:
             raise ContractError(f"Ranking needs agents of one mode, but got {sorted(modes)}. Pass some, and mode=.")
         board = Leaderboard(len(models), len(models))
-        with self._opened(modes.pop(), None) as port:
+        with self._opened(modes.popitem()[1], None) as port:
             width = int(np.prod(next(iter(models.values())).policy.action_space.shape))
             dim = control_dim(port.env, declared_control_dim(port.env) or width)
             for name, model in models.items():
@@ -74,7 +75,7 @@ class LeagueEvaluator:
         return board
 
     @contextmanager
-    def _opened(self, mode: str, statistics: Statistics | None) -> Iterator[Port]:
+    def _opened(self, mode: str | Mode, statistics: Statistics | None) -> Iterator[Port]:
         with arena(self.env, self.n_eval_episodes, statistics, self.seed) as batch:
             yield open_port(batch, get_mode(mode))
 

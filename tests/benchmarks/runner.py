@@ -25,6 +25,7 @@ from tests.benchmarks import (
     store,
     tasks,
 )
+from tests.benchmarks.pictures import PICTURES
 from tests.benchmarks.table import markdown
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -41,8 +42,8 @@ def write(name, text):
     pages = [page for page in DOCS.rglob("*.md") if f"<!-- {name} -->" in page.read_text()]
     assert len(pages) == 1, f"{len(pages)} pages of the docs have a place marked <!-- {name} -->"
     pages[0].write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda found: found[1] + text, pages[0].read_text()))
-    if name == "accuracy":
-        safe_sets.draw_curves().savefig(DOCS / "images" / "error_by_time.png", dpi=110)
+    for picture, draw in (PICTURES | {"accuracy": {"error_by_time": safe_sets.draw_curves}}).get(name, {}).items():
+        draw().savefig(DOCS / "images" / f"{picture}.png", dpi=110)
 
 
 def main():

@@ -1,4 +1,4 @@
-"""A table of docs/benchmarks.md."""
+"""A table of the docs."""
 
 import statistics
 from collections.abc import Callable

@@ -37,7 +37,7 @@ def loaded(tmp_path, content, *overrides):
         *(CLEAN.replace("0.0003", other) for other in ("3e-4", ".0003", '"3e-4"')),
         CLEAN.replace("SafetySAC1P", "safetysac1p"),
         CLEAN.replace("seed: 10", "seed: 010"),
-        f"---\n# Größe\n{CLEAN}env_kwargs:\nwrappers:\n",
+        f"---\n# Größe\n{CLEAN}  batch_size:\nenv_kwargs:\nwrappers:\n",
         CLEAN.replace("  learning_rate: 0.0003", "  <<: {learning_rate: 0.0003, buffer_size: 5}"),
     ],
 )
@@ -62,6 +62,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         (CLEAN.replace(CART, "nowhere_at_all:make"), "line 2: nowhere_at_all:make cannot be imported"),
         (CLEAN + "seed: 3", "line 8: duplicate key 'seed', first given on line 4"),
         (CLEAN.replace("  buffer", "\tbuffer"), "line 7: there is a tab"),
+        (CLEAN.replace("env: ", "env:\u00a0"), "line 2 has a non-breaking space"),
         (CLEAN.replace("0.0003", "0,0003"), "line 6: 0,0003 has a decimal comma"),
         (CLEAN.replace("1000000", "1,000,000"), "line 3: .*thousands separator"),
         (CLEAN + "env_kwargs: {dt: 0,1}", "line 8: 0,1 has a decimal comma"),

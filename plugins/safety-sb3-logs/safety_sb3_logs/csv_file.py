@@ -43,7 +43,8 @@ def read(content: bytes, source: str, decimal: str | None) -> tuple[Log, Layout,
         return f"{source}, row {numbers[row]}, column {name}"
 
     names = [_ordered([name for name in header if re.fullmatch(_KINDS[kind], name)]) for kind in ("obs_*", "action_*")]
-    used = ["episode", *names[0], *names[1], "g", *{"l"} & set(header)]
+    has_target = "l" in header and any(row[header.index("l")] for row in rows)
+    used = ["episode", *names[0], *names[1], "g", *["l"] * has_target]
     cells = {name: [row[i] for row in rows] for name in used for i in [header.index(name)]}
     if "" in cells["episode"]:
         raise s3.ContractError(f"{place(cells['episode'].index(''), 'episode')}: the value is missing. Fill it in.")
@@ -62,6 +63,7 @@ def read(content: bytes, source: str, decimal: str | None) -> tuple[Log, Layout,
         f"its columns are separated by {_SEPARATORS[separator]}": separator != ",",
         "it has decimal commas": mark == ",",
         f"empty rows are skipped ({n_empty})": n_empty,
+        "the column l is empty, so there is no target": "l" in header and not has_target,
         f"these columns are ignored: {', '.join(ignored)}": ignored,
     }
     encoding = {b"\xff\xfe": "utf_16_le", b"\xfe\xff": "utf_16_be"}.get(content[:2], decoded.encoding)

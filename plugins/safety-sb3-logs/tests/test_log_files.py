@@ -102,6 +102,10 @@ def test_a_gap_or_an_ambiguous_value_is_named_with_its_row_and_column(tmp_path, 
         logs.read_log(written(tmp_path, content))
 
 
+def test_an_empty_column_l_means_no_target(tmp_path):
+    assert logs.read_log(written(tmp_path, "episode,obs_0,action_0,g,l\n0,1,1,1,\n0,2,,1,")).l is None
+
+
 def test_naming_the_decimal_mark_settles_it(tmp_path):
     path = written(tmp_path, "episode;obs_10;obs_2;action_0;g\n0;1,234;5;1;2\n0;2;5;;2")
     assert [logs.read_log(path, mark).obs[0].tolist() for mark in ",."] == [[5, 1.234], [5, 1234]]
