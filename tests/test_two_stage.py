@@ -7,7 +7,7 @@ from gymnasium import spaces
 import safety_sb3 as s3
 from safety_sb3 import composition
 from tests.experiments.plants import SMALL
-from tests.toys import CAR, Graph, Script, batch, quick, reference, same_weights
+from tests.toys import CAR, CART, Graph, Script, batch, quick, reference, same_weights
 
 STAY, AVOID = "reach-and-stay", "reach-always-avoid"
 N = 12
@@ -172,7 +172,25 @@ def test_a_run_with_stages_resumes_in_either_and_ends_in_one_controller(tmp_path
 def test_a_league_judges_it_as_evaluate_does():
     controller = composed(env := reference("PPO2P", "tensor", 64), AVOID, "PPO2P")
     board = s3.LeagueEvaluator(env, 64, seed=3).rank([controller]).board
-    assert board[0].tolist() == [s3.evaluate(controller, env, 64, 3, adversary=a).success_rate for a in ("learned", None)]
+    assert board[0].tolist() == [
+        s3.evaluate(controller, env, 64, 3, adversary=a).success_rate for a in ("learned", None)
+    ]
+
+
+@pytest.mark.parametrize("goal", [STAY, AVOID])
+def test_an_env_that_ends_in_its_target_is_refused(tmp_path, goal, kind):
+    recipe = {
+        "env": CART,
+        "env_kwargs": {"goal_conditioned": True, "tolerance": 9},
+        "tensor": kind == "tensor",
+        "steps": 64,
+    }
+    stages = {"goal": goal, "first": {"learner": "SafetyA2C1P"}, "second": {"learner": "ReachAvoidA2C1P"}}
+    with pytest.raises(s3.ContractError, match="run on there"):
+        s3.train(recipe | {"stages": stages}, tmp_path)
+    models = (s3.make_learner(recipe | stages[name]) for name in ("first", "second"))
+    with pytest.raises(s3.ContractError, match="run on there"):
+        s3.compose_stages(*models, s3.make_env(recipe | stages["first"]), goal)
 
 
 def test_misuse_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 """`safety-sb3 certify`."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,6 +37,10 @@ def certify(
     from safety_sb3.cli import subject
 
     chosen = subject.Subject(target, env, env_kwargs, best, trusted)
+    path = out or chosen.beside("certificate.json")
+    if out is not None:
+        options.require_replaceable(out, ".json")
+    earlier = s3.Certificate.load(path) if path.exists() else None
     driver = None if nominal is None else subject.player(nominal, ("random",), trusted)
     certificate = s3.certify(
         chosen.model,
@@ -49,8 +54,13 @@ def certify(
         adversary=subject.adversary(adversary, trusted),
         n_episodes=episodes,
     )
-    certificate.save(path := out or chosen.beside("certificate.json"))
-    options.show(f"{certificate}\n\nWrote {path}", vars(certificate) | {"file": path}, as_json)
+    kept = ""
+    if earlier is not None and earlier != certificate:
+        backup = next(file for i in itertools.count(1) if not (file := path.with_stem(f"{path.stem}.{i}")).exists())
+        earlier.save(backup)
+        kept = f". The earlier certificate is kept as {backup}"
+    certificate.save(path)
+    options.show(f"{certificate}\n\nWrote {path}{kept}", vars(certificate) | {"file": path}, as_json)
 
 
 def _random(model: Any, seed: int) -> Any:

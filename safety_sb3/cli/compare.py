@@ -1,6 +1,7 @@
 """`safety-sb3 compare`."""
 
 import math
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +19,9 @@ def compare(
 ) -> None:
     """Plot runs over their seeds, with 95% intervals, against steps and against training time."""
     groups = s3.compare_runs(runs, metric)
-    s3.plot_runs(runs, metric).savefig(str(out), dpi=130)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        # It has just given them.
+        s3.plot_runs(runs, metric).savefig(str(out), dpi=130)
     lines = [
         f"{groups[0]['metric']}, at the last step that all seeds have",
         "    mean  95% interval        runs         steps  seconds  settings",

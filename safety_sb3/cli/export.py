@@ -44,6 +44,7 @@ def export(
         else None
     )
     path = out or chosen.beside("policy.onnx" if shield is None else "filter.onnx")
+    options.require_replaceable(path, ".onnx")
     s3.export_onnx(shield or model, path, certificate=proof)
     is_certified = proof is not None and (shield is None) == (proof.nominal is None)
     if shield is not None and not is_certified:
@@ -55,4 +56,5 @@ def export(
         "threshold": shield and shield.threshold,
         "certified": is_certified,
     }
-    options.show(f"Wrote {path}: {what}, {'certified' if is_certified else 'not certified'}.", data, as_json)
+    claim = f"It is certified for this, and nothing else:\n{proof}" if is_certified else "It is not certified."
+    options.show(f"Wrote {path}: {what}. {claim}", data | {"certificate": proof}, as_json)

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from safety_sb3.errors import ContractError
+
 _PICTURES = (".png", ".pdf", ".svg", ".jpg")
 
 RecipeName = Annotated[
@@ -49,6 +51,12 @@ def writable_picture(path: Path | None) -> Path | None:
 
 
 Picture = Annotated[Path | None, typer.Option(help="The picture to write.", dir_okay=False, callback=writable_picture)]
+
+
+def require_replaceable(path: Path, suffix: str) -> None:
+    """Refuse to write over a file of another kind."""
+    if path.exists() and path.suffix.lower() != suffix:
+        raise ContractError(f"{path} exists and is no {suffix} file. Choose another --out.")
 
 
 def _plain(data: Any) -> Any:

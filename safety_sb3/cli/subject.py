@@ -9,7 +9,7 @@ import torch as th
 import safety_sb3 as s3
 from safety_sb3.experiments import building, names
 from safety_sb3.experiments.reading import assignment
-from safety_sb3.experiments.run import CHECKPOINTS, RECIPE
+from safety_sb3.experiments.run import CHECKPOINTS, STATE
 
 
 class Subject:
@@ -31,7 +31,7 @@ class Subject:
             raise s3.ContractError(f"There is no run folder or model at {path}.")
         if best and not path.is_dir():
             raise s3.ContractError(f"--best chooses among a run's models, and {path} is a file. Leave it out.")
-        self.run = s3.Run(path) if path.is_dir() else s3.Run(home) if (home / RECIPE).exists() else None
+        self.run = s3.Run(path) if path.is_dir() else s3.Run(home) if (home / STATE).exists() else None
 
     @cached_property
     def model(self) -> Any:

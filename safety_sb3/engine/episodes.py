@@ -1,6 +1,7 @@
 """Episode bookkeeping for training logs and evaluation, and the one runner that plays whole episodes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -36,6 +37,15 @@ ENDLESS = 100_000
 """An episode of this many steps, with no `max_ep_steps` given, is taken as a missing time limit."""
 
 
+def require_running_on(has_ended_in_target: Any) -> None:
+    """For a two-stage problem."""
+    if has_ended_in_target:
+        raise ContractError(
+            "The env ended an episode in its target, so nothing shows what follows an arrival, which is what two "
+            "stages are about. Let its episodes run on there."
+        )
+
+
 class Tally:
     """The episodes now running, one in each env."""
 
@@ -59,6 +69,8 @@ class Tally:
         self.failed |= self.mode.failed(step.g)
         if self.mode.arrived is not None:
             inside = self.mode.arrived(**step.signals) & ~self.failed
+            if not self.mode._ends_with_arrival:
+                require_running_on((inside & step.dones & ~step.timeouts).any())
             np.copyto(running["arrival"], running["length"], where=~running["arrived"])
             running["arrived"] = inside if self.mode._must_stay else inside | running["arrived"]
 

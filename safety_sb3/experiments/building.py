@@ -1,7 +1,9 @@
 """The envs and the learner of a recipe."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from safety_sb3.engine.batching import Batch, PlainReward, as_batch
 from safety_sb3.envs import make_tensor_env
-from safety_sb3.errors import ContractError
+from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments import names
 from safety_sb3.experiments.recipe import Recipe
 from safety_sb3.registry import REGISTRY, EnvSpec, get_learner
@@ -34,13 +36,30 @@ def _built(recipe: Recipe, make: Callable[..., Any], outer: Sequence[Wrap] = ())
     try:
         env = make(**recipe.env_kwargs)
     except TypeError as error:
-        if "argument" not in str(error):
+        if (unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error))) and unknown[
+            1
+        ] in recipe.env_kwargs:
+            hint = did_you_mean(unknown[1], _keywords_of(make))
+            raise names.BadEntryError(
+                f"{recipe.env} has no keyword {unknown[1]!r}.{hint}", ("env_kwargs", unknown[1])
+            ) from error
+        if "required" not in str(error):
             raise
         cause = str(error).partition(" was raised from")[0]
-        raise ContractError(f"{recipe.env} cannot be built with these env_kwargs: {cause}.") from error
+        raise names.BadEntryError(f"{recipe.env} needs more env_kwargs: {cause}.", ("env",)) from error
     for wrap in (*map(names.wrapper, recipe.wrappers), *outer):
         env = wrap(env)
     return env
+
+
+def _keywords_of(make: Callable[..., Any]) -> list[str]:
+    """Those of the maker and, if it builds an env without any, of that env's class or system."""
+    makers = [make]
+    # This is for a hint beside an error that is about to be raised.
+    with suppress(TypeError, ContractError), closing(make()) as env:
+        base = getattr(env, "unwrapped", env)
+        makers.append(type(getattr(base, "system", base)))
+    return [name for maker in makers for name in inspect.signature(maker).parameters]
 
 
 def single_env(recipe: Recipe, outer: Sequence[Wrap] = ()) -> gym.Env:

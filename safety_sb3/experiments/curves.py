@@ -1,6 +1,7 @@
 """Learning curves of several runs, over their seeds."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,13 @@ def compare_runs(runs: Runs, metric: str | None = None, confidence: float = 0.95
                 f"{run.path} has no metric {metric!r}.{did_you_mean(metric, tables[path])} Its metrics.csv lists them."
             )
         groups.setdefault(tuple(sorted(_settings(run.recipe.to_dict()))), []).append(path)
+    for paths in groups.values():
+        if len({found[path].recipe.seed for path in paths}) < len(paths):
+            warnings.warn(
+                f"Runs of the recipe of {found[paths[0]].path} share a seed, so their interval is too narrow. "
+                "Give each its own, as in seed=1.",
+                stacklevel=2,
+            )
     shared = set.intersection(*map(set, groups))
     return [
         {

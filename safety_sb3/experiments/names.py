@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from safety_sb3 import wrappers
 from safety_sb3.engine import codec
+from safety_sb3.engine.keywords import keywords_of
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments.recipe import Recipe
 from safety_sb3.experiments.yaml_file import Key
@@ -176,8 +177,22 @@ def _typed_keywords(cls: Any, keywords: dict[str, Any]) -> dict[str, Any]:
             if not (takes_text and isinstance(value, str)):
                 wanted = {float: "a number", int: "a whole number", bool: "true or false"}[scalar]
                 raise BadEntryError(f"{key} is {value!r}, but should be {wanted}.", (key,)) from error
-    objects(typed)
+    _check_policy(cls, objects(typed))
     return typed
+
+
+def _check_policy(cls: Any, keywords: dict[str, Any]) -> None:
+    policy = keywords.get("policy", "MlpPolicy")
+    if isinstance(policy, str) and policy not in cls.policy_aliases:
+        raise BadEntryError(
+            f"no policy is named {policy!r}. Use one of {', '.join(cls.policy_aliases)}, or module:Class.", ("policy",)
+        )
+    if not isinstance(given := keywords.get("policy_kwargs") or {}, dict):
+        raise BadEntryError(f"policy_kwargs is {given!r}, but should be a mapping.", ("policy_kwargs",))
+    # A class of the user's may take any keyword.
+    known = keywords_of(cls.policy_aliases[policy]) if isinstance(policy, str) else given
+    for key in given.keys() - set(known):
+        raise BadEntryError(f"{policy} has no keyword {key!r}.{did_you_mean(key, known)}", ("policy_kwargs", key))
 
 
 def _checked_section(section: Any, shared: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
@@ -33,11 +34,32 @@ def load_recipe(source: Source, overrides: Overrides = ()) -> Recipe:
     """
     label, folder, document = _opened(source)
     document = overridden(document, overrides, label)
-    recipe = _with_paths(validated(document, label), folder)
+    with _placed(document, label):
+        recipe = names.checked(_with_paths(validated(document, label), folder))
+        _refuse_thousands(document.data, recipe.to_dict(), ())
+    return recipe
+
+
+@contextmanager
+def _placed(document: Document, label: str) -> Iterator[None]:
     try:
-        return names.checked(recipe)
+        yield
     except names.BadEntryError as error:
         raise ContractError(f"{_place(document, error.key, label)}: {error}") from error
+
+
+def blaming(source: Source, overrides: Overrides) -> AbstractContextManager[None]:
+    """Within the block, the fault of an entry that only building reveals gets its place in the recipe too."""
+    label, _, document = _opened(source)
+    return _placed(overridden(document, overrides, label), label)
+
+
+def _refuse_thousands(given: Any, typed: Any, key: Key) -> None:
+    if isinstance(given, dict) and isinstance(typed, dict):
+        for name in given.keys() & typed.keys():
+            _refuse_thousands(given[name], typed[name], (*key, name))
+    elif isinstance(given, yaml_file.MaybeThousands) and isinstance(typed, int):
+        raise names.BadEntryError(f"{typed}.000 may have a thousands separator. Write {typed} or {typed}_000.", key)
 
 
 def _opened(source: Any) -> tuple[str, Path, Document]:

@@ -72,10 +72,9 @@ def claimed(folder: Path) -> Iterator[None]:
 def require_unused(folder: Path) -> None:
     """Refuse a place that holds anything."""
     if folder.is_file() or any(not _is_leftover(path) for path in folder.glob("*")):
-        raise ContractError(
-            f"{folder} already exists, and is never overwritten. Choose another folder, or go on with a run in it: "
-            f'safety-sb3 resume "{folder}"'
-        )
+        is_ours = (folder / STATE).exists() or (folder / "sweep.json").exists()
+        go_on = f', or go on there with: safety-sb3 resume "{folder}"' if is_ours else "."
+        raise ContractError(f"{folder} already exists, and is never overwritten. Choose another folder{go_on}")
 
 
 def _is_leftover(path: Path) -> bool:
@@ -99,6 +98,10 @@ class Run:
             cause = f"it has no {RECIPE}" if self.path.exists() else "it does not exist"
             raise ContractError(f"{self.path} is no run folder: {cause}. Pass what train was given as --out.")
         self.recipe = validated(yaml_file.read(file), str(file))
+        if self.recipe.seed is None or not self.recipe.versions:
+            raise ContractError(
+                f"{self.path} is no run folder: train did not write its {RECIPE}. Train that elsewhere."
+            )
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"

@@ -1,6 +1,7 @@
 """Start a sweep, and go on with one."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from safety_sb3.experiments.reading import Overrides, Source, load_recipe, overr
 from safety_sb3.experiments.run import claimed, require_unused
 from safety_sb3.experiments.search_space import Plan
 from safety_sb3.experiments.training import resolve
-from safety_sb3.experiments.trials import SweepResult, Trial, summarize
+from safety_sb3.experiments.trials import SweepResult, Trial, read_trials, summarize
 from safety_sb3.experiments.yaml_file import Document
 
 __all__ = ["resume_sweep", "sweep"]
@@ -95,6 +96,10 @@ def resume_sweep(
         plan = Plan.model_validate_json(file.read_bytes())
     except ValidationError as error:
         raise ContractError(f"{file} is damaged or in a later format. Restore it, or upgrade safety_sb3.") from error
+    with claimed(file.parent):
+        for trial in read_trials(file.parent):
+            if trial.may_pass:
+                Trial(settings=trial.settings, seeds=trial.seeds, scores=trial.scores)._save(file.parent)
     return _go_on(file.parent, plan, address, workers, watch, is_new=False)
 
 
@@ -110,6 +115,16 @@ def _check(plan: Plan) -> None:
         raise ContractError("Early stopping needs evaluations. Set evaluation.episodes above 0.")
     validated(overridden(Document(plan.recipe.to_dict(), {}), {"seed": max(plan.seeds)}, "The recipe"), "The recipe")
     for key, (_, values) in plan.ranges().items():
+        section, _, keyword = key.partition(".")
+        if (
+            section in ("env", "env_kwargs", "wrappers", "evaluation")
+            and keyword not in plan.recipe.evaluation.env_kwargs
+        ):
+            warnings.warn(
+                f"{key} also changes the env on which a trial is scored, so the easiest problem may win. To tune "
+                "training alone, fix a keyword's value under evaluation.env_kwargs.",
+                stacklevel=3,
+            )
         errors = []
         for value in values:
             try:

@@ -5,7 +5,7 @@ import os
 import platform
 import secrets
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib.metadata import version
@@ -22,13 +22,13 @@ from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building
 from safety_sb3.experiments.history import Row
 from safety_sb3.experiments.keeper import Keeper, best_of, restore_replay
-from safety_sb3.experiments.reading import Overrides, Source, load_recipe
+from safety_sb3.experiments.reading import Overrides, Source, blaming, load_recipe
 from safety_sb3.experiments.recipe import Recipe
 from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, RECIPE, Run, State, claimed, require_unused
 from safety_sb3.experiments.stopping import Stop
 from safety_sb3.registry import REGISTRY
 from safety_sb3.tensor_env import TensorVecEnv
-from safety_sb3.wrappers.stages import with_handover, within_target
+from safety_sb3.wrappers.stages import running_on, with_handover, within_target
 
 __all__ = ["make_env", "make_learner", "resume", "train"]
 
@@ -54,8 +54,9 @@ def train(
     """
     stop, folder = Stop(time_budget), Path(out).expanduser()
     require_unused(folder)
+    overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
     resolved = resolve(load_recipe(recipe, overrides))
-    with _threads(resolved.threads), ExitStack() as stack:
+    with blaming(recipe, overrides), _threads(resolved.threads), ExitStack() as stack:
         # Before anything is written, so that a recipe that cannot run leaves no folder behind.
         prepared = _prepare(resolved, 0, None, stack, building.new_learner)
         with claimed(folder), stop.holding_signals():
@@ -137,8 +138,8 @@ def _prepare(
     part, outer = recipe._parts()[stage], list[building.Wrap]()
     if recipe.stages is not None and stage == 1:
         outer = [partial(with_handover, first=first, threshold=recipe.stages.threshold)]
-    elif recipe.stages is not None and recipe.stages.goal == "reach-and-stay":
-        outer = [within_target]
+    elif recipe.stages is not None:
+        outer = [within_target if recipe.stages.goal == "reach-and-stay" else running_on]
     env = stack.enter_context(closing(building.batch_env(part, part.n_envs, outer)))
     if part.episode_metrics and isinstance(env, TensorVecEnv):
         raise ContractError("episode_metrics are read from info, which a tensor env lacks. Set tensor: false.")

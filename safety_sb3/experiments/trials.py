@@ -40,6 +40,7 @@ class Trial(BaseModel):
         status: `"finished"`, `"stopped"` by early stopping, `"failed"`, or `"started"` if it was interrupted.
         scores: The score of each seed that has finished.
         error: Why it failed.
+        may_pass: Whether that was a full disk, a dead worker or the like, after which `resume_sweep` tries again.
     """
 
     settings: dict[str, Any]
@@ -47,6 +48,7 @@ class Trial(BaseModel):
     status: Literal["started", "finished", "stopped", "failed"] = "started"
     scores: list[float] = []
     error: str | None = None
+    may_pass: bool = False
 
     @property
     def name(self) -> str:

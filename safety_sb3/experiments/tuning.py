@@ -102,14 +102,14 @@ def _in_worker(config: dict[str, Any], folder: Path, plan: Plan, plugins: list[P
         run_trial(folder, plan, trial, report)
     except Exception as error:
         # Not raised, so that the worker lives on and a search learns to keep away.
-        _end(folder, trial, "failed", one_line(error))
+        _end(folder, trial, "failed", one_line(error), may_pass=isinstance(error, OSError | MemoryError))
         trial._file(folder).with_suffix(".traceback").write_text(traceback.format_exc(), encoding="utf-8")
         report(0.0, 0.0, 0.0)
 
 
-def _end(folder: Path, trial: Trial, status: Any, error: str | None = None) -> None:
+def _end(folder: Path, trial: Trial, status: Any, error: str | None, may_pass: bool) -> None:
     if (record := trial._stored(folder)).status == "started":
-        record.model_copy(update={"status": status, "error": error})._save(folder)
+        record.model_copy(update={"status": status, "error": error, "may_pass": may_pass})._save(folder)
 
 
 class _Records(tune.Callback):
@@ -119,7 +119,7 @@ class _Records(tune.Callback):
         self._folder, self._plan, self._watch = folder, plan, watch
 
     def _ended(self, config: dict[str, Any], status: str, error: str | None = None) -> None:
-        _end(self._folder, trial := _trial_of(config, self._plan), status, error)
+        _end(self._folder, trial := _trial_of(config, self._plan), status, error, may_pass=error is not None)
         if self._watch is not None:
             self._watch(trial._stored(self._folder))
 

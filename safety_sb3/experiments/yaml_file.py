@@ -25,6 +25,10 @@ class Document(NamedTuple):
     places: dict[Key, str]
 
 
+class MaybeThousands(float):
+    """Written as `300.000`, which is a round three hundred thousand in much of the world."""
+
+
 class _Loader(yaml.SafeLoader):
     """Reads numbers in decimal only. PyYAML would take `3e-4` as text, `010` as 8 and `1:30` as 90."""
 
@@ -37,7 +41,7 @@ class _Loader(yaml.SafeLoader):
         text = node.value.replace("_", "").lower().replace(".inf", "inf")
         if text.lstrip("+-").isdigit():
             return int(text)
-        number = float(text)
+        number = MaybeThousands(text) if re.fullmatch(r"[1-9]\d{0,2}\.000", text) else float(text)
         return int(number) if "e" in text and 1 <= abs(number) < 2**53 and number.is_integer() else number
 
 

@@ -118,7 +118,7 @@ class Catalogue:
         algorithms = ", ".join(dict.fromkeys(suffix[:-2] for suffix in suffixes))
         return (
             f"{did_you_mean(name, self.learners)} A name is a mode ({', '.join(self._prefixes())}), an algorithm "
-            f"({algorithms}) and 1P or 2P. Plugins add others: in a clone, pip install ./plugins/safety-sb3-contrib"
+            f"({algorithms}) and 1P or 2P. Plugins add others, as in a clone: pip install ./plugins/safety-sb3-contrib"
         ).strip()
 
 

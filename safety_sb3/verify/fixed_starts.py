@@ -19,6 +19,7 @@ from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.ports import open_port
 from safety_sb3.engine.reward_wrappers import gym_wrappers
 from safety_sb3.engine.swap import swapped
+from safety_sb3.envs.system import System
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.verify.contests import contests
 
@@ -35,7 +36,7 @@ class StartsReport:
     Attributes:
         starts: The options that each `reset` was given.
         value: The model's value of the start. NaN for a Cumulative learner.
-        safe: Whether `g` was never negative.
+        safe: Whether `g` was never negative after a step.
         won: Whether the episode was won, as in `evaluate`.
         arrival: The step at which the target was reached; for reach-and-stay, for good. NaN if it was not.
         lowest_margin: The episode's lowest `g`.
@@ -99,7 +100,8 @@ def evaluate_starts(
     """Play a learner's deterministic controller once from each start. A start that the env does not take is refused.
 
     Each start is tried under three seeds and beside a plain `reset`. If the first observation depends on the seed, or
-    on none of the options, the env has not taken them.
+    not on an option that varies, the env has not taken them. A `System` also refuses a start that has already failed;
+    other envs tell no margin at their reset, so their starts are not judged.
 
     Args:
         model: A learner or a `TwoStageController`.
@@ -114,12 +116,18 @@ def evaluate_starts(
     options = [dict(start) if isinstance(start, Mapping) else {"state": np.asarray(start)} for start in starts]
     if not (options and all(options)):
         raise ContractError("There is no start, or an empty one, which would be a random one. Give each its options.")
+    for start in options:
+        if isinstance(start.get("state"), list | np.ndarray) and not _is_finite(start["state"]):
+            raise ContractError(f"The start {start['state']} is not all finite numbers. Correct it.")
     if not (isinstance(env, str) or callable(env)):
         raise ContractError(f"Starts are played side by side. Pass an id or a function that builds the env, not {env}.")
     make = partial(gym.make, env) if isinstance(env, str) else env
     copies = [_FixedStart(make()) for _ in options[:_AT_ONCE]]
     with closing(DummyVecEnv([partial(PlainReward, one) for one in copies])) as vector:
         copies[0].require_taken(options, seed)
+        for start in options:
+            if copies[0].start_margin(start) < 0:
+                raise ContractError(f"The start {start} has already failed, with g < 0. Leave it out.")
         with arena(vector, len(options), model._wrapper_statistics(), seed) as batch:
             (act,), port = contests(model, batch, adversary, only_one=True), open_port(batch, model.learning_mode)
             rounds = []
@@ -163,6 +171,29 @@ class _FixedStart(gym.Wrapper):
                 f"The env starts the same with and without options such as {starts[0]}, so it seems to ignore them. "
                 "Make its reset take them, or add a start that differs from its own."
             )
+        for key in {key for start in starts for key in start}:
+            first, *others = (start for start in starts if key in start)
+            variants = [first | {key: other[key]} for other in others if not np.array_equal(other[key], first[key])]
+            if variants and all(np.array_equal(self._first_seen(first), self._first_seen(one)) for one in variants):
+                raise ContractError(
+                    f"The option {key!r} changes nothing in the env's first observation, so it seems to be ignored. "
+                    "Check its spelling."
+                )
+
+    def _first_seen(self, start: dict[str, Any]) -> np.ndarray:
+        self.options = start
+        return _flat(self.reset(seed=0)[0])
+
+    def start_margin(self, start: dict[str, Any]) -> float:
+        """`g` of a start, which only a `System` tells; otherwise infinity."""
+        env: Any = self.unwrapped
+        self._first_seen(start)
+        is_plain = isinstance(getattr(env, "system", None), System)
+        return float(env.system.g(env.state)) if is_plain else np.inf
+
+
+def _is_finite(state: Any) -> bool:
+    return np.asarray(state).dtype.kind in "iufb" and bool(np.isfinite(state).all())
 
 
 def _flat(obs: Obs) -> np.ndarray:

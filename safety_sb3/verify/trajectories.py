@@ -32,6 +32,7 @@ class Trajectory:
         g: The margin after each step.
         intervened: Whether the filter replaced each step's proposal.
         l: The target margin after each step; None unless the env gives it on every one.
+        terminated: Whether the env ended it, other than by a time limit.
     """
 
     observations: Any
@@ -39,6 +40,7 @@ class Trajectory:
     g: np.ndarray
     intervened: np.ndarray
     l: np.ndarray | None = None
+    terminated: bool = False
 
     @property
     def failed(self) -> bool:
@@ -59,11 +61,20 @@ class _Recorder(Driver):
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         lost = th.as_tensor(step.lost, device=device_of(obs))
         tensors = obs, choose_rows(lost, obs, step.next_obs), step.executed_action
-        self._steps.append((*map(to_numpy, tensors), step.g, self.intervened.copy(), _target(step), envs.copy()))
+        self._steps.append(
+            (
+                *map(to_numpy, tensors),
+                step.g,
+                self.intervened.copy(),
+                _target(step),
+                step.dones & ~step.timeouts,
+                envs.copy(),
+            )
+        )
 
     def trajectories(self) -> list[Trajectory]:
         """The steps of all envs, cut into episodes."""
-        before, after, *columns, l, playing = (
+        before, after, *columns, l, terminated, playing = (
             map_parts(lambda *rows: np.stack(rows), *column) for column in zip(*self._steps, strict=True)
         )
         episodes, ends = [], np.full(playing.shape[1], len(playing))
@@ -72,7 +83,7 @@ class _Recorder(Driver):
             path = map_parts(lambda a, b, span=span, i=i: np.concatenate([a[span, i][:1], b[span, i]]), before, after)
             own_l = None if np.isnan(l[span, i]).any() else l[span, i].copy()
             actions, g, intervened = (column[span, i].copy() for column in columns)
-            episodes.append(Trajectory(path, actions, g, intervened, own_l))
+            episodes.append(Trajectory(path, actions, g, intervened, own_l, bool(terminated[span, i].any())))
         return episodes[::-1]
 
 

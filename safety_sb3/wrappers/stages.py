@@ -8,10 +8,11 @@ import torch as th
 from safety_sb3 import backups
 from safety_sb3._arrays import minimum
 from safety_sb3._observations import to_numpy
+from safety_sb3.engine.episodes import require_running_on
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_mode
-from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.tensor_env import TensorStep, TensorVecEnv
 from safety_sb3.wrappers._kinds import Wrappable, opened
 from safety_sb3.wrappers.margins import Rewrite, TensorMargins, WithMargins
 
@@ -51,6 +52,11 @@ def with_handover(env: Wrappable, first: Learner, threshold: float = 0.0) -> Any
     return _rewritten(env, {"g": lambda _obs, g, _l: g, "l": target}, terminate=False)
 
 
+def running_on(env: Wrappable) -> Any:
+    """For the first stage of reach-always-avoid: the env as it is, unless it ends episodes in its target."""
+    return _rewritten(env, {"g": lambda _obs, g, _l: g}, terminate=False)
+
+
 def require_stage(model: Any, mode: str, threshold: float) -> None:
     """Refuse what cannot be a stage."""
     if not isinstance(model, Learner) or model.mode != mode:
@@ -77,8 +83,18 @@ class StageMargins(WithMargins):
 
     supplies_margin = False
 
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        _, g, terminated, _, info = result = super().step(action)
+        require_running_on(terminated and g >= 0 and _given(info.get("l_x")) >= 0)
+        return result
+
 
 class TensorStageMargins(TensorMargins):
     """The same on a tensor env."""
 
     supplies_margin = False
+
+    def step_tensor(self, actions: th.Tensor) -> TensorStep:
+        _, g, dones, timeouts, l = result = super().step_tensor(actions)
+        require_running_on((dones & ~timeouts & (g >= 0) & (_given(l).flatten() >= 0)).any())
+        return result

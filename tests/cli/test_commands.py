@@ -73,7 +73,10 @@ def test_a_certificate_is_kept_with_its_model_and_goes_into_the_export():
     assert "No certificate" in exported.stderr
     certificate = data("certify cart --epsilon 0.2 --confidence 0.9 --horizon 2 --nominal random")
     assert s3.Certificate.load("cart/certificate.json", s3.load("lone.zip")).threshold == certificate["threshold"]
+    assert "certificate.1.json" in run("certify cart --epsilon 0.2 --confidence 0.9 --horizon 1").stdout
+    Path("cart/certificate.1.json").replace("cart/certificate.json")
     result = data("export cart")
+    assert result["certificate"]["horizon"] == 2
     assert result["certified"]
     session = onnxruntime.InferenceSession(result["file"])
     assert json.loads(session.get_modelmeta().custom_metadata_map["threshold"]) == certificate["threshold"]
@@ -126,6 +129,9 @@ def test_compare_prints_a_row_for_each_recipe():
         ("evaluate cart --sweep speed=0:1", 1, "load_speed=-1:1:100"),
         ("evaluate game --adversary nobody", 1, "no player"),
         ("certify cart --episodes 5", 1, "too small a sample"),
+        ("certify cart --out cart/model.zip", 1, "Choose another --out"),
+        ("certify cart --out cart/run.json", 1, "no certificate"),
+        ("export cart --threshold 0 --out cart/model.zip", 1, "Choose another --out"),
         ("plot cart --axes 0 7", 1, "no two axes"),
         ("plot cart --out a.txt", 2, "must end in"),
         ("league cart", 1, "game"),

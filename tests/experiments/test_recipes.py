@@ -67,6 +67,10 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         (CLEAN.replace("1000000", "1,000,000"), "line 3: .*thousands separator"),
         (CLEAN + "env_kwargs: {dt: 0,1}", "line 8: 0,1 has a decimal comma"),
         (CLEAN.replace("0.0003", "fast"), "line 6: learning_rate is 'fast', but should be a number"),
+        (CLEAN.replace("steps: 1000000", "steps: 300.000"), "line 3: 300.000 may have a thousands separator"),
+        (CLEAN + "  batch_size: 1.000", "line 8: 1.000 may have a thousands separator"),
+        (CLEAN + "  policy: Mlp", "line 8: no policy is named 'Mlp'"),
+        (CLEAN + "  policy_kwargs:\n    net_arc: [8]", "line 9: .*Did you mean 'net_arch'"),
         (CLEAN.replace("steps: 1000000", "steps: 1.5"), "line 3: steps is 1.5"),
         (CLEAN.replace("steps: 1000000", "steps: yes"), "line 3: .*no number"),
         (CLEAN.replace("steps: 1000000", "steps: 1:30"), "line 3: steps is '1:30'"),
@@ -137,9 +141,11 @@ def test_classes_objects_and_wrappers_are_built_from_plain_data():
     assert isinstance(s3.make_learner(PPO).env, s3.TensorVecEnv)
 
 
-def test_a_misspelt_env_keyword_is_named():
-    with pytest.raises(s3.ContractError, match=r"env_kwargs: .*'wal'"):
-        s3.make_learner(PPO, {"env_kwargs.wal": 2})
+@pytest.mark.parametrize("tensor", [True, False])
+def test_a_misspelt_env_keyword_gets_its_line_and_the_nearest_name(tmp_path, tensor):
+    (path := tmp_path / "r.yaml").write_text(CLEAN + "env_kwargs:\n  dt: 1.000\n  wal: 2")
+    with pytest.raises(s3.ContractError, match=r"line 10: .*'wal'. Did you mean 'wall'"):
+        s3.train(path, tmp_path / "run", {"tensor": tensor})
 
 
 def test_a_plugins_recipe_is_found_by_name_and_may_be_a_mapping():

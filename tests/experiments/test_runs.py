@@ -75,6 +75,9 @@ def test_nothing_is_overwritten_and_a_bad_recipe_leaves_nothing(tmp_path):
     with pytest.raises(s3.ContractError, match="not a discount"):
         s3.train(PPO, tmp_path / "new", ["hyperparameters.gamma=2"])
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+    s3.load_recipe(PPO).save(tmp_path / "recipe.yaml")
+    with pytest.raises(s3.ContractError, match="train did not write"):
+        s3.resume(tmp_path)
 
 
 def test_a_resumed_run_keeps_its_replay_its_schedules_and_its_past(tmp_path, monkeypatch):
@@ -210,6 +213,8 @@ def test_runs_are_grouped_by_recipe_and_get_students_interval(tmp_path):
     assert [ax.get_xlabel() for ax in s3.plot_runs([tmp_path]).axes] == ["env steps", "training time (s)"]
     with pytest.raises(s3.ContractError, match="Did you mean 'eval/success_rate'"):
         s3.compare_runs(runs, "eval/sucess_rate")
+    with pytest.warns(UserWarning, match="share a seed"):
+        s3.compare_runs([runs[0], shutil.copytree(runs[0].path, tmp_path / "copy")])
 
 
 def test_a_run_can_be_moved(tmp_path):

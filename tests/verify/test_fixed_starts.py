@@ -52,3 +52,16 @@ def test_with_starts_lends_its_place():
 def test_no_start_is_no_random_start(starts):
     with pytest.raises(s3.ContractError, match="random one"):
         s3.evaluate_starts(quick("Safety", "PPO", CAR), CAR, starts)
+
+
+class Placed(Counter):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()[0] + (options or {}).get("x", 0), {}
+
+
+def test_one_ignored_option_among_others_and_a_failed_start_are_refused():
+    with pytest.raises(s3.ContractError, match="'v' changes nothing"):
+        s3.evaluate_starts(quick("Safety", "PPO", Placed()), Placed, [{"x": x, "v": v} for x in (1, 2) for v in (0, 5)])
+    for start, message in [([1.01, 0, 3], "already failed"), ([0, "a", 0], "finite numbers")]:
+        with pytest.raises(s3.ContractError, match=message):
+            s3.evaluate_starts(quick("Safety", "PPO", CAR), CAR, [start])

@@ -1,5 +1,7 @@
 """Record a log from an env."""
 
+import warnings
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -20,6 +22,7 @@ def collect(
     *,
     shield: Any = None,
     max_ep_steps: int | None = None,
+    keep: Callable[[Log], Any] | None = None,
 ) -> Log:
     """Play a controller, and log exactly `steps` transitions. `add_to_log` stores them after earlier ones.
 
@@ -33,6 +36,7 @@ def collect(
         seed: Seeds the env and the random controller. With the same seed, the same episodes are logged again.
         shield: A filter in front of the controller.
         max_ep_steps: Ends episodes earlier than the env would.
+        keep: Called once with the log, and with the episodes so far if an exception or Ctrl-C cuts it short.
     """
     if steps < 1 or steps % 1:
         raise s3.ContractError(f"steps={steps} is not usable. Pass a whole number, 1 or more.")
@@ -41,20 +45,28 @@ def collect(
         controller = _random(controller, env, shield, int(rng.integers(2**30)))
     episodes: list[Any] = []
     left, played, count = int(steps), 0, getattr(env, "num_envs", 1)
-    while left > 0:
-        batch = s3.record_trajectories(
-            controller, env, count, int(rng.integers(2**30)), shield=shield, max_ep_steps=max_ep_steps
+    try:
+        while left > 0:
+            # One episode for each env, so that a plant is not run for longer than is logged.
+            options: dict[str, Any] = {"seed": int(rng.integers(2**30)), "shield": shield, "max_ep_steps": max_ep_steps}
+            for episode in s3.record_trajectories(controller, env, count, **options):
+                if (n := min(len(episode.g) - 1, left)) > 0:
+                    episodes.append((episode, n))
+                    left -= n
+            if (played := played + count) >= _MOST_FRUITLESS and not episodes:
+                raise s3.ContractError(f"{played} episodes ended with their first step, which leaves nothing to log.")
+    finally:
+        log = _as_log(episodes) if episodes else None
+        if log is not None and keep is not None:
+            keep(log)
+    assert log is not None, "steps is at least 1"
+    if unexplained := sum(e.terminated and not e.failed and (e.l is None or e.l[-1] < 0) for e, _ in episodes):
+        warnings.warn(
+            f"The env ended {unexplained} episodes with g >= 0, outside any target, so the log shows no failure there. "
+            "If those were failures, make the reward a margin that is negative in them.",
+            stacklevel=2,
         )
-        played += len(batch)
-        for episode in batch:
-            if (n := min(len(episode.g) - 1, left)) > 0:
-                episodes.append((episode, n))
-                left -= n
-        if not episodes and played >= _MOST_FRUITLESS:
-            raise s3.ContractError(f"{played} episodes ended with their first step, which leaves nothing to log.")
-        # Half of what seems to be left, so that a plant is not run for much longer than is logged.
-        count = int(np.clip(left * played / max(steps - left, 1) / 2, getattr(env, "num_envs", 1), max(4 * count, 1)))
-    return _as_log(episodes)
+    return log
 
 
 def _as_log(episodes: list[Any]) -> Log:

@@ -4,7 +4,9 @@ import json
 import logging
 import pkgutil
 import sys
+import tempfile
 import time
+import zipfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,9 +47,10 @@ def _one_thread() -> None:
     torch.set_num_threads(1)
 
 
-def _require_other(out: Path, file: Path) -> None:
-    if out.exists() and out.samefile(file):
-        raise s3.ContractError(f"{out} is the log itself. Choose another --out.")
+def _require_replaceable(out: Path, entry: str, kind: str) -> None:
+    """Only a zip with this entry is overwritten."""
+    if out.exists() and not (zipfile.is_zipfile(out) and zipfile.Path(out, entry).exists()):
+        raise s3.ContractError(f"{out} exists and is no {kind}. Choose another --out.")
 
 
 @app.command()
@@ -80,17 +83,21 @@ def collect(
     if out.exists() and out.stat().st_size:
         # Before the plant is run for nothing.
         _read(out, decimal)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=out.parent).close()
     guard = None if shield is None else s3.ValueFilter(_model(shield), threshold)
-    new = logs.collect(
-        _env(env, env_kwargs or []), _controller(controller), steps, seed, shield=guard, max_ep_steps=max_steps
-    )
-    try:
-        whole = logs.add_to_log(out, new, decimal)
-    except s3.ContractError as error:
-        logs.add_to_log(spare := out.with_stem(f"{out.stem}-{time.time_ns()}"), new)
-        raise s3.ContractError(f"{error} The new episodes are in {spare}.") from error
-    guarded = "" if guard is None else f", of which the filter chose {guard.intervention_rate:.0%}"
-    typer.echo(f"Added {new.n_transitions} transitions{guarded}. {out} now holds:\n{whole}")
+
+    def keep(new: Any) -> None:
+        try:
+            whole = logs.add_to_log(out, new, decimal)
+        except (s3.ContractError, OSError) as error:
+            logs.add_to_log(spare := out.with_stem(f"{out.stem}-{time.time_ns()}"), new)
+            raise s3.ContractError(f"{error} The new episodes are in {spare}.") from error
+        guarded = "" if guard is None else f", of which the filter chose {guard.intervention_rate:.0%}"
+        typer.echo(f"Added {new.n_transitions} transitions{guarded}. {out} now holds:\n{whole}")
+
+    plant = _env(env, env_kwargs or [])
+    logs.collect(plant, _controller(controller), steps, seed, shield=guard, max_ep_steps=max_steps, keep=keep)
 
 
 def _model(path: Path) -> Any:
@@ -127,7 +134,7 @@ def fit(
 ) -> None:
     """Fit a simulator to a log, and report its held-out error. Recipes use it as the env safety_sb3/Learned-v0."""
     _one_thread()
-    _require_other(out, file)
+    _require_replaceable(out, "simulator_format.npy", "simulator")
     space = gym.spaces.Discrete(discrete) if discrete else _box(bounds) if bounds else None
     (simulator := logs.fit(_read(file, decimal), method, action_space=space, seed=seed)).save(out)
     data = {"file": str(out), "method": method, "errors": simulator.errors, "limit": simulator.limit}
@@ -153,7 +160,7 @@ def clone(
 ) -> None:
     """Fit the actor of a recipe's learner to a log's actions, as a warm start."""
     _one_thread()
-    _require_other(out, file)
+    _require_replaceable(out, "safety_sb3.json", "model")
     log, model = _read(file, decimal), s3.make_learner(recipe, {"seed": seed, "warm_start": None})
     error = logs.clone(model, log, updates, seed)
     model.save(out)

@@ -39,6 +39,10 @@ def read(content: bytes, source: str, decimal: str | None) -> tuple[Log, Layout,
     lines.seek(0)
     numbers, rows, n_empty = _rows(islice(lines, first, None), first, separator, header, source)
 
+    width = max(i + 1 for i, name in enumerate(header) if name)
+    is_short = [len(row) < width for row in rows]
+    rows = [row + [""] * (len(header) - len(row)) for row in rows]
+
     def place(row: int, name: str) -> str:
         return f"{source}, row {numbers[row]}, column {name}"
 
@@ -51,6 +55,11 @@ def read(content: bytes, source: str, decimal: str | None) -> tuple[Log, Layout,
     episode = _labels(cells.pop("episode"))
     for row in np.flatnonzero(last_rows(episode)):
         for name in names[1]:
+            if is_short[row] and cells[name][row]:
+                raise s3.ContractError(
+                    f"{place(row, name)}: the row has fewer cells than the header, so its values may have moved left. "
+                    "Give it a cell for each column, with an empty one for the action."
+                )
             cells[name][row] = ""
     columns, mark = as_numbers(cells, separator, decimal, place)
     check_rows(episode, columns, place)
@@ -62,6 +71,7 @@ def read(content: bytes, source: str, decimal: str | None) -> tuple[Log, Layout,
         f"the header is in row {first}, and what is above it is skipped": first > 1,
         f"its columns are separated by {_SEPARATORS[separator]}": separator != ",",
         "it has decimal commas": mark == ",",
+        f"some rows lack their last cells ({sum(is_short)})": any(is_short),
         f"empty rows are skipped ({n_empty})": n_empty,
         "the column l is empty, so there is no target": "l" in header and not has_target,
         f"these columns are ignored: {', '.join(ignored)}": ignored,
@@ -103,6 +113,8 @@ def _rows(
     numbers, rows, n_empty = [], [], 0
     try:
         for number, raw in enumerate(reader, above + 1):
+            if reader.line_num + above > number:
+                _require_closed(raw, separator, f"{source}, row {number}")
             if not any(cells := [cell.strip().replace("\n", " ") for cell in raw]):
                 n_empty += 1
             elif any(cells[width:]):
@@ -112,12 +124,19 @@ def _rows(
                 )
             else:
                 numbers.append(number)
-                rows.append(cells + [""] * (width - len(cells)))
+                rows.append(cells)
     except csv.Error as error:
         raise s3.ContractError(f"{source}, line {above + reader.line_num}: {error}. Look for a lone quote.") from error
     if not rows:
         raise s3.ContractError(f"{source} has a header but no rows. Check that it was saved whole.")
     return numbers, rows, n_empty
+
+
+def _require_closed(cells: list[str], separator: str, place: str) -> None:
+    """A cell may hold a line break, but not what looks like further rows."""
+    for column, cell in enumerate(cells, 1):
+        if any(line.count(separator) >= len(_KINDS) - 1 for line in cell.splitlines()[1:]):
+            raise s3.ContractError(f"{place}, column {column}: a quote runs on over the next rows. Close or remove it.")
 
 
 def _ordered(names: list[str]) -> list[str]:

@@ -92,6 +92,10 @@ def add_to_log(path: str | os.PathLike[str], log: Log, decimal: str | None = Non
         else:
             content, newline = path.read_bytes(), kept.newline.encode(kept.encoding)
             content += newline * (not content.endswith(newline)) + csv_file.rows_of(earlier._continued_by(log), kept)
+            if len(csv_file.read(content, str(path), kept.decimal)[0].g) != len(whole.g):
+                raise s3.ContractError(
+                    f"{path} would not read back with the new rows. Look for a lone quote at its end."
+                )
         require_small(f"With the new episodes, {path}", len(content))
         with written_whole(path) as file:
             file.write(content)

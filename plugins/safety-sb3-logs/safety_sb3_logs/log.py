@@ -100,10 +100,10 @@ class Log:
         return "\n".join(lines)
 
     def merged(self, later: "Log") -> "Log":
-        """This log followed by another, whose episodes get new numbers and whose columns count by position.
+        """This log followed by another, whose episodes get new numbers.
 
         Args:
-            later: A log with as many columns of each kind.
+            later: A log with the same columns. If either log's are only numbered, they count by position.
         """
         later = self._continued_by(later)
         episode = np.concatenate(
@@ -116,11 +116,15 @@ class Log:
     def _continued_by(self, later: "Log") -> "Log":
         """The other log, with this one's names and with episode numbers that follow this one's."""
         own, theirs = ((log.obs.shape[1], log.action.shape[1], log.l is not None) for log in (self, later))
-        if own != theirs:
+        are_named = not any(all(name.partition("_")[2].isdigit() for name in log.names) for log in (self, later))
+        if own != theirs or (are_named and set(self.names) != set(later.names)):
             raise s3.ContractError(
                 f"The earlier log has the columns {', '.join(self.columns())}, and the later one "
                 f"{', '.join(later.columns())}. Keep them in separate files."
             )
+        if are_named:
+            ordered = np.column_stack([later.columns()[name] for name in self.names])
+            later = replace(later, obs=ordered[:, : own[0]], action=ordered[:, own[0] :])
         labels = [str(label).removesuffix(".0") for label in self.episode[self.is_last]]
         first = max((int(label) + 1 for label in labels if label.isascii() and label.isdigit()), default=0)
         return replace(later, episode=first + later.is_last.cumsum() - later.is_last, names=self.names)

@@ -193,4 +193,11 @@ def _action_arrays(actions: np.ndarray, space: Any) -> dict[str, Any]:
                 f"The log has {len(low)} action columns. Pass a Box or a Discrete to match, not {space}."
             )
         low, high = (space.low.ravel(), space.high.ravel()) if isinstance(space, spaces.Box) else ([0], [space.n - 1])
+        slack = 1e-3 * np.subtract(high, low)
+        is_inside = (actions >= low - slack) & (actions <= high + slack) & (bool(space.shape) | (actions % 1 == 0))
+        if not is_inside.all():
+            raise s3.ContractError(
+                f"The log has the action {actions[~is_inside.all(1)][0]}, which is outside {space}. Check its units; "
+                "discrete actions count from 0."
+            )
     return {"action_low": low, "action_high": high, "is_discrete": isinstance(space, spaces.Discrete)}

@@ -46,6 +46,15 @@ def test_the_log_has_what_ran_behind_a_filter_and_flat_goals():
     assert logs.collect(CART, steps=5).l is None
 
 
+def test_an_interruption_keeps_the_finished_episodes_and_an_unexplained_ending_is_pointed_out():
+    calls, kept = iter(range(25)), []
+    with pytest.raises(StopIteration):
+        logs.collect(gym.make(CART, wall=1e4), lambda _: [[0 * next(calls)]], 100, 0, max_ep_steps=10, keep=kept.append)
+    assert [log.n_transitions for log in kept] == [18]
+    with pytest.warns(UserWarning, match="shows no failure"):
+        logs.collect("CartPole-v1", steps=100, seed=0)
+
+
 def swinging(obs, action):
     return obs + 0.1 * np.column_stack([obs[:, 1], np.sin(3 * obs[:, 0]) + action[:, 0]])
 
@@ -119,6 +128,7 @@ def test_what_cannot_be_fitted_is_refused(tmp_path):
         (lambda: logs.fit(logs.collect(CART, steps=10)), "Collect more"),
         (lambda: logs.fit(logs.collect(CART, lambda obs: 0 * obs[:, :1], 100)), "never varies"),
         (lambda: logs.fit(log, action_space=gym.spaces.Box(-1, 1, (2,))), "1 action columns"),
+        (lambda: logs.fit(log, action_space=gym.spaces.Discrete(3)), "count from 0"),
         (lambda: gym.make(LEARNED), "keyword simulator"),
         (lambda: gym.make(LEARNED, simulator=tmp_path / "log.npz"), "no simulator"),
         (lambda: logs.clone(s3.SafetyDQN1P("MlpPolicy", gym.make(CART, discrete=True)), log), "needs an actor"),
@@ -177,4 +187,4 @@ def test_the_loop_runs_from_the_command_line(tmp_path, monkeypatch):
     np.testing.assert_array_equal(logs.read_log("log.csv").obs[: len(first.obs)], first.obs)
     spare = run(f"logs collect {CAR} --out log.csv --steps 20", 1).split()[-1].removesuffix(".")
     assert logs.read_log(spare).n_transitions == 20
-    assert "the log itself" in run("logs fit log.csv --out log.csv", 1)
+    assert "is no simulator" in run("logs fit log.csv --out log.csv", 1)

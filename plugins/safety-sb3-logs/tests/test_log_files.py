@@ -88,6 +88,8 @@ def test_a_csv_as_spreadsheets_save_it_reads_as_the_clean_one_and_is_added_to_in
         ("episode;obs_0;action_0;g\n0;1,234;1;2\n0;2;;2", "row 2, column obs_0: '1,234' is ambiguous"),
         (GERMAN.replace("0,45", "0.45"), "row 3, column g: '0.45' has a decimal point"),
         (CLEAN.replace("0.55", "0,55"), "row 3, column 7: there are more cells"),
+        ('episode,obs_0,action_0,g,note\n0,1,1,1,"stuck\n0,2,,-1,\n', "row 2, column 5: a quote runs on"),
+        ("episode,obs_0,action_0,g,time\n0,1,1,1,10\n0,2,-0.3,11", "row 3, column action_0: .*moved left"),
         (CLEAN + "0,1,1,1,1,1", "row 7, column episode: episode 0 came before"),
         (CLEAN.replace(",g,", ",margin,"), "no column g in row 1"),
         (CLEAN.replace(",l\n", ",G\n"), "the column g appears 2 times"),
@@ -100,6 +102,20 @@ def test_a_csv_as_spreadsheets_save_it_reads_as_the_clean_one_and_is_added_to_in
 def test_a_gap_or_an_ambiguous_value_is_named_with_its_row_and_column(tmp_path, content, message):
     with pytest.raises(s3.ContractError, match=message):
         logs.read_log(written(tmp_path, content))
+
+
+def test_named_columns_are_merged_by_name():
+    swapped = logs.Log(LOG.episode, LOG.obs[:, ::-1], LOG.action, LOG.g, LOG.l, ("obs_v", "obs_x", "action_0"))
+    assert_same(LOG.merged(swapped), LOG.merged(LOG))
+    with pytest.raises(s3.ContractError, match="separate files"):
+        LOG.merged(logs.Log(LOG.episode, LOG.obs, LOG.action, LOG.g, LOG.l, ("obs_a", "obs_b", "action_0")))
+
+
+def test_nothing_is_added_behind_an_open_quote(tmp_path):
+    path = written(tmp_path, text := 'episode,obs_0,action_0,g,note\n0,1,1,1,\n0,2,,1,"stuck\n')
+    with pytest.raises(s3.ContractError, match="quote"):
+        logs.add_to_log(path, logs.read_log(path))
+    assert path.read_text() == text
 
 
 def test_an_empty_column_l_means_no_target(tmp_path):
