@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from importlib.util import find_spec
+from importlib import import_module
 
 __all__ = ["CertificationError", "ContractError"]
 
@@ -32,11 +32,12 @@ def require_counts(lowest: int = 1, /, **keywords: int | None) -> None:
 def require_extra(what: str, extra: str, *modules: str) -> None:
     """Refuse `what`, with the install command, unless the modules of an extra can be imported."""
     try:
-        is_installed = all(map(find_spec, modules))
-    except (ImportError, ValueError):
-        is_installed = False
-    if not is_installed:
-        raise ContractError(f"{what} needs the {extra} extra. In a clone of safety_sb3, run: pip install '.[{extra}]'")
+        for module in modules:
+            import_module(module)
+    except ImportError as error:
+        raise ContractError(
+            f"{what} needs the {extra} extra ({error}). In a clone of safety_sb3, run: pip install '.[{extra}]'"
+        ) from error
 
 
 def one_line(error: BaseException) -> str:

@@ -172,7 +172,7 @@ def _typed_keywords(cls: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         if scalar is None or isinstance(value, dict | list | None) or names_code(value):
             continue
         try:
-            typed[key] = TypeAdapter(scalar).validate_python(value)
+            typed[key] = TypeAdapter(scalar).validate_python(value, strict=isinstance(value, bool))
         except ValidationError as error:
             if not (takes_text and isinstance(value, str)):
                 wanted = {float: "a number", int: "a whole number", bool: "true or false"}[scalar]

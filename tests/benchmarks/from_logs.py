@@ -94,12 +94,16 @@ def log_costs(method, seed):
 
 def cloning(start, seed):
     model, env = s3.make_learner("bicycle", {"seed": 100 + seed}), s3.make_env("bicycle", n_envs=1000)
-    if start == "cloned":
+    if start != "random weights":
         teacher = trained("bicycle", seed).model()
         logs.clone(model, logs.collect(s3.make_tensor_env(CAR, 64), teacher, 20_000, seed, max_ep_steps=60), seed=seed)
+    if "frozen" in start:
+        s3.freeze(model, "actor", "normalizer")
     curve = {}
     while model.num_timesteps <= 2_500_000 and max(curve.values(), default=0) < 0.95:
         model.learn(100_000 * bool(curve), reset_num_timesteps=False)
+        if model.num_timesteps:
+            s3.unfreeze(model, "actor")
         curve[model.num_timesteps] = s3.evaluate(model, env, 1000, UNSEEN + seed).success_rate
     firsts = {
         level: min((steps for steps, rate in curve.items() if rate >= level), default=np.inf)
@@ -131,5 +135,5 @@ TABLES = {
         ],
     ),
     "log-costs": Table(log_costs, [{"method": "gp"}, {"method": "ensemble"}]),
-    "cloning": Table(cloning, [{"start": "random weights"}, {"start": "cloned"}]),
+    "cloning": Table(cloning, [{"start": "random weights"}, {"start": "cloned"}, {"start": "cloned, frozen at first"}]),
 }

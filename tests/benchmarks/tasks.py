@@ -33,10 +33,13 @@ def reference(recipe, seed):
     )
 
 
+STARTS = {"standing, clear": {}, "moving, close": {"start_speed": 2, "clearance": 0}}
+
+
 def bicycle(recipe, seed):
     run = trained(recipe, seed)
     model, figures = run.model(), []
-    for starts, keywords in (("standing, clear", {}), ("moving, close", {"start_speed": 2, "clearance": 0})):
+    for starts, keywords in STARTS.items():
         env = s3.make_tensor_env("safety_sb3/Bicycle5D-v0", 2000, disturbance=model.n_players - 1, **keywords)
         report = s3.evaluate(model, env, 10_000, UNSEEN + seed, adversary="none")
         try:
@@ -54,8 +57,9 @@ def bicycle(recipe, seed):
     return figures
 
 
-def bicycle_attack(recipe, seed):
-    model, env = trained(recipe, seed).model(), s3.make_tensor_env("safety_sb3/Bicycle5D-v0", 256, disturbance=1)
+def bicycle_attack(starts, recipe, seed):
+    model = trained(recipe, seed).model()
+    env = s3.make_tensor_env("safety_sb3/Bicycle5D-v0", 256, disturbance=1, **STARTS[starts])
     report = s3.best_response_attack(model, env, 1_500_000, 5000, seed).report
     return {"success %": percent(report.success_rate), "false safe %": percent(report.false_safe_rate)}
 
@@ -158,7 +162,9 @@ def rows(*recipes):
 TABLES = {
     "recipes": Table(reference, rows("double-integrator", "dubins", "air3d")),
     "bicycle": Table(bicycle, rows("bicycle", "bicycle-2p")),
-    "bicycle-attack": Table(bicycle_attack, rows("bicycle", "bicycle-2p")),
+    "bicycle-attack": Table(
+        bicycle_attack, [{"starts": s} | row for s in STARTS for row in rows("bicycle", "bicycle-2p")]
+    ),
     "pendulum-filter": Table(robot, rows("inverted-pendulum")),
     "hopper-filter": Table(robot, rows("hopper")),
     "crane": Table(crane, rows("crane")),

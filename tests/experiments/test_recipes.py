@@ -69,6 +69,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         (CLEAN.replace("0.0003", "fast"), "line 6: learning_rate is 'fast', but should be a number"),
         (CLEAN.replace("steps: 1000000", "steps: 300.000"), "line 3: 300.000 may have a thousands separator"),
         (CLEAN + "  batch_size: 1.000", "line 8: 1.000 may have a thousands separator"),
+        (CLEAN + "  gamma: yes", "line 8: gamma is True, but should be a number"),
         (CLEAN + "  policy: Mlp", "line 8: no policy is named 'Mlp'"),
         (CLEAN + "  policy_kwargs:\n    net_arc: [8]", "line 9: .*Did you mean 'net_arch'"),
         (CLEAN.replace("steps: 1000000", "steps: 1.5"), "line 3: steps is 1.5"),
