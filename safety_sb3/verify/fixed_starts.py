@@ -172,9 +172,9 @@ class _FixedStart(gym.Wrapper):
                 "Make its reset take them, or add a start that differs from its own."
             )
         for key in {key for start in starts for key in start}:
-            first, *others = (start for start in starts if key in start)
-            variants = [first | {key: other[key]} for other in others if not np.array_equal(other[key], first[key])]
-            if variants and all(np.array_equal(self._first_seen(first), self._first_seen(one)) for one in variants):
+            base, *rest = (start for start in starts if key in start)
+            variants = [base | {key: start[key]} for start in rest if not np.array_equal(start[key], base[key])]
+            if variants and all(np.array_equal(self._first_seen(base), self._first_seen(one)) for one in variants):
                 raise ContractError(
                     f"The option {key!r} changes nothing in the env's first observation, so it seems to be ignored. "
                     "Check its spelling."

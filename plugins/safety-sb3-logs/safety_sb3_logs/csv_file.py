@@ -41,7 +41,7 @@ def read(content: bytes, source: str, decimal: str | None) -> tuple[Log, Layout,
 
     width = max(i + 1 for i, name in enumerate(header) if name)
     is_short = [len(row) < width for row in rows]
-    rows = [row + [""] * (len(header) - len(row)) for row in rows]
+    rows = [row + ("",) * (len(header) - len(row)) for row in rows]
 
     def place(row: int, name: str) -> str:
         return f"{source}, row {numbers[row]}, column {name}"
@@ -53,7 +53,7 @@ def read(content: bytes, source: str, decimal: str | None) -> tuple[Log, Layout,
     if "" in cells["episode"]:
         raise s3.ContractError(f"{place(cells['episode'].index(''), 'episode')}: the value is missing. Fill it in.")
     episode = _labels(cells.pop("episode"))
-    for row in np.flatnonzero(last_rows(episode)):
+    for row in np.flatnonzero(last_rows(episode)).tolist():
         for name in names[1]:
             if is_short[row] and cells[name][row]:
                 raise s3.ContractError(
@@ -107,7 +107,7 @@ def _header(lines: list[str], source: str) -> tuple[int, str, list[str]]:
 
 def _rows(
     lines: "islice[str]", above: int, separator: str, header: list[str], source: str
-) -> tuple[list[int], list[list[str]], int]:
+) -> tuple[list[int], list[tuple[str, ...]], int]:
     """The rows that hold anything, with their numbers in the file, and how many do not."""
     reader, width = csv.reader(lines, delimiter=separator, skipinitialspace=True), len(header)
     numbers, rows, n_empty = [], [], 0
@@ -124,7 +124,8 @@ def _rows(
                 )
             else:
                 numbers.append(number)
-                rows.append(cells)
+                # As a tuple, which the garbage collector soon stops visiting.
+                rows.append(tuple(cells))
     except csv.Error as error:
         raise s3.ContractError(f"{source}, line {above + reader.line_num}: {error}. Look for a lone quote.") from error
     if not rows:

@@ -19,6 +19,8 @@ def inverted_pendulum(spread: float = 1.0, **kwargs: Any) -> Any:
     def g(obs: np.ndarray) -> float:
         return min(1 - abs(obs[1]) / 0.2, 1 - abs(obs[0]) / 0.95)
 
+    # Gymnasium's camera shows only the middle of the rail.
+    kwargs = {"default_camera_config": {"distance": 3.3, "elevation": -15.0}, **kwargs}
     return _problem("InvertedPendulum-v5", g, np.zeros(4), np.array([0.9, 0.19, 1.5, 2.0]), spread, kwargs)
 
 
