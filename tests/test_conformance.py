@@ -71,5 +71,17 @@ def test_a_wrong_learner_fails():
 )
 def test_plugins_use_public_names_only(path):
     source = path.read_text()
-    assert set(re.findall(r"\bs3\.(\w+)", source)) <= set(s3.__all__)
-    assert not re.findall(r"(?:from|import) safety_sb3\.\w|\bself\._[a-z]", source)
+    assert set(re.findall(r"\bs3\.(?!envs\.)(\w+)", source)) <= set(s3.__all__)
+    assert set(re.findall(r"\bs3\.envs\.(\w+)", source)) <= set(s3.envs.__all__)
+    assert not re.findall(r"(?:from|import) safety_sb3\.\w", source)
+    used = set(re.findall(r"\.(_[a-z]\w*)", source)) - {
+        "_get_obs",
+        "_predict",
+        "_replace",
+    }  # Gymnasium's, SB3's, Python's
+    if path.parent.name.endswith(("contrib", "lipschitz")):
+        assert not used
+    # Elsewhere a plugin may have private names of its own, which are not those of the bases that it derives from.
+    package = "".join(file.read_text() for file in path.parent.glob("*.py"))
+    own = set(re.findall(r"(?:def |self\.)(_[a-z]\w*)(?=\(self|[\w., :]* = )", package))
+    assert used <= own - {*dir(s3.TensorVecEnv), *dir(s3.envs.System)}

@@ -103,4 +103,8 @@ def _control_dim(env: Any) -> int | None:
     name = "ctrl_action_dim"
     if isinstance(env, gym.Env):
         return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    return env.get_attr(name)[0] if hasattr(env, "has_attr") and env.has_attr(name) else vars(env).get(name)
+    if isinstance(env, s3.TensorVecEnv):
+        return getattr(env, name, None)
+    if isinstance(env, gym.vector.VectorEnv):
+        return next(map(_control_dim, getattr(env.unwrapped, "envs", ())), None)
+    return env.get_attr(name)[0] if env.has_attr(name) else None

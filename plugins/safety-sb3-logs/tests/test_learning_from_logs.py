@@ -20,7 +20,7 @@ CART, CAR, LEARNED = (f"safety_sb3/{name}-v0" for name in ("DoubleIntegrator", "
     [
         lambda: CAR,
         lambda: s3.make_tensor_env(CAR, 7),
-        lambda: gym.make_vec(CAR, 3),
+        lambda: gym.make_vec(CAR, 3, disturbance=0.3),
         lambda: gym.make(CAR, disturbance=0.3),
     ],
 )
