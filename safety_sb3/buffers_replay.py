@@ -129,7 +129,7 @@ class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
                 for name, column in self._columns().items():
                     rows = th.from_numpy(stored[name])
                     th.as_tensor(column)[: len(rows)] = rows
-                self.pos, self.full = int(stored["position"]), len(rows) == self.buffer_size
+                self.pos, self.full = int(stored["position"]), len(stored["rewards/"]) == self.buffer_size
         except (BadZipFile, EOFError, KeyError, RuntimeError, ValueError) as error:
             raise ContractError(f"{path} is damaged ({error!r:.200}). Delete it to go on without it.") from error
         self.n_usable = int(self.usable.sum())

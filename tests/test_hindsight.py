@@ -154,3 +154,14 @@ def test_what_cannot_be_relabelled_is_refused():
         policy = "MlpPolicy" if "Dict" in message else "MultiInputPolicy"
         with pytest.raises(s3.ContractError, match=message):
             quick(prefix, "DQN", env, **HINDSIGHT | {"policy": policy}).learn(10)
+
+
+@pytest.mark.parametrize("steps", [26, 30])
+def test_a_full_buffer_is_restored_full(tmp_path, steps):
+    def make():
+        return quick("ReachAvoid", "DQN", Tape(), **HINDSIGHT, learning_starts=1000, buffer_size=13)
+
+    (stored := make().learn(steps).replay_buffer)._store(tmp_path / "replay.npz")
+    (restored := make().replay_buffer)._restore(tmp_path / "replay.npz")
+    starts = [set(one.sample(2000).observations["achieved_goal"].flatten().tolist()) for one in (stored, restored)]
+    assert (restored.size(), starts[1]) == (13, starts[0])
