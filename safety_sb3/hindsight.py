@@ -20,6 +20,7 @@ from safety_sb3.tensor_env import TensorVecEnv
 __all__ = ["HindsightReplayBuffer"]
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+_METHOD = "compute_target_margin"
 
 
 class HindsightReplayBuffer(ReachAvoidReplayBuffer):
@@ -87,7 +88,7 @@ class HindsightReplayBuffer(ReachAvoidReplayBuffer):
     def _attach(self, env: Batch | None) -> None:
         if env is None:
             return
-        if not has_attribute(env, "compute_target_margin"):
+        if not has_attribute(env, _METHOD):
             raise ContractError(
                 "Hindsight needs the env's method compute_target_margin(achieved, desired), which gives l for a batch "
                 "of goals. Add it."
@@ -97,7 +98,7 @@ class HindsightReplayBuffer(ReachAvoidReplayBuffer):
                 "A normalising wrapper has not seen the goals that hindsight puts in, and would distort them. Remove "
                 "it; learners standardise observations themselves."
             )
-        self._margin = partial(_on_tensors if isinstance(env, TensorVecEnv) else _on_arrays, env)
+        self._margin = getattr(env, _METHOD) if isinstance(env, TensorVecEnv) else partial(_on_arrays, env)
 
     def _target_margin(self, achieved: th.Tensor, desired: th.Tensor) -> th.Tensor:
         if self._margin is None:
@@ -164,9 +165,5 @@ class HindsightReplayBuffer(ReachAvoidReplayBuffer):
         return (row + ahead) % self.buffer_size * self.n_envs + env
 
 
-def _on_tensors(env: Any, achieved: th.Tensor, desired: th.Tensor) -> Any:
-    return env.compute_target_margin(achieved, desired)
-
-
 def _on_arrays(env: Any, achieved: th.Tensor, desired: th.Tensor) -> Any:
-    return np.asarray(env.env_method("compute_target_margin", to_numpy(achieved), to_numpy(desired), indices=0)[0])
+    return np.asarray(env.env_method(_METHOD, to_numpy(achieved), to_numpy(desired), indices=0)[0])

@@ -1,7 +1,6 @@
 """`safety-sb3 compare`."""
 
 import math
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -18,10 +17,10 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Plot runs over their seeds, with 95% intervals, against steps and against training time."""
-    groups = s3.compare_runs(runs, metric)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        # It has just given them.
-        s3.plot_runs(runs, metric).savefig(str(out), dpi=130)
+    from safety_sb3.experiments.curves import draw_groups
+
+    groups = s3.compare_runs(runs, metric, 0.95)
+    draw_groups(groups, 0.95).savefig(str(out), dpi=130)
     lines = [
         f"{groups[0]['metric']}, at the last step that all seeds have",
         "    mean  95% interval        runs         steps  seconds  settings",

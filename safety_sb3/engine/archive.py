@@ -23,6 +23,10 @@ FORMAT_VERSION = 1
 File: TypeAlias = str | os.PathLike[str] | io.BufferedIOBase
 
 
+class DamagedError(ContractError):
+    """A checkpoint's contents are not what `save` wrote."""
+
+
 def write_checkpoint(file: File, sb3_zip: io.BytesIO, manifest: dict[str, Any]) -> None:
     """Add the manifest to SB3's zip and write it out. A file of that name stays whole until the new one is."""
     with zipfile.ZipFile(sb3_zip, "a") as archive:
@@ -130,4 +134,4 @@ def open_checkpoint(file: File, max_bytes: int = limits.MAX_BYTES) -> Iterator[C
         if isinstance(error, pickle.UnpicklingError):
             # torch's own text advises switching the protection off.
             cause = "its weights hold something other than tensors"
-        raise ContractError(f"{file} is damaged, cut off or no checkpoint ({cause}). Use another copy.") from error
+        raise DamagedError(f"{file} is damaged, cut off or no checkpoint ({cause}). Use another copy.") from error

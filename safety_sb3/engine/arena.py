@@ -32,3 +32,8 @@ def reseed(env: Batch, seed: int) -> None:
     th.manual_seed(seed)
     np.random.seed(seed)
     env.seed(seed)
+
+
+def derived_seed(seed: int, purpose: int) -> int:
+    """A seed whose stream is independent of `seed`'s own, and of those for other purposes."""
+    return int(np.random.SeedSequence([seed, purpose]).generate_state(1)[0] >> 2)

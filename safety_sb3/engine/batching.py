@@ -81,6 +81,13 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
     return batch
 
 
+def policy_for(env: Batch) -> str:
+    """The name of the policy that suits its observations."""
+    if isinstance(env.observation_space, spaces.Dict):
+        return "MultiInputPolicy"
+    return "CnnPolicy" if is_image_space(env.observation_space) else "MlpPolicy"
+
+
 def layers(env: Batch) -> list[Batch]:
     """The batch and everything that it wraps, outermost first."""
     inner = vars(env).get("venv", vars(env).get("source"))

@@ -22,6 +22,12 @@ from safety_sb3.registry import plugins_behind
 from safety_sb3.tensor_env import TensorVecEnv
 
 
+def versions() -> dict[str, str]:
+    """Of the library, and of the packages that decide what it learns."""
+    packages = ("stable-baselines3", "torch", "gymnasium", "numpy")
+    return {"safety-sb3": __version__} | {name: version(name) for name in packages}
+
+
 class Checkpointed(Collector):
     """A learner that writes a manifest beside SB3's entries."""
 
@@ -105,8 +111,7 @@ class Checkpointed(Collector):
             "settings": settings,
             "custom_settings": custom,
             "state": state,
-            "versions": {"safety-sb3": __version__}
-            | {name: version(name) for name in ("stable-baselines3", "torch", "gymnasium", "numpy")},
+            "versions": versions(),
         }
 
     @classmethod

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from safety_sb3.engine.batching import Batch, PlainReward, as_batch
+from safety_sb3.engine.batching import Batch, PlainReward, as_batch, policy_for
 from safety_sb3.envs import make_tensor_env
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments import names
@@ -36,9 +34,8 @@ def _built(recipe: Recipe, make: Callable[..., Any], outer: Sequence[Wrap] = ())
     try:
         env = make(**recipe.env_kwargs)
     except TypeError as error:
-        if (unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error))) and unknown[
-            1
-        ] in recipe.env_kwargs:
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if unknown and unknown[1] in recipe.env_kwargs:
             hint = did_you_mean(unknown[1], _keywords_of(make))
             raise names.BadEntryError(
                 f"{recipe.env} has no keyword {unknown[1]!r}.{hint}", ("env_kwargs", unknown[1])
@@ -109,11 +106,8 @@ def user_env(recipe: Recipe, n_envs: int | None, **env_kwargs: Any) -> Any:
 def new_learner(recipe: Recipe, env: Batch) -> Any:
     """The untrained learner of a recipe without stages."""
     keywords = {"schedule_steps": recipe.steps} | names.objects(recipe.hyperparameters)
-    space = (env := as_batch(env)).observation_space
-    usual = (
-        "MultiInputPolicy" if isinstance(space, spaces.Dict) else "CnnPolicy" if is_image_space(space) else "MlpPolicy"
-    )
-    model = get_learner(str(recipe.learner))(keywords.pop("policy", usual), env, seed=recipe.seed, **keywords)
+    policy = keywords.pop("policy", policy_for(env := as_batch(env)))
+    model = get_learner(str(recipe.learner))(policy, env, seed=recipe.seed, **keywords)
     if (start := recipe.warm_start) is not None:
         path = Path(start.model)
         warm_start(model, path / "model.zip" if path.is_dir() else path, start.parts)

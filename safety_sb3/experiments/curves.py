@@ -116,7 +116,11 @@ def plot_runs(runs: Runs, metric: str | None = None, confidence: float = 0.95) -
         metric: Likewise.
         confidence: Likewise.
     """
-    groups = compare_runs(runs, metric, confidence)
+    return draw_groups(compare_runs(runs, metric, confidence), confidence)
+
+
+def draw_groups(groups: list[dict[str, Any]], confidence: float) -> Figure:
+    """The picture of what `compare_runs` returned for this confidence."""
     figure = Figure(figsize=(10, 4 + 0.22 * len(groups)), layout="constrained")
     axes = figure.subplots(1, 2, sharey=True)
     for ax, (axis, (_, name)) in zip(axes, _AXES.items(), strict=True):

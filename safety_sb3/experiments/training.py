@@ -8,16 +8,16 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch as th
 
-from safety_sb3._version import __version__
 from safety_sb3.composition import compose_stages
+from safety_sb3.engine.archive import DamagedError
+from safety_sb3.engine.arena import derived_seed
 from safety_sb3.engine.batching import Batch
+from safety_sb3.engine.checkpoints import versions
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building
 from safety_sb3.experiments.history import Row
@@ -109,11 +109,10 @@ def make_learner(recipe: Source, overrides: Overrides = ()) -> Any:
 
 def resolve(recipe: Recipe) -> Recipe:
     """With a seed, and with the versions of this installation."""
-    packages = {name: version(name) for name in ("stable-baselines3", "torch", "gymnasium", "numpy")}
     plugins = {plugin.source: plugin.version for plugin in REGISTRY.accepted}
-    versions = {"python": platform.python_version(), "safety-sb3": __version__, **packages, **plugins}
+    installed = {"python": platform.python_version(), **versions(), **plugins}
     seed = secrets.randbelow(2**30) if recipe.seed is None else recipe.seed
-    return recipe.model_copy(update={"seed": seed, "versions": versions})
+    return recipe.model_copy(update={"seed": seed, "versions": installed})
 
 
 @contextmanager
@@ -177,9 +176,9 @@ def _rewound(run: Run) -> State:
         try:
             run._load(path)
             break
-        except (ContractError, FileNotFoundError) as error:
-            # A missing plugin, say, is no reason to give up any progress.
-            if len(state.checkpoints) == 1 or (path.exists() and "is damaged" not in str(error)):
+        except (DamagedError, FileNotFoundError) as error:
+            # Only these: a missing plugin, say, is no reason to give up any progress.
+            if len(state.checkpoints) == 1:
                 raise
             warnings.warn(f"{error} Going back to the checkpoint before it.", stacklevel=1)
             state.checkpoints.pop()
@@ -204,7 +203,7 @@ def _train_stage(
         model = building.with_frozen_parts(part, run._load(path := run.path / CHECKPOINTS / mark.file, env))
         restore_replay(model, path)
         # The recipe's seed alone would bring back the starts and the noise of the run's beginning.
-        model.set_random_seed(int(np.random.SeedSequence([part.seed or 0, mark.steps]).generate_state(1)[0] >> 2))
+        model.set_random_seed(derived_seed(part.seed or 0, mark.steps))
         return model
 
     with ExitStack() as stack:

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.preprocessing import is_image_space
 
 from safety_sb3 import backups
 from safety_sb3._observations import to_device
 from safety_sb3.engine import game
 from safety_sb3.engine.agents import acting
 from safety_sb3.engine.arena import arena, reseed
-from safety_sb3.engine.batching import AnyEnv, Batch
+from safety_sb3.engine.batching import AnyEnv, Batch, policy_for
 from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.players import Player
@@ -119,8 +118,7 @@ def best_response_attack(
             )
             control = game.scripted(function, game.split_box(batch.action_space, dim)[0])
         settings = {"mode": mode, "seed": seed, "normalize_obs": True, **ppo_kwargs, "_init_setup_model": False}
-        policy = "MultiInputPolicy" if hasattr(batch.observation_space, "spaces") else "MlpPolicy"
-        attacker = _Attacker("CnnPolicy" if is_image_space(batch.observation_space) else policy, batch, **settings)
+        attacker = _Attacker(policy_for(batch), batch, **settings)
         attacker.control, attacker.dim = control, dim
         attacker._setup_model()
         attacker.learn(steps, progress_bar=progress_bar).policy.set_training_mode(False)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from safety_sb3 import backups
-from safety_sb3.engine.arena import arena
+from safety_sb3.engine.arena import arena, derived_seed
 from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.episodes import Watcher, run_episodes
 from safety_sb3.engine.learner import Learner
@@ -76,7 +76,7 @@ def certify(
         raise ContractError("latch=True concerns the filter in front of a controller. Pass that as nominal=.")
     goal = _goal(epsilon, confidence, n_episodes, is_closed_loop=nominal is not None)
     # Not the seed itself, which training may have drawn its first starts with.
-    stream = None if seed is None else int(np.random.SeedSequence([seed, 1]).generate_state(1)[0] >> 2)
+    stream = None if seed is None else derived_seed(seed, 1)
     with arena(env, goal.n, model._wrapper_statistics(), stream) as batch:
         described, trials = provenance.describe_env(batch), _Trials(model, batch, adversary, nominal, latch, horizon)
         if nominal is None:
