@@ -6,12 +6,10 @@ from stable_baselines3 import A2C
 
 from safety_sb3 import backups
 from safety_sb3.engine import defaults
-from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.on_policy import OnPolicyLearner
 from safety_sb3.engine.players import OnePlayer
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
-
-__all__ = ["AbstractA2C", "CumulativeA2C1P", "ReachAvoidA2C1P", "SafetyA2C1P"]
+from safety_sb3.stepping.batching import BatchedEnv
 
 
 class AbstractA2C(OnePlayer, OnPolicyLearner, A2C):
@@ -22,7 +20,7 @@ class AbstractA2C(OnePlayer, OnPolicyLearner, A2C):
 
     algorithm = "A2C"
 
-    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         return {
             **defaults.actor_critic(env, given),
             "n_steps": max(4, 32 // env.num_envs),

@@ -12,12 +12,13 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from safety_sb3 import backups
 from safety_sb3._arrays import Array
 from safety_sb3._observations import Obs, parts, to_device, to_numpy
-from safety_sb3.engine.archive import replacing
-from safety_sb3.engine.returns import Calibration, nested_returns
-from safety_sb3.engine.storage import Storage, write
 from safety_sb3.errors import ContractError
+from safety_sb3.files.atomic import write_atomically
 from safety_sb3.modes import Mode
+from safety_sb3.networks.scales import ValueUnits
 from safety_sb3.registry import get_mode
+from safety_sb3.storage.columns import Storage, write
+from safety_sb3.storage.returns import nested_returns
 from safety_sb3.tensor_env import TensorVecNormalize
 
 __all__ = ["ReachAvoidReplayBuffer", "TensorReplayBuffer"]
@@ -119,7 +120,7 @@ class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
     def _store(self, path: Path) -> None:
         """Write the filled rows, without pickle."""
         filled = {name: to_numpy(th.as_tensor(column[: self.size()])) for name, column in self._columns().items()}
-        with replacing(path, "") as file:
+        with write_atomically(path) as file:
             np.savez(file, position=self.pos, **filled)
 
     def _restore(self, path: Path) -> None:
@@ -230,7 +231,7 @@ class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
         )
 
     def targets(
-        self, batch: ReplayChains, v_next: th.Tensor, gamma: float, calibration: Calibration | None = None
+        self, batch: ReplayChains, v_next: th.Tensor, gamma: float, calibration: ValueUnits | None = None
     ) -> th.Tensor:
         """Fold each run of a batch into the target for its first step, in the env's units.
 
@@ -252,7 +253,7 @@ class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
             v_next.expand(self.n_steps, *v_next.shape),
             by_time(batch.continues),
             gamma,
-            calibration or Calibration(),
+            calibration or ValueUnits(),
         )[0]
 
 

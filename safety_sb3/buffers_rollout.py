@@ -9,8 +9,8 @@ from safety_sb3.buffers_tensor import (
     TensorReachAvoidRolloutBuffer,
     TensorSafetyRolloutBuffer,
 )
-from safety_sb3.engine.rollout import ModeRolloutBuffer
 from safety_sb3.registry import get_mode
+from safety_sb3.storage.rollout import ModeRolloutBuffer
 
 __all__ = ["CumulativeRolloutBuffer", "ReachAvoidRolloutBuffer", "SafetyRolloutBuffer", "rollout_buffer_classes"]
 

@@ -1,7 +1,7 @@
 """Rollout buffers for a `TensorVecEnv`: the same as those in `buffers_rollout`, with tensors on `device` as columns."""
 
 from safety_sb3 import backups
-from safety_sb3.engine.rollout import ModeRolloutBuffer
+from safety_sb3.storage.rollout import ModeRolloutBuffer
 
 __all__ = ["TensorCumulativeRolloutBuffer", "TensorReachAvoidRolloutBuffer", "TensorSafetyRolloutBuffer"]
 

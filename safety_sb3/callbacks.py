@@ -7,8 +7,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from safety_sb3.errors import ContractError
 
-__all__ = ["StdCapCallback"]
-
 
 class StdCapCallback(BaseCallback):
     """Keeps the exploration noise of PPO or A2C at or below a bound, for every rollout and at the end of training.

@@ -10,14 +10,12 @@ from torch import nn
 from safety_sb3 import backups
 from safety_sb3._observations import Obs
 from safety_sb3.engine import defaults
-from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import OnePlayer
-from safety_sb3.fast.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
-from safety_sb3.fast.stepper import Stepper
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
-
-__all__ = ["AbstractDQN", "CumulativeDQN1P", "ReachAvoidDQN1P", "SafetyDQN1P"]
+from safety_sb3.stepping.batching import BatchedEnv
+from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
+from safety_sb3.updates.stepper import Stepper
 
 
 class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
@@ -32,7 +30,7 @@ class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
         "vector_steps": "_n_calls",
     }
 
-    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         rate = 1.5e-3 if self._mode.keeps_pessimism else 3e-3
         return defaults.preconditioned(defaults.q_learning(env, given, tau=0.1), given, rate)
 

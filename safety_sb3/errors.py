@@ -4,8 +4,6 @@ import difflib
 from collections.abc import Iterable
 from importlib import import_module
 
-__all__ = ["CertificationError", "ContractError"]
-
 
 class ContractError(ValueError):
     """An environment, a setting or a file would give a wrong result. The message names the cause and the remedy."""

@@ -8,11 +8,9 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safety_sb3 import backups
-from safety_sb3.engine.batching import AnyEnv, as_batch
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.batching import AnyEnv, as_batch
 from safety_sb3.verify.evaluation import EvaluationReport, evaluate
-
-__all__ = ["SafeSuccessRateEvalCallback"]
 
 
 class SafeSuccessRateEvalCallback(BaseCallback):

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 
 from safety_sb3.errors import ContractError
 
-__all__ = ["GammaAnnealMixin", "GeometricGammaAnneal", "StepGammaAnneal", "make_default_gamma_schedule"]
-
 GammaSchedule = Callable[[float], float]
 
 

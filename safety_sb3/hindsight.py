@@ -12,12 +12,10 @@ from gymnasium import spaces
 from safety_sb3._arrays import Array
 from safety_sb3._observations import Obs, to_numpy
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, ReplayChains
-from safety_sb3.engine.batching import Batch, has_attribute
-from safety_sb3.engine.user_normalizer import find_normalizer, statistics_of
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.batching import BatchedEnv, has_attribute
+from safety_sb3.stepping.user_normalizer import find_normalizer, statistics_of
 from safety_sb3.tensor_env import TensorVecEnv
-
-__all__ = ["HindsightReplayBuffer"]
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _METHOD = "compute_target_margin"
@@ -85,7 +83,7 @@ class HindsightReplayBuffer(ReachAvoidReplayBuffer):
         # The env is no part of the data. A learner that loads the buffer gives it its own.
         return {**vars(self), "_margin": None}
 
-    def _attach(self, env: Batch | None) -> None:
+    def _attach(self, env: BatchedEnv | None) -> None:
         if env is None:
             return
         if not has_attribute(env, _METHOD):

@@ -7,15 +7,14 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.utils import get_device
 
-from safety_sb3.engine.archive import File, open_checkpoint
-from safety_sb3.engine.batching import AnyEnv, as_batch
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.limits import MAX_BYTES
 from safety_sb3.errors import ContractError
+from safety_sb3.files.archive import open_checkpoint
+from safety_sb3.files.atomic import File
+from safety_sb3.files.limits import MAX_BYTES
 from safety_sb3.registry import get_learner, list_learners, require_plugins
+from safety_sb3.stepping.batching import AnyEnv, as_batch
 from safety_sb3.two_stage import TwoStageController
-
-__all__ = ["load"]
 
 
 def load(

@@ -7,8 +7,6 @@ from typing import Any, ClassVar
 from safety_sb3 import backups
 from safety_sb3._arrays import Array, namespace
 
-__all__ = ["Mode"]
-
 Signals = Mapping[str, Array]
 _WITH_EDGE: list["Mode"] = []
 

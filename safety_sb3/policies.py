@@ -7,10 +7,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.sac.policies import Actor, SACPolicy
 
-from safety_sb3.engine.game import split_box
-from safety_sb3.engine.swap import swapped
-
-__all__ = ["TwoPlayerSACPolicy"]
+from safety_sb3._swap import swapped
+from safety_sb3.stepping.game import split_box
 
 
 class TwoPlayerSACPolicy(SACPolicy):

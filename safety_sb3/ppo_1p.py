@@ -5,8 +5,6 @@ from safety_sb3.engine.players import OnePlayer
 from safety_sb3.ppo_base import AbstractPPO
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
 
-__all__ = ["AbstractPPO1P", "CumulativePPO1P", "ReachAvoidPPO1P", "SafetyPPO1P"]
-
 
 class AbstractPPO1P(OnePlayer, AbstractPPO):
     """One-player PPO in the mode given as `mode=`. Parameters as for `AbstractPPO`."""

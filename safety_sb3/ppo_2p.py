@@ -6,17 +6,15 @@ import numpy as np
 from stable_baselines3.common.utils import update_learning_rate
 
 from safety_sb3 import backups
-from safety_sb3.engine.batching import AnyEnv
-from safety_sb3.engine.game import split_box
+from safety_sb3._swap import swapped
 from safety_sb3.engine.players import Player
-from safety_sb3.engine.ports import Port
-from safety_sb3.engine.swap import swapped
+from safety_sb3.engine.two_players import TwoPlayers
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.league.two_players import TwoPlayers
 from safety_sb3.ppo_base import AbstractPPO
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
-
-__all__ = ["AbstractPPO2P", "CumulativePPO2P", "ReachAvoidPPO2P", "SafetyPPO2P"]
+from safety_sb3.stepping.batching import AnyEnv
+from safety_sb3.stepping.game import split_box
+from safety_sb3.stepping.ports import Port
 
 
 class AbstractPPO2P(TwoPlayers, AbstractPPO):
@@ -36,7 +34,7 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
         ctrl_rollouts_per_cycle: After those, the length of the control's turn; 1 if only the next is given.
         dstb_rollouts_per_cycle: The length of the disturbance's turn, which follows; 1 if only the last is given.
         kwargs: The keywords of `AbstractPPO`, and
-            [those of every two-player learner][safety_sb3.league.two_players.TwoPlayers].
+            [those of every two-player learner][safety_sb3.engine.two_players.TwoPlayers].
     """
 
     SAVED_STATE: ClassVar[dict[str, str]] = {"rollouts": "_rollouts"}

@@ -10,20 +10,18 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
+from safety_sb3._swap import swapped
 from safety_sb3.engine import defaults
-from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.on_policy import OnPolicyLearner
 from safety_sb3.engine.players import Player
-from safety_sb3.engine.ports import Port
-from safety_sb3.engine.rollout import Minibatch
-from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
-from safety_sb3.fast.mlp import untracked
-from safety_sb3.fast.ppo import ActorsAndValue, in_pieces, prior_divergence
-from safety_sb3.fast.stepper import Stepper
 from safety_sb3.gamma_anneal import GammaSchedule, up_to
-
-__all__ = ["AbstractPPO"]
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
+from safety_sb3.stepping.ports import Port
+from safety_sb3.storage.rollout import Minibatch
+from safety_sb3.updates.mlp import untracked
+from safety_sb3.updates.ppo_fast import ActorsAndValue, in_pieces, prior_divergence
+from safety_sb3.updates.stepper import Stepper
 
 _FIGURES = ("loss", "value_loss", "policy_gradient_loss", "entropy_loss", "approx_kl", "clip_fraction")
 _KL = _FIGURES.index("approx_kl")
@@ -84,7 +82,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
         self.value_lambda, self.prior_coef, self.focus_on_boundary = value_lambda, prior_coef, focus_on_boundary
         super().__init__(policy, env, *args, **kwargs)
 
-    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         settings, is_avoid = super().margin_defaults(env, given), self._mode.keeps_pessimism
         settings["prior_coef"] = 0.02 if is_avoid else 0.06
         if "gae_lambda" not in given:

@@ -2,8 +2,6 @@
 
 from safety_sb3.backups import REACH_AVOID
 
-__all__ = ["ReachAvoidMixin"]
-
 
 class ReachAvoidMixin:
     """Selects the reach-avoid backup. List it before the algorithm: `class Mine(ReachAvoidMixin, AbstractSAC1P)`.

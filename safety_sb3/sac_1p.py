@@ -7,8 +7,6 @@ from safety_sb3.engine.players import OnePlayer
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
 from safety_sb3.sac_base import AbstractSAC
 
-__all__ = ["AbstractSAC1P", "CumulativeSAC1P", "ReachAvoidSAC1P", "SafetySAC1P"]
-
 
 class AbstractSAC1P(OnePlayer, AbstractSAC):
     """One-player SAC in the mode given as `mode=`. Parameters as for `AbstractSAC`."""

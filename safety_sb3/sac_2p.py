@@ -8,17 +8,15 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import update_learning_rate
 
 from safety_sb3 import backups
-from safety_sb3.engine.batching import AnyEnv, Batch
+from safety_sb3._swap import swapped
 from safety_sb3.engine.defaults import LateDecay
-from safety_sb3.engine.swap import swapped
-from safety_sb3.engine.temperature import Temperature
+from safety_sb3.engine.two_players import TwoPlayers
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.league.two_players import TwoPlayers
 from safety_sb3.policies import TwoPlayerCnnPolicy, TwoPlayerMultiInputPolicy, TwoPlayerSACPolicy
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
 from safety_sb3.sac_base import AbstractSAC
-
-__all__ = ["AbstractSAC2P", "CumulativeSAC2P", "ReachAvoidSAC2P", "SafetySAC2P"]
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
+from safety_sb3.updates.temperature import Temperature
 
 _OPPONENT_STEPS = 100
 """How many steps an env keeps an archived opponent for."""
@@ -43,7 +41,7 @@ class AbstractSAC2P(TwoPlayers, AbstractSAC):
         lr_decay: The factor of each decay.
         lr_end: The rate below which they do not decay.
         kwargs: The keywords of `AbstractSAC`, and
-            [those of every two-player learner][safety_sb3.league.two_players.TwoPlayers].
+            [those of every two-player learner][safety_sb3.engine.two_players.TwoPlayers].
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -81,7 +79,7 @@ class AbstractSAC2P(TwoPlayers, AbstractSAC):
         self.lr_step_decay, self.lr_period, self.lr_decay, self.lr_end = lr_schedule, lr_period, lr_decay, lr_end
         super().__init__(policy, env, *args, **kwargs)
 
-    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         settings = super().margin_defaults(env, given)
         if self.use_leaderboard:
             # A longer fold would count the mistakes of weaker opponents in the control's favour.

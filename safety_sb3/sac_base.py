@@ -12,20 +12,18 @@ from torch import nn
 
 from safety_sb3._observations import Obs
 from safety_sb3.engine import defaults
-from safety_sb3.engine.batching import AnyEnv, Batch
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import Player, join
-from safety_sb3.engine.temperature import Temperature
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.fast.mlp import untracked
-from safety_sb3.fast.sac import ActorsAndCritics, log_density
-from safety_sb3.fast.stepper import Stepper
-
-__all__ = ["AbstractSAC"]
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
+from safety_sb3.updates.mlp import untracked
+from safety_sb3.updates.sac_fast import ActorsAndCritics, log_density
+from safety_sb3.updates.stepper import Stepper
+from safety_sb3.updates.temperature import Temperature
 
 # Safe controllers are bang-bang. Left to meet SB3's entropy target, the temperature rises until it blunts them.
 # With a target it is higher, or the controller settles on circling it.
-_COOL, _MILD = 0.0005, 0.003
+_AVOID_TEMPERATURE, _REACH_TEMPERATURE = 0.0005, 0.003
 
 Loss = Callable[[], th.Tensor]
 """Written-out gradients need no loss, so only a round's last is computed, for the log."""
@@ -68,9 +66,9 @@ class AbstractSAC(OffPolicyLearner, SAC):
         self.min_alpha, self.ctrl_update_period = min_alpha, ctrl_update_period
         super().__init__(policy, env, *args, **kwargs)
 
-    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         settings = defaults.in_rounds(super().margin_defaults(env, given), given) | {
-            "ent_coef": f"auto_{_COOL if self._mode.keeps_pessimism else _MILD}",
+            "ent_coef": f"auto_{_AVOID_TEMPERATURE if self._mode.keeps_pessimism else _REACH_TEMPERATURE}",
             "tau": 0.15,
         }
         # min(g, V') turns the noise of a high rate into a steady fall.
@@ -80,7 +78,11 @@ class AbstractSAC(OffPolicyLearner, SAC):
         super()._setup_model()
         self.ctrl_update_period = self.ctrl_update_period or (2 if self._mode.is_margin else 1)
         if self.max_alpha == "auto":
-            caps = [cap for cap in (_COOL, _MILD) if self.ent_coef == f"auto_{cap}" and (self.min_alpha or 0) <= cap]
+            caps = [
+                cap
+                for cap in (_AVOID_TEMPERATURE, _REACH_TEMPERATURE)
+                if self.ent_coef == f"auto_{cap}" and (self.min_alpha or 0) <= cap
+            ]
             self.max_alpha = caps[0] if caps else None
         self._temperatures = self._make_temperatures()
 
@@ -127,7 +129,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
             # The value of the controller that gets deployed. An entropy bonus here would move the zero level.
             twins = th.cat(self.critic_target(next_obs, self._sample_actions(next_obs, deterministic=True)), dim=1)
             mean = twins.mean(dim=1, keepdim=True)
-            if not self._mode.keeps_pessimism or self._calibration().edge is not None:
+            if not self._mode.keeps_pessimism or self._value_units().edge is not None:
                 return mean
             # min(g, V') turns noise into a steady fall. With no edge to stop at, the higher twin offsets that.
             return th.where(twins.amin(dim=1, keepdim=True) >= 0, twins.amax(dim=1, keepdim=True), mean)

@@ -16,8 +16,6 @@ from safety_sb3._numpy_view import NumpyView
 from safety_sb3._observations import WHOLE, Obs, from_parts, map_parts, parts
 from safety_sb3.errors import ContractError
 
-__all__ = ["TensorVecEnv", "TensorVecNormalize"]
-
 TensorStep = tuple[Obs, th.Tensor, th.Tensor, th.Tensor, th.Tensor | None]
 
 

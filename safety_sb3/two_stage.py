@@ -14,13 +14,12 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from torch import nn
 
 from safety_sb3._observations import Obs, parts, to_device
-from safety_sb3.engine.archive import Checkpoint, File, write_checkpoint
-from safety_sb3.engine.batching import Batch
-from safety_sb3.engine.game import Act
 from safety_sb3.errors import ContractError
+from safety_sb3.files.archive import Checkpoint, write_checkpoint
+from safety_sb3.files.atomic import File
 from safety_sb3.modes import TWO_STAGE_GOALS
-
-__all__ = ["TwoStageController"]
+from safety_sb3.stepping.batching import BatchedEnv
+from safety_sb3.stepping.game import Act
 
 
 class Arrival(nn.Module):
@@ -169,11 +168,11 @@ class TwoStageController:
     def _archived_disturbances(self) -> list[Act]:
         raise ContractError("A two-stage controller has no league. Pass adversary='learned', or a model.")
 
-    def _enter(self, env: Batch, control_dim: int | None) -> None:
+    def _enter(self, env: BatchedEnv, control_dim: int | None) -> None:
         self.first._enter(env, control_dim)
         self.second._enter(env, control_dim)
 
-    def _own_acts(self, deterministic: bool, env: Batch) -> list[Act]:
+    def _own_acts(self, deterministic: bool, env: BatchedEnv) -> list[Act]:
         @th.no_grad()
         def act(first: Act, second: Act, obs: Obs) -> th.Tensor:
             return th.where(self._hands_over(to_device(obs, self.device))[:, None], first(obs), second(obs))

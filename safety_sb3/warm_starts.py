@@ -12,11 +12,9 @@ from torch import nn
 
 from safety_sb3._observations import from_user, map_parts
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.user_normalizer import statistics_of
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.loading import load
-
-__all__ = ["freeze", "prime_normalizer", "unfreeze", "warm_start"]
+from safety_sb3.stepping.user_normalizer import statistics_of
 
 _PART_OF = {
     "obs_normalizer": "normalizer",

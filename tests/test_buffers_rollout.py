@@ -5,7 +5,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
 import safety_sb3 as s3
-from safety_sb3.engine.returns import Calibration
+from safety_sb3.networks.scales import ValueUnits
 
 BOX = spaces.Box(-1, 1, (1,))
 
@@ -13,7 +13,7 @@ BOX = spaces.Box(-1, 1, (1,))
 def filled(mode, kind, g, values, last_value, *, gae_lambda=0.5, ends=(), calibration=None, **columns):
     """One env's rollout, with γ = 0.9. `ends` lists the steps that end an episode."""
     buffer = s3.rollout_buffer_classes(mode)[kind == "tensor"](len(g), BOX, BOX, "cpu", gae_lambda, 0.9)
-    buffer.calibration = calibration or Calibration()
+    buffer.calibration = calibration or ValueUnits()
     for t in range(len(g)):
         extra = {name: np.array([column[t]]) for name, column in columns.items()}
         row = np.full((1, 1), t), np.zeros((1, 1)), np.array([g[t]]), np.array([t - 1 in ends])
@@ -70,7 +70,7 @@ def test_a_time_limit_bootstraps_inside_the_backup(kind):
 
 
 def test_calibration_charges_failures_caps_bootstraps_and_scales_minibatches(kind):
-    calibration = Calibration(scale=10, failure_cost=0.3, ceiling=0.2)
+    calibration = ValueUnits(scale=10, failure_cost=0.3, ceiling=0.2)
     buffer = filled(s3.AVOID, kind, [-0.1, 1.0], [0.0, 0.0], 0.9, ends=[0], calibration=calibration)
     assert returns(buffer) == pytest.approx([-0.4, 0.28])
     assert sorted(next(buffer.get()).returns.tolist()) == pytest.approx([-0.04, 0.028])

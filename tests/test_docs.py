@@ -4,7 +4,6 @@ import inspect
 import re
 import shlex
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from typer.testing import CliRunner
 
 import safety_sb3 as s3
-from safety_sb3 import composition
+from safety_sb3 import handover
 from safety_sb3.cli import app
 from safety_sb3.engine.collection import Collector
 from safety_sb3.verify import certification
@@ -45,7 +44,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         return train(s3.load_recipe(recipe, overrides), out, {"steps": 1200, "evaluation.episodes": 4}, **kwargs)
 
     monkeypatch.setattr(s3, "train", train_briefly, raising=False)
-    monkeypatch.setattr(composition, "_UPDATES", 10)
+    monkeypatch.setattr(handover, "_UPDATES", 10)
     monkeypatch.setattr(sys, "path", [*sys.path])
     # So little training certifies nothing over a whole episode.
     monkeypatch.setattr(s3, "certify", lambda *args, **kwargs: certify(*args, **kwargs | {"horizon": 1}), raising=False)
@@ -71,7 +70,6 @@ def is_ours(cls, name):
 def test_every_public_name_is_in_the_reference_with_its_parameters(name):
     reference = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
     assert re.search(rf"::: safety_sb3\.[\w.]+\.{name}\n", reference)
-    assert name in import_module(f"safety_sb3.{s3._HOMES[name]}").__all__
     public = getattr(s3, name)
     if inspect.isclass(public):
         functions = [

@@ -11,8 +11,8 @@ from torch import nn
 
 import safety_sb3 as s3
 from safety_sb3.engine import off_policy
-from safety_sb3.engine.soap import Soap
-from safety_sb3.fast.stepper import Stepper
+from safety_sb3.updates.soap import Soap
+from safety_sb3.updates.stepper import Stepper
 from tests.toys import Noise, batch, quick, reference
 
 WIDE = spaces.Box(np.float32([2, -0.01, -1]), np.float32([10, 0.03, 1]))
@@ -41,7 +41,7 @@ DESCENT = {"optimizer_class": torch.optim.SGD}
 )
 def test_training_by_hand_ends_where_autograd_does(prefix, family, policy, settings, monkeypatch):
     monkeypatch.setattr(off_policy, "_DRAWN_TOGETHER", 1)
-    monkeypatch.setattr("safety_sb3.fast.ppo._PIECE", 7 if prefix == "ReachAvoid" else 2048)
+    monkeypatch.setattr("safety_sb3.updates.ppo_fast._PIECE", 7 if prefix == "ReachAvoid" else 2048)
     models = []
     for by_hand in (True, False):
         env = batch("numpy", [Noise(OBSERVATIONS, spaces.Discrete(3) if family == "DQN" else WIDE) for _ in range(4)])
@@ -131,7 +131,7 @@ def test_the_stepper_takes_adams_clipped_steps():
 
 
 def test_soap_is_adam_where_it_does_not_rotate(monkeypatch):
-    monkeypatch.setattr("safety_sb3.engine.soap.WIDEST", 0)
+    monkeypatch.setattr("safety_sb3.updates.soap.WIDEST", 0)
     ours, theirs = network(), network()
     fit(ours, Soap(ours.parameters(), 0.01).step, 30)
     fit(theirs, torch.optim.Adam(theirs.parameters(), 0.01, (0.9, 0.99), eps=1e-12).step, 30)

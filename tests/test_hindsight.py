@@ -92,7 +92,7 @@ def test_it_trains_saves_and_takes_a_goal_at_inference(tmp_path, algorithm, kind
     env = reference(algorithm, kind, env_id=CART, goal_conditioned=True)
     model = quick("ReachAvoid", algorithm, env, **HINDSIGHT).learn(200)
     # No goal has been reached, and none had a speed.
-    assert model._calibration().ceiling > 0
+    assert model._value_units().ceiling > 0
     assert model.policy.obs_normalizer.moments()["desired_goal"]["var"][1] > 0.01
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "replay")

@@ -53,7 +53,7 @@ def test_an_unreachable_target_is_never_certified(algorithm):
     model.learn(STEPS[algorithm], watch)
     assert max(seen) < 0
     # The critic itself, before the ceiling on reported values.
-    raw = model.network_value(model.policy.obs_to_tensor(np.eye(3))[0]) * model._calibration().scale
+    raw = model.network_value(model.policy.obs_to_tensor(np.eye(3))[0]) * model._value_units().scale
     assert raw.tolist() == pytest.approx([-0.5] * 3, abs=0.05)
 
 

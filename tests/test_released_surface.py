@@ -1,4 +1,4 @@
-"""A program that was written against a release keeps working: its names, arguments, defaults and flags are all there."""
+"""A program written against a release keeps working: its names, arguments, defaults and flags are all there."""
 
 import json
 from pathlib import Path

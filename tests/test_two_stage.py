@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import safety_sb3 as s3
-from safety_sb3 import composition
+from safety_sb3 import handover
 from tests.experiments.plants import SMALL
 from tests.toys import CAR, CART, Graph, Script, batch, quick, reference, same_weights
 
@@ -74,7 +74,7 @@ def test_both_compositions_agree_with_graph_search(goal, index):
 
 @pytest.fixture(autouse=True)
 def _brief_fit(monkeypatch):
-    monkeypatch.setattr(composition, "_UPDATES", 100)
+    monkeypatch.setattr(handover, "_UPDATES", 100)
 
 
 def composed(env, goal=STAY, algorithm="PPO"):

@@ -7,9 +7,9 @@ import torch as th
 from torch import nn
 
 from safety_sb3._observations import Obs, to_device
-from safety_sb3.engine.actions import ActionUnits
-from safety_sb3.engine.game import Act
 from safety_sb3.engine.players import join
+from safety_sb3.stepping.actions import ActionUnits
+from safety_sb3.stepping.game import Act
 
 
 def acting(actor: Any, deterministic: bool = True) -> Act:

@@ -9,17 +9,18 @@ from typing import Any, ClassVar, Self
 import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 
+from safety_sb3._swap import swapped
 from safety_sb3._version import __version__
-from safety_sb3.engine import limits
-from safety_sb3.engine.archive import Checkpoint, File, locate, open_checkpoint, write_checkpoint
-from safety_sb3.engine.batching import AnyEnv, Batch
-from safety_sb3.engine.codec import NotPlainDataError, decode, encode
 from safety_sb3.engine.collection import Collector
-from safety_sb3.engine.soap import Soap
-from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
+from safety_sb3.files import limits
+from safety_sb3.files.archive import Checkpoint, locate, open_checkpoint, write_checkpoint
+from safety_sb3.files.atomic import File
+from safety_sb3.files.codec import NotPlainDataError, decode, encode
 from safety_sb3.registry import plugins_behind
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.updates.soap import Soap
 
 
 def versions() -> dict[str, str]:
@@ -164,7 +165,7 @@ class Checkpointed(Collector):
         super().set_parameters(parameters, exact_match, device)
 
     @classmethod
-    def _from_checkpoint(cls, checkpoint: Checkpoint, env: Batch | None, device: th.device) -> Self:
+    def _from_checkpoint(cls, checkpoint: Checkpoint, env: BatchedEnv | None, device: th.device) -> Self:
         manifest = checkpoint.manifest
         limits.check_arrays(manifest)
         settings = {name: decode(value) for name, value in manifest["settings"].items()}

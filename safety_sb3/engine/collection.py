@@ -7,13 +7,13 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safety_sb3._observations import Obs
+from safety_sb3._swap import swapped
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.ports import Port, Step, open_port
-from safety_sb3.engine.progress import RecentEpisodes
-from safety_sb3.engine.swap import swapped
-from safety_sb3.engine.user_normalizer import undone_on_refusal
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_mode
+from safety_sb3.stepping.ports import Port, Step, open_port
+from safety_sb3.stepping.recent import RecentEpisodes
+from safety_sb3.stepping.user_normalizer import undone_on_refusal
 from safety_sb3.tensor_env import TensorVecEnv
 
 

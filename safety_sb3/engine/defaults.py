@@ -8,8 +8,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from safety_sb3._observations import parts
-from safety_sb3.engine.batching import Batch
-from safety_sb3.engine.soap import Soap
+from safety_sb3.stepping.batching import BatchedEnv
+from safety_sb3.updates.soap import Soap
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class LateDecay:
         return self.rate * min(1.0, max(self.floor, 2 * progress_remaining))
 
 
-def common(env: Batch, given: dict[str, Any], rate: float, **policy_kwargs: Any) -> dict[str, Any]:
+def common(env: BatchedEnv, given: dict[str, Any], rate: float, **policy_kwargs: Any) -> dict[str, Any]:
     """The learning rate and the networks. `rate` is what a small MLP takes."""
     convolutional = any(is_image_space(part, normalized_image=True) for part in parts(env.observation_space).values())
     policy_kwargs["activation_fn"] = nn.ReLU
@@ -48,7 +48,7 @@ def preconditioned(settings: dict[str, Any], given: dict[str, Any], rate: float)
     return settings | {"learning_rate": LateDecay(rate), "policy_kwargs": policy_kwargs}
 
 
-def actor_critic(env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+def actor_critic(env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
     """`common` for PPO and A2C."""
     if not isinstance(env.action_space, spaces.Box):
         return common(env, given, 3e-3)
@@ -56,7 +56,7 @@ def actor_critic(env: Batch, given: dict[str, Any]) -> dict[str, Any]:
     return common(env, given, 3e-3, log_std_init=-2.0 if given.get("use_sde") else -0.5)
 
 
-def replay(env: Batch, most_steps_per_update: int) -> dict[str, Any]:
+def replay(env: BatchedEnv, most_steps_per_update: int) -> dict[str, Any]:
     """How often SAC and DQN update. Few envs mean a slow simulator, whose steps are worth replaying more often."""
     n_envs = env.num_envs
     steps_per_update = min(most_steps_per_update, 4 * n_envs ** (2 / 3))
@@ -76,7 +76,7 @@ def in_rounds(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
     return settings | {name: factor * settings[name] for name in ("train_freq", "gradient_steps")}
 
 
-def q_learning(env: Batch, given: dict[str, Any], tau: float = 0.05) -> dict[str, Any]:
+def q_learning(env: BatchedEnv, given: dict[str, Any], tau: float = 0.05) -> dict[str, Any]:
     """For DQN and its kin. `tau` is how far the target network moves for each update."""
     rounds = in_rounds(replay(env, most_steps_per_update=32), given)
     # SB3 moves the target network by env steps. Move it once for each round of updates, by what they add up to.

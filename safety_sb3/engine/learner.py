@@ -16,19 +16,19 @@ from torch import nn
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, from_user, map_parts, parts, to_device
-from safety_sb3.engine.actions import ActionUnits, inside
-from safety_sb3.engine.batching import AnyEnv, Batch, as_batch, simulator
-from safety_sb3.engine.game import Act, declared_control_dim, split_box
 from safety_sb3.engine.keywords import keywords_of, with_defaults
 from safety_sb3.engine.players import Player, join
-from safety_sb3.engine.returns import Calibration
-from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
-from safety_sb3.engine.scaling import MarginScale, ObsNormalizer, start_at
-from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule, up_to
 from safety_sb3.modes import Mode
+from safety_sb3.networks.normalizer import ObsNormalizer
+from safety_sb3.networks.scales import MarginScale, ValueUnits, start_at
 from safety_sb3.registry import get_mode
+from safety_sb3.stepping.actions import ActionUnits, inside
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, simulator
+from safety_sb3.stepping.game import Act, declared_control_dim, split_box
+from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
+from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
 from safety_sb3.tensor_env import TensorVecEnv
 
 
@@ -151,7 +151,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         return keywords_of(cls)
 
     @abstractmethod
-    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         """The constructor's defaults in a margin mode, `policy_kwargs` among them. Any that it lacks are skipped.
 
         Args:
@@ -187,7 +187,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             self.policy.margin_scale = MarginScale(self._edge())
         if self._mode.initial_value is not None:
             for head in self.value_heads():
-                start_at(head, float(self._calibration().to_network(np.array(self._mode.initial_value))))
+                start_at(head, float(self._value_units().to_network(np.array(self._mode.initial_value))))
         self._units = ActionUnits(self.action_space, self.device)
         self._players = self._make_players()
 
@@ -197,7 +197,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         return self._mode.keeps_pessimism or up_to(0.998, start, 0.4)
 
     def _edge(self) -> float | None:
-        """What new networks get as `Calibration.edge`."""
+        """What new networks get as `ValueUnits.edge`."""
         is_usual = bool(self.gamma_anneal and self.failure_penalty)
         return self._mode.edge if (is_usual if self.sharpen_margins is None else self.sharpen_margins) else None
 
@@ -214,14 +214,14 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
         return as_batch(env, verbose, monitor_wrapper)
 
-    def _check_spaces(self, env: Batch) -> None:
+    def _check_spaces(self, env: BatchedEnv) -> None:
         if env.observation_space != self.observation_space or env.action_space != self.action_space:
             raise ContractError(
                 f"The model observes {self.observation_space} and acts in {self.action_space}, but the env has "
                 f"{env.observation_space} and {env.action_space}. Build the env as it was built for training."
             )
 
-    def _check_env(self, env: Batch) -> None:
+    def _check_env(self, env: BatchedEnv) -> None:
         if isinstance(env, TensorVecEnv) and env.device.type != self.device.type:
             raise ContractError(
                 f"The env's tensors are on {env.device} and the networks on {self.device}. "
@@ -237,7 +237,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
                 "change. Pass the env without it, or with norm_obs=False."
             )
 
-    def _check_players(self, env: Batch) -> None:
+    def _check_players(self, env: BatchedEnv) -> None:
         dim = declared_control_dim(env)
         if self.n_players == 1 and isinstance(dim, Integral) and 0 < int(dim) < spaces.flatdim(env.action_space):
             raise ContractError(
@@ -272,13 +272,13 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """The statistics of the user's normalising wrapper, which the model's inputs are expected to have passed."""
         return statistics_of(self._vec_normalize_env) if self._env_adopted else self._saved_statistics
 
-    def _calibration(self) -> Calibration:
+    def _value_units(self) -> ValueUnits:
         if not self._mode.is_margin:
-            return Calibration()
+            return ValueUnits()
         return self.policy.margin_scale.calibration(self.failure_penalty)  # type: ignore[operator, union-attr]
 
     def _in_env_units(self, network_value: th.Tensor) -> th.Tensor:
-        calibration = self._calibration()
+        calibration = self._value_units()
         return calibration.to_env(network_value).clamp(max=calibration.ceiling)
 
     @th.no_grad()
@@ -287,11 +287,11 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         return self._in_env_units(self.network_value(to_device(obs, self.device)))
 
     @th.no_grad()
-    def _act(self, obs: Obs, deterministic: bool, env: Batch) -> th.Tensor:
+    def _act(self, obs: Obs, deterministic: bool, env: BatchedEnv) -> th.Tensor:
         """The joint action in the env's units, for the batch of tensors that `env` has just returned."""
         return self._env_actions(self._sample_actions(to_device(obs, self.device), deterministic))
 
-    def _own_acts(self, deterministic: bool, env: Batch) -> list[Act]:
+    def _own_acts(self, deterministic: bool, env: BatchedEnv) -> list[Act]:
         """How each player acts on its own in `env`, control first."""
         return [partial(self._act, deterministic=deterministic, env=env)]
 
@@ -302,7 +302,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """The value, if its sign makes a claim."""
         return self._value if self._mode.is_margin else None
 
-    def _enter(self, env: Batch, control_dim: int | None) -> None:
+    def _enter(self, env: BatchedEnv, control_dim: int | None) -> None:
         """Get ready to be played on `env`, of whose action the control is the first `control_dim` entries, or all."""
         control = env.action_space if control_dim is None else split_box(env.action_space, control_dim)[0]
         if _shapes(env.observation_space) != _shapes(self.observation_space) or _shapes(control) != _shapes(

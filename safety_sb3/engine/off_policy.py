@@ -17,21 +17,19 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3._observations import Obs, batch_length, choose_rows, from_user, to_device, to_numpy
+from safety_sb3._swap import swapped
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
 from safety_sb3.engine import defaults
-from safety_sb3.engine.actions import ActionUnits
-from safety_sb3.engine.archive import replacing
-from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.players import join
-from safety_sb3.engine.ports import Port, Step
-from safety_sb3.engine.swap import swapped
-from safety_sb3.engine.user_normalizer import as_given
 from safety_sb3.errors import ContractError
+from safety_sb3.files.atomic import write_atomically
 from safety_sb3.hindsight import HindsightReplayBuffer
+from safety_sb3.stepping.actions import ActionUnits
+from safety_sb3.stepping.batching import BatchedEnv
+from safety_sb3.stepping.ports import Port, Step
+from safety_sb3.stepping.user_normalizer import as_given
 from safety_sb3.tensor_env import TensorVecEnv
-
-__all__ = ["OffPolicyLearner"]
 
 _DRAWN_TOGETHER = 8
 
@@ -45,7 +43,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
 
     replay_buffer: Any
 
-    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         """The defaults in a margin mode: DQN's for discrete actions, and otherwise SAC's but for the temperature.
 
         Args:
@@ -148,7 +146,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         """
         if self.replay_buffer is None:
             raise ContractError("A model that was loaded without an env has no replay buffer to save. Train it first.")
-        with replacing(path, ".pkl") as file:
+        with write_atomically(path, ".pkl") as file:
             super().save_replay_buffer(file)
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
@@ -287,7 +285,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         batch = buffer.sample(batch_size, env=self._vec_normalize_env)
         v_next = self.next_value(batch.next_observations)
         if isinstance(buffer, ReachAvoidReplayBuffer):
-            calibration = self._calibration()
+            calibration = self._value_units()
             targets = calibration.to_network(buffer.targets(batch, calibration.to_env(v_next), self.gamma, calibration))
         else:
             discounts = self.gamma if batch.discounts is None else batch.discounts

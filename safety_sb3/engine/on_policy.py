@@ -10,19 +10,17 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from torch import nn
 
 from safety_sb3._observations import Obs, map_parts, take_rows, to_device
+from safety_sb3._swap import swapped
 from safety_sb3.buffers_rollout import rollout_buffer_classes
 from safety_sb3.engine import defaults
-from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.players import join
-from safety_sb3.engine.rollout import ModeRolloutBuffer
-from safety_sb3.engine.scaling import fit_to_action_box
-from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError
+from safety_sb3.networks.actors import fit_to_action_box
 from safety_sb3.registry import get_mode
+from safety_sb3.stepping.batching import BatchedEnv
+from safety_sb3.storage.rollout import ModeRolloutBuffer
 from safety_sb3.tensor_env import TensorVecEnv
-
-__all__ = ["OnPolicyLearner"]
 
 
 class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
@@ -33,7 +31,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
 
     rollout_buffer: ModeRolloutBuffer
 
-    def margin_defaults(self, env: Batch, given: dict[str, Any]) -> dict[str, Any]:
+    def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         """The defaults in a margin mode: PPO's, as far as the algorithm takes them.
 
         Args:
@@ -53,7 +51,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             "n_epochs": 4 if rollout >= 4096 else 8,
         }
 
-    def actor_inputs(self, env: Batch) -> dict[str, th.Tensor | None]:
+    def actor_inputs(self, env: BatchedEnv) -> dict[str, th.Tensor | None]:
         """What the policy takes as keywords besides the observation, such as action masks; by default nothing.
 
         It is asked before every action, in training and in evaluation. Minibatches get a field for each entry.
@@ -64,7 +62,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         return {}
 
     @th.no_grad()
-    def _act(self, obs: Obs, deterministic: bool, env: Batch) -> th.Tensor:
+    def _act(self, obs: Obs, deterministic: bool, env: BatchedEnv) -> th.Tensor:
         action = self.policy._predict(to_device(obs, self.device), deterministic, **self.actor_inputs(env))
         return self._env_actions(join([action]))
 
@@ -145,7 +143,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
                 return False
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         self._finish_values(rollout_buffer, cuts)
-        rollout_buffer.gamma, rollout_buffer.calibration = self.gamma, self._calibration()
+        rollout_buffer.gamma, rollout_buffer.calibration = self.gamma, self._value_units()
         rollout_buffer.compute_returns_and_advantage(self._value(step.obs), step.dones)
         callback.on_rollout_end()
         return True

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch as th
 
-__all__ = ["OnePlayer"]
-
 
 @dataclass(frozen=True)
 class Player:

@@ -11,12 +11,12 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from safety_sb3.engine.batching import Batch, PlainReward, as_batch, policy_for
 from safety_sb3.envs import make_tensor_env
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments import names
 from safety_sb3.experiments.recipe import Recipe
 from safety_sb3.registry import REGISTRY, EnvSpec, get_learner
+from safety_sb3.stepping.batching import BatchedEnv, PlainReward, as_batch, policy_for
 from safety_sb3.warm_starts import freeze, warm_start
 
 Wrap = Callable[[Any], Any]
@@ -74,7 +74,7 @@ def _makes_batches(maker: Callable[..., Any]) -> bool:
     return "num_envs" in inspect.signature(maker).parameters
 
 
-def batch_env(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> Batch:
+def batch_env(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> BatchedEnv:
     """`n_envs` copies, in the form that the recipe asks for."""
     names.extend_path(recipe.python_path)
     maker = partial(make_tensor_env, recipe.env) if is_tensor(recipe) else names.env_maker(recipe.env)
@@ -90,7 +90,7 @@ def for_evaluation(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"env_kwargs": kept})
 
 
-def evaluation_env(recipe: Recipe, n_episodes: int, outer: Sequence[Wrap] = ()) -> Batch:
+def evaluation_env(recipe: Recipe, n_episodes: int, outer: Sequence[Wrap] = ()) -> BatchedEnv:
     """The env on which a run is judged, with as many copies as play `n_episodes` quickly."""
     most = 2048 if is_tensor(recipe) else max(recipe.n_envs, 16)
     return batch_env(for_evaluation(recipe), min(n_episodes, most), outer)
@@ -103,7 +103,7 @@ def user_env(recipe: Recipe, n_envs: int | None, **env_kwargs: Any) -> Any:
     return single_env(recipe) if n_envs is None else batch_env(recipe, n_envs)
 
 
-def new_learner(recipe: Recipe, env: Batch) -> Any:
+def new_learner(recipe: Recipe, env: BatchedEnv) -> Any:
     """The untrained learner of a recipe without stages."""
     keywords = {"schedule_steps": recipe.steps} | names.objects(recipe.hyperparameters)
     policy = keywords.pop("policy", policy_for(env := as_batch(env)))

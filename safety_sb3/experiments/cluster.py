@@ -14,7 +14,7 @@ import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
-from safety_sb3.engine.swap import swapped
+from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
 
 _QUIET = {

@@ -14,8 +14,6 @@ from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments.history import SECONDS, STEPS
 from safety_sb3.experiments.run import STATE, Run
 
-__all__ = ["compare_runs", "plot_runs"]
-
 Runs = Iterable[Run | str | os.PathLike[str]]
 _POINTS = 100
 _BESIDE_THE_POINT = ("seed", "versions", "checkpoint_every", "python_path", "threads")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from safety_sb3.engine.margins import as_number
 from safety_sb3.errors import did_you_mean
+from safety_sb3.stepping.margins import as_number
 
 _FOLDS: dict[str, Callable[[float, float], float]] = {
     "last": lambda _, new: new,

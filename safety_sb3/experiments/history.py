@@ -13,8 +13,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from safety_sb3.engine.archive import replacing
 from safety_sb3.errors import ContractError
+from safety_sb3.files.atomic import write_atomically
 
 STEPS, SECONDS = "time/total_timesteps", "time/training_seconds"
 TABLE, EVENTS = "metrics.csv", "tensorboard"
@@ -46,7 +46,7 @@ class History(KVWriter):
         self._folder, self.rows, self._logged = folder, read_rows(folder, count), Row()
         earlier = list((folder / EVENTS).glob("events.out.tfevents.*"))
         self._events = folder / EVENTS / f"events.out.tfevents.{time.time_ns()}"
-        with replacing(self._events.with_name("next.partial"), "") as file:
+        with write_atomically(self._events.with_name("next.partial")) as file:
             # A TensorBoard that is already watching forgets what follows a START event's step.
             beginning = Event(wall_time=time.time(), file_version="brain.Event:2")
             restart = Event(wall_time=time.time(), step=0, session_log={"status": "START"})
@@ -79,7 +79,7 @@ class History(KVWriter):
         writer = csv.DictWriter(text, [STEPS, SECONDS, *others], lineterminator="\n")
         writer.writeheader()
         writer.writerows({key: f"{value:.12g}" for key, value in row.items()} for row in self.rows)
-        with replacing(self._folder / TABLE, "") as file:
+        with write_atomically(self._folder / TABLE) as file:
             file.write(text.getvalue().encode())
 
 

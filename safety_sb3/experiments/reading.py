@@ -14,8 +14,6 @@ from safety_sb3.experiments.recipe import Recipe, Section
 from safety_sb3.experiments.yaml_file import Document, Key
 from safety_sb3.registry import REGISTRY, RecipeSpec
 
-__all__ = ["list_recipes", "load_recipe"]
-
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Overrides: TypeAlias = Iterable[str] | Mapping[str, Any]
 

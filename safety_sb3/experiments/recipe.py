@@ -9,8 +9,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, f
 from safety_sb3.experiments import yaml_file
 from safety_sb3.registry import REGISTRY
 
-__all__ = ["Recipe"]
-
 FORMAT_VERSION = 1
 
 
@@ -147,9 +145,9 @@ class Recipe(Section):
         Args:
             path: The file to write.
         """
-        from safety_sb3.engine.archive import replacing
+        from safety_sb3.files.atomic import write_atomically
 
-        with replacing(Path(path), "") as file:
+        with write_atomically(Path(path)) as file:
             file.write(self.to_yaml().encode())
 
     def _parts(self) -> list["Recipe"]:

@@ -10,14 +10,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from safety_sb3.engine.archive import replacing
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building, names, yaml_file
 from safety_sb3.experiments.history import read_rows
 from safety_sb3.experiments.reading import validated
+from safety_sb3.files.atomic import write_atomically
 from safety_sb3.loading import load
-
-__all__ = ["Run"]
 
 RECIPE, STATE, MODEL, BEST, CHECKPOINTS, LOCK = (
     "recipe.yaml",
@@ -50,7 +48,7 @@ class State(BaseModel):
     """For each stage, the rank of the best evaluation."""
 
     def save(self, folder: Path) -> None:
-        with replacing(folder / STATE, "") as file:
+        with write_atomically(folder / STATE) as file:
             file.write(self.model_dump_json(indent=1).encode())
 
 

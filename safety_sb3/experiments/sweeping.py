@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from safety_sb3.engine.archive import replacing
 from safety_sb3.errors import ContractError, require_counts, require_extra
 from safety_sb3.experiments.reading import Overrides, Source, load_recipe, overridden, validated
 from safety_sb3.experiments.run import claimed, require_unused
@@ -16,8 +15,7 @@ from safety_sb3.experiments.search_space import Plan
 from safety_sb3.experiments.training import resolve
 from safety_sb3.experiments.trials import SweepResult, Trial, read_trials, summarize
 from safety_sb3.experiments.yaml_file import Document
-
-__all__ = ["resume_sweep", "sweep"]
+from safety_sb3.files.atomic import write_atomically
 
 PLAN, BEST_RECIPE = "sweep.json", "best_recipe.yaml"
 Watch = Callable[[Trial], None]
@@ -146,7 +144,7 @@ def _go_on(
         with cluster.connected(address, workers and workers * plan.recipe.threads), claimed(folder):
             if is_new:
                 require_unused(folder)
-                with replacing(folder / PLAN, "") as file:
+                with write_atomically(folder / PLAN) as file:
                     file.write(plan.model_dump_json(indent=1).encode())
             tuning.run(folder, plan, workers, watch)
     if (result := summarize(folder, plan)).best_recipe is not None:

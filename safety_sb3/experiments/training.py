@@ -13,24 +13,22 @@ from typing import Any, NamedTuple
 
 import torch as th
 
-from safety_sb3.composition import compose_stages
-from safety_sb3.engine.archive import DamagedError
-from safety_sb3.engine.arena import derived_seed
-from safety_sb3.engine.batching import Batch
 from safety_sb3.engine.checkpoints import versions
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building
 from safety_sb3.experiments.history import Row
-from safety_sb3.experiments.keeper import Keeper, best_of, restore_replay
 from safety_sb3.experiments.reading import Overrides, Source, blaming, load_recipe
 from safety_sb3.experiments.recipe import Recipe
+from safety_sb3.experiments.recorder import RunRecorder, best_of, restore_replay
 from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, RECIPE, Run, State, claimed, require_unused
 from safety_sb3.experiments.stopping import Stop
+from safety_sb3.files.archive import DamagedError
+from safety_sb3.handover import compose_stages
 from safety_sb3.registry import REGISTRY
+from safety_sb3.stepping.arena import derived_seed
+from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.wrappers.stages import running_on, with_handover, within_target
-
-__all__ = ["make_env", "make_learner", "resume", "train"]
 
 Watch = Callable[[Row], None]
 
@@ -127,11 +125,11 @@ def _threads(count: int) -> Iterator[None]:
 
 class _Prepared(NamedTuple):
     model: Any
-    eval_env: Batch | None
+    eval_env: BatchedEnv | None
 
 
 def _prepare(
-    recipe: Recipe, stage: int, first: Any, stack: ExitStack, make: Callable[[Recipe, Batch], Any]
+    recipe: Recipe, stage: int, first: Any, stack: ExitStack, make: Callable[[Recipe, BatchedEnv], Any]
 ) -> _Prepared:
     """A stage's learner, which `make` gives for its recipe and its env. `first` is the finished first stage's."""
     part, outer = recipe._parts()[stage], list[building.Wrap]()
@@ -197,7 +195,7 @@ def _final_model(run: Run, state: State, stage: int) -> Path | None:
 def _train_stage(
     run: Run, state: State, stage: int, stop: Stop, watch: Watch | None, prepared: _Prepared | None
 ) -> bool:
-    def reopened(part: Recipe, env: Batch) -> Any:
+    def reopened(part: Recipe, env: BatchedEnv) -> Any:
         if not state.checkpoints or (mark := state.checkpoints[-1]).stage != stage:
             return building.new_learner(part, env)
         model = building.with_frozen_parts(part, run._load(path := run.path / CHECKPOINTS / mark.file, env))
@@ -209,7 +207,7 @@ def _train_stage(
     with ExitStack() as stack:
         first = run._load(path) if stage and (path := _final_model(run, state, 0)) else None
         model, eval_env = prepared or _prepare(run.recipe, stage, first, stack, reopened)
-        keeper = Keeper(run, state, stage, model, eval_env, stop, watch)
+        keeper = RunRecorder(run, state, stage, model, eval_env, stop, watch)
         left = run.recipe._parts()[stage].steps - model.num_timesteps
         model.learn(left, callback=keeper, log_interval=None, reset_num_timesteps=False)
         return keeper.close()

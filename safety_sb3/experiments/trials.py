@@ -12,20 +12,18 @@ from typing import Any, Literal
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
-from safety_sb3.engine.archive import replacing
 from safety_sb3.errors import CertificationError, ContractError
 from safety_sb3.experiments import building
 from safety_sb3.experiments.history import STEPS, Row
-from safety_sb3.experiments.keeper import EVALUATION_SEED
 from safety_sb3.experiments.reading import load_recipe
 from safety_sb3.experiments.recipe import Recipe
+from safety_sb3.experiments.recorder import EVALUATION_SEED
 from safety_sb3.experiments.run import LOCK, RECIPE, Run
 from safety_sb3.experiments.search_space import Plan
 from safety_sb3.experiments.training import resume, train
+from safety_sb3.files.atomic import write_atomically
 from safety_sb3.verify.certification import certify
 from safety_sb3.verify.evaluation import evaluate
-
-__all__ = ["SweepResult", "Trial"]
 
 TRIALS = "trials"
 _SCORED_EPISODES = 1000
@@ -65,7 +63,7 @@ class Trial(BaseModel):
         return _read(file) if (file := self._file(sweep)).exists() else self
 
     def _save(self, sweep: Path) -> None:
-        with replacing(self._file(sweep), "") as file:
+        with write_atomically(self._file(sweep)) as file:
             file.write(self.model_dump_json(indent=1).encode())
 
 

@@ -10,17 +10,17 @@ import numpy as np
 import torch as th
 
 from safety_sb3._observations import Obs, parts
-from safety_sb3.engine.arena import arena, reseed
-from safety_sb3.engine.batching import AnyEnv
-from safety_sb3.engine.episodes import run_episodes
-from safety_sb3.engine.game import Act, control_dim, declared_control_dim, scripted, split_box, together
-from safety_sb3.engine.ports import Port, open_port
-from safety_sb3.engine.user_normalizer import Statistics, find_normalizer, standardized
 from safety_sb3.errors import ContractError
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.loading import load
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
+from safety_sb3.stepping.arena import arena, reseed
+from safety_sb3.stepping.batching import AnyEnv
+from safety_sb3.stepping.episodes import run_episodes
+from safety_sb3.stepping.game import Act, control_dim, declared_control_dim, scripted, split_box, together
+from safety_sb3.stepping.ports import Port, open_port
+from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer, standardized
 
 
 class LeagueEvaluator:

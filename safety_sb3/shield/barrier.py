@@ -10,8 +10,6 @@ from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import Case, SafetyFilter
 
-__all__ = ["BarrierFilter"]
-
 _POINTS = 32
 """On each segment that is searched, and spread over the box."""
 _ROUNDS = 3

@@ -8,12 +8,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from safety_sb3.engine.archive import replacing
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
+from safety_sb3.files.atomic import write_atomically
 from safety_sb3.two_stage import TwoStageController
-
-__all__ = ["Certificate"]
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**20
@@ -124,7 +122,7 @@ class Certificate:
         Args:
             path: The file to write, under exactly this name.
         """
-        with replacing(path, "") as file:
+        with write_atomically(path) as file:
             file.write(f"{self.to_json()}\n".encode())
 
     @classmethod

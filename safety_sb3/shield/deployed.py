@@ -9,12 +9,12 @@ from gymnasium import spaces
 from torch import nn
 
 from safety_sb3._observations import Obs, map_parts, parts, storage_dtype
-from safety_sb3.engine.actions import ActionUnits
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.on_policy import OnPolicyLearner
-from safety_sb3.engine.user_normalizer import standardized
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.actions import ActionUnits
+from safety_sb3.stepping.user_normalizer import standardized
 from safety_sb3.two_stage import TwoStageController
 
 

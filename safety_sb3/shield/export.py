@@ -15,18 +15,16 @@ from gymnasium import spaces
 from torch import nn
 
 from safety_sb3._observations import from_parts, parts, storage_dtype
+from safety_sb3._swap import swapped
 from safety_sb3._version import __version__
-from safety_sb3.engine.archive import replacing
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.swap import swapped
 from safety_sb3.errors import ContractError, require_extra
+from safety_sb3.files.atomic import write_atomically
 from safety_sb3.shield.certificate import Certificate, weights_hash
 from safety_sb3.shield.deployed import Deployed, DeployedStages, flat, require_deployable
 from safety_sb3.shield.filter import SafetyFilter, ValueFilter
 from safety_sb3.shield.probes import probes
 from safety_sb3.two_stage import TwoStageController
-
-__all__ = ["export_onnx"]
 
 _TOLERANCE = 1e-3
 """Of an output's range. The two runtimes round differently, by far less."""
@@ -100,7 +98,7 @@ def export_onnx(
     for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=value)
     _compare(content := proto.SerializeToString(), graph, examples, expected)
-    with replacing(path, "") as file:
+    with write_atomically(path) as file:
         file.write(content)
 
 

@@ -11,13 +11,11 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, batch_length, from_user
-from safety_sb3.engine.actions import inside
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.deployed import Deployed, members, require_claim, require_deployable
-
-__all__ = ["SafetyFilter", "ValueFilter"]
+from safety_sb3.stepping.actions import inside
 
 
 class Decision(NamedTuple):

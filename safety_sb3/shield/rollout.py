@@ -8,14 +8,12 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, from_user, map_parts, parts, to_numpy
-from safety_sb3.engine import game
 from safety_sb3.engine.agents import acting
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.shield.deployed import flat
 from safety_sb3.shield.filter import Case, SafetyFilter
-
-__all__ = ["RolloutFilter"]
+from safety_sb3.stepping import game
 
 
 class RolloutFilter(SafetyFilter):

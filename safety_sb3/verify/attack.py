@@ -9,22 +9,20 @@ import torch as th
 
 from safety_sb3 import backups
 from safety_sb3._observations import to_device
-from safety_sb3.engine import game
+from safety_sb3._swap import swapped
 from safety_sb3.engine.agents import acting
-from safety_sb3.engine.arena import arena, reseed
-from safety_sb3.engine.batching import AnyEnv, Batch, policy_for
-from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.learner import Learner
 from safety_sb3.engine.players import Player
-from safety_sb3.engine.ports import Port, Step, open_port
-from safety_sb3.engine.swap import swapped
-from safety_sb3.engine.user_normalizer import standardized
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.ppo_base import AbstractPPO
 from safety_sb3.registry import get_mode
+from safety_sb3.stepping import game
+from safety_sb3.stepping.arena import arena, reseed
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, policy_for
+from safety_sb3.stepping.episodes import run_episodes
+from safety_sb3.stepping.ports import Port, Step, open_port
+from safety_sb3.stepping.user_normalizer import standardized
 from safety_sb3.verify.evaluation import EvaluationReport, summarize
-
-__all__ = ["AttackResult", "best_response_attack"]
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class _Attacker(AbstractPPO):
         with swapped(self, action_space=game.split_box(self.action_space, self.dim)[1]):
             super()._setup_model()
 
-    def _check_players(self, env: Batch) -> None:
+    def _check_players(self, env: BatchedEnv) -> None:
         """The frozen controller is the game's other player."""
 
     def _make_players(self) -> list[Player]:

@@ -6,24 +6,22 @@ from typing import Any
 import numpy as np
 
 from safety_sb3 import backups
-from safety_sb3.engine.arena import arena, derived_seed
-from safety_sb3.engine.batching import AnyEnv, Batch
-from safety_sb3.engine.episodes import Watcher, run_episodes
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.ports import open_port
 from safety_sb3.errors import CertificationError, ContractError, require_counts
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.certificate import Certificate, weights_hash
 from safety_sb3.shield.deployed import require_claim
 from safety_sb3.shield.filter import ValueFilter
+from safety_sb3.stepping.arena import arena, derived_seed
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
+from safety_sb3.stepping.episodes import Watcher, run_episodes
+from safety_sb3.stepping.ports import open_port
 from safety_sb3.two_stage import TwoStageController
 from safety_sb3.verify import provenance
 from safety_sb3.verify.binomial import trials_needed
 from safety_sb3.verify.contests import Driver, contests, has_disturbance
 from safety_sb3.verify.thresholds import RISK_SHARES, Goal, lowest_for_closed_loop, lowest_for_fixed_play
-
-__all__ = ["certify"]
 
 _LONGEST_HIDDEN_LIMIT = 5000
 
@@ -140,7 +138,9 @@ class _Trials(Watcher):
 
     stops_on_arrival = True
 
-    def __init__(self, model: Any, env: Batch, adversary: Any, nominal: Any, latch: bool, horizon: int | None) -> None:
+    def __init__(
+        self, model: Any, env: BatchedEnv, adversary: Any, nominal: Any, latch: bool, horizon: int | None
+    ) -> None:
         self._driver = None if nominal is None else Driver(nominal, ValueFilter(model, latch=latch), env)
         control = None if self._driver is None else self._driver.act
         (self._act,) = contests(model, env, adversary, control=control, only_one=True)
@@ -148,7 +148,7 @@ class _Trials(Watcher):
         self._model, self._threshold, self.n_drawn = model, -np.inf, 0
         self.horizon = int(horizon or provenance.declared_time_limit(env) or self._observed_time_limit(env, adversary))
 
-    def _observed_time_limit(self, env: Batch, adversary: Any) -> int:
+    def _observed_time_limit(self, env: BatchedEnv, adversary: Any) -> int:
         """For an env that cuts its episodes without saying when."""
         (act,) = contests(self._model, env, adversary)
         port, steps = open_port(env, get_mode(backups.AVOID)), 0

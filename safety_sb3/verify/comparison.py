@@ -8,10 +8,8 @@ import numpy as np
 
 from safety_sb3._observations import map_parts, to_device, to_numpy
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.user_normalizer import standardized
 from safety_sb3.errors import ContractError
-
-__all__ = ["Comparison", "compare"]
+from safety_sb3.stepping.user_normalizer import standardized
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim
 
 from safety_sb3._observations import Obs, batch_length, from_user, to_numpy
-from safety_sb3.engine import game
-from safety_sb3.engine.batching import Batch
-from safety_sb3.engine.episodes import Watcher
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.user_normalizer import in_env_units, standardized, statistics_of
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.stepping import game
+from safety_sb3.stepping.batching import BatchedEnv
+from safety_sb3.stepping.episodes import Watcher
+from safety_sb3.stepping.user_normalizer import in_env_units, standardized, statistics_of
 
 
-def has_disturbance(model: Any, env: Batch) -> bool:
+def has_disturbance(model: Any, env: BatchedEnv) -> bool:
     """Whether the env's action has entries beyond the model's control."""
     is_box = isinstance(env.action_space, gym.spaces.Box)
     return is_box and get_action_dim(env.action_space) > get_action_dim(model.policy.action_space)
@@ -26,7 +26,7 @@ def has_disturbance(model: Any, env: Batch) -> bool:
 
 def contests(
     model: Any,
-    env: Batch,
+    env: BatchedEnv,
     adversary: Any,
     deterministic: bool = True,
     control: game.Act | None = None,
@@ -61,7 +61,7 @@ def contests(
     return [game.together(control, opponent) for opponent in opponents]
 
 
-def with_adversary(control: game.Act, env: Batch, adversary: Any) -> game.Act:
+def with_adversary(control: game.Act, env: BatchedEnv, adversary: Any) -> game.Act:
     """The joint policy of a controller that is no learner. An env that is a game says so, or its adversary does."""
     is_idle = adversary is None or (isinstance(adversary, str) and adversary in ("auto", "none"))
     given = getattr(adversary, "ctrl_action_dim", None)
@@ -92,7 +92,7 @@ def proposing(nominal: Any) -> game.Act:
 class Driver(Watcher):
     """A user's controller in an arena, behind a filter or not. It opens the latch when an episode begins."""
 
-    def __init__(self, nominal: Any, shield: SafetyFilter | None, env: Batch) -> None:
+    def __init__(self, nominal: Any, shield: SafetyFilter | None, env: BatchedEnv) -> None:
         self._propose, self._raw, self.shield = proposing(nominal), in_env_units(env), shield
         self.intervened = np.zeros(env.num_envs, bool)
 

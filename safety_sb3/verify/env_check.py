@@ -11,17 +11,15 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, parts
-from safety_sb3.engine import game
-from safety_sb3.engine.arena import arena
-from safety_sb3.engine.batching import AnyEnv, Batch, has_attribute
-from safety_sb3.engine.ports import Port, open_port
-from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
+from safety_sb3.stepping import game
+from safety_sb3.stepping.arena import arena
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, has_attribute
+from safety_sb3.stepping.ports import Port, open_port
+from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.tensor_env import TensorVecEnv
-
-__all__ = ["check_env"]
 
 _FEWEST = 300
 """The steps that each env takes by default, however many envs there are."""
@@ -94,7 +92,7 @@ class _Run:
                     self.outside[key] = f"{values[~inside][0]:.4g}, which is outside {space}"
 
 
-def _random_actions(env: Batch) -> th.Tensor:
+def _random_actions(env: BatchedEnv) -> th.Tensor:
     space = env.action_space
     if isinstance(space, spaces.Box):
         return th.as_tensor(np.random.uniform(space.low, space.high, (env.num_envs, *space.shape)))

@@ -5,19 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from safety_sb3.engine.arena import arena, reseed
-from safety_sb3.engine.batching import AnyEnv
-from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.ports import open_port
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
+from safety_sb3.stepping.arena import arena, reseed
+from safety_sb3.stepping.batching import AnyEnv
+from safety_sb3.stepping.episodes import run_episodes
+from safety_sb3.stepping.ports import open_port
 from safety_sb3.two_stage import TwoStageController
 from safety_sb3.verify.binomial import upper_bound
 from safety_sb3.verify.contests import contests
-
-__all__ = ["EvaluationReport", "evaluate"]
 
 Interval = tuple[float, float]
 

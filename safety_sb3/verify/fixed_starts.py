@@ -13,17 +13,15 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from safety_sb3._observations import Obs, parts
-from safety_sb3.engine.arena import arena
-from safety_sb3.engine.batching import PlainReward
-from safety_sb3.engine.episodes import run_episodes
-from safety_sb3.engine.ports import open_port
-from safety_sb3.engine.reward_wrappers import gym_wrappers
-from safety_sb3.engine.swap import swapped
+from safety_sb3._swap import swapped
 from safety_sb3.envs.system import System
 from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.stepping.arena import arena
+from safety_sb3.stepping.batching import PlainReward
+from safety_sb3.stepping.episodes import run_episodes
+from safety_sb3.stepping.ports import open_port
+from safety_sb3.stepping.reward_wrappers import gym_wrappers
 from safety_sb3.verify.contests import contests
-
-__all__ = ["StartsReport", "evaluate_starts"]
 
 _AT_ONCE = 32
 _WON, _LOST = "#2166ac", "#d7191c"

@@ -9,8 +9,6 @@ from scipy import sparse
 
 from safety_sb3.errors import ContractError
 
-__all__ = ["Grid"]
-
 
 class Grid:
     """Evenly spaced nodes in a box. A state outside it takes the value of the nearest face.

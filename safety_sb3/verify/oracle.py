@@ -18,8 +18,6 @@ from safety_sb3.registry import get_mode
 from safety_sb3.verify.comparison import Comparison, compare
 from safety_sb3.verify.grid import Grid
 
-__all__ = ["GridSolution", "solve_grid"]
-
 Margin = Callable[[np.ndarray], np.ndarray]
 _MOST_SWEEPS = 10_000
 

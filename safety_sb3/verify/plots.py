@@ -11,18 +11,16 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from safety_sb3.engine.arena import arena
-from safety_sb3.engine.batching import AnyEnv
-from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.ports import open_port
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.shield.deployed import require_claim
+from safety_sb3.stepping.arena import arena
+from safety_sb3.stepping.batching import AnyEnv
+from safety_sb3.stepping.episodes import run_episodes
+from safety_sb3.stepping.ports import open_port
 from safety_sb3.verify.comparison import values_at
 from safety_sb3.verify.contests import contests
 from safety_sb3.verify.evaluation import rate
-
-__all__ = ["plot_reliability", "plot_value"]
 
 _GREY, _GREEN, _BLUE, _PURPLE = "#8c8c8c", "#1a9850", "#2166ac", "#7b3294"
 

@@ -5,21 +5,21 @@ from typing import Any
 
 import gymnasium as gym
 
-from safety_sb3.engine.batching import Batch, has_attribute, layers
 from safety_sb3.engine.learner import Learner
 from safety_sb3.envs.system import System
 from safety_sb3.shield.certificate import weights_hash
+from safety_sb3.stepping.batching import BatchedEnv, has_attribute, layers
 from safety_sb3.tensor_env import TensorVecEnv
 
 
-def attribute(env: Batch, name: str) -> Any:
+def attribute(env: BatchedEnv, name: str) -> Any:
     """An attribute of the first env or its wrappers, or None."""
     if isinstance(env, TensorVecEnv):
         return getattr(env, name, None)
     return next(iter(env.get_attr(name, 0) or ()), None) if env.has_attr(name) else None
 
 
-def declared_time_limit(env: Batch) -> int | None:
+def declared_time_limit(env: BatchedEnv) -> int | None:
     """The steps after which the env says that it cuts an episode."""
     if has_attribute(env, "repeats_actions"):
         # The limit then counts the steps underneath.
@@ -29,7 +29,7 @@ def declared_time_limit(env: Batch) -> int | None:
     return min((int(limit) for limit in limits if limit), default=None)
 
 
-def describe_env(env: Batch) -> str:
+def describe_env(env: BatchedEnv) -> str:
     """Its class or id, its wrappers, and its parameters as far as it tells them."""
     innermost: Any = layers(env)[-1]
     singles = vars(innermost).get("envs")

@@ -8,17 +8,15 @@ import torch as th
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, choose_rows, device_of, from_user, map_parts, to_numpy
-from safety_sb3.engine.arena import arena
-from safety_sb3.engine.batching import AnyEnv, Batch
-from safety_sb3.engine.episodes import run_episodes
 from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.ports import Step, open_port
 from safety_sb3.errors import require_counts
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.stepping.arena import arena
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
+from safety_sb3.stepping.episodes import run_episodes
+from safety_sb3.stepping.ports import Step, open_port
 from safety_sb3.verify.contests import Driver, contests, has_disturbance, with_adversary
-
-__all__ = ["Trajectory", "record_trajectories"]
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class Trajectory:
 
 
 class _Recorder(Driver):
-    def __init__(self, controller: Any, shield: SafetyFilter | None, env: Batch) -> None:
+    def __init__(self, controller: Any, shield: SafetyFilter | None, env: BatchedEnv) -> None:
         super().__init__(controller, shield, env)
         self._steps: list[tuple[Any, ...]] = []
         self._beginnings: list[tuple[int, int]] = []

@@ -16,8 +16,6 @@ from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.verify.plots import add_legend, canvas
 from safety_sb3.verify.trajectories import Trajectory
 
-__all__ = ["animate_trajectories", "plot_trajectories"]
-
 Project = Sequence[int] | Callable[[Any], np.ndarray]
 _FREE, _FILTERED, _CRASH = "#252525", "#ff7f00", "#d7191c"
 

@@ -6,10 +6,10 @@ import gymnasium as gym
 import torch as th
 
 from safety_sb3._observations import Obs, choose_rows, map_parts
-from safety_sb3.engine.batching import layers
-from safety_sb3.engine.margins import as_column
-from safety_sb3.engine.reward_wrappers import gym_wrappers
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.batching import layers
+from safety_sb3.stepping.margins import as_column
+from safety_sb3.stepping.reward_wrappers import gym_wrappers
 from safety_sb3.tensor_env import TensorVecEnv
 
 Wrappable: TypeAlias = gym.Env | TensorVecEnv | str

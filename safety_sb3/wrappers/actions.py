@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from safety_sb3._arrays import Array, namespace, where
 from safety_sb3._observations import Obs
-from safety_sb3.engine.actions import require_usable_actions
 from safety_sb3.errors import ContractError, did_you_mean
+from safety_sb3.stepping.actions import require_usable_actions
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.wrappers._action_map import ActionMap
 from safety_sb3.wrappers._kinds import Wrappable, opened

@@ -10,12 +10,12 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
 from safety_sb3._observations import Obs, map_parts, to_device
-from safety_sb3.engine.batching import layers
-from safety_sb3.engine.game import split_box
-from safety_sb3.engine.user_normalizer import statistics_of
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.deployed import flat
 from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.stepping.batching import layers
+from safety_sb3.stepping.game import split_box
+from safety_sb3.stepping.user_normalizer import statistics_of
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
 from safety_sb3.wrappers._kinds import Wrappable, control_dim_of, flags, opened
 

@@ -7,8 +7,8 @@ import torch as th
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
 from safety_sb3._observations import to_device
-from safety_sb3.engine import game
-from safety_sb3.engine.batching import AnyEnv, as_batch
+from safety_sb3.stepping import game
+from safety_sb3.stepping.batching import AnyEnv, as_batch
 from safety_sb3.tensor_env import TensorVecEnv
 
 

@@ -9,10 +9,10 @@ import gymnasium as gym
 import torch as th
 
 from safety_sb3._observations import Obs
-from safety_sb3.engine.margins import as_column, as_number
-from safety_sb3.engine.reward_wrappers import FRAME_SKIPS, RUNNING_NORMALIZERS
-from safety_sb3.engine.swap import swapped
+from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.margins import as_column, as_number
+from safety_sb3.stepping.reward_wrappers import FRAME_SKIPS, RUNNING_NORMALIZERS
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
 from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened, wrappers_of
 from safety_sb3.wrappers.repeat import REPEATS

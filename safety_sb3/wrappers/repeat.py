@@ -7,8 +7,8 @@ import torch as th
 
 from safety_sb3._arrays import Array, maximum, minimum, where
 from safety_sb3._observations import choose_rows
-from safety_sb3.engine.margins import as_column, as_number
 from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.stepping.margins import as_column, as_number
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
 from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened
 

@@ -8,10 +8,10 @@ import torch as th
 from safety_sb3 import backups
 from safety_sb3._arrays import minimum
 from safety_sb3._observations import to_numpy
-from safety_sb3.engine.episodes import require_running_on
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_mode
+from safety_sb3.stepping.episodes import require_running_on
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv
 from safety_sb3.wrappers._kinds import Wrappable, opened
 from safety_sb3.wrappers.margins import Rewrite, TensorMargins, WithMargins

@@ -9,7 +9,7 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs
-from safety_sb3.engine.swap import swapped
+from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
 from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened, wrappers_of

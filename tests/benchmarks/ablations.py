@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 
 import safety_sb3 as s3
-from safety_sb3.engine import rollout
 from safety_sb3.engine.defaults import LateDecay
+from safety_sb3.storage import rollout
 from tests.benchmarks.models import STEPS
 from tests.benchmarks.safe_sets import variant
 from tests.benchmarks.table import Table

@@ -8,7 +8,7 @@ from unittest import mock
 
 import safety_sb3 as s3
 from safety_sb3.engine import learner as learner_module
-from safety_sb3.engine import ports
+from safety_sb3.stepping import ports
 from tests.benchmarks.models import STEPS
 from tests.benchmarks.safe_sets import STEPS_WITH_ONE_ENV
 from tests.benchmarks.table import Table

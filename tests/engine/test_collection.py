@@ -101,7 +101,7 @@ def test_steps_from_a_failed_state_are_not_learned_from(kind, algorithm):
     env = Script([1.0, -1.0, -50.0, 2.0, 1.0], actions=action_space(algorithm))
     model = quick("Safety", algorithm, batch(kind, [env])).learn(8)
     assert buffer_of(model).usable[:6, 0].tolist() == [True, True, False, False, True, True]
-    assert model._calibration().scale == pytest.approx(2)
+    assert model._value_units().scale == pytest.approx(2)
 
 
 def test_replay_stores_the_executed_action_and_a_rollout_the_sampled_one(kind):

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import safety_sb3 as s3
-from safety_sb3.engine.returns import Calibration, nested_returns
+from safety_sb3.networks.scales import ValueUnits
+from safety_sb3.storage.returns import nested_returns
 from tests.toys import Script, quick, reference
 
 MARGINS = st.floats(-50, 50, allow_subnormal=False, width=32).filter(lambda x: x == 0 or abs(x) > 1e-20)
@@ -15,7 +15,7 @@ MARGINS = st.floats(-50, 50, allow_subnormal=False, width=32).filter(lambda x: x
 
 @given(st.lists(MARGINS, min_size=2, max_size=8), st.sampled_from([1e-3, 1.0, 1e3]), st.sampled_from([0.0, 0.06, 0.3]))
 def test_the_map_keeps_signs_and_order_and_has_an_inverse(values, scale, edge):
-    calibration, x = Calibration(scale, edge=edge), scale * np.sort(np.float32(values))
+    calibration, x = ValueUnits(scale, edge=edge), scale * np.sort(np.float32(values))
     units = calibration.to_network(x)
     np.testing.assert_array_equal(np.sign(units), np.sign(x))
     assert (np.diff(units) >= 0).all()
@@ -27,20 +27,20 @@ def test_the_map_keeps_signs_and_order_and_has_an_inverse(values, scale, edge):
 def test_undiscounted_returns_are_the_same(mode):
     mode, (g, l, v) = s3.get_mode(mode), np.random.default_rng(0).uniform(-0.2, 1, (3, 6, 50))
     steps = g, dict.fromkeys(mode.signals, l - 0.7), np.zeros(g.shape, bool), v, np.ones(g.shape)
-    plain, sharpened = (nested_returns(mode, *steps, 1.0, Calibration(0.7, edge=edge)) for edge in (None, 0.3))
+    plain, sharpened = (nested_returns(mode, *steps, 1.0, ValueUnits(0.7, edge=edge)) for edge in (None, 0.3))
     np.testing.assert_allclose(sharpened, plain, atol=1e-5)
 
 
 def test_a_narrow_win_does_not_outweigh_a_narrow_failure(prefix):
     mode = s3.get_mode(s3.get_learner(f"{prefix}PPO1P").mode)
-    calibration, g = Calibration(1, 0.1, edge=mode.edge), np.array([[0.01, -0.01]])
+    calibration, g = ValueUnits(1, 0.1, edge=mode.edge), np.array([[0.01, -0.01]])
     ends = nested_returns(mode, g, dict.fromkeys(mode.signals, g), np.ones((1, 2), bool), 0 * g, 0 * g, 1, calibration)
     assert calibration.to_network(ends).sum() < 1e-3
 
 
 def test_it_is_on_only_where_it_changes_no_limit():
     def edge(prefix="Safety", **kwargs):
-        return quick(prefix, "PPO", reference("PPO", "tensor"), **kwargs)._calibration().edge
+        return quick(prefix, "PPO", reference("PPO", "tensor"), **kwargs)._value_units().edge
 
     assert 0 < edge() == edge(gamma_anneal=False, sharpen_margins=True) < edge("ReachAvoid")
     assert edge(gamma_anneal=False) is edge(failure_penalty=0) is edge(sharpen_margins=False) is None

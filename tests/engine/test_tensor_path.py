@@ -58,7 +58,7 @@ def test_a_step_reads_once_and_a_gradient_step_never(family):
 
 @pytest.mark.parametrize("family", ["PPO", "SAC"])
 def test_a_step_runs_no_python_for_each_env(family, monkeypatch):
-    monkeypatch.setattr("safety_sb3.fast.ppo._PIECE", 10**6)
+    monkeypatch.setattr("safety_sb3.updates.ppo_fast._PIECE", 10**6)
 
     def lines(n_envs):
         work = {"n_steps": 12, "n_epochs": 1, "batch_size": 12 * n_envs} if family == "PPO" else {"gradient_steps": 1}

@@ -3,8 +3,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import safety_sb3 as s3
 from safety_sb3.experiments import yaml_file

@@ -6,7 +6,7 @@ from scipy.stats import binomtest
 from stable_baselines3.common.vec_env import VecNormalize
 
 import safety_sb3 as s3
-from safety_sb3.engine import episodes
+from safety_sb3.stepping import episodes
 from tests.toys import CAR, CART, Script, batch, quick, reference
 
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from safety_sb3._observations import to_numpy
-from safety_sb3.engine.batching import as_batch
-from safety_sb3.engine.ports import open_port
 from safety_sb3.registry import get_mode
+from safety_sb3.stepping.batching import as_batch
+from safety_sb3.stepping.ports import open_port
 from tests.toys import Resettable
 
 

@@ -4,9 +4,9 @@ import pytest
 from gymnasium import spaces
 
 import safety_sb3 as s3
-from safety_sb3.engine.batching import as_batch
-from safety_sb3.engine.ports import open_port
 from safety_sb3.modes import SAFETY
+from safety_sb3.stepping.batching import as_batch
+from safety_sb3.stepping.ports import open_port
 from tests.toys import CART, Script
 
 FORMS = {

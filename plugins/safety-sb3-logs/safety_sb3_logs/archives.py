@@ -1,12 +1,8 @@
-"""Whole files and NumPy archives, within a size limit and without pickle."""
+"""NumPy archives, within a size limit and without pickle."""
 
-import os
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -36,18 +32,3 @@ def read_arrays(path: Path, limit: int = MAX_BYTES) -> dict[str, np.ndarray]:
         raise s3.ContractError(
             f"{path} is damaged, or no NPZ file of plain arrays ({error}). Use another copy."
         ) from error
-
-
-@contextmanager
-def written_whole(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

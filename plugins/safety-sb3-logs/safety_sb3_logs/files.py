@@ -11,7 +11,7 @@ from filelock import FileLock
 
 import safety_sb3 as s3
 from safety_sb3_logs import csv_file
-from safety_sb3_logs.archives import read_arrays, require_small, written_whole
+from safety_sb3_logs.archives import read_arrays, require_small
 from safety_sb3_logs.log import Log
 
 NOTES = logging.getLogger("safety_sb3_logs")
@@ -97,6 +97,6 @@ def add_to_log(path: str | os.PathLike[str], log: Log, decimal: str | None = Non
                     f"{path} would not read back with the new rows. Look for a lone quote at its end."
                 )
         require_small(f"With the new episodes, {path}", len(content))
-        with written_whole(path) as file:
+        with s3.write_atomically(path) as file:
             file.write(content)
     return whole

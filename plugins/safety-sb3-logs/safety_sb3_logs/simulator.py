@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 import safety_sb3 as s3
-from safety_sb3_logs.archives import MAX_BYTES, read_arrays, written_whole
+from safety_sb3_logs.archives import MAX_BYTES, read_arrays
 from safety_sb3_logs.ensemble import Ensemble
 from safety_sb3_logs.files import read_log
 from safety_sb3_logs.log import Log
@@ -89,7 +89,7 @@ class Simulator:
             path: The file to write, under exactly this name.
         """
         fitted = {f"regressor/{name}": array for name, array in self._regressor.arrays().items()}
-        with written_whole(Path(path)) as file:
+        with s3.write_atomically(Path(path)) as file:
             np.savez(file, simulator_format=1, **self._arrays, **fitted)
 
     @classmethod

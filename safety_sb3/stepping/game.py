@@ -9,10 +9,10 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, batch_length, to_numpy
-from safety_sb3.engine.actions import ActionUnits
-from safety_sb3.engine.batching import Batch
-from safety_sb3.engine.user_normalizer import in_env_units, standardized
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.actions import ActionUnits
+from safety_sb3.stepping.batching import BatchedEnv
+from safety_sb3.stepping.user_normalizer import in_env_units, standardized
 from safety_sb3.tensor_env import TensorVecEnv
 
 Act = Callable[[Obs], th.Tensor]
@@ -21,7 +21,7 @@ Act = Callable[[Obs], th.Tensor]
 _CPU = th.device("cpu")
 
 
-def declared_control_dim(env: Batch) -> Any:
+def declared_control_dim(env: BatchedEnv) -> Any:
     """The env's attribute `ctrl_action_dim`, or None."""
     if isinstance(env, TensorVecEnv):
         return getattr(env, "ctrl_action_dim", None)
@@ -29,7 +29,7 @@ def declared_control_dim(env: Batch) -> Any:
     return next(iter(env.get_attr("ctrl_action_dim", 0) or ()), None) if env.has_attr("ctrl_action_dim") else None
 
 
-def control_dim(env: Batch, given: Any) -> int:
+def control_dim(env: BatchedEnv, given: Any) -> int:
     """How many entries of the env's action are the control: as given, or as the env declares."""
     declared = declared_control_dim(env)
     dim = declared if given is None else given
@@ -81,7 +81,7 @@ def scripted(choice: Any, space: spaces.Box) -> Act:
     return act
 
 
-def disturbance(choice: Any, env: Batch, dim: int) -> Act:
+def disturbance(choice: Any, env: BatchedEnv, dim: int) -> Act:
     """As `scripted`, or a two-player model's disturbance, for the entries after `dim`. It sees the env's own units."""
     space, raw, statistics = split_box(env.action_space, dim)[1], in_env_units(env), None
     if hasattr(choice, "predict_disturbance"):

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from safety_sb3._numpy_view import BatchView
 from safety_sb3._observations import map_parts
-from safety_sb3.engine.swap import swapped
+from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
 
 

@@ -4,9 +4,9 @@ from collections import deque
 
 import numpy as np
 
-from safety_sb3.engine.episodes import EPISODE, Tally
-from safety_sb3.engine.ports import Step
 from safety_sb3.modes import Mode
+from safety_sb3.stepping.episodes import EPISODE, Tally
+from safety_sb3.stepping.ports import Step
 
 
 class RecentEpisodes:

@@ -8,7 +8,7 @@ from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, Actor
 
 from safety_sb3.engine.players import Player
-from safety_sb3.fast.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched
+from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched
 
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
 

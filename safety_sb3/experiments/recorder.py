@@ -12,13 +12,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer
-from safety_sb3.engine.archive import replacing
-from safety_sb3.engine.batching import Batch
 from safety_sb3.eval_callbacks import log_report, rank_of
 from safety_sb3.experiments.episode_metrics import EpisodeMetrics
 from safety_sb3.experiments.history import History, Row
 from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, Mark, Run, State
 from safety_sb3.experiments.stopping import Stop
+from safety_sb3.files.atomic import write_atomically
+from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.verify.evaluation import evaluate
 
 _ROWS, _CLOSEST_ROWS = 200, 1000
@@ -46,7 +46,7 @@ def restore_replay(model: Any, checkpoint: Path) -> None:
         warnings.warn(f"{checkpoint.name} has no replay buffer, so training goes on with an empty one.", stacklevel=1)
 
 
-class Keeper(BaseCallback):
+class RunRecorder(BaseCallback):
     """Logs, evaluates and saves one stage, and stops it when asked."""
 
     model: Any
@@ -57,7 +57,7 @@ class Keeper(BaseCallback):
         state: State,
         stage: int,
         model: Any,
-        eval_env: Batch | None,
+        eval_env: BatchedEnv | None,
         stop: Stop,
         watch: Callable[[Row], None] | None,
     ) -> None:
@@ -114,7 +114,7 @@ class Keeper(BaseCallback):
         if self._watch is not None:
             self._watch(self._history.rows[-1])
 
-    def _evaluate(self, env: Batch) -> None:
+    def _evaluate(self, env: BatchedEnv) -> None:
         settings = self._recipe.evaluation
         report = evaluate(self.model, env, settings.episodes, EVALUATION_SEED, max_ep_steps=settings.max_ep_steps)
         log_report(self.model, report)
@@ -130,7 +130,7 @@ class Keeper(BaseCallback):
         if isinstance(buffer, ReachAvoidReplayBuffer) and not mark.ends_stage:
             buffer._store(_replay_of(path))
         if self._run.recipe.stages is None:
-            with path.open("rb") as source, replacing(folder / MODEL, "") as copy:
+            with path.open("rb") as source, write_atomically(folder / MODEL) as copy:
                 shutil.copyfileobj(source, copy)
         self._state.checkpoints.append(mark)
         self._state.save(folder)

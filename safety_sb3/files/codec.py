@@ -15,10 +15,10 @@ from torch import nn
 
 from safety_sb3 import buffers_replay, buffers_rollout, buffers_tensor
 from safety_sb3.engine.defaults import LateDecay
-from safety_sb3.engine.soap import Soap
 from safety_sb3.errors import ContractError
 from safety_sb3.gamma_anneal import GeometricGammaAnneal, StepGammaAnneal
 from safety_sb3.hindsight import HindsightReplayBuffer
+from safety_sb3.updates.soap import Soap
 
 
 class NotPlainDataError(Exception):

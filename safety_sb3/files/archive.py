@@ -4,23 +4,21 @@ import io
 import json
 import os
 import pickle
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch as th
 
-from safety_sb3.engine import limits
 from safety_sb3.errors import ContractError
+from safety_sb3.files import limits
+from safety_sb3.files.atomic import File, write_atomically
 
 MANIFEST = "safety_sb3.json"
 FORMAT_VERSION = 1
-
-File: TypeAlias = str | os.PathLike[str] | io.BufferedIOBase
 
 
 class DamagedError(ContractError):
@@ -33,27 +31,8 @@ def write_checkpoint(file: File, sb3_zip: io.BytesIO, manifest: dict[str, Any]) 
         archive.writestr(
             MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1, allow_nan=False)
         )
-    with replacing(file, ".zip") as out:
+    with write_atomically(file, ".zip") as out:
         out.write(sb3_zip.getbuffer())
-
-
-@contextmanager
-def replacing(file: File, suffix: str) -> Iterator[io.BufferedIOBase]:
-    """A file to write, which takes the given name only once it is complete. An open file is used as it is."""
-    if not isinstance(file, str | os.PathLike):
-        yield file
-        return
-    path = Path(file) if Path(file).suffix else Path(f"{os.fspath(file)}{suffix}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as out:
-            yield out
-            out.flush()
-            os.fsync(out.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def locate(file: File) -> Any:

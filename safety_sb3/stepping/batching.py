@@ -14,14 +14,14 @@ from stable_baselines3.common.preprocessing import (
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from safety_sb3._observations import Obs, from_parts, parts
-from safety_sb3.engine.actions import require_usable_actions
-from safety_sb3.engine.gym_vector import GymVectorView
-from safety_sb3.engine.margins import as_number
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.actions import require_usable_actions
+from safety_sb3.stepping.gym_vector import GymVectorView
+from safety_sb3.stepping.margins import as_number
 from safety_sb3.tensor_env import TensorVecEnv, TensorWrapper
 
-Batch: TypeAlias = VecEnv | TensorVecEnv
-AnyEnv: TypeAlias = Batch | gym.Env | gym.vector.VectorEnv | str
+BatchedEnv: TypeAlias = VecEnv | TensorVecEnv
+AnyEnv: TypeAlias = BatchedEnv | gym.Env | gym.vector.VectorEnv | str
 
 
 class _ChannelsFirst(TensorWrapper):
@@ -49,11 +49,11 @@ class PlainReward(gym.Wrapper):
         return obs, number, terminated, truncated, info
 
 
-def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Batch:
+def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> BatchedEnv:
     """A `VecEnv` or a `TensorVecEnv` whose images have their channels first."""
     if isinstance(env, gym.vector.VectorEnv):
         env = GymVectorView(env)
-    batch: Batch
+    batch: BatchedEnv
     if isinstance(env, TensorVecEnv):
         check_for_nested_spaces(env.observation_space)
         keys = [
@@ -81,25 +81,25 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
     return batch
 
 
-def policy_for(env: Batch) -> str:
+def policy_for(env: BatchedEnv) -> str:
     """The name of the policy that suits its observations."""
     if isinstance(env.observation_space, spaces.Dict):
         return "MultiInputPolicy"
     return "CnnPolicy" if is_image_space(env.observation_space) else "MlpPolicy"
 
 
-def layers(env: Batch) -> list[Batch]:
+def layers(env: BatchedEnv) -> list[BatchedEnv]:
     """The batch and everything that it wraps, outermost first."""
     inner = vars(env).get("venv", vars(env).get("source"))
-    return [env, *layers(inner)] if isinstance(inner, Batch) else [env]
+    return [env, *layers(inner)] if isinstance(inner, BatchedEnv) else [env]
 
 
-def simulator(env: Batch) -> object:
+def simulator(env: BatchedEnv) -> object:
     """What really steps under all wrappers, to tell whether two batches are views of the same envs."""
     innermost = vars(layers(env)[-1])
     return innermost["envs"][0].unwrapped if "envs" in innermost else innermost.get("source", layers(env)[-1])
 
 
-def has_attribute(env: Batch, name: str) -> bool:
+def has_attribute(env: BatchedEnv, name: str) -> bool:
     """Whether the envs or their wrappers have it."""
     return hasattr(env, name) if isinstance(env, TensorVecEnv) else env.has_attr(name)

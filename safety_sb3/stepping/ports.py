@@ -11,12 +11,12 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from safety_sb3._observations import Obs, choose_rows, map_parts, parts, storage_dtype
-from safety_sb3.engine.actions import ActionUnits
-from safety_sb3.engine.batching import Batch, has_attribute
-from safety_sb3.engine.margins import as_column, as_number
-from safety_sb3.engine.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
+from safety_sb3.stepping.actions import ActionUnits
+from safety_sb3.stepping.batching import BatchedEnv, has_attribute
+from safety_sb3.stepping.margins import as_column, as_number
+from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.tensor_env import TensorVecEnv
 
 _FLOAT = np.dtype(np.float32)
@@ -51,7 +51,7 @@ class Step:
 class Port(ABC):
     """The part of stepping that both kinds of env share."""
 
-    def __init__(self, env: Batch, mode: Mode, device: th.device) -> None:
+    def __init__(self, env: BatchedEnv, mode: Mode, device: th.device) -> None:
         self.env, self.mode, self.device = env, mode, device
         self.n_envs = env.num_envs
         self.units = ActionUnits(env.action_space, device)
@@ -244,7 +244,7 @@ def _axes(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def open_port(env: Batch, mode: Mode) -> Port:
+def open_port(env: BatchedEnv, mode: Mode) -> Port:
     """The port for this kind of env, reading the signals that `mode` needs."""
     if mode.is_margin:
         refuse_reward_wrappers(env)

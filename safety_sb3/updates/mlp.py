@@ -32,7 +32,7 @@ def is_untouched(policy: nn.Module) -> bool:
         if module._backward_hooks or module._backward_pre_hooks:
             return False
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            if not getattr(hook, "__module__", "").endswith("engine.scaling"):
+            if not getattr(hook, "__module__", "").startswith("safety_sb3.networks"):
                 return False
         for p in module._parameters.values():
             if p is not None and (not p.requires_grad or p._backward_hooks or p._post_accumulate_grad_hooks):

@@ -14,9 +14,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3._moments import RunningMoments
 from safety_sb3._observations import WHOLE, Obs, device_of, from_parts, parts, to_device
-from safety_sb3.engine.batching import Batch, layers
-from safety_sb3.engine.swap import swapped
+from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.batching import BatchedEnv, layers
 from safety_sb3.tensor_env import TensorVecEnv, TensorVecNormalize
 
 Normalizer: TypeAlias = VecNormalize | TensorVecNormalize
@@ -24,7 +24,7 @@ Statistics: TypeAlias = dict[str, Any]
 """Plain data, the same for both wrappers."""
 
 
-def find_normalizer(env: Batch | None) -> Normalizer | None:
+def find_normalizer(env: BatchedEnv | None) -> Normalizer | None:
     """The outermost normalising wrapper of an env."""
     return None if env is None else next((layer for layer in layers(env) if isinstance(layer, Normalizer)), None)
 
@@ -46,7 +46,7 @@ def as_given(wrapper: Normalizer, obs: Obs, original: Obs) -> Obs:
     return from_parts({**parts(obs), **{key: parts(original)[key] for key in keys}}, obs)
 
 
-def in_env_units(env: Batch) -> Callable[[Obs], Obs]:
+def in_env_units(env: BatchedEnv) -> Callable[[Obs], Obs]:
     """From the env's latest observations to what they were before its normalising wrapper, if that can be undone."""
     wrapper = find_normalizer(env)
     if wrapper is None or not _fits(statistics_of(wrapper), env.observation_space, 0):
@@ -93,7 +93,7 @@ def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:
     return {"obs_rms": from_parts(moments, wrapper.observation_space), **settings}
 
 
-def _wrap(env: Batch, statistics: Statistics) -> Normalizer:
+def _wrap(env: BatchedEnv, statistics: Statistics) -> Normalizer:
     if not _fits(statistics, env.observation_space, 0):
         shapes = ", ".join(str(np.shape(saved["mean"])) for saved in statistics["moments"].values())
         raise ContractError(
@@ -106,7 +106,7 @@ def _wrap(env: Batch, statistics: Statistics) -> Normalizer:
     return VecNormalize(env, norm_reward=False, norm_obs_keys=keys)
 
 
-def restore_statistics(env: Batch, statistics: Statistics) -> Batch:
+def restore_statistics(env: BatchedEnv, statistics: Statistics) -> BatchedEnv:
     """The env to go on training with: its wrapper, which is added if it is missing, gets the model's statistics."""
     wrapper = find_normalizer(env)
     if wrapper is None or not wrapper.norm_obs:
@@ -116,7 +116,7 @@ def restore_statistics(env: Batch, statistics: Statistics) -> Batch:
 
 
 @contextmanager
-def observed_with(env: Batch, statistics: Statistics | None) -> Iterator[Batch]:
+def observed_with(env: BatchedEnv, statistics: Statistics | None) -> Iterator[BatchedEnv]:
     """The env with these statistics frozen in place of its own, and with its rewards left as they are."""
     with ExitStack() as stack:
         wrapper = find_normalizer(env)

@@ -9,12 +9,12 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from safety_sb3.engine.batching import AnyEnv, Batch, as_batch
-from safety_sb3.engine.user_normalizer import Statistics, observed_with
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch
+from safety_sb3.stepping.user_normalizer import Statistics, observed_with
 
 
 @contextmanager
-def arena(env: AnyEnv, n_episodes: int, statistics: Statistics | None, seed: int | None) -> Iterator[Batch]:
+def arena(env: AnyEnv, n_episodes: int, statistics: Statistics | None, seed: int | None) -> Iterator[BatchedEnv]:
     """The env as a batch that observes through `statistics`. With a seed, the global generators are restored after."""
     with ExitStack() as stack:
         if isinstance(env, str):
@@ -27,7 +27,7 @@ def arena(env: AnyEnv, n_episodes: int, statistics: Statistics | None, seed: int
         yield batch
 
 
-def reseed(env: Batch, seed: int) -> None:
+def reseed(env: BatchedEnv, seed: int) -> None:
     """Seed the env, and the global generators that it may draw from."""
     th.manual_seed(seed)
     np.random.seed(seed)

@@ -7,9 +7,9 @@ import numpy as np
 import torch as th
 
 from safety_sb3._observations import Obs
-from safety_sb3.engine.ports import Port, Step
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
+from safety_sb3.stepping.ports import Port, Step
 
 EPISODE = np.dtype(
     [

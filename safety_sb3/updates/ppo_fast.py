@@ -12,7 +12,7 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 
 from safety_sb3._observations import Obs, map_parts
 from safety_sb3.engine.players import Player
-from safety_sb3.fast.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
+from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
 
 _PIECE = 2048
 """The rows whose activations still fit in a CPU's cache."""

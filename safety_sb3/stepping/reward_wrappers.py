@@ -10,8 +10,8 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from stable_baselines3.common import atari_wrappers
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
-from safety_sb3.engine.batching import Batch, layers
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.batching import BatchedEnv, layers
 
 _RESHAPE = (
     gym.RewardWrapper,
@@ -33,7 +33,7 @@ class _Unseen:
     """Stands for a wrapper in another process whose class is unknown here, in an env that has a reward wrapper."""
 
 
-def refuse_reward_wrappers(env: Batch) -> None:
+def refuse_reward_wrappers(env: BatchedEnv) -> None:
     """Raise if a wrapper changes the reward on its way out from where the margin is supplied."""
     stack = _batch_layers(env)
     for layer in stack:
@@ -50,7 +50,7 @@ def refuse_reward_wrappers(env: Batch) -> None:
                 break
 
 
-def warn_of_unsaved_statistics(env: Batch) -> None:
+def warn_of_unsaved_statistics(env: BatchedEnv) -> None:
     """Warn if observations pass through running statistics that a checkpoint cannot hold."""
     stack = _batch_layers(env)
     singles = [cls for wrappers in _single_wrappers(stack[-1]) for candidates in wrappers for cls in candidates]
@@ -63,7 +63,7 @@ def warn_of_unsaved_statistics(env: Batch) -> None:
         )
 
 
-def _batch_layers(env: Batch) -> list[Any]:
+def _batch_layers(env: BatchedEnv) -> list[Any]:
     stack: list[Any] = layers(env)
     source = vars(stack[-1]).get("source")
     while isinstance(source, VectorEnv):

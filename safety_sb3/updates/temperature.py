@@ -4,7 +4,7 @@ import math
 
 import torch as th
 
-from safety_sb3.fast.stepper import Stepper
+from safety_sb3.updates.stepper import Stepper
 
 
 class Temperature:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch as th
 
-from safety_sb3.engine.soap import Soap
-from safety_sb3.fast.mlp import untracked
+from safety_sb3.updates.mlp import untracked
+from safety_sb3.updates.soap import Soap
 
 
 class Stepper:

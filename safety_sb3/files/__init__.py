@@ -1,0 +1,1 @@
+"""Writing files whole, and the format and size limits of checkpoints."""

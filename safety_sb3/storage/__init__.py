@@ -1,0 +1,1 @@
+"""What buffers are made of: columns, the rollout, and the recursion for returns."""
