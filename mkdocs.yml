@@ -24,6 +24,7 @@ nav:
       - Checking against the truth: truth.md
       - Certificates: certificates.md
       - Filters and export: filters.md
+      - Your own controller: controllers.md
       - Two-stage problems: stages.md
       - Any goal: goals.md
       - Warm starts: warm-starts.md

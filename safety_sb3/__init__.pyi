@@ -34,6 +34,7 @@ from .buffers_tensor import (
     TensorSafetyRolloutBuffer as TensorSafetyRolloutBuffer,
 )
 from .callbacks import StdCapCallback as StdCapCallback
+from .controller import Controller as Controller
 from .dqn import (
     AbstractDQN as AbstractDQN,
     CumulativeDQN1P as CumulativeDQN1P,
@@ -112,6 +113,7 @@ from .shield.certificate import Certificate as Certificate
 from .shield.export import export_onnx as export_onnx
 from .shield.filter import SafetyFilter as SafetyFilter, ValueFilter as ValueFilter
 from .shield.rollout import RolloutFilter as RolloutFilter
+from .stepping.batching import action_masks as action_masks
 from .tensor_env import TensorVecEnv as TensorVecEnv, TensorVecNormalize as TensorVecNormalize
 from .two_stage import TwoStageController as TwoStageController
 from .updates.soap import Soap as Soap

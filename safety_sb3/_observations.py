@@ -69,6 +69,16 @@ def take_rows(obs: Obs, rows: np.ndarray) -> Obs:
     return map_parts(lambda part: part.index_select(0, th.as_tensor(rows, device=part.device)), obs)
 
 
+def flat(batch: th.Tensor) -> th.Tensor:
+    """One row of floats for each entry of a batch."""
+    return batch.reshape(batch.shape[0], -1).float()
+
+
+def shapes_of(space: spaces.Space) -> Any:
+    """What must agree for networks to fit a space."""
+    return map_parts(lambda part: (part.shape, spaces.flatdim(part)), space)
+
+
 def batch_length(obs: Obs) -> int:
     """The number of observations in a batch."""
     return len(next(iter(parts(obs).values())))

@@ -21,8 +21,6 @@ from safety_sb3.storage.columns import Storage, write
 from safety_sb3.storage.returns import nested_returns
 from safety_sb3.tensor_env import TensorVecNormalize
 
-__all__ = ["ReachAvoidReplayBuffer", "TensorReplayBuffer"]
-
 
 class ReplayChains(NamedTuple):
     """A batch of runs of up to `n_steps` consecutive steps. The last four fields have the shape `(batch, n_steps)`."""
@@ -111,6 +109,9 @@ class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
     def interrupt(self) -> None:
         """Note that the next step does not follow the last one, as after a reset from outside."""
         self._running = np.zeros(self.n_envs, bool)
+
+    def _attach(self, env: Any) -> None:
+        """A learner tells which env it collects from."""
 
     def _columns(self) -> dict[str, Array]:
         """Every array with a row for each step of all envs."""

@@ -12,8 +12,6 @@ from safety_sb3.buffers_tensor import (
 from safety_sb3.registry import get_mode
 from safety_sb3.storage.rollout import ModeRolloutBuffer
 
-__all__ = ["CumulativeRolloutBuffer", "ReachAvoidRolloutBuffer", "SafetyRolloutBuffer", "rollout_buffer_classes"]
-
 
 class SafetyRolloutBuffer(ModeRolloutBuffer):
     """Nests the safety backup. It takes the parameters of SB3's `RolloutBuffer`, and Dict observations too."""

@@ -3,8 +3,6 @@
 from safety_sb3 import backups
 from safety_sb3.storage.rollout import ModeRolloutBuffer
 
-__all__ = ["TensorCumulativeRolloutBuffer", "TensorReachAvoidRolloutBuffer", "TensorSafetyRolloutBuffer"]
-
 
 class TensorSafetyRolloutBuffer(ModeRolloutBuffer):
     """`SafetyRolloutBuffer` on a device, with the same parameters."""

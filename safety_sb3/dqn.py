@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 import torch as th
 from stable_baselines3 import DQN
-from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
 from safety_sb3 import backups
@@ -14,8 +13,7 @@ from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import OnePlayer
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
 from safety_sb3.stepping.batching import BatchedEnv
-from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
-from safety_sb3.updates.stepper import Stepper
+from safety_sb3.updates.dqn_fast import FastDQNUpdate
 
 
 class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
@@ -34,30 +32,15 @@ class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
         rate = 1.5e-3 if self._mode.keeps_pessimism else 3e-3
         return defaults.preconditioned(defaults.q_learning(env, given, tau=0.1), given, rate)
 
-    def _by_hand(self) -> Mlp | None:
-        """The Q-network with gradients of its own, if it is plain enough."""
-        if type(self.q_net) is not QNetwork or not are_fixed([self.q_net.features_extractor]):
-            return None
-        *hidden, head = self.q_net.q_net
-        return Mlp(hidden, head) if is_plain(hidden, head) and is_untouched(self.policy) else None
-
     def _update(self, gradient_steps: int, batch_size: int) -> None:
-        if (network := self._by_hand()) is None:
+        if not FastDQNUpdate.fits(self.policy):
             super()._update(gradient_steps, batch_size)
             return
         self._update_learning_rate(self.policy.optimizer)
-        stepper = Stepper(self.policy.optimizer)
-        for features, actions, targets in self._batches(
-            gradient_steps, batch_size, feature_reader(self.q_net, self.policy)
-        ):
-            with untracked():
-                (q,) = network(features)
-                errors = q.gather(1, actions.long()) - targets
-                # The slope of SB3's Huber loss.
-                slope = errors.clamp(-1, 1)
-                network.backward(th.zeros_like(q).scatter_(1, actions.long(), slope / len(q)))
-                self._unlogged["loss"] = (slope * (errors - slope / 2)).mean()
-            stepper.step(self.max_grad_norm)
+        update = FastDQNUpdate(self.policy, self.max_grad_norm)
+        for batch in self._batches(gradient_steps, batch_size, update.features):
+            update.step(*batch)
+        self._unlogged["loss"] = update.loss()
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 

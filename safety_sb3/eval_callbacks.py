@@ -99,7 +99,7 @@ class SafeSuccessRateEvalCallback(BaseCallback):
 
 def rank_of(model: Any, report: EvaluationReport) -> tuple[float, float]:
     """Higher for the better of two evaluations."""
-    return report.success_rate, report.safe_rate if model._mode.is_margin else report.mean_return
+    return report.success_rate, report.safe_rate if model.learning_mode.is_margin else report.mean_return
 
 
 def log_report(model: Any, report: EvaluationReport) -> None:

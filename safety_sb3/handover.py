@@ -16,7 +16,7 @@ from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.episodes import Watcher, run_episodes
 from safety_sb3.stepping.ports import Step, open_port
 from safety_sb3.two_stage import Arrival, TwoStageController
-from safety_sb3.verify.contests import contests
+from safety_sb3.verify.contests import Contest
 from safety_sb3.wrappers.stages import require_stage
 
 _UPDATES, _BATCH, _LONGEST_EPISODE = 1000, 256, 1000
@@ -56,7 +56,7 @@ def compose_stages(
     if (first.observation_space, first.action_space) != (second.observation_space, second.action_space):
         raise ContractError("The two stages differ in their observations or actions. Train both on one kind of env.")
     with arena(env, 256, None, seed) as batch:
-        controller = TwoStageController._of(first, second, goal, float(threshold))
+        controller = TwoStageController()._join(first, second, goal, float(threshold))
         samples = _Samples(controller._arrival)
         # The second stage with its noise finds the target's edge, and the whole then shows where it goes itself.
         for player, deterministic in ((second, False), (controller, True)):
@@ -82,7 +82,10 @@ class _Samples(Watcher):
             self.inside.append(th.as_tensor(step.signals["l_x"][rows] >= 0, device=device))
 
     def record(self, player: Any, deterministic: bool, env: BatchedEnv, steps: float) -> None:
-        (act,), port = contests(player, env, "auto", deterministic), open_port(env, TWO_STAGE_GOALS["reach-and-stay"])
+        (act,), port = (
+            Contest(player, env, deterministic).against("auto"),
+            open_port(env, TWO_STAGE_GOALS["reach-and-stay"]),
+        )
         while steps > 0:
             steps -= run_episodes(port, act, None, env.num_envs, _LONGEST_EPISODE, watcher=self)["length"].sum()
 

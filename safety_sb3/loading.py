@@ -7,13 +7,12 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.utils import get_device
 
-from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
 from safety_sb3.files.archive import open_checkpoint
 from safety_sb3.files.atomic import File
 from safety_sb3.files.limits import MAX_BYTES
 from safety_sb3.registry import get_learner, list_learners, require_plugins
-from safety_sb3.stepping.batching import AnyEnv, as_batch
+from safety_sb3.stepping.batching import AnyEnv, as_batch, device_for
 from safety_sb3.two_stage import TwoStageController
 
 
@@ -39,7 +38,7 @@ def load(
         The learner, or a `TwoStageController` if the file holds one.
     """
     batch = None if env is None else as_batch(env)
-    device = get_device(Learner._device_for(batch, device))
+    device = get_device(device_for(batch, device))
     with open_checkpoint(path, max_bytes) as checkpoint:
         manifest = checkpoint.manifest
         if "two_stage" in manifest:

@@ -8,7 +8,17 @@ from safety_sb3 import backups
 from safety_sb3._arrays import Array, namespace
 
 Signals = Mapping[str, Array]
-_WITH_EDGE: list["Mode"] = []
+
+
+class _BuiltInEdge(float):
+    """An edge that knows the backup and the signals that it suits."""
+
+    suits: tuple[Any, ...]
+
+    def __new__(cls, edge: float, *suits: Any) -> "_BuiltInEdge":
+        self = super().__new__(cls, edge)
+        self.suits = suits
+        return self
 
 
 @dataclass(frozen=True)
@@ -50,9 +60,9 @@ class Mode:
 
     def __post_init__(self) -> None:
         # `dataclasses.replace` would carry the edge over to a backup whose zero level it may move.
-        for original in _WITH_EDGE:
-            if self.edge is original.edge and (self.backup, self.signals) != (original.backup, original.signals):
-                object.__setattr__(self, "edge", None)
+        own = self.backup, self.signals
+        if isinstance(self.edge, _BuiltInEdge) and self.edge.suits != own:
+            object.__setattr__(self, "edge", None)
 
     def certifies(self, value: Array) -> Array:
         """Where a value claims a win. A mode whose reward is no margin claims none.
@@ -120,7 +130,9 @@ PESSIMISTIC = -2.0
 """An initial value at or below every margin that the margin scale was measured on."""
 
 # min(g, V') forgets a pessimistic start only at the rate 1 - γ, so this one starts at the typical margin.
-SAFETY = Mode(backups.AVOID, "Safety", backups.avoid_target, initial_value=0.5, edge=0.06)
+SAFETY = Mode(
+    backups.AVOID, "Safety", backups.avoid_target, initial_value=0.5, edge=_BuiltInEdge(0.06, backups.avoid_target, ())
+)
 REACH_AVOID = Mode(
     backups.REACH_AVOID,
     "ReachAvoid",
@@ -131,7 +143,7 @@ REACH_AVOID = Mode(
     initial_value=PESSIMISTIC,
     options={"terminal_type": "all"},
     # A loss is valued by its distance from the target, so a win needs more to weigh as much.
-    edge=0.3,
+    edge=_BuiltInEdge(0.3, _reach_avoid, ("l_x",)),
 )
 CUMULATIVE = Mode(backups.CUMULATIVE, "Cumulative", backups.cumulative_target, is_margin=False)
 
@@ -153,5 +165,4 @@ TWO_STAGE_GOALS = {
 }
 """What judges the episodes of a two-stage controller. Nothing learns in these."""
 
-_WITH_EDGE += SAFETY, REACH_AVOID
 BUILT_IN = {mode.name: mode for mode in (SAFETY, REACH_AVOID, CUMULATIVE)}

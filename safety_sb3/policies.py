@@ -1,5 +1,6 @@
 """The networks of two-player SAC."""
 
+from copy import copy
 from typing import Any
 
 from gymnasium import spaces
@@ -7,7 +8,6 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.sac.policies import Actor, SACPolicy
 
-from safety_sb3._swap import swapped
 from safety_sb3.stepping.game import split_box
 
 
@@ -43,10 +43,11 @@ class TwoPlayerSACPolicy(SACPolicy):
         self.action_space = self._sides[0]
 
     def _build(self, lr_schedule: Schedule) -> None:
-        with swapped(self, actor_kwargs=self.actor_kwargs | {"action_space": self._sides[0]}):
-            super()._build(lr_schedule)
-        with swapped(self, actor_kwargs=self.actor_kwargs | {"action_space": self._sides[1]}):
-            self.dstb_actor: Actor = self.make_actor()
+        # The other side's actor comes from a copy, so that a subclass's `make_actor` builds both.
+        other_side = copy(self)
+        self.actor_kwargs, other_side.actor_kwargs = (self.actor_kwargs | {"action_space": box} for box in self._sides)
+        super()._build(lr_schedule)
+        self.dstb_actor: Actor = other_side.make_actor()
         rate: dict[str, Any] = {"lr": lr_schedule(1)}
         self.dstb_actor.optimizer = self.optimizer_class(self.dstb_actor.parameters(), **rate, **self.optimizer_kwargs)
 

@@ -3,13 +3,13 @@
 from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.utils import update_learning_rate
 
 from safety_sb3 import backups
-from safety_sb3._swap import swapped
-from safety_sb3.engine.players import Player
 from safety_sb3.engine.two_players import TwoPlayers
 from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.networks.actors import Player
 from safety_sb3.ppo_base import AbstractPPO
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
 from safety_sb3.stepping.batching import AnyEnv
@@ -62,16 +62,15 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
         self.ctrl_rollouts_per_cycle, self.dstb_rollouts_per_cycle = ctrl_rollouts_per_cycle, dstb_rollouts_per_cycle
         super().__init__(policy, env, *args, **kwargs)
 
-    def _setup_networks(self) -> None:
-        ctrl, dstb = split_box(self.action_space, self.ctrl_action_dim)
-        with swapped(self, action_space=ctrl):
-            super()._setup_networks()
+    def _make_policy(
+        self, cls: Any, observations: spaces.Space, actions: spaces.Space, *args: Any, **kwargs: Any
+    ) -> Any:
+        ctrl, dstb = split_box(actions, self.ctrl_action_dim)
+        policy = super()._make_policy(cls, observations, ctrl, *args, **kwargs)
         # The disturbance has no use for a value of its own, so that half of its policy gets no hidden layers.
-        arch = self.policy.net_arch
-        layers = arch.get("pi", []) if isinstance(arch, dict) else arch
-        kwargs: dict[str, Any] = self.policy_kwargs | {"net_arch": {"pi": layers}}
-        actor = self.policy_class(self.observation_space, dstb, self.lr_schedule, use_sde=self.use_sde, **kwargs)
-        self.policy.dstb_actor = actor.to(self.device)
+        layers = policy.net_arch.get("pi", []) if isinstance(policy.net_arch, dict) else policy.net_arch
+        policy.dstb_actor = cls(observations, dstb, *args, **kwargs | {"net_arch": {"pi": layers}})
+        return policy
 
     def _actors(self) -> tuple[Any, Any]:
         return self.policy, self.policy.dstb_actor
@@ -87,8 +86,9 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
         ctrl_turn, dstb_turn = (1 if turn is None else turn for turn in turns)
         return [ctrl if done % (ctrl_turn + dstb_turn) < ctrl_turn else dstb]
 
-    def _entropy_weight(self, player: Player) -> float:
-        return self.dstb_ent_coef if player.sign < 0 and self.dstb_ent_coef is not None else self.ent_coef
+    def _entropy_weights(self) -> dict[Player, float]:
+        own = self.ent_coef if self.dstb_ent_coef is None else self.dstb_ent_coef
+        return {player: self.ent_coef if player.sign > 0 else own for player in self._learning_players()}
 
     def _set_learning_rate(self, kl: float | None = None) -> None:
         super()._set_learning_rate(kl)

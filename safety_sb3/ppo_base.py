@@ -1,30 +1,24 @@
 """Proximal policy optimisation on nested returns, for any number of players."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, ClassVar
 
 import torch as th
-from gymnasium import spaces
 from stable_baselines3 import PPO
-from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
-from safety_sb3._swap import swapped
 from safety_sb3.engine import defaults
 from safety_sb3.engine.on_policy import OnPolicyLearner
-from safety_sb3.engine.players import Player
 from safety_sb3.errors import ContractError
 from safety_sb3.gamma_anneal import GammaSchedule, up_to
+from safety_sb3.networks.actors import Player
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.ports import Port
 from safety_sb3.storage.rollout import Minibatch
-from safety_sb3.updates.mlp import untracked
-from safety_sb3.updates.ppo_fast import ActorsAndValue, in_pieces, prior_divergence
-from safety_sb3.updates.stepper import Stepper
+from safety_sb3.updates.ppo import FIGURES, PPOUpdate
+from safety_sb3.updates.ppo_fast import ActorsAndValue, FastPPOUpdate
 
-_FIGURES = ("loss", "value_loss", "policy_gradient_loss", "entropy_loss", "approx_kl", "clip_fraction")
-_KL = _FIGURES.index("approx_kl")
+_KL = FIGURES.index("approx_kl")
 
 
 class AbstractPPO(OnPolicyLearner, PPO):
@@ -101,23 +95,32 @@ class AbstractPPO(OnPolicyLearner, PPO):
         self.rollout_buffer.focus_on_boundary = bool(self.focus_on_boundary)
         return super()._start_rollout()
 
-    def _by_hand(self) -> ActorsAndValue | None:
-        """The networks with gradients of their own, if they are plain enough."""
-        is_plain = type(self).actor_inputs is OnPolicyLearner.actor_inputs and ActorsAndValue.fits(self._players)
-        return ActorsAndValue(self._players) if is_plain else None
+    def _has_plain_networks(self) -> bool:
+        return not self._needs_env and ActorsAndValue.fits(self._players)
 
     def _sampler(self, n_steps: int) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
-        networks = self._by_hand()
-        return super()._sampler(n_steps) if networks is None else networks.sampler(n_steps, self.n_envs)
+        if self._has_plain_networks():
+            return ActorsAndValue(self._players).sampler(n_steps, self.n_envs)
+        return super()._sampler(n_steps)
+
+    def _make_update(self) -> PPOUpdate:
+        return (FastPPOUpdate if self._has_plain_networks() else PPOUpdate)(
+            self._players,
+            self._entropy_weights(),
+            clip=self._scheduled(self.clip_range),
+            value_clip=None if self.clip_range_vf is None else self._scheduled(self.clip_range_vf),
+            value_weight=self.vf_coef,
+            prior_weight=self.prior_coef or 0,
+            max_grad_norm=self.max_grad_norm,
+        )
 
     def _update(self) -> None:
         self.policy.set_training_mode(True)
         self._set_learning_rate()
-        networks, steppers = self._by_hand(), [Stepper(player.actor.optimizer) for player in self._players]
-        needs_kl = self.adaptive_lr or self.target_kl is not None
-        with swapped(self.rollout_buffer, _held=self.rollout_buffer._for_training()):
+        update, needs_kl = self._make_update(), self.adaptive_lr or self.target_kl is not None
+        with self.rollout_buffer._unchanged():
             for left in reversed(range(self.n_epochs)):
-                figures, finished = self._epoch(networks, steppers, with_figures=needs_kl or not left)
+                figures, finished = self._epoch(update, with_figures=needs_kl or not left)
                 self._n_updates += 1
                 if self.adaptive_lr:
                     self._set_learning_rate(kl=th.stack(figures)[:, _KL].mean().item())
@@ -125,25 +128,14 @@ class AbstractPPO(OnPolicyLearner, PPO):
                     self._record(figures)
                     break
 
-    def _epoch(
-        self, networks: ActorsAndValue | None, steppers: list[Stepper], with_figures: bool
-    ) -> tuple[list[Any], bool]:
+    def _epoch(self, update: PPOUpdate, with_figures: bool) -> tuple[list[Any], bool]:
         """One pass over the rollout. Returns each minibatch's figures, and False if `target_kl` cut it short."""
         figures: list[Any] = []
         for batch in self.rollout_buffer.get(self.batch_size):
-            for stepper in steppers:
-                stepper.forget_gradients()
-            differentiate = partial(self._set_gradients, networks=networks, with_figures=with_figures)
-            if networks is None:
-                figures.append(differentiate(self._normalized(batch)))
-            else:
-                with untracked():
-                    parameters = [p for stepper in steppers for p in stepper.parameters]
-                    figures.append(in_pieces(differentiate, self._normalized(batch), parameters))
+            figures.append(update.differentiate(self._normalized(batch), with_figures))
             if self.target_kl is not None and figures[-1][_KL] > 1.5 * self.target_kl:
                 return figures, False
-            for stepper in steppers:
-                stepper.step(self.max_grad_norm)
+            update.step()
         return figures, True
 
     def _normalized(self, batch: Any) -> Minibatch:
@@ -157,65 +149,9 @@ class AbstractPPO(OnPolicyLearner, PPO):
             batch.observations, batch.actions, batch.old_values, batch.old_log_prob, advantages, batch.returns, live
         )
 
-    def _learning_players(self) -> list[Player]:
-        """Whose actors learn from this rollout. The value always does."""
-        return self._players
-
-    def _entropy_weight(self, player: Player) -> float:
-        return self.ent_coef
-
-    def _set_gradients(self, batch: Minibatch, networks: ActorsAndValue | None, with_figures: bool) -> th.Tensor | None:
-        """Differentiate the clipped objective of Schulman et al. (2017), over all players. Returns `_FIGURES`."""
-        clip, n = self._scheduled(self.clip_range), len(batch.advantages)
-        advantages, old_log_probs = batch.advantages, batch.old_log_prob.reshape(n, -1)
-        # Play against an archived disturbance is easier than the game, and is not the current disturbance's own.
-        live = 1.0 if batch.live is None else batch.live
-        learners, needs_loss = self._learning_players(), with_figures or networks is None
-        obs = batch.observations if networks is None else networks.features(batch.observations)
-        values, terms, losses, priors = None, [], [], []
-        for i, player in enumerate(self._players):
-            if player not in learners:
-                continue
-            actions, weight = batch.actions[:, player.columns], self._entropy_weight(player)
-            if networks is None:
-                actions = actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else actions
-                estimate, log_prob, entropy = player.actor.evaluate_actions(obs, actions)
-                values = estimate if player.actor is self.policy else values
-            else:
-                log_prob, entropy = networks.actors[i].evaluate(obs, actions)
-            log_ratio = log_prob - old_log_probs[:, i]
-            ratio, gain = log_ratio.exp(), advantages * (player.sign * (live if i else 1.0))
-            unclipped = gain * ratio
-            surrogate = th.minimum(unclipped, gain * ratio.clamp(1 - clip, 1 + clip))
-            if networks is not None:
-                networks.actors[i].backward(
-                    unclipped.mul_(unclipped == surrogate).div_(-n), -weight, self.prior_coef or 0
-                )
-            if not needs_loss:
-                continue
-            change = ratio.detach() - 1
-            entropy = -log_prob if entropy is None else entropy.expand(n)
-            terms.append(th.stack([-surrogate, -entropy, change - log_ratio.detach(), change.abs() > clip]).mean(1))
-            losses.append(terms[-1][0].add(terms[-1][1], alpha=weight))
-            if self.prior_coef and networks is None and type(player.actor.action_dist) is DiagGaussianDistribution:
-                priors.append(self.prior_coef * prior_divergence(player.actor))
-
-        if values is None:
-            values = self.policy.predict_values(obs) if networks is None else networks.value(obs)[0]
-        values, weights = values.flatten(), live
-        if self.clip_range_vf is not None:
-            limit, change = self._scheduled(self.clip_range_vf), values - batch.old_values
-            values, weights = batch.old_values + change.clamp(-limit, limit), live * (change.abs() <= limit)
-        errors = values - batch.returns
-        if networks is not None:
-            networks.value.backward((errors * (2 * self.vf_coef / n * weights)).unsqueeze(1))
-        if not needs_loss:
-            return None
-        value_loss = (errors.square() * live).mean()
-        loss = sum(losses, self.vf_coef * value_loss)
-        if networks is None and loss.requires_grad:
-            sum(priors, loss).backward()
-        return th.cat([th.stack([loss, value_loss]), th.stack(terms).mean(0)]).detach()
+    def _entropy_weights(self) -> dict[Player, float]:
+        """For each player whose actor learns from this rollout."""
+        return dict.fromkeys(self._players, self.ent_coef)
 
     def _scheduled(self, schedule: Any) -> float:
         return schedule(self._current_progress_remaining)
@@ -234,7 +170,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
         self.logger.record("train/learning_rate", self._adapted_lr)
 
     def _record(self, figures: list[th.Tensor]) -> None:
-        for name, figure in zip(_FIGURES, th.stack(figures).mean(0).tolist(), strict=True):
+        for name, figure in zip(FIGURES, th.stack(figures).mean(0).tolist(), strict=True):
             self.logger.record(f"train/{name}", figure)
         buffer = self.rollout_buffer
         values, returns = (

@@ -8,15 +8,14 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import update_learning_rate
 
 from safety_sb3 import backups
-from safety_sb3._swap import swapped
 from safety_sb3.engine.defaults import LateDecay
 from safety_sb3.engine.two_players import TwoPlayers
 from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.networks.actors import Player
 from safety_sb3.policies import TwoPlayerCnnPolicy, TwoPlayerMultiInputPolicy, TwoPlayerSACPolicy
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
 from safety_sb3.sac_base import AbstractSAC
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
-from safety_sb3.updates.temperature import Temperature
 
 _OPPONENT_STEPS = 100
 """How many steps an env keeps an archived opponent for."""
@@ -91,22 +90,25 @@ class AbstractSAC2P(TwoPlayers, AbstractSAC):
     def _setup_networks(self) -> None:
         if self.target_entropy == "auto":
             self.target_entropy = -float(self.ctrl_action_dim)
-        with swapped(self, policy_kwargs=self.policy_kwargs | {"ctrl_action_dim": self.ctrl_action_dim}):
-            super()._setup_networks()
+        super()._setup_networks()
         self.dstb_actor = self.policy.dstb_actor
         self.dstb_log_ent_coef = self.dstb_ent_coef_optimizer = None
         if self.log_ent_coef is not None:
             self.dstb_log_ent_coef = self.log_ent_coef.detach().clone().requires_grad_()
             self.dstb_ent_coef_optimizer = th.optim.Adam([self.dstb_log_ent_coef], lr=self.lr_schedule(1))
 
+    def _make_policy(self, *args: Any, **kwargs: Any) -> Any:
+        return super()._make_policy(*args, **kwargs | {"ctrl_action_dim": self.ctrl_action_dim})
+
     def _actors(self) -> tuple[Any, Any]:
         return self.actor, self.dstb_actor
 
-    def _make_temperatures(self) -> list[Temperature]:
-        (ctrl,) = super()._make_temperatures()
-        tensor = ctrl.tensor if self.dstb_log_ent_coef is None else self.dstb_log_ent_coef
-        target = ctrl.target_entropy * self.dstb_actor.action_space.shape[0] / self.ctrl_action_dim
-        return [ctrl, Temperature(tensor, self.dstb_ent_coef_optimizer, target, (self.min_alpha, self.max_alpha))]
+    def _temperature_of(self, player: Player) -> tuple[th.Tensor, th.optim.Optimizer | None, float]:
+        tensor, _, target = control = super()._temperature_of(player)
+        if player.sign > 0:
+            return control
+        own = tensor if self.dstb_log_ent_coef is None else self.dstb_log_ent_coef
+        return own, self.dstb_ent_coef_optimizer, target * player.actor.action_space.shape[0] / self.ctrl_action_dim
 
     def _update_periods(self) -> list[int]:
         (period,) = super()._update_periods()

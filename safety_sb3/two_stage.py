@@ -3,7 +3,7 @@
 import io
 import zipfile
 from collections.abc import Callable
-from copy import copy
+from copy import deepcopy
 from functools import partial
 from typing import Any, Self
 
@@ -13,11 +13,12 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import preprocess_obs
 from torch import nn
 
-from safety_sb3._observations import Obs, parts, to_device
+from safety_sb3._observations import Obs, parts
+from safety_sb3.controller import Controller, answer, controls, disturbances, values
 from safety_sb3.errors import ContractError
 from safety_sb3.files.archive import Checkpoint, write_checkpoint
 from safety_sb3.files.atomic import File
-from safety_sb3.modes import TWO_STAGE_GOALS
+from safety_sb3.modes import TWO_STAGE_GOALS, Mode
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.game import Act
 
@@ -50,6 +51,49 @@ class Arrival(nn.Module):
         return self.score(self.features(obs)) > self.level
 
 
+class _Stages(Controller):
+    """The rule by which one controller hands over to another."""
+
+    threshold: th.Tensor
+
+    def __init__(self, first: Controller, second: Controller, arrival: Arrival, mode: Mode, threshold: float) -> None:
+        super().__init__(second.observation_space, second.action_space, mode, second.disturbance_space)
+        self.first, self.second, self.arrival = first, second, arrival
+        self.register_buffer("threshold", th.tensor(threshold, device=second.device))
+        self.needs_env = first.needs_env or second.needs_env
+        self.steps_learned = first.steps_learned + second.steps_learned
+
+    def hands_over(self, obs: Obs) -> th.Tensor:
+        safety = values(self.first, obs)
+        has_arrived = self.arrival(obs) & (safety >= self.threshold)
+        # To stay, the first stage has learned nothing outside the target.
+        return has_arrived if self.mode._must_stay else has_arrived | ((safety >= 0) & (self.value(obs) < 0))
+
+    def control(self, obs: Obs) -> th.Tensor:
+        return th.where(self.hands_over(obs)[:, None], controls(self.first, obs), controls(self.second, obs))
+
+    def disturbance(self, obs: Obs) -> th.Tensor:
+        return th.where(self.hands_over(obs)[:, None], disturbances(self.first, obs), disturbances(self.second, obs))
+
+    def value(self, obs: Obs) -> th.Tensor:
+        return values(self.second, obs)
+
+    def for_env(self, env: BatchedEnv, deterministic: bool = True) -> Controller:
+        first, second = (stage.for_env(env, deterministic) for stage in (self.first, self.second))
+        return _Stages(first, second, self.arrival, self.mode, float(self.threshold))
+
+    def past_disturbances(self) -> list[Act]:
+        raise ContractError("A two-stage controller has no league. Pass adversary='learned', or a model.")
+
+    def snapshot(self) -> Self:
+        stages = self.first.snapshot(), self.second.snapshot()
+        return type(self)(*stages, deepcopy(self.arrival).cpu(), self.mode, float(self.threshold))
+
+    def _design(self) -> list[str]:
+        # Stored certificates hash none.
+        return []
+
+
 class TwoStageController:
     """A ReachAvoid learner that hands over to a Safety learner. `compose_stages` makes one, and `load` opens one.
 
@@ -64,38 +108,22 @@ class TwoStageController:
         threshold: The level of the first stage's value at which it takes over.
     """
 
-    @classmethod
-    def _of(cls, first: Any, second: Any, goal: str, threshold: float) -> Self:
-        self = cls()
-        self._assemble(first, second, goal, threshold, Arrival(second.observation_space).to(second.device))
-        return self
-
-    def _assemble(self, first: Any, second: Any, goal: str, threshold: float, arrival: Arrival) -> None:
-        self.first, self.second, self.mode, self.threshold, self._arrival = first, second, goal, threshold, arrival
-        self.learning_mode = self._mode = TWO_STAGE_GOALS[goal]
+    def _join(self, first: Any, second: Any, goal: str, threshold: float) -> Self:
+        self.first, self.second, self.mode, self.threshold = first, second, goal, threshold
+        self._arrival, self.learning_mode = Arrival(second.observation_space).to(second.device), TWO_STAGE_GOALS[goal]
         self.observation_space, self.action_space = second.observation_space, second.action_space
         self.device, self.n_players = second.device, second.n_players
-        self._steps_learned = first._steps_learned + second._steps_learned
+        return self
+
+    def as_controller(self) -> _Stages:
+        """Both stages as one `Controller`, on tensors."""
+        stages = self.first.as_controller(), self.second.as_controller()
+        return _Stages(*stages, self._arrival, self.learning_mode, self.threshold)
 
     @property
     def policy(self) -> Any:
         """All that decides its answers, as one module."""
-        whole: Any = nn.ModuleDict({"first": self.first.policy, "second": self.second.policy, "arrival": self._arrival})
-        whole.register_buffer("threshold", th.tensor(self.threshold, device=self.device))
-        whole.action_space = self.second.policy.action_space
-        whole.__dict__["obs_normalizer"] = getattr(self.second.policy, "obs_normalizer", None)
-        return whole
-
-    def _with_stages(self, first: Any, second: Any, arrival: Arrival) -> Self:
-        other = copy(self)
-        other._assemble(first, second, self.mode, self.threshold, arrival)
-        return other
-
-    def _hands_over(self, obs: Obs) -> th.Tensor:
-        safety = self.first._value(obs)
-        has_arrived = self._arrival(obs) & (safety >= self.threshold)
-        # To stay, the first stage has learned nothing outside the target.
-        return has_arrived if self._mode._must_stay else has_arrived | ((safety >= 0) & (self._value(obs) < 0))
+        return self.as_controller()
 
     def hands_over(self, obs: Any) -> np.ndarray:
         """Whether the first stage's controller is the one that acts.
@@ -103,8 +131,7 @@ class TwoStageController:
         Args:
             obs: One observation or a batch.
         """
-        with th.no_grad():
-            return self.second._answer(obs, lambda batch: self._hands_over(batch).float()) == 1
+        return answer(self, obs, lambda batch: self.as_controller().hands_over(batch).float()) == 1
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, **kwargs: Any
@@ -150,32 +177,6 @@ class TwoStageController:
     def _from_checkpoint(cls, checkpoint: Checkpoint, load: Callable[[io.BytesIO], Any]) -> Self:
         first, second = (load(checkpoint.inner(f"{name}.zip")) for name in ("first", "second"))
         settings = checkpoint.manifest["two_stage"]
-        self = cls._of(first, second, settings["goal"], float(settings["threshold"]))
+        self = cls()._join(first, second, settings["goal"], float(settings["threshold"]))
         self._arrival.load_state_dict(checkpoint.tensors("arrival", self.device))
         return self
-
-    # What the episode runner asks of a learner.
-
-    def _value(self, obs: Obs) -> th.Tensor:
-        return self.second._value(obs)
-
-    def _certifier(self) -> Act:
-        return self._value
-
-    def _wrapper_statistics(self) -> None:
-        return None
-
-    def _archived_disturbances(self) -> list[Act]:
-        raise ContractError("A two-stage controller has no league. Pass adversary='learned', or a model.")
-
-    def _enter(self, env: BatchedEnv, control_dim: int | None) -> None:
-        self.first._enter(env, control_dim)
-        self.second._enter(env, control_dim)
-
-    def _own_acts(self, deterministic: bool, env: BatchedEnv) -> list[Act]:
-        @th.no_grad()
-        def act(first: Act, second: Act, obs: Obs) -> th.Tensor:
-            return th.where(self._hands_over(to_device(obs, self.device))[:, None], first(obs), second(obs))
-
-        pairs = zip(self.first._own_acts(deterministic, env), self.second._own_acts(deterministic, env), strict=True)
-        return [partial(act, *pair) for pair in pairs]

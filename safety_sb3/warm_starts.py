@@ -5,16 +5,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from safety_sb3._observations import from_user, map_parts
+from safety_sb3._observations import from_user, shapes_of
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.loading import load
-from safety_sb3.stepping.user_normalizer import statistics_of
+from safety_sb3.verify.contests import statistics_behind
 
 _PART_OF = {
     "obs_normalizer": "normalizer",
@@ -99,10 +98,10 @@ def _has_more_players(model: Learner, source: BaseAlgorithm) -> bool:
 
 
 def _require_same_problem(model: Any, source: Any) -> None:
-    def shapes(one: Any) -> Any:
-        return map_parts(lambda space: (space.shape, spaces.flatdim(space)), one.observation_space)
-
-    if shapes(model) != shapes(source) or model.policy.action_space != source.policy.action_space:
+    if (
+        shapes_of(model.observation_space) != shapes_of(source.observation_space)
+        or model.policy.action_space != source.policy.action_space
+    ):
         raise ContractError(
             f"The source observes {source.observation_space} and controls {source.policy.action_space}, but the model "
             f"has {model.observation_space} and {model.policy.action_space}. Use a source from the same kind of env."
@@ -157,9 +156,8 @@ def _actor_units(model: Learner, source: Any, state: dict[str, th.Tensor]) -> di
 
 def _normalizer(model: Learner, source: Any, own: dict[str, th.Tensor], theirs: dict[str, th.Tensor]) -> dict[str, Any]:
     """The state in which the model's networks get the inputs that the source's got."""
-    is_ours = isinstance(source, Learner)
-    statistics = source._wrapper_statistics() if is_ours else statistics_of(source.get_vec_normalize_env())
-    if model._wrapper_statistics() is not None or (statistics and theirs):
+    statistics = statistics_behind(source)
+    if statistics_behind(model) is not None or (statistics and theirs):
         raise ContractError(
             "A warm start cannot set a normalising wrapper's statistics. Use normalize_obs in its place."
         )

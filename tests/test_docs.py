@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from stable_baselines3.common.base_class import BaseAlgorithm
 from typer.testing import CliRunner
 
 import safety_sb3 as s3
@@ -21,20 +20,25 @@ ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("plugins/*/README.md")))
 # A block with a title is a file. Those of the example plugin are installed by tests/registry/test_discovery.py.
 BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
+COMMAND = re.compile(r"^safety-sb3 (?!sweep|demo)(.*)", re.MULTILINE)
+BLOCKS = {str(page.relative_to(ROOT)): BLOCK.findall(page.read_text()) for page in PAGES}
 CODE = {
-    str(page.relative_to(ROOT)): BLOCK.findall(text) for page in PAGES if "```python\n" in (text := page.read_text())
+    page: blocks
+    for page, blocks in BLOCKS.items()
+    if any(language == "python" or (language == "sh" and COMMAND.search(text)) for language, _, text in blocks)
 }
 
 
 def run_commands(block):
     """Those of `safety-sb3`, but for sweeps, which tests/experiments/test_sweeps.py runs."""
-    for line in re.findall(r"^safety-sb3 (?!sweep|demo)(.*)", block.replace("\\\n", " "), re.MULTILINE):
+    for line in COMMAND.findall(block.replace("\\\n", " ")):
         result = CliRunner().invoke(app, shlex.split(line, comments=True))
         assert result.exit_code == 0, (line, result.output)
 
 
 @pytest.mark.parametrize("page", CODE)
 def test_the_code_runs(page, tmp_path, monkeypatch):
+    """It fails on any exception in a Python block, and on any command that does not exit with 0."""
     setup_learn, train, certify = Collector._setup_learn, s3.train, s3.certify
     monkeypatch.setattr(
         Collector, "_setup_learn", lambda model, steps, *rest: setup_learn(model, min(steps, 1200), *rest)
@@ -58,7 +62,11 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
             exec(block, names)
         elif language == "sh":
             run_commands(block)
-    assert isinstance(names["model"], BaseAlgorithm) if "model" in names else names.keys() - {"__builtins__"}
+
+
+def test_a_command_that_fails_is_noticed():
+    with pytest.raises(AssertionError, match="no-such-recipe"):
+        run_commands("safety-sb3 list\nsafety-sb3 train \\\n  no-such-recipe\n")
 
 
 def is_ours(cls, name):

@@ -11,6 +11,10 @@ from torch import nn
 
 import safety_sb3 as s3
 from safety_sb3.engine import off_policy
+from safety_sb3.updates import ppo_fast
+from safety_sb3.updates.dqn_fast import FastDQNUpdate
+from safety_sb3.updates.ppo_fast import ActorsAndValue, FastPPOUpdate
+from safety_sb3.updates.sac_fast import FastSACUpdate
 from safety_sb3.updates.soap import Soap
 from safety_sb3.updates.stepper import Stepper
 from tests.toys import Noise, batch, quick, reference
@@ -19,6 +23,19 @@ WIDE = spaces.Box(np.float32([2, -0.01, -1]), np.float32([10, 0.03, 1]))
 OBSERVATIONS = spaces.Dict({"x": spaces.Box(0, 5, (2, 2)), "gear": spaces.Discrete(3)})
 # Plain descent shows a gradient's size, which Adam would hide.
 DESCENT = {"optimizer_class": torch.optim.SGD}
+
+
+class Splittable(dict):
+    def split(self, size):
+        return [
+            dict(zip(self, rows, strict=True)) for rows in zip(*(v.split(size) for v in self.values()), strict=True)
+        ]
+
+
+def takes_the_fast_update(model):
+    if model.algorithm == "DQN":
+        return FastDQNUpdate.fits(model.policy)
+    return isinstance(model._make_update(), FastPPOUpdate | FastSACUpdate)
 
 
 @pytest.mark.parametrize(
@@ -39,31 +56,40 @@ DESCENT = {"optimizer_class": torch.optim.SGD}
         ("Cumulative", "DQN", {}, {"max_grad_norm": 0.1}),
     ],
 )
-def test_training_by_hand_ends_where_autograd_does(prefix, family, policy, settings, monkeypatch):
-    monkeypatch.setattr(off_policy, "_DRAWN_TOGETHER", 1)
-    monkeypatch.setattr("safety_sb3.updates.ppo_fast._PIECE", 7 if prefix == "ReachAvoid" else 2048)
-    models = []
-    for by_hand in (True, False):
+def test_the_fast_update_ends_where_autograd_does(prefix, family, policy, settings, monkeypatch):
+    # Batches that are drawn together share one target network, so autograd is given the very same ones.
+    def batches(model, count, size, reader, original=off_policy.OffPolicyLearner._batches):
+        return original(model, count, size, reader or Splittable)
+
+    monkeypatch.setattr(off_policy.OffPolicyLearner, "_batches", batches)
+    if family == "DQN":
+        # Its plain update is SB3's, which draws each batch itself.
+        monkeypatch.setattr(off_policy, "_DRAWN_TOGETHER", 1)
+    monkeypatch.setattr(ppo_fast, "_PIECE", 7 if prefix == "ReachAvoid" else 2048)
+    changes = []
+    for is_fast in (True, False):
         env = batch("numpy", [Noise(OBSERVATIONS, spaces.Discrete(3) if family == "DQN" else WIDE) for _ in range(4)])
         model = quick(
             prefix, family, env, "MultiInputPolicy", policy_kwargs=DESCENT | policy, learning_rate=0.02, **settings
         )
-        assert model._by_hand() is not None
-        if not by_hand:
-            model._by_hand = lambda: None
-            # The same noise, in the order in which a rollout draws it by hand.
+        assert takes_the_fast_update(model)
+        if not is_fast:
+            # Any hook rules the fast update out.
+            model.policy.register_forward_hook(lambda *_: None)
+            assert not takes_the_fast_update(model)
             if family.startswith("PPO"):
-                model._sampler = lambda n, model=model: type(model)._by_hand(model).sampler(n, model.n_envs)
+                # The same noise, in the order in which the fast sampler draws it.
+                model._sampler = lambda n, model=model: ActorsAndValue(model._players).sampler(n, model.n_envs)
         start = model.policy.parameters_to_vector()
-        models.append(model.learn(256 if family == "PPO2P" else 128).policy.parameters_to_vector() - start)
-    assert np.abs(models[1]).max() > 3e-3
-    np.testing.assert_allclose(*models, atol=2e-5)
+        changes.append(model.learn(256 if family == "PPO2P" else 128).policy.parameters_to_vector() - start)
+    assert np.abs(changes[1]).max() > 3e-3
+    np.testing.assert_allclose(*changes, atol=2e-5)
 
 
-def test_sampling_by_hand_gives_the_policys_values_and_densities():
+def test_the_fast_sampler_gives_the_policys_values_and_densities():
     model = quick("Safety", "PPO2P", Noise(spaces.Box(-1, 1, (3,)), WIDE)).learn(32)
     obs = torch.randn(1, 3)
-    actions, values, log_densities = model._by_hand().sampler(1, 1)(obs)
+    actions, values, log_densities = ActorsAndValue(model._players).sampler(1, 1)(obs)
     expected = [player.actor.evaluate_actions(obs, actions[:, player.columns]) for player in model._players]
     torch.testing.assert_close(values, expected[0][0])
     torch.testing.assert_close(log_densities[0], torch.cat([one[1] for one in expected]), atol=1e-4, rtol=0)
@@ -81,7 +107,7 @@ class Learned(BaseFeaturesExtractor):
 @pytest.mark.parametrize("policy", [{"features_extractor_class": Learned}, {"activation_fn": nn.SiLU}])
 def test_custom_networks_learn_by_autograd(family, policy):
     model = quick("Safety", family, reference(family, "tensor"), policy_kwargs=policy)
-    assert family == "A2C" or model._by_hand() is None
+    assert family == "A2C" or not takes_the_fast_update(model)
     before = deepcopy(dict(model.policy.named_parameters()))
     after = dict(model.learn(128).policy.named_parameters())
     # The disturbance's policy has a value head that nothing reads.
@@ -89,13 +115,24 @@ def test_custom_networks_learn_by_autograd(family, policy):
     assert [name for name in trained if torch.equal(before[name], after[name])] == []
 
 
+def test_batches_that_are_drawn_together_keep_their_rows_together():
+    env = batch("numpy", [Noise(spaces.Box(-1, 1, (2,)), WIDE) for _ in range(4)])
+    model = quick("Safety", "SAC", env, gradient_steps=0, gamma=0.0, gamma_anneal=False, failure_penalty=0).learn(200)
+    buffer, scale = model.replay_buffer, model._value_units().scale
+    stored = np.concatenate([buffer.observations, buffer.actions, buffer.rewards[..., None] / scale], -1).reshape(-1, 6)
+    batches = [torch.cat(batch, 1) for batch in model._batches(11, 5, lambda obs: obs)]
+    assert [len(batch) for batch in batches] == [5] * 11
+    assert np.abs(torch.cat(batches).numpy()[:, None] - stored).max(-1).min(-1).max() < 1e-6
+    assert len(torch.cat(batches).unique(dim=0)) > 40
+
+
 def test_hooks_and_frozen_layers_are_honoured():
     model = quick("Safety", "SAC", reference("SAC", "tensor"))
     critic = model.critic.qf0
     for register in (critic.register_forward_hook, critic[0].register_forward_pre_hook, critic[0].weight.register_hook):
         with register(lambda *_: None):
-            assert model._by_hand() is None
-    assert model._by_hand() is not None
+            assert not takes_the_fast_update(model)
+    assert takes_the_fast_update(model)
     frozen = model.actor.latent_pi[0].requires_grad_(False).weight
     before = frozen.clone()
     model.learn(64)

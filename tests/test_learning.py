@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import safety_sb3 as s3
 from tests.toys import Graph, action_space, batch, winning_states
@@ -44,17 +45,21 @@ def test_without_bootstrapping_the_same_state_reads_as_safe(algorithm):
 def test_an_unreachable_target_is_never_certified(algorithm):
     seen = []
 
+    def critic(model):
+        """Before the ceiling on reported values, which alone would keep them below 0."""
+        with torch.no_grad():
+            return model._value_units().to_env(model.network_value(torch.eye(3))).numpy()
+
     def watch(local, _globals):
-        seen.append(local["self"].value(np.eye(3)).max())
+        seen.append(critic(local["self"]).max())
         return True
 
-    envs = [Graph([[1, 2], [2, 0], [0, 1]], [1.0] * 3, [-0.5] * 3, actions=action_space(algorithm)) for _ in range(16)]
+    envs = [Graph([[1, 2], [2, 0], [0, 1]], [9.0] * 3, [-4.0] * 3, actions=action_space(algorithm)) for _ in range(16)]
     model = s3.get_learner(f"ReachAvoid{algorithm}1P")("MlpPolicy", batch("numpy", envs), seed=0, **SETTINGS[algorithm])
     model.learn(STEPS[algorithm], watch)
+    assert seen[0] < -4
     assert max(seen) < 0
-    # The critic itself, before the ceiling on reported values.
-    raw = model.network_value(model.policy.obs_to_tensor(np.eye(3))[0]) * model._value_units().scale
-    assert raw.tolist() == pytest.approx([-0.5] * 3, abs=0.05)
+    assert critic(model).tolist() == pytest.approx([-4] * 3, abs=0.4)
 
 
 # From 0, 1 and 2 the right choices lead to the target 3. The loop 5, 6 is safe and never arrives; 7 must fail in 4.

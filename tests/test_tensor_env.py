@@ -96,7 +96,7 @@ def test_a_wrappers_statistics_are_saved_and_applied_exactly_once(kind, algorith
 
 def test_a_model_trained_without_a_wrapper_is_not_shown_one(kind):
     model, seen = quick("Safety", "A2C", Script([1.0] * 3)), []
-    model._act = lambda obs, deterministic, env: seen.append(obs.tolist()) or torch.zeros(1, 1)
+    model.policy._predict = lambda obs, deterministic: seen.append(obs.tolist()) or torch.zeros(1, 1)
     s3.evaluate(model, normalized(batch(kind, [Script([1.0] * 3)])), 1)
     assert seen == [[[0, 0]], [[0, 1]], [[0, 2]]]
 

@@ -9,16 +9,15 @@ from typing import Any, ClassVar, Self
 import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 
-from safety_sb3._swap import swapped
 from safety_sb3._version import __version__
+from safety_sb3.engine.codec import NotPlainDataError, decode, encode
 from safety_sb3.engine.collection import Collector
 from safety_sb3.errors import ContractError
 from safety_sb3.files import limits
 from safety_sb3.files.archive import Checkpoint, locate, open_checkpoint, write_checkpoint
 from safety_sb3.files.atomic import File
-from safety_sb3.files.codec import NotPlainDataError, decode, encode
 from safety_sb3.registry import plugins_behind
-from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, device_for
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.updates.soap import Soap
 
@@ -54,7 +53,7 @@ class Checkpointed(Collector):
     """
 
     _needs_buffer = True
-    """False while a model is loaded without an env. It gets its buffer from `set_env`."""
+    """False for a model that is loaded without an env. It gets its buffer from `set_env`."""
 
     @classmethod
     def _state(cls) -> dict[str, str]:
@@ -76,9 +75,9 @@ class Checkpointed(Collector):
             include: As in SB3: attributes to put into the pickled part.
         """
         sb3_zip = io.BytesIO()
-        with swapped(self, _saved_statistics=self._wrapper_statistics()):
-            super().save(sb3_zip, exclude, include)
-            write_checkpoint(path, sb3_zip, self._manifest())
+        self._saved_statistics = self._wrapper_statistics()
+        super().save(sb3_zip, exclude, include)
+        write_checkpoint(path, sb3_zip, self._manifest())
 
     def _manifest(self) -> dict[str, Any]:
         aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
@@ -140,7 +139,7 @@ class Checkpointed(Collector):
                     f"Use safety_sb3.load or {manifest['learner']}.load."
                 )
         batch: Any = None if env is None else cls._wrap_env(env)
-        model = super().load(locate(path), batch, cls._device_for(batch, device), *args, **kwargs)
+        model = super().load(locate(path), batch, device_for(batch, device), *args, **kwargs)
         # A keyword that is newer than the file stays off, though the constructor has seen the env.
         known = {*manifest["settings"], *manifest["custom_settings"], *cls._NOT_SETTINGS, *kwargs}
         vars(model).update(dict.fromkeys(set(cls._LATER_KEYWORDS) - known))
@@ -186,7 +185,8 @@ class Checkpointed(Collector):
         for key, attribute in cls._state().items():
             setattr(model, attribute, decode(manifest["state"][key]))
         stored = {"policy": checkpoint.tensors("policy", device)}
-        with limits.networks_within(checkpoint.size_of("policy.pth")), swapped(model, _needs_buffer=env is not None):
+        model._needs_buffer = env is not None
+        with limits.networks_within(checkpoint.size_of("policy.pth")):
             model._setup_model()
         state_dicts, variables = model._get_torch_save_params()
         stored |= {name: checkpoint.tensors(name, device) for name in state_dicts if name not in stored}

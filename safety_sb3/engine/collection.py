@@ -7,7 +7,6 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safety_sb3._observations import Obs
-from safety_sb3._swap import swapped
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_mode
@@ -56,8 +55,11 @@ class Collector(Learner):
             args: As in SB3.
             kwargs: As in SB3: `callback`, `log_interval`, `tb_log_name`, `reset_num_timesteps`, `progress_bar`.
         """
-        with swapped(self, _is_learning=True):
+        self._is_learning = True
+        try:
             return super().learn(total_timesteps, *args, **kwargs)  # type: ignore[safe-super]
+        finally:
+            self._is_learning = False
 
     def _start_rollout(self) -> Port:
         """The port to collect from. Both loops call this before each rollout."""

@@ -4,8 +4,7 @@ import inspect
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
-from numbers import Integral
+from functools import partial, update_wrapper
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,18 +14,21 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 
 from safety_sb3 import backups
-from safety_sb3._observations import Obs, from_user, map_parts, parts, to_device
+from safety_sb3._observations import Obs, from_user
+from safety_sb3._swap import swapped
+from safety_sb3.controller import Controller, answer
+from safety_sb3.engine.controllers import LearnerController
 from safety_sb3.engine.keywords import keywords_of, with_defaults
-from safety_sb3.engine.players import Player, join
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule, up_to
 from safety_sb3.modes import Mode
+from safety_sb3.networks.actors import Player, join
 from safety_sb3.networks.normalizer import ObsNormalizer
 from safety_sb3.networks.scales import MarginScale, ValueUnits, start_at
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import ActionUnits, inside
-from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, simulator
-from safety_sb3.stepping.game import Act, declared_control_dim, split_box
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, device_for
+from safety_sb3.stepping.game import Act, refuse_game
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
 from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
 from safety_sb3.tensor_env import TensorVecEnv
@@ -64,6 +66,9 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     _steps_learned: int = 0
     _env_adopted = False
     _is_learning = False
+    _needs_env = False
+    _WITHOUT_BUFFER: ClassVar[dict[str, Any]]
+    """The attributes with which SB3 builds no buffer of its own."""
     _saved_statistics: Statistics | None = None
 
     def __init__(
@@ -95,7 +100,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
 
         given = inspect.signature(super().__init__).bind(policy, batch, *args, **kwargs).arguments
         given["policy_kwargs"] = dict(given.get("policy_kwargs") or {})
-        given["device"] = self._device_for(batch, given.get("device", "auto"))
+        given["device"] = device_for(batch, given.get("device", "auto"))
         if batch is not None and is_margin:
             defaults = self.margin_defaults(batch, given)
             if self.gamma_anneal and self._mode.keeps_pessimism:
@@ -137,10 +142,6 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     @classmethod
     def _has_fixed_mode(cls) -> bool:
         return next(base for base in cls.__mro__ if "mode" in vars(base)) is not Learner
-
-    @staticmethod
-    def _device_for(env: AnyEnv | None, device: th.device | str) -> th.device | str:
-        return env.device if isinstance(env, TensorVecEnv) and device == "auto" else device
 
     def _configured_mode(self) -> Mode:
         mode = get_mode(self.mode)
@@ -207,8 +208,17 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         return self._mode
 
     def _setup_networks(self) -> None:
-        """Build the policy, as SB3 does."""
-        super()._setup_model()  # type: ignore[safe-super]
+        """SB3's own set-up, with our policy and no buffer."""
+        # It builds both in one method, from attributes that it then saves, and offers no other way in.
+        make: Any = update_wrapper(partial(self._make_policy, self.policy_class), self.policy_class, updated=())
+        with swapped(self, policy_class=make, **self._WITHOUT_BUFFER):
+            super()._setup_model()  # type: ignore[safe-super]
+
+    def _make_policy(
+        self, cls: Any, observations: spaces.Space, actions: spaces.Space, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The policy, given the arguments that SB3 would build it with."""
+        return cls(observations, actions, *args, **kwargs)
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
@@ -238,12 +248,8 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             )
 
     def _check_players(self, env: BatchedEnv) -> None:
-        dim = declared_control_dim(env)
-        if self.n_players == 1 and isinstance(dim, Integral) and 0 < int(dim) < spaces.flatdim(env.action_space):
-            raise ContractError(
-                f"The env is a game (ctrl_action_dim={dim}), and {type(self).__name__} would steer its disturbance in "
-                "its own favour. Use a 2P learner, or wrap the env in safety_sb3.FixedDisturbance."
-            )
+        if self.n_players == 1:
+            refuse_game(env, type(self).__name__)
 
     def _adopt_env(self) -> None:
         if self.env is not None:
@@ -281,54 +287,20 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         calibration = self._value_units()
         return calibration.to_env(network_value).clamp(max=calibration.ceiling)
 
-    @th.no_grad()
-    def _value(self, obs: Obs) -> th.Tensor:
-        """`value` for a batch of tensors."""
-        return self._in_env_units(self.network_value(to_device(obs, self.device)))
-
-    @th.no_grad()
-    def _act(self, obs: Obs, deterministic: bool, env: BatchedEnv) -> th.Tensor:
-        """The joint action in the env's units, for the batch of tensors that `env` has just returned."""
-        return self._env_actions(self._sample_actions(to_device(obs, self.device), deterministic))
-
-    def _own_acts(self, deterministic: bool, env: BatchedEnv) -> list[Act]:
-        """How each player acts on its own in `env`, control first."""
-        return [partial(self._act, deterministic=deterministic, env=env)]
+    def as_controller(self) -> Controller:
+        """The model as a `Controller`, on tensors in the env's units. It follows the model as that trains on."""
+        return LearnerController(self)
 
     def _archived_disturbances(self) -> list[Act]:
         return []
 
-    def _certifier(self) -> Act | None:
-        """The value, if its sign makes a claim."""
-        return self._value if self._mode.is_margin else None
-
-    def _enter(self, env: BatchedEnv, control_dim: int | None) -> None:
-        """Get ready to be played on `env`, of whose action the control is the first `control_dim` entries, or all."""
-        control = env.action_space if control_dim is None else split_box(env.action_space, control_dim)[0]
-        if _shapes(env.observation_space) != _shapes(self.observation_space) or _shapes(control) != _shapes(
-            self.policy.action_space
-        ):
-            raise ContractError(
-                f"The model observes {self.observation_space} and controls {self.policy.action_space}, but the env "
-                f"has {env.observation_space} and {control}. Build the env as it was built for training."
-            )
-        if control_dim is None:
-            self._check_players(env)
-        if self.env is not None and simulator(env) is simulator(self.env):
-            if self._is_learning:
-                raise ContractError("This is the training env, whose episodes it would cut. Pass a second instance.")
-            # Training cannot pick its episodes up where it left them.
-            self._last_obs = None
-        self.policy.set_training_mode(False)
+    def _choose(self, player: Player, obs: Obs, deterministic: bool, **inputs: Any) -> th.Tensor:
+        """A player's action as its actor puts it out."""
+        return player.act(obs, deterministic, **inputs)
 
     def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
         """The joint action as the actors put it out."""
-        players = self._players
-        return join([self._greedy(one, obs) if deterministic else one.actor._predict(obs, False) for one in players])
-
-    def _greedy(self, player: Player, obs: Obs) -> th.Tensor:
-        """A player's most likely action, as its actor puts it out."""
-        return player.actor._predict(obs, deterministic=True)
+        return join([self._choose(player, obs, deterministic) for player in self._players])
 
     def _env_actions(self, actions: th.Tensor) -> th.Tensor:
         """The actors' output in the env's units."""
@@ -337,12 +309,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     def _answer(self, obs: Any, function: Callable[[Obs], th.Tensor]) -> np.ndarray:
         """Apply a function of batches of tensors to what a user hands in."""
         self.policy.set_training_mode(False)
-        batch, is_batch = self.policy.obs_to_tensor(from_user(obs))
-        result = function(batch).cpu().numpy()
-        for part in parts(batch).values():
-            # Clipping would turn an infinite observation into an ordinary one.
-            result[~part.isfinite().reshape(len(result), -1).all(1).cpu().numpy()] = np.nan
-        return result if is_batch else result.reshape(result.shape[1:])
+        return answer(self, obs, function)
 
     def value(self, obs: Any) -> np.ndarray:
         """The learned value, in the margins' units. In a margin mode, `>= 0` means "can win from here".
@@ -367,8 +334,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """
         if self._steps_learned and not self._n_updates and self._mode.keeps_pessimism:
             warnings.warn("No update has been made yet, so every state is valued safe. Learn for longer.", stacklevel=3)
-        with th.no_grad():
-            return self._answer(obs, lambda batch: self._in_env_units(network_value(batch)))
+        return self._answer(obs, lambda batch: self._in_env_units(network_value(batch)))
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, **kwargs: Any
@@ -387,7 +353,3 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """
         action, state = super().predict(from_user(observation), state, episode_start, deterministic, **kwargs)
         return inside(self.policy.action_space, action), state
-
-
-def _shapes(space: spaces.Space) -> Any:
-    return map_parts(lambda part: (part.shape, spaces.flatdim(part)), space)

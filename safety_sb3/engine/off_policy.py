@@ -3,7 +3,9 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -17,19 +19,18 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3._observations import Obs, batch_length, choose_rows, from_user, to_device, to_numpy
-from safety_sb3._swap import swapped
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
 from safety_sb3.engine import defaults
 from safety_sb3.engine.checkpoints import Checkpointed
-from safety_sb3.engine.players import join
 from safety_sb3.errors import ContractError
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.hindsight import HindsightReplayBuffer
-from safety_sb3.stepping.actions import ActionUnits
+from safety_sb3.networks.actors import Player, join
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.ports import Port, Step
 from safety_sb3.stepping.user_normalizer import as_given
 from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.updates.stock import stock_update
 
 _DRAWN_TOGETHER = 8
 
@@ -42,6 +43,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
     """
 
     replay_buffer: Any
+    _WITHOUT_BUFFER: ClassVar[dict[str, Any]] = {"replay_buffer": "ours", "replay_buffer_class": None, "n_steps": 1}
 
     def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         """The defaults in a margin mode: DQN's for discrete actions, and otherwise SAC's but for the temperature.
@@ -60,8 +62,8 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             "n_steps": 1 if self._mode.keeps_pessimism else 3,
         }
 
-    def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
-        chosen = super()._sample_actions(obs, deterministic)
+    def _choose(self, player: Player, obs: Obs, deterministic: bool, **inputs: Any) -> th.Tensor:
+        chosen = player.act(obs, deterministic, **inputs)
         if deterministic or self._units.is_box:
             return chosen
         explores = th.rand(chosen.shape, device=self.device) < self.exploration_rate  # type: ignore[attr-defined]
@@ -79,9 +81,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
                 f"replay_buffer_class={cls.__name__} treats the margin as a reward to add up or relabel. "
                 "Leave it out, or subclass ReachAvoidReplayBuffer."
             )
-        # SB3 would store its choice of buffer class. Ours depends on the env, which may change on loading.
-        with swapped(self, replay_buffer="built below", replay_buffer_class=None, n_steps=1):
-            super()._setup_model()
+        super()._setup_model()
         if self.replay_buffer is None and self._needs_buffer:
             self.replay_buffer = self._make_buffer()
 
@@ -119,7 +119,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
                 f"The replay buffer is for {buffer.observation_space} and {buffer.action_space}, but this learner has "
                 f"{self.observation_space} and {self.action_space}. Use a buffer from the same env."
             )
-        if isinstance(buffer, HindsightReplayBuffer):
+        if isinstance(buffer, ReachAvoidReplayBuffer):
             buffer._attach(self.env)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
@@ -129,10 +129,12 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             path: A file written by `save_replay_buffer`.
             truncate_last_traj: As in SB3; it concerns `HerReplayBuffer` only.
         """
-        with swapped(self, replay_buffer=None):
+        own = self.replay_buffer
+        try:
             super().load_replay_buffer(path, truncate_last_traj)
-            loaded = self.replay_buffer
-        self._adopt_buffer(loaded)
+            self._adopt_buffer(loaded := self.replay_buffer)
+        finally:
+            self.replay_buffer = own
         self.replay_buffer = loaded
         if isinstance(loaded, ReachAvoidReplayBuffer):
             loaded.n_steps, loaded.options = self.n_steps, dict(self._mode.options)
@@ -153,7 +155,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         super().set_env(env, force_reset)
         if self.replay_buffer is None or self.replay_buffer.size() == 0:
             self.replay_buffer = self._make_buffer()
-        elif isinstance(self.replay_buffer, HindsightReplayBuffer):
+        elif isinstance(self.replay_buffer, ReachAvoidReplayBuffer):
             self.replay_buffer._attach(self.env)
 
     def _on_new_episodes(self, port: Port, obs: Obs) -> None:
@@ -320,9 +322,8 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             self._update(gradient_steps, batch_size)
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:
-        """SB3's own update, on a view of the buffer that hands it finished targets."""
-        with swapped(self, replay_buffer=_TargetView(self, self.replay_buffer)):
-            super().train(gradient_steps, batch_size)
+        view = SimpleNamespace(sample=lambda size, env=None, own=self.replay_buffer: self.sample_targets(own, size))
+        stock_update(self, partial(super().train, gradient_steps, batch_size), replay_buffer=view)
 
     def q_value(self, obs: Any, control: Any) -> np.ndarray:
         """The value of taking `control` now and following the learned controller afterwards, in the margins' units.
@@ -336,17 +337,15 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         Returns:
             An array of shape `(n,)`, or `()` for one observation.
         """
+        return self._answer(
+            obs,
+            lambda batch: self._q_of_control(batch, self._checked_controls(from_user(control), batch_length(batch))),
+        )
 
-        @th.no_grad()
-        def q(batch: Obs) -> th.Tensor:
-            actions = self._checked_controls(from_user(control), batch_length(batch))
-            return self._q_of_control(batch, ActionUnits(self.policy.action_space, self.device).to_unit(actions))
-
-        return self._answer(obs, q)
-
-    def _q_of_control(self, obs: Obs, unit_controls: th.Tensor) -> th.Tensor:
-        replies = [self._greedy(player, obs) for player in self._players[1:]]
-        return self._in_env_units(self.network_q(obs, join([unit_controls, *replies])))
+    def _q_of_control(self, obs: Obs, controls: th.Tensor) -> th.Tensor:
+        own, *others = self._players
+        actions = join([own.units.to_unit(controls), *(player.act(obs, deterministic=True) for player in others)])
+        return self._in_env_units(self.network_q(obs, actions))
 
     def _checked_controls(self, control: Any, n: int) -> th.Tensor:
         space = self.policy.action_space
@@ -366,11 +365,3 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             outside = rows[~inside.all(axis=1)][0]
             raise ContractError(f"The control {outside} is outside {space}, where nothing was learned. Clip it first.")
         return th.as_tensor(rows, dtype=th.float32, device=self.device).expand(n, width)
-
-
-class _TargetView:
-    def __init__(self, learner: OffPolicyLearner, buffer: Any) -> None:
-        self._learner, self._buffer = learner, buffer
-
-    def sample(self, batch_size: int, env: Any = None) -> ReplayBufferSamples:
-        return self._learner.sample_targets(self._buffer, batch_size)

@@ -1,7 +1,8 @@
 """The collection loop of PPO and A2C, for both kinds of env and any number of players."""
 
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -10,17 +11,16 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from torch import nn
 
 from safety_sb3._observations import Obs, map_parts, take_rows, to_device
-from safety_sb3._swap import swapped
 from safety_sb3.buffers_rollout import rollout_buffer_classes
 from safety_sb3.engine import defaults
 from safety_sb3.engine.checkpoints import Checkpointed
-from safety_sb3.engine.players import join
 from safety_sb3.errors import ContractError
-from safety_sb3.networks.actors import fit_to_action_box
+from safety_sb3.networks.actors import fit_to_action_box, join
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.storage.rollout import ModeRolloutBuffer
 from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.updates.stock import stock_update
 
 
 class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
@@ -30,6 +30,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
     """
 
     rollout_buffer: ModeRolloutBuffer
+    _WITHOUT_BUFFER: ClassVar[dict[str, Any]] = {"rollout_buffer_class": lambda *_args, **_kwargs: None}
 
     def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         """The defaults in a margin mode: PPO's, as far as the algorithm takes them.
@@ -61,15 +62,12 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         """
         return {}
 
-    @th.no_grad()
-    def _act(self, obs: Obs, deterministic: bool, env: BatchedEnv) -> th.Tensor:
-        action = self.policy._predict(to_device(obs, self.device), deterministic, **self.actor_inputs(env))
-        return self._env_actions(join([action]))
+    @property
+    def _needs_env(self) -> bool:  # type: ignore[override]
+        return type(self).actor_inputs is not OnPolicyLearner.actor_inputs
 
     def _setup_model(self) -> None:
-        # SB3 would store its choice of buffer class. Ours depends on the env, which may change on loading.
-        with swapped(self, rollout_buffer_class=lambda *_args, **_kwargs: None):
-            super()._setup_model()
+        super()._setup_model()
         for player in self._players:
             fit_to_action_box(player.actor)
         self._reset_noise()
@@ -104,6 +102,9 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
 
     def network_value(self, obs: Obs) -> th.Tensor:
         return self.policy.predict_values(obs).flatten()
+
+    def _value(self, obs: Obs) -> th.Tensor:
+        return self._in_env_units(self.network_value(to_device(obs, self.device)))
 
     @th.no_grad()
     def collect_rollouts(self, env: Any, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
@@ -179,14 +180,9 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             self._update()
 
     def _update(self) -> None:
-        """SB3's own update, on a view of the buffer."""
-        with swapped(self, rollout_buffer=_HostView(self.rollout_buffer)):
-            super().train()
-
-
-class _HostView:
-    """A rollout as SB3's updates read it, whose `explained_variance` wants NumPy."""
-
-    def __init__(self, buffer: ModeRolloutBuffer) -> None:
-        self.get = buffer.get
-        self.values, self.returns = (th.as_tensor(column).cpu().numpy() for column in (buffer.values, buffer.returns))
+        # SB3's `explained_variance` wants NumPy.
+        buffer = self.rollout_buffer
+        values, returns = (th.as_tensor(column).cpu().numpy() for column in (buffer.values, buffer.returns))
+        stock_update(
+            self, super().train, rollout_buffer=SimpleNamespace(get=buffer.get, values=values, returns=returns)
+        )

@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from abc import abstractmethod
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,14 +14,15 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
 from safety_sb3._observations import from_user, map_parts, to_device
-from safety_sb3.engine.agents import Frozen, acting
+from safety_sb3.controller import controls
 from safety_sb3.engine.checkpoints import Checkpointed
-from safety_sb3.engine.players import Player
+from safety_sb3.engine.controllers import PastActor
 from safety_sb3.errors import require_counts
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.league.evaluator import LeagueEvaluator
+from safety_sb3.networks.actors import Player
 from safety_sb3.stepping.actions import inside
-from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, simulator
+from safety_sb3.stepping.batching import AnyEnv, as_batch, simulator
 from safety_sb3.stepping.game import Act, control_dim
 from safety_sb3.stepping.ports import Port, Step, open_port
 from safety_sb3.stepping.user_normalizer import observed_with
@@ -156,16 +158,13 @@ class TwoPlayers(Checkpointed):
         actor = self._actors()[1]
         return inside(actor.action_space, actor.predict(from_user(obs), deterministic=deterministic)[0])
 
-    def _own_acts(self, deterministic: bool, env: BatchedEnv) -> list[Act]:
-        return [acting(actor, deterministic) for actor in self._actors()]
-
     def _archived_disturbances(self) -> list[Act]:
         return [] if self.leaderboard is None else [self._revived(1, m.agent) for m in self.leaderboard._dstbs]
 
     def _revived(self, side: int, weights: dict[str, th.Tensor]) -> Act:
-        frozen = Frozen(self._actors()[side], self.policy)
-        frozen.load_state_dict(weights)
-        return acting(frozen.actor)
+        past = PastActor(self._players[side], self.policy)
+        past.load_state_dict(weights)
+        return partial(controls, past)
 
     def learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> Self:
         super().learn(total_timesteps, *args, **kwargs)
@@ -206,7 +205,7 @@ class TwoPlayers(Checkpointed):
             self._evaluator = LeagueEvaluator(env, self.n_eval_episodes or min(max(n_envs, 8), 256), self.seed or 0)
         evaluator = self._evaluator
         self.policy.set_training_mode(False)
-        ctrl, dstb = (Frozen(actor, self.policy).state_dict() for actor in self._actors())
+        ctrl, dstb = (PastActor(player, self.policy).state_dict() for player in self._players)
         with evaluator._opened(self.mode, self._wrapper_statistics()) as port:
 
             def play(ctrl: Any, dstb: Any) -> float:

@@ -1,23 +1,21 @@
 """Any `System` as a `TensorVecEnv`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch as th
 
 from safety_sb3.errors import ContractError
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv
 
-if TYPE_CHECKING:
-    from safety_sb3.envs.system import System
-
 
 class SystemTensorEnv(TensorVecEnv):
     """Many copies of a system, with the same rules as `SystemEnv` under a time limit."""
 
     def __init__(
-        self, system: "System", num_envs: int, device: th.device | str, discrete: bool, max_episode_steps: int
+        self, system: Any, num_envs: int, device: th.device | str, discrete: bool, max_episode_steps: int
     ) -> None:
-        super().__init__(num_envs, *system.spaces(discrete), device)
+        observations, actions = system.spaces(discrete)
+        super().__init__(num_envs, observations, actions, device)
         self.system, self.discrete, self.max_episode_steps = system, discrete, max_episode_steps
         self.ctrl_action_dim = system._ctrl_action_dim
         if hasattr(system, "compute_target_margin"):

@@ -1,20 +1,17 @@
 """Any `System` as a Gymnasium env."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from safety_sb3.errors import ContractError
 
-if TYPE_CHECKING:
-    from safety_sb3.envs.system import System
-
 
 class SystemEnv(gym.Env):
     """One copy of a system. The reward is `g`, `info["l_x"]` is `l`, and an episode terminates at `g < 0`."""
 
-    def __init__(self, system: "System", discrete: bool = False, render_mode: str | None = None) -> None:
+    def __init__(self, system: Any, discrete: bool = False, render_mode: str | None = None) -> None:
         if render_mode not in (None, "rgb_array"):
             raise ContractError(f"render_mode={render_mode!r} is not offered. Pass 'rgb_array'.")
         self.system, self.discrete, self.render_mode = system, discrete, render_mode

@@ -15,11 +15,11 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from safety_sb3 import wrappers
+from safety_sb3.engine import codec
 from safety_sb3.engine.keywords import keywords_of
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments.recipe import Recipe
 from safety_sb3.experiments.yaml_file import Key
-from safety_sb3.files import codec
 from safety_sb3.registry import get_learner, get_mode
 
 _CODE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")

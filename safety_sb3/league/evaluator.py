@@ -4,12 +4,14 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch as th
 
 from safety_sb3._observations import Obs, parts
+from safety_sb3.controller import as_controller, controls, disturbances, require_spaces
 from safety_sb3.errors import ContractError
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.loading import load
@@ -20,7 +22,7 @@ from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.stepping.game import Act, control_dim, declared_control_dim, scripted, split_box, together
 from safety_sb3.stepping.ports import Port, open_port
-from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer, standardized
+from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer
 
 
 class LeagueEvaluator:
@@ -45,8 +47,8 @@ class LeagueEvaluator:
         """Play every agent's control against every agent's disturbance, and against the idle one.
 
         Args:
-            agents: Learners or checkpoint paths, as a list or by name. They may come from different runs and
-                algorithms. A one-player learner enters with its control only.
+            agents: Learners, controllers or checkpoint paths, as a list or by name. They may come from different runs
+                and algorithms. A one-player learner enters with its control only.
             mode: The mode by which episodes are judged; by default the one that the agents share.
 
         Returns:
@@ -58,20 +60,21 @@ class LeagueEvaluator:
                 for i, agent in enumerate(agents)
             }
         models = {
-            name: load(agent) if isinstance(agent, str | os.PathLike) else agent for name, agent in agents.items()
+            name: as_controller(load(agent) if isinstance(agent, str | os.PathLike) else agent, "The league")
+            for name, agent in agents.items()
         }
-        modes = {mode or model.mode: mode or model.learning_mode for model in models.values()}
+        modes = {mode or model.mode.name: mode or model.mode for model in models.values()}
         if len(modes) != 1:
             raise ContractError(f"Ranking needs agents of one mode, but got {sorted(modes)}. Pass some, and mode=.")
         board = Leaderboard(len(models), len(models))
         with self._opened(modes.popitem()[1], None) as port:
-            width = int(np.prod(next(iter(models.values())).policy.action_space.shape))
+            width = int(np.prod(next(iter(models.values())).action_space.shape or ()))
             dim = control_dim(port.env, declared_control_dim(port.env) or width)
             for name, model in models.items():
-                model._enter(port.env, dim)
-                acts = [_behind(model._wrapper_statistics(), act) for act in model._own_acts(True, port.env)]
-                ctrl, dstb = (*acts, None)[:2]
-                board.admit(model._steps_learned, ctrl, dstb, lambda c, d: self._play(port, dim, c, d), name)
+                require_spaces(model, port.env, split_box(port.env.action_space, dim)[0])
+                ready = model.for_env(port.env)
+                dstb = None if model.disturbance_space is None else partial(disturbances, ready)
+                board.admit(model.steps_learned, partial(controls, ready), dstb, partial(self._play, port, dim), name)
         return board
 
     @contextmanager
@@ -101,8 +104,3 @@ class LeagueEvaluator:
                 stacklevel=1,
             )
         return float(episodes["won" if port.mode.is_margin else "total"].mean())
-
-
-def _behind(statistics: Statistics | None, act: Act) -> Act:
-    """`act` for raw observations, since each agent may have been trained behind a wrapper of its own."""
-    return lambda obs: act(standardized(obs, statistics))

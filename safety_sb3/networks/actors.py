@@ -1,15 +1,69 @@
-"""SB3's actors in the env's units."""
+"""SB3's actors as players: their part of the action, their units, and frozen copies of them."""
 
+from copy import copy, deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
+from safety_sb3._observations import Obs
 from safety_sb3.stepping.actions import ActionUnits
 
 
-class _ActionBox(nn.Module):
+@dataclass(eq=False)
+class Player:
+    """One decision maker.
+
+    Args:
+        name: What the logs call it.
+        actor: The network that it acts with: an actor-critic policy, a SAC actor or a Q-network.
+        columns: Its entries of the flat action. The players' columns follow each other in list order.
+        sign: 1 if it maximises the value, -1 if it minimises it.
+    """
+
+    name: str
+    actor: Any
+    columns: slice
+    sign: float
+
+    def __post_init__(self) -> None:
+        self.units = ActionUnits(self.actor.action_space, self.actor.device)
+
+    @property
+    def optimizer(self) -> th.optim.Optimizer:
+        """That of its actor."""
+        return self.actor.optimizer
+
+    def act(self, obs: Obs, deterministic: bool, **inputs: Any) -> th.Tensor:
+        """Flat actions as the actor puts them out. `inputs` are its further keywords, such as action masks."""
+        return join([self.actor._predict(obs, deterministic, **inputs)])
+
+    def to_env(self, actions: th.Tensor) -> th.Tensor:
+        """What `act` gave, in the env's units and within its bounds."""
+        return self.units.clip(self.units.from_unit(actions) if self.actor.squash_output else actions)
+
+
+def join(actions: list[th.Tensor]) -> th.Tensor:
+    """The flat joint action from each player's batch of actions."""
+    rows = [action.reshape(action.shape[0], -1) for action in actions]
+    return rows[0] if len(rows) == 1 else th.cat(rows, dim=1)
+
+
+def frozen_copy(thing: Any, networks: nn.Module, *left_out: Any) -> Any:
+    """A deep copy of something that holds these networks, with None for their optimisers and for all `left_out`."""
+    substitutes: dict[int, Any] = dict.fromkeys(map(id, left_out))
+    for attributes in map(vars, networks.modules()):
+        # A distribution caches tensors of the last update, which cannot be deep-copied.
+        substitutes[id(attributes.get("action_dist"))] = copy(attributes.get("action_dist"))
+        substitutes[id(attributes.get("optimizer"))] = None
+    return deepcopy(thing, substitutes)
+
+
+class ActionBox(nn.Module):
+    """Stretches a Gaussian policy's means from [-1, 1] to the env's box."""
+
     centre: th.Tensor
     half_width: th.Tensor
 
@@ -27,7 +81,7 @@ def fit_to_action_box(policy: ActorCriticPolicy) -> None:
     units = ActionUnits(policy.action_space, policy.device)
     if not units.is_box or policy.squash_output or ((units.low == -1) & (units.high == 1)).all():
         return
-    policy.action_box = _ActionBox(units)
+    policy.action_box = ActionBox(units)
     policy.action_net.register_forward_hook(policy.action_box.stretch)
     log_width = units.half_width.log()
     # gSDE with full_std=False has one column for all actions.

@@ -12,10 +12,13 @@ from torch import nn
 from safety_sb3._moments import RunningMoments
 from safety_sb3._observations import Obs, from_parts, parts
 
+_PASSES_THROUGH = -math.inf
+
 
 class _Standardizer(RunningMoments):
-    """A negative count holds the statistics as they are. Of minus infinity, it passes observations through."""
-
+    is_held = False
+    passes_through = False
+    """Whether it leaves observations as they are. It is then held too."""
     centre: th.Tensor
     gain: th.Tensor
 
@@ -26,7 +29,7 @@ class _Standardizer(RunningMoments):
         self._waiting: list[th.Tensor] = []
 
     def update(self, batch: th.Tensor) -> None:
-        if self.count < 0:
+        if self.is_held:
             return
         # A few rows hardly move settled statistics, so they wait until a merge is worth its cost.
         self._waiting.append(batch)
@@ -40,7 +43,16 @@ class _Standardizer(RunningMoments):
 
     def forward(self, obs: th.Tensor) -> th.Tensor:
         buffers: Any = self._buffers
-        return obs if self.count == -math.inf else ((obs - buffers["centre"]) * buffers["gain"]).clamp(-10, 10)
+        return obs if self.passes_through else ((obs - buffers["centre"]) * buffers["gain"]).clamp(-10, 10)
+
+    # Checkpoints have one number for the count and both flags.
+    def get_extra_state(self) -> th.Tensor:
+        stored = _PASSES_THROUGH if self.passes_through else -(self.count or 1.0) if self.is_held else self.count
+        return th.tensor(stored, dtype=th.float64)
+
+    def set_extra_state(self, state: th.Tensor) -> None:
+        self.is_held, self.passes_through = float(state) < 0, float(state) == _PASSES_THROUGH
+        self.count = 0.0 if self.passes_through else abs(float(state))
 
 
 class ObsNormalizer(nn.Module):
@@ -71,17 +83,14 @@ class ObsNormalizer(nn.Module):
         """Stop updating the statistics, or go on."""
         one: Any
         for one in self.standardizers:
-            if is_held:
-                one.count = -abs(one.count) or -1.0
-            else:
-                one.count = 0.0 if one.count == -math.inf else abs(one.count)
+            one.is_held, one.passes_through = is_held, is_held and one.passes_through
 
     def state_for(self, statistics: dict[str, Any] | None, count: float) -> dict[str, th.Tensor]:
         """The state that does what a wrapper with these statistics does, and leaves the parts that it lacks alone."""
         state = self.state_dict()
         for i, key in enumerate(self._keys):
             if statistics is None or key not in statistics["moments"]:
-                entries = {"_extra_state": th.tensor(-math.inf)}
+                entries = {"_extra_state": th.tensor(_PASSES_THROUGH)}
             else:
                 mean, var = (th.tensor(statistics["moments"][key][name], dtype=th.float64) for name in ("mean", "var"))
                 entries = {"mean": mean, "var": var, "centre": mean, "gain": (var + statistics["epsilon"]).rsqrt()}

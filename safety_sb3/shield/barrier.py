@@ -1,14 +1,16 @@
 """The filter that changes a proposal as little as it can."""
 
+from functools import partial
 from typing import Any
 
 import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, map_parts
-from safety_sb3.engine.learner import Learner
+from safety_sb3.controller import q_values
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import Case, SafetyFilter
+from safety_sb3.stepping.actions import ActionUnits
 
 _POINTS = 32
 """On each segment that is searched, and spread over the box."""
@@ -30,40 +32,40 @@ class BarrierFilter(SafetyFilter):
         kwargs: `latch` and `emergency_action`, as for `SafetyFilter`.
     """
 
-    def __init__(self, model: Learner, threshold: float | None = None, kappa: float = 0.8, **kwargs: Any) -> None:
+    def __init__(self, model: Any, threshold: float | None = None, kappa: float = 0.8, **kwargs: Any) -> None:
         super().__init__(model, threshold, **kwargs)
-        if not self._deployed.has_q:
+        if not self.controller.has_q:
             raise ContractError(
                 f"BarrierFilter compares actions by Q, which {type(model).__name__} does not learn. "
                 "Use a SAC or DQN learner, or another filter."
             )
         if not 0 <= kappa <= 1:
             raise ContractError(f"kappa={kappa} is no share. Pass a number from 0 to 1.")
-        self.kappa, space = kappa, self._deployed.space
+        self.kappa, space, device = kappa, self.controller.action_space, self.controller.device
+        self._units, self._q = ActionUnits(space, device), partial(q_values, self.controller)
         if isinstance(space, spaces.Discrete):
-            self._spread = th.arange(float(space.n), device=model.device)[:, None]
+            self._spread = th.arange(float(space.n), device=device)[:, None]
         else:
-            sobol = th.quasirandom.SobolEngine(len(self._deployed.units.low)).draw(_POINTS)
-            self._spread = self._deployed.units.from_unit(2 * sobol.to(model.device) - 1)
+            sobol = th.quasirandom.SobolEngine(len(self._units.low)).draw(_POINTS)
+            self._spread = self._units.from_unit(2 * sobol.to(device) - 1)
 
     def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        deployed = self._deployed
-        level = self.threshold + self.kappa * (deployed.q(case.inputs, case.fallback) - self.threshold)
-        q = deployed.q(case.inputs, case.proposals)
+        level = self.threshold + self.kappa * (self._q(case.obs, case.fallback) - self.threshold)
+        q = self._q(case.obs, case.proposals)
         passes, actions = self._clears(q, level), case.fallback.clone()
         if not passes.all():
-            inputs = map_parts(lambda part: part[~passes], case.inputs)
-            actions[~passes] = self._search(inputs, case.proposals[~passes], case.fallback[~passes], level[~passes])
+            obs = map_parts(lambda part: part[~passes], case.obs)
+            actions[~passes] = self._search(obs, case.proposals[~passes], case.fallback[~passes], level[~passes])
         return passes, q, actions
 
-    def _search(self, inputs: Obs, proposals: th.Tensor, fallback: th.Tensor, level: th.Tensor) -> th.Tensor:
-        units, n = self._deployed.units, len(proposals)
+    def _search(self, obs: Obs, proposals: th.Tensor, fallback: th.Tensor, level: th.Tensor) -> th.Tensor:
+        units, n = self._units, len(proposals)
 
         def nearest(*groups: th.Tensor) -> th.Tensor:
             """Of candidates of shape `(n, k, width)`. Where none meets the condition, the very first."""
             candidates = units.clip(th.cat(groups, dim=1)).float()
-            repeated = map_parts(lambda part: part.repeat_interleave(candidates.shape[1], dim=0), inputs)
-            meets = self._clears(self._deployed.q(repeated, candidates.flatten(0, 1)).reshape(n, -1), level[:, None])
+            repeated = map_parts(lambda part: part.repeat_interleave(candidates.shape[1], dim=0), obs)
+            meets = self._clears(self._q(repeated, candidates.flatten(0, 1)).reshape(n, -1), level[:, None])
             distances = (units.to_unit(candidates) - units.to_unit(proposals)[:, None]).norm(dim=2)
             return candidates[th.arange(n), th.where(meets, distances, th.inf).argmin(dim=1)]
 
@@ -83,14 +85,14 @@ class BarrierFilter(SafetyFilter):
         for _ in range(_ROUNDS if proposals.shape[1] > 1 else 0):
             # At the nearest action, the way from the proposal is along Q's gradient.
             length = (units.to_unit(best) - units.to_unit(proposals)).norm(dim=1, keepdim=True)
-            ray = segment(proposals, proposals + self._uphill(inputs, best) * length * units.half_width, 2.0)
+            ray = segment(proposals, proposals + self._uphill(obs, best) * length * units.half_width, 2.0)
             turned = tightened(nearest(ray, th.lerp(best[:, None], ray, 0.5)))
             best = nearest(best[:, None], turned[:, None])
         return best
 
-    def _uphill(self, inputs: Obs, actions: th.Tensor) -> th.Tensor:
+    def _uphill(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
         """The direction in which Q rises fastest in the unit box, of length 1."""
         with th.enable_grad():
             actions = actions.clone().requires_grad_()
-            (grad,) = th.autograd.grad(self._deployed.q(inputs, actions).sum(), actions)
-        return th.nn.functional.normalize(grad * self._deployed.units.half_width, dim=1, eps=1e-30)
+            (grad,) = th.autograd.grad(self._q(obs, actions).sum(), actions)
+        return th.nn.functional.normalize(grad * self._units.half_width, dim=1, eps=1e-30)

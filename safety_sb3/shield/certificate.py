@@ -1,6 +1,5 @@
 """What `certify` proved, tied to the weights that it was proved for."""
 
-import hashlib
 import json
 import math
 import os
@@ -8,22 +7,12 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from safety_sb3.engine.learner import Learner
+from safety_sb3.controller import as_controller
 from safety_sb3.errors import ContractError
 from safety_sb3.files.atomic import write_atomically
-from safety_sb3.two_stage import TwoStageController
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**20
-
-
-def weights_hash(model: Learner | TwoStageController) -> str:
-    """The SHA-256 of all that decides a model's answers: its mode, its policy's tensors, a wrapper's statistics."""
-    digest = hashlib.sha256(json.dumps([model.mode, model._wrapper_statistics()], sort_keys=True).encode())
-    for name, tensor in sorted(model.policy.state_dict().items()):
-        digest.update(f"{name} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.numpy(force=True).tobytes())
-    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -100,13 +89,13 @@ class Certificate:
             ]
         )
 
-    def check(self, model: Learner) -> None:
+    def check(self, model: Any) -> None:
         """Raise a `ContractError` unless this certificate was made for the model as it is now.
 
         Args:
-            model: A learner. Saving and loading keeps its weights; any further training changes them.
+            model: A learner or a `Controller`. Saving and loading keeps its weights; any further training changes them.
         """
-        if (found := weights_hash(model)) != self.weights_sha256:
+        if (found := as_controller(model, "A certificate").fingerprint()) != self.weights_sha256:
             raise ContractError(
                 f"The certificate is for other weights ({self.weights_sha256[:16]}) than this model's ({found[:16]}). "
                 "Load the model that was certified, or certify this one."
@@ -126,7 +115,7 @@ class Certificate:
             file.write(f"{self.to_json()}\n".encode())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], model: Learner | None = None) -> Self:
+    def load(cls, path: str | os.PathLike[str], model: Any = None) -> Self:
         """Read a saved certificate.
 
         Args:

@@ -14,17 +14,16 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from safety_sb3._observations import from_parts, parts, storage_dtype
+from safety_sb3._observations import flat, from_parts, parts, storage_dtype
 from safety_sb3._swap import swapped
 from safety_sb3._version import __version__
-from safety_sb3.engine.learner import Learner
+from safety_sb3.controller import Controller, as_controller, controls, values
 from safety_sb3.errors import ContractError, require_extra
 from safety_sb3.files.atomic import write_atomically
-from safety_sb3.shield.certificate import Certificate, weights_hash
-from safety_sb3.shield.deployed import Deployed, DeployedStages, flat, require_deployable
-from safety_sb3.shield.filter import SafetyFilter, ValueFilter
+from safety_sb3.shield.certificate import Certificate
+from safety_sb3.shield.filter import SafetyFilter, ValueFilter, readable
 from safety_sb3.shield.probes import probes
-from safety_sb3.two_stage import TwoStageController
+from safety_sb3.stepping.actions import as_actions
 
 _TOLERANCE = 1e-3
 """Of an output's range. The two runtimes round differently, by far less."""
@@ -33,10 +32,10 @@ _TOLERANCE = 1e-3
 class _Graph(nn.Module):
     """What is traced. Its arguments are the observation's parts, and for a filter the proposal and any latch."""
 
-    def __init__(self, deployed: Deployed, shield: ValueFilter | None) -> None:
+    def __init__(self, model: Controller, shield: ValueFilter | None) -> None:
         super().__init__()
-        self.policy, self.deployed, self.shield = deployed.model.policy, deployed, shield
-        self.keys = list(parts(deployed.model.observation_space))
+        self.model, self.shield = model, shield
+        self.keys = list(parts(model.observation_space))
         self.inputs = [f"obs.{key}" if key else "obs" for key in self.keys]
         self.outputs = ["action", "value"]
         if shield is not None:
@@ -44,17 +43,17 @@ class _Graph(nn.Module):
             self.outputs = ["safe_action", "value", "intervened"]
 
     def forward(self, *tensors: th.Tensor) -> tuple[th.Tensor, ...]:
-        deployed, n = self.deployed, len(self.keys)
-        obs = from_parts(dict(zip(self.keys, tensors, strict=False)), deployed.model.observation_space)
+        model, n = self.model, len(self.keys)
+        obs = from_parts(dict(zip(self.keys, tensors, strict=False)), model.observation_space)
         if self.shield is None:
-            inputs, readable = deployed.inputs(obs)
-            return deployed.as_actions(deployed.control(inputs)), th.where(readable, deployed.value(inputs), th.nan)
+            obs, rows = readable(model.observation_space, obs)
+            return as_actions(model.action_space, controls(model, obs)), th.where(rows, values(model, obs), th.nan)
         decision = self.shield._decide(obs, flat(tensors[n]), tensors[n + 1] if self.shield.latch else None)
-        return deployed.as_actions(decision.actions), decision.value, decision.intervened
+        return as_actions(model.action_space, decision.actions), decision.value, decision.intervened
 
 
 def export_onnx(
-    source: Learner | TwoStageController | ValueFilter,
+    source: Any,
     path: str | os.PathLike[str],
     *,
     certificate: Certificate | None = None,
@@ -70,7 +69,7 @@ def export_onnx(
     feed it the last step's `intervened`, and false when an episode begins.
 
     Args:
-        source: A learner, a `TwoStageController` or a `ValueFilter`.
+        source: A learner, a `Controller`, a `TwoStageController` or a `ValueFilter`.
         path: The file to write. Nothing is written if the check fails.
         certificate: Stored as JSON in the metadata, under `certificate`; by default the filter's own. It is refused
             for other weights or another threshold.
@@ -107,25 +106,23 @@ def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict
         raise ContractError(f"A {type(source).__name__} searches or simulates, which no graph does. Use a ValueFilter.")
     shield = copy(source) if isinstance(source, ValueFilter) else None
     model: Any = source if shield is None else shield.model
-    has_stages = isinstance(model, TwoStageController)
-    for learner in (model.first, model.second) if has_stages else (model,):
-        require_deployable(learner, "export_onnx")
-    deployed = (DeployedStages if has_stages else Deployed)(model).detached()
-    metadata = {"safety_sb3": __version__, "learner": type(model).__name__, "weights_sha256": weights_hash(model)}
+    controller = as_controller(model, "export_onnx", alone=True)
+    frozen = controller.snapshot()
+    metadata = {"safety_sb3": __version__, "learner": type(model).__name__, "weights_sha256": controller.fingerprint()}
     if shield is not None:
         shield.certificate = certificate = certificate or shield.certificate
         shield._check_certificate()
-        shield._deployed, shield._emergency = deployed, shield._emergency.cpu()
+        shield.controller, shield._emergency = frozen, shield._emergency.cpu()
         metadata["threshold"] = json.dumps(shield.threshold)
     if certificate is not None:
         certificate.check(model)
         metadata["certificate"] = certificate.to_json()
-    return _Graph(deployed, shield), metadata
+    return _Graph(frozen, shield), metadata
 
 
 def _examples(graph: _Graph) -> list[th.Tensor]:
-    obs, actions = probes(graph.deployed, unusable=graph.shield is not None)
-    extras = [actions.to(storage_dtype(graph.deployed.space)), th.arange(len(actions)) % 4 == 3]
+    obs, actions = probes(graph.model, unusable=graph.shield is not None)
+    extras = [actions.to(storage_dtype(graph.model.action_space)), th.arange(len(actions)) % 4 == 3]
     return [*parts(obs).values(), *extras][: len(graph.inputs)]
 
 
@@ -147,7 +144,7 @@ def _compare(content: bytes, graph: _Graph, examples: list[th.Tensor], expected:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    space, value = graph.deployed.space, expected[1]
+    space, value = graph.model.action_space, expected[1]
     slack = _TOLERANCE * np.abs(value[np.isfinite(value)]).max(initial=1e-30)
     # Rounding may decide a close call either way.
     is_clear = ~(np.abs(value - (np.inf if graph.shield is None else graph.shield.threshold)) <= slack)

@@ -10,12 +10,12 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from safety_sb3._observations import Obs, batch_length, from_user
-from safety_sb3.engine.learner import Learner
+from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, parts
+from safety_sb3.controller import Controller, as_controller, as_tensors, controls, q_values, values
 from safety_sb3.errors import ContractError
+from safety_sb3.modes import TWO_STAGE_GOALS
 from safety_sb3.shield.certificate import Certificate
-from safety_sb3.shield.deployed import Deployed, members, require_claim, require_deployable
-from safety_sb3.stepping.actions import inside
+from safety_sb3.stepping.actions import inside, members
 
 
 class Decision(NamedTuple):
@@ -30,12 +30,27 @@ class Decision(NamedTuple):
 
 
 class Case(NamedTuple):
-    """What a filter judges. Unusable proposals have been replaced by the fallback."""
+    """What a filter judges. Unreadable observations are zeroed, and unusable proposals replaced by the fallback."""
 
     obs: Obs
-    inputs: Obs
     proposals: th.Tensor
     fallback: th.Tensor
+
+
+def readable(space: spaces.Space, obs: Obs) -> tuple[Obs, th.Tensor]:
+    """The observations with each unreadable row zeroed, so that it breaks no other, and which rows are readable."""
+    checks = [
+        flat(part).isfinite().all(1) if isinstance(own, spaces.Box) else members(own, flat(part))
+        for own, part in ((own, parts(obs)[key]) for key, own in parts(space).items())
+    ]
+    rows = th.stack(checks).all(0) if len(checks) > 1 else checks[0]
+
+    def clean(own: spaces.Space, part: th.Tensor) -> th.Tensor:
+        if part.dtype == th.uint8 and isinstance(own, spaces.Box):
+            return part
+        return th.where(rows.reshape(-1, *[1] * (part.ndim - 1)), part, 0)
+
+    return map_parts(clean, space, obs), rows
 
 
 class SafetyFilter(ABC):
@@ -46,8 +61,8 @@ class SafetyFilter(ABC):
     controller, and so is one whose check gives NaN. An exception in the check is raised.
 
     Args:
-        model: A Safety or ReachAvoid learner, or one of another margin mode. With two players, the proposal is the
-            control alone.
+        model: A learner or a `Controller`, in Safety, ReachAvoid or another margin mode. With two players, the
+            proposal is the control alone.
         threshold: The level of the value to stay at or above; by default the certificate's, and otherwise 0.
         certificate: For a `ValueFilter`, what `certify` returned. It is refused for other weights, also if the model
             trains on later. Only one that was made with `nominal=` speaks of the filter.
@@ -57,30 +72,32 @@ class SafetyFilter(ABC):
             fallback either. By default zero, or the nearest to it. Nothing says that it is safe.
 
     Attributes:
+        controller: The model as a `Controller`.
         n_decisions: The proposals seen. `reset` does not clear the counts.
     """
 
     _is_certifiable = False
-    model: Learner
+    model: Any
+    controller: Controller
     threshold: float
     certificate: Certificate | None
     latch: bool
-    _deployed: Deployed
     _emergency: th.Tensor
-    _tensors: list[th.Tensor]
     _checked: tuple[Any, ...]
 
     def __init__(
         self,
-        model: Learner,
+        model: Any,
         threshold: float | None = None,
         *,
         certificate: Certificate | None = None,
         latch: bool | None = None,
         emergency_action: Any = None,
     ) -> None:
-        require_deployable(model, type(self).__name__)
-        require_claim(model, type(self).__name__)
+        name = type(self).__name__
+        self.controller = as_controller(model, name, claims=True, alone=True)
+        if self.controller.mode in TWO_STAGE_GOALS.values():
+            raise ContractError(f"{name} judges by one value. Pass the two-stage controller's `first` or `second`.")
         if certificate is not None and not self._is_certifiable:
             raise ContractError(f"A certificate covers no {type(self).__name__}. To borrow its level, pass threshold=.")
         if threshold is None:
@@ -91,15 +108,14 @@ class SafetyFilter(ABC):
             )
         self.model, self.threshold, self.certificate = model, float(threshold), certificate
         self.latch = bool(certificate and certificate.latch) if latch is None else latch
-        self._deployed, self._checked = Deployed(model), ()
-        self._tensors = [*model.policy.parameters(), *model.policy.buffers()]
+        self._checked = ()
         self._emergency = self._emergency_row(emergency_action)
         self._check_certificate()
         self.reset()
         self.reset_counts()
 
     def _emergency_row(self, action: Any) -> th.Tensor:
-        space = self._deployed.space
+        space = self.controller.action_space
         row = self._rows(inside(space, np.zeros(space.shape)) if action is None else action, 1)
         if not members(space, row).all():
             raise ContractError(f"emergency_action={action} is outside {space}. Pass an action of that space.")
@@ -114,15 +130,8 @@ class SafetyFilter(ABC):
                 f"{self.threshold} and {self.latch}. Leave those out, or leave the certificate out."
             )
         # Hashing is too slow for every step, so it waits for a sign that the weights were written to.
-        stamp = (
-            certificate,
-            self.model._steps_learned,
-            self.model._n_updates,
-            self.model._wrapper_statistics(),
-            *(tensor._version for tensor in self._tensors),
-        )
-        if stamp != self._checked:
-            certificate.check(self.model)
+        if (stamp := (certificate, self.controller.revision())) != self._checked:
+            certificate.check(self.controller)
             self._checked = stamp
 
     @property
@@ -173,11 +182,11 @@ class SafetyFilter(ABC):
 
     def _filter(self, obs: Any, proposal: Any, latched: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """`__call__` with the caller's latch."""
-        batch, is_batch = self.model.policy.obs_to_tensor(from_user(obs))
-        n, space = batch_length(batch), self._deployed.space
+        batch, is_batch = as_tensors(self.controller, obs)
+        n, space = batch_length(batch), self.controller.action_space
         if latched is not None and len(latched) != n:
             raise ContractError(f"The latch holds {len(latched)} envs, and this batch {n}. Call reset() first.")
-        held = None if latched is None else th.as_tensor(latched, device=self.model.device)
+        held = None if latched is None else th.as_tensor(latched, device=self.controller.device)
         decision = self._step(batch, self._rows(proposal, n), held)
         intervened = decision.intervened.cpu().numpy()
         if decision.blind.any():
@@ -189,11 +198,11 @@ class SafetyFilter(ABC):
         return (actions, intervened) if is_batch else (actions[0], intervened[0])
 
     def _rows(self, actions: Any, n: int) -> th.Tensor:
-        space, given = self._deployed.space, np.asarray(from_user(actions), np.float64)
+        space, given = self.controller.action_space, np.asarray(from_user(actions), np.float64)
         width = math.prod(space.shape)
         if given.size != n * width or (n > 1 and len(given) != n):
             raise ContractError(f"{n} observations got actions of shape {given.shape}. Pass one of {space} for each.")
-        rows = th.tensor(given.reshape(n, width), device=self.model.device)
+        rows = th.tensor(given.reshape(n, width), device=self.controller.device)
         # Rounding must not turn 1 + 1e-9 into a category.
         return (rows if isinstance(space, spaces.Box) else th.where(rows == rows.floor(), rows, math.nan)).float()
 
@@ -201,29 +210,29 @@ class SafetyFilter(ABC):
     def _step(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:
         """A counted decision on tensors, which reads nothing back from their device."""
         self._check_certificate()
-        if self.model.policy.training:
-            self.model.policy.set_training_mode(False)
+        if self.controller.training:
+            self.controller.eval()
         decision = self._decide(obs, proposals, latched)
         self.n_decisions += len(proposals)
         self._n_interventions = self._n_interventions + decision.intervened.sum()
         return decision
 
     def _decide(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:
-        deployed = self._deployed
-        inputs, readable = deployed.inputs(obs)
-        fallback = deployed.control(inputs)
-        blind = ~(readable & members(deployed.space, fallback))
+        space = self.controller.action_space
+        obs, is_readable = readable(self.controller.observation_space, obs)
+        fallback = controls(self.controller, obs)
+        blind = ~(is_readable & members(space, fallback))
         fallback = th.where(blind[:, None], self._emergency, fallback)
-        usable = members(deployed.space, proposals) & ~blind
+        usable = members(space, proposals) & ~blind
         proposals = th.where(usable[:, None], proposals, fallback)
-        passes, value, replacement = self._judge(Case(obs, inputs, proposals, fallback))
+        passes, value, replacement = self._judge(Case(obs, proposals, fallback))
         is_open = usable if latched is None else usable & ~latched
         actions = th.where(is_open[:, None], th.where(passes[:, None], proposals, replacement), fallback)
         return Decision(actions, ~(passes & is_open), th.where(usable, value, math.nan), blind)
 
     def _clears(self, value: th.Tensor, level: Any) -> th.Tensor:
         """False for NaN, and at the level itself in a strict mode."""
-        return self.model.learning_mode.certifies(value - level)
+        return self.controller.mode.certifies(value - level)
 
     @abstractmethod
     def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
@@ -240,6 +249,6 @@ class ValueFilter(SafetyFilter):
     _is_certifiable = True
 
     def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        deployed = self._deployed
-        value = deployed.q(case.inputs, case.proposals) if deployed.has_q else deployed.value(case.inputs)
+        model = self.controller
+        value = q_values(model, case.obs, case.proposals) if model.has_q else values(model, case.obs)
         return self._clears(value, self.threshold), value, case.fallback

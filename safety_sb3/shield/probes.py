@@ -8,21 +8,20 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, from_parts, parts, storage_dtype
-from safety_sb3.shield.deployed import Deployed
+from safety_sb3.controller import Controller
+from safety_sb3.networks.normalizer import ObsNormalizer
 
 _ROWS = 200
 
 
-def probes(deployed: Deployed, unusable: bool) -> tuple[Obs, th.Tensor]:
+def probes(model: Controller, unusable: bool) -> tuple[Obs, th.Tensor]:
     """Observations like those of training, as far as the model knows them, and actions. With `unusable`, some are."""
-    model, rng = deployed.model, np.random.default_rng(0)
-    moments = (model._wrapper_statistics() or {}).get("moments", {})
-    if not moments and (normalizer := getattr(model.policy, "obs_normalizer", None)) is not None:
-        moments = normalizer.moments()
+    rng, known = np.random.default_rng(0), [one.moments() for one in model.modules() if isinstance(one, ObsNormalizer)]
+    moments = model.statistics["moments"] if model.statistics else known[-1] if known else {}
     obs = {key: _draw(space, moments.get(key), rng) for key, space in parts(model.observation_space).items()}
-    actions = _draw(deployed.space, None, rng)
+    actions = _draw(model.action_space, None, rng)
     if unusable:
-        is_box = isinstance(deployed.space, spaces.Box)
+        is_box = isinstance(model.action_space, spaces.Box)
         actions[-1], actions[-2] = (th.nan, th.inf) if is_box else (-1, 2**20)
         for part in obs.values():
             if part.is_floating_point():

@@ -1,6 +1,7 @@
 """The filter that simulates ahead."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,11 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, from_user, map_parts, parts, to_numpy
-from safety_sb3.engine.agents import acting
-from safety_sb3.engine.learner import Learner
+from safety_sb3.controller import controls, disturbances, values
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.shield.deployed import flat
-from safety_sb3.shield.filter import Case, SafetyFilter
+from safety_sb3.shield.filter import Case, SafetyFilter, readable
 from safety_sb3.stepping import game
+from safety_sb3.stepping.actions import as_actions
 
 
 class RolloutFilter(SafetyFilter):
@@ -38,7 +38,7 @@ class RolloutFilter(SafetyFilter):
 
     def __init__(
         self,
-        model: Learner,
+        model: Any,
         dynamics: Callable[[Any, np.ndarray], tuple[Any, ...]],
         horizon: int = 50,
         threshold: float | None = None,
@@ -53,40 +53,37 @@ class RolloutFilter(SafetyFilter):
         if not (callable(dynamics) and 0 <= clearance < np.inf):
             raise ContractError(f"Pass a function as dynamics and clearance >= 0, not {dynamics!r} and {clearance}.")
         self.dynamics, self.horizon, self.clearance = dynamics, int(horizon), clearance
-        self._disturb: Callable[[Obs, Obs], th.Tensor] | None = None
+        self._disturb: game.Act | None = None
         is_learned = isinstance(adversary, str) and adversary == "learned"
-        if model.n_players == 1 and not is_learned:
+        if (box := self.controller.disturbance_space) is not None:
+            self._disturb = partial(disturbances, self.controller) if is_learned else game.scripted(adversary, box)
+        elif not is_learned:
             raise ContractError(f"{type(model).__name__} has no disturbance to choose. Build it into dynamics.")
-        if model.n_players > 1:
-            actor = model._players[1].actor
-            act = acting(actor) if is_learned else game.scripted(adversary, actor.action_space)
-            self._disturb = lambda obs, inputs: act(inputs if is_learned else obs)
 
     def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        deployed, mode = self._deployed, self.model.learning_mode
-        obs = map_parts(_as_numbers, self.model.observation_space, case.obs)
-        inputs, controls = case.inputs, case.proposals
-        lowest = th.full((len(controls),), th.inf, device=controls.device)
+        model, actions = self.controller, case.proposals
+        obs = seen = map_parts(_as_numbers, model.observation_space, case.obs)
+        lowest = th.full((len(actions),), th.inf, device=actions.device)
         arrived = th.zeros_like(lowest, dtype=th.bool)
         for t in range(self.horizon):
-            controls = deployed.control(inputs) if t else controls
-            obs, g, signals = self._simulate(obs, inputs, controls)
-            inputs, readable = deployed.inputs(obs)
+            actions = controls(model, seen) if t else actions
+            obs, g, signals = self._simulate(obs, seen, actions)
+            seen, is_readable = readable(model.observation_space, obs)
             # minimum keeps a NaN, which then fails every comparison.
-            lowest = th.where(arrived, lowest, th.minimum(lowest, th.where(readable & g.isfinite(), g, th.nan)))
-            if mode.arrived is not None:
-                arrived |= mode.arrived(**signals)
+            lowest = th.where(arrived, lowest, th.minimum(lowest, th.where(is_readable & g.isfinite(), g, th.nan)))
+            if model.mode.arrived is not None:
+                arrived |= model.mode.arrived(**signals)
             if (arrived | ~(lowest >= self.clearance)).all():
                 break
-        passes = (lowest >= self.clearance) & (arrived | self._clears(deployed.value(inputs), self.threshold))
+        passes = (lowest >= self.clearance) & (arrived | self._clears(values(model, seen), self.threshold))
         return passes, lowest, case.fallback
 
-    def _simulate(self, obs: Obs, inputs: Obs, controls: th.Tensor) -> tuple[Obs, th.Tensor, dict[str, th.Tensor]]:
-        names, device = self.model.learning_mode.signals, controls.device
+    def _simulate(self, obs: Obs, seen: Obs, control: th.Tensor) -> tuple[Obs, th.Tensor, dict[str, th.Tensor]]:
+        names, device = self.controller.mode.signals, control.device
         if self._disturb is None:
-            actions = self._deployed.as_actions(controls)
+            actions = as_actions(self.controller.action_space, control)
         else:
-            actions = th.cat([controls, flat(self._disturb(obs, inputs)).to(device)], dim=1)
+            actions = th.cat([control, self._disturb(seen).to(device)], dim=1)
         result = self.dynamics(to_numpy(obs), to_numpy(actions))
         if not isinstance(result, tuple) or len(result) < 2 + len(names):
             raise ContractError(f"dynamics must return the tuple ({', '.join(['next_obs', 'g', *names])}).")
@@ -95,7 +92,7 @@ class RolloutFilter(SafetyFilter):
             th.tensor(np.ravel(from_user(column)), device=device).float() for column in result[1 : 2 + len(names)]
         )
         shapes = [tuple(part.shape) for part in (*parts(after).values(), g, *signals)]
-        expected = [tuple(part.shape) for part in parts(obs).values()] + [(len(controls),)] * (1 + len(names))
+        expected = [tuple(part.shape) for part in parts(obs).values()] + [(len(control),)] * (1 + len(names))
         if shapes != expected:
             raise ContractError(f"dynamics returned the shapes {shapes}. Return {expected}.")
         return after, g, dict(zip(names, signals, strict=True))

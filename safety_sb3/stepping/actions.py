@@ -1,5 +1,7 @@
 """The action space as the engine sees it: rows of numbers, and the map between env units and the unit box."""
 
+from typing import Any
+
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -58,3 +60,26 @@ class ActionUnits:
 def inside(space: spaces.Space, action: np.ndarray) -> np.ndarray:
     """The action within its box, which stretching from [-1, 1] can round to just outside of."""
     return action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action
+
+
+def _bounds(space: spaces.Box, rows: th.Tensor) -> list[th.Tensor]:
+    return [th.tensor(np.ravel(bound).astype(np.float32), device=rows.device) for bound in (space.low, space.high)]
+
+
+def clipped(space: spaces.Space, rows: th.Tensor) -> th.Tensor:
+    """Flat rows of floats, within the space if it is a Box."""
+    return rows.clamp(*_bounds(space, rows)) if isinstance(space, spaces.Box) else rows
+
+
+def members(space: Any, rows: th.Tensor) -> th.Tensor:
+    """Which flat rows of numbers lie in the space."""
+    if isinstance(space, spaces.Box):
+        low, high = _bounds(space, rows)
+        return ((rows >= low) & (rows <= high)).all(1)
+    counts = 2 if isinstance(space, spaces.MultiBinary) else np.ravel(getattr(space, "nvec", getattr(space, "n", 0)))
+    return ((rows >= 0) & (rows < th.tensor(counts, device=rows.device)) & (rows == rows.floor())).all(1)
+
+
+def as_actions(space: Any, rows: th.Tensor) -> th.Tensor:
+    """Flat rows as a batch of the space's members."""
+    return rows.reshape(-1, *space.shape).to(storage_dtype(space))

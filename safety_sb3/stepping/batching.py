@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.preprocessing import (
@@ -81,6 +82,11 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
     return batch
 
 
+def device_for(env: AnyEnv | None, device: th.device | str) -> th.device | str:
+    """Where networks go: by default beside a tensor env."""
+    return env.device if isinstance(env, TensorVecEnv) and device == "auto" else device
+
+
 def policy_for(env: BatchedEnv) -> str:
     """The name of the policy that suits its observations."""
     if isinstance(env.observation_space, spaces.Dict):
@@ -103,3 +109,26 @@ def simulator(env: BatchedEnv) -> object:
 def has_attribute(env: BatchedEnv, name: str) -> bool:
     """Whether the envs or their wrappers have it."""
     return hasattr(env, name) if isinstance(env, TensorVecEnv) else env.has_attr(name)
+
+
+def attribute(env: BatchedEnv, name: str) -> Any:
+    """An attribute of the first env or its wrappers, or None."""
+    if isinstance(env, TensorVecEnv):
+        return getattr(env, name, None)
+    # A hand-written VecEnv may answer every get_attr with nothing.
+    return next(iter(env.get_attr(name, 0) or ()), None) if env.has_attr(name) else None
+
+
+def action_masks(env: Any) -> list[th.Tensor]:
+    """The actions that an env's method `action_masks` allows now: for each choice, bools of shape `(n_envs, options)`.
+
+    Args:
+        env: An SB3 `VecEnv` or a `TensorVecEnv` with discrete actions.
+    """
+    given = env.action_masks() if isinstance(env, TensorVecEnv) else np.stack(env.env_method("action_masks"))  # type: ignore[attr-defined]
+    masks, space = th.as_tensor(given).bool().reshape(env.num_envs, -1), env.action_space
+    widths = np.ravel(getattr(space, "nvec", spaces.flatdim(space))).tolist()
+    widths = [2] * widths[0] if isinstance(space, spaces.MultiBinary) else widths
+    if masks.shape[1] != sum(widths):
+        raise ContractError(f"An action mask has {masks.shape[1]} entries. For {space}, give {sum(widths)}.")
+    return list(masks.split(widths, dim=1))

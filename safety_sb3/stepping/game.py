@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_action_dim
 
 from safety_sb3._observations import Obs, batch_length, to_numpy
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.actions import ActionUnits
-from safety_sb3.stepping.batching import BatchedEnv
-from safety_sb3.stepping.user_normalizer import in_env_units, standardized
-from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.stepping.batching import BatchedEnv, attribute
 
 Act = Callable[[Obs], th.Tensor]
 """From a batch of observations to flat actions in the env's units, as tensors."""
@@ -23,10 +22,22 @@ _CPU = th.device("cpu")
 
 def declared_control_dim(env: BatchedEnv) -> Any:
     """The env's attribute `ctrl_action_dim`, or None."""
-    if isinstance(env, TensorVecEnv):
-        return getattr(env, "ctrl_action_dim", None)
-    # A hand-written VecEnv may answer every get_attr with nothing.
-    return next(iter(env.get_attr("ctrl_action_dim", 0) or ()), None) if env.has_attr("ctrl_action_dim") else None
+    return attribute(env, "ctrl_action_dim")
+
+
+def refuse_game(env: BatchedEnv, player: str) -> None:
+    """For one player who chooses the whole action."""
+    dim = declared_control_dim(env)
+    if isinstance(dim, Integral) and 0 < int(dim) < spaces.flatdim(env.action_space):
+        raise ContractError(
+            f"The env is a game (ctrl_action_dim={dim}), and {player} would steer its disturbance in its own favour. "
+            "Use a 2P learner, or wrap the env in safety_sb3.FixedDisturbance."
+        )
+
+
+def has_disturbance(control: spaces.Space, whole: spaces.Space) -> bool:
+    """Whether an env's action has entries beyond a controller's."""
+    return isinstance(whole, spaces.Box) and get_action_dim(whole) > get_action_dim(control)
 
 
 def control_dim(env: BatchedEnv, given: Any) -> int:
@@ -79,15 +90,6 @@ def scripted(choice: Any, space: spaces.Box) -> Act:
         return units.clip(rows.reshape(-1, width)).expand(n, width)
 
     return act
-
-
-def disturbance(choice: Any, env: BatchedEnv, dim: int) -> Act:
-    """As `scripted`, or a two-player model's disturbance, for the entries after `dim`. It sees the env's own units."""
-    space, raw, statistics = split_box(env.action_space, dim)[1], in_env_units(env), None
-    if hasattr(choice, "predict_disturbance"):
-        choice, statistics = choice.predict_disturbance, choice._wrapper_statistics()
-    act = scripted(choice, space)
-    return lambda obs: act(standardized(raw(obs), statistics))
 
 
 def together(control: Act, disturb: Act) -> Act:

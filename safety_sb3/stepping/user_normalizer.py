@@ -4,7 +4,7 @@ A model trained behind one only makes sense with them, so they are saved with it
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -118,16 +118,15 @@ def restore_statistics(env: BatchedEnv, statistics: Statistics) -> BatchedEnv:
 @contextmanager
 def observed_with(env: BatchedEnv, statistics: Statistics | None) -> Iterator[BatchedEnv]:
     """The env with these statistics frozen in place of its own, and with its rewards left as they are."""
-    with ExitStack() as stack:
-        wrapper = find_normalizer(env)
-        if isinstance(wrapper, VecNormalize):
-            stack.enter_context(swapped(wrapper, norm_reward=False, training=False))
-        if statistics is not None:
-            if wrapper is None or not wrapper.norm_obs:
-                env = wrapper = _wrap(env, statistics)
-            stack.enter_context(swapped(wrapper, training=False, **_attributes(wrapper, statistics)))
-        elif wrapper is not None:
-            stack.enter_context(swapped(wrapper, norm_obs=False))
+    wrapper = find_normalizer(env)
+    if statistics is not None and (wrapper is None or not wrapper.norm_obs):
+        with observed_with(env, None), observed_with(outer := _wrap(env, statistics), statistics):
+            yield outer
+        return
+    settings = {"norm_obs": False} if wrapper is None or statistics is None else _attributes(wrapper, statistics)
+    settings |= {"training": False} | ({"norm_reward": False} if isinstance(wrapper, VecNormalize) else {})
+    # The wrapper is the user's and may lie under others, so it is borrowed where it is.
+    with nullcontext() if wrapper is None else swapped(wrapper, **settings):
         yield env
 
 

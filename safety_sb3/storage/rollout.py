@@ -1,6 +1,7 @@
 """The rollout buffer behind every mode and both kinds of storage."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import repeat
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -188,6 +189,15 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         # Observations can be large, so they alone are gathered a minibatch at a time.
         for index, *fields in zip(rows.index_select(0, order).split(size), *pieces, strict=False):
             yield kind(observations=self._gather(self.observations, index), **dict(zip(columns, fields, strict=True)))
+
+    @contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        """Within the block nothing is written, so that all epochs share one conversion to the networks' units."""
+        self._held = self._for_training()
+        try:
+            yield
+        finally:
+            self._held = None
 
     def _for_training(self) -> tuple[th.Tensor, dict[str, Any], th.Tensor | None]:
         """The usable rows' indices, their fields in the networks' units, and any running shares to draw them by."""

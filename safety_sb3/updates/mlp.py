@@ -11,6 +11,8 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from safety_sb3._observations import Obs
+from safety_sb3.networks.actors import ActionBox
+from safety_sb3.networks.normalizer import ObsNormalizer
 
 _relu_slope = th.ops.aten.threshold_backward.grad_input
 _ACTIVATIONS: dict[type[nn.Module], tuple[Any, Any]] = {
@@ -32,7 +34,7 @@ def is_untouched(policy: nn.Module) -> bool:
         if module._backward_hooks or module._backward_pre_hooks:
             return False
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            if not getattr(hook, "__module__", "").startswith("safety_sb3.networks"):
+            if not isinstance(getattr(hook, "__self__", None), ObsNormalizer | ActionBox):
                 return False
         for p in module._parameters.values():
             if p is not None and (not p.requires_grad or p._backward_hooks or p._post_accumulate_grad_hooks):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -11,14 +12,16 @@ from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActor
 from stable_baselines3.common.torch_layers import MlpExtractor
 
 from safety_sb3._observations import Obs, map_parts
-from safety_sb3.engine.players import Player
+from safety_sb3.networks.actors import Player
+from safety_sb3.storage.rollout import Minibatch
 from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
+from safety_sb3.updates.ppo import PPOUpdate
 
 _PIECE = 2048
 """The rows whose activations still fit in a CPU's cache."""
 
 
-def in_pieces(differentiate: Callable[[Any], Any], batch: Any, parameters: list[th.Tensor]) -> Any:
+def _in_pieces(differentiate: Callable[[Any], Any], batch: Any, parameters: list[th.Tensor]) -> Any:
     """Set the gradients of a mean loss, and give its figures, as `differentiate(batch)` would, a piece at a time."""
     n = len(batch.returns)
     if n < 2 * _PIECE or not batch.returns.is_cpu:
@@ -34,14 +37,6 @@ def in_pieces(differentiate: Callable[[Any], Any], batch: Any, parameters: list[
     for parameter, total in zip(learning, totals, strict=False):
         parameter.grad = total
     return None if figures is None else totals[-1]
-
-
-def prior_divergence(policy: Any) -> th.Tensor:
-    """The mean KL divergence of a policy's latest Gaussians from N(0, 1) in the unit box, but for a constant."""
-    normal, box = policy.action_dist.distribution, getattr(policy, "action_box", None)
-    centre, half_width = (0, 1) if box is None else (box.centre, box.half_width)
-    mean, std = (normal.mean - centre) / half_width, normal.stddev / half_width
-    return ((mean.square() + std.square()) / 2 - std.log()).sum(1).mean()
 
 
 class Gaussian:
@@ -118,3 +113,34 @@ class ActorsAndValue:
                 return mean + deviation, self.value(features)[0], log_density
 
         return sample
+
+
+class FastPPOUpdate(PPOUpdate):
+    """The same step with its gradients written out, for networks that `ActorsAndValue` fits."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._networks = ActorsAndValue(self.players)
+
+    def differentiate(self, batch: Minibatch, with_figures: bool) -> th.Tensor | None:
+        self._forget_gradients()
+        with untracked():
+            parameters = [parameter for stepper in self._steppers for parameter in stepper.parameters]
+            return _in_pieces(partial(self._differentiate_piece, with_figures=with_figures), batch, parameters)
+
+    def _differentiate_piece(self, batch: Minibatch, with_figures: bool) -> th.Tensor | None:
+        networks, n, terms = self._networks, len(batch.returns), {}
+        features = networks.features(batch.observations)
+        for player, entropy_weight in self.entropy_weights.items():
+            actor = networks.actors[self.players.index(player)]
+            log_prob, entropy = actor.evaluate(features, batch.actions[:, player.columns])
+            log_ratio, unclipped, surrogate = self._surrogate(player, batch, log_prob)
+            actor.backward(unclipped.mul_(unclipped == surrogate).div_(-n), -entropy_weight, self.prior_weight)
+            if with_figures:
+                terms[player] = self._terms(surrogate, entropy, log_ratio)
+        (values,) = networks.value(features)
+        errors, weights = self._value_errors(batch, values), 1.0 if batch.live is None else batch.live
+        if self.value_clip is not None:
+            weights = weights * ((values.flatten() - batch.old_values).abs() <= self.value_clip)
+        networks.value.backward((errors * (2 * self.value_weight / n * weights)).unsqueeze(1))
+        return self._loss(terms, errors, batch)[1] if with_figures else None

@@ -1,22 +1,17 @@
 """SAC's gradients for MLP actors and critics."""
 
-import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, Actor
 
-from safety_sb3.engine.players import Player
-from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched
-
-_LOG_ROOT_TAU = math.log(2 * math.pi) / 2
-
-
-def log_density(noise: th.Tensor, log_std: th.Tensor, action: th.Tensor) -> th.Tensor:
-    """Of the squashed Gaussian's `action` that standard normal `noise` gave, as in SB3."""
-    squashing = (1 + 1e-6 - action.square()).log()
-    return -(th.addcmul(log_std, noise, noise, value=0.5) + squashing).sum(dim=1) - _LOG_ROOT_TAU * noise.shape[1]
+from safety_sb3.networks.actors import Player, join
+from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
+from safety_sb3.updates.sac import Loss, SACUpdate, verdict
+from safety_sb3.updates.soft_player import SoftPlayer, log_density
 
 
 class SquashedGaussian:
@@ -42,16 +37,17 @@ class SquashedGaussian:
         self._net.backward(mean_grad, deviation.mul_(mean_grad).sub_(log_density_grad).mul_(is_free))
 
 
-class ActorsAndCritics:
-    """The networks that a SAC learner trains. It is valid while their parameters stay where they are."""
+class FastSACUpdate(SACUpdate):
+    """The same step with its gradients written out. It takes the output of `features` in place of observations."""
 
-    def __init__(self, players: list[Player], policy: Any) -> None:
-        critic, self.features = policy.critic, feature_reader(policy.critic, policy)
-        self.actors = [SquashedGaussian(player.actor) for player in players]
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        critic, self.features = self.policy.critic, feature_reader(self.policy.critic, self.policy)
+        self._actors = {player: SquashedGaussian(player.actor) for player in self.players}
         self._critics = [Mlp(list(net)[:-1], net[-1]) for net in critic.q_networks]
 
     @staticmethod
-    def fits(players: list[Player], policy: Any) -> bool:
+    def fits(players: Sequence[Player], policy: Any) -> bool:
         """Whether the networks are SB3's own, and plain."""
         actors, critic = [player.actor for player in players], policy.critic
         nets: list[Any] = list(getattr(critic, "q_networks", ()))
@@ -64,17 +60,31 @@ class ActorsAndCritics:
             and all(is_plain(list(net)[:-1], net[-1]) for net in nets)
         )
 
-    def q(self, features: th.Tensor, actions: th.Tensor) -> list[th.Tensor]:
-        """A column for each critic."""
+    def _twins(self, features: th.Tensor, actions: th.Tensor) -> list[th.Tensor]:
         x = th.cat([features, actions], dim=1)
         return [critic(x)[0] for critic in self._critics]
 
-    def backward(self, q_grads: list[th.Tensor]) -> None:
-        """Set the critics' gradients, given those at the last `q`."""
-        for critic, grad in zip(self._critics, q_grads, strict=True):
-            critic.backward(grad)
+    def _differentiate_critic(self, obs: th.Tensor, actions: th.Tensor, targets: th.Tensor) -> Loss:
+        with untracked():
+            errors = [q - targets for q in self._twins(obs, actions)]
+            for critic, error in zip(self._critics, errors, strict=True):
+                critic.backward(error / len(targets))
+        return partial(self._critic_loss, errors)
 
-    def input_grad(self, q_grads: list[th.Tensor]) -> th.Tensor:
-        """The gradient at the features and actions, side by side, given those at the last `q`."""
-        first, *others = (critic.input_grad(grad) for critic, grad in zip(self._critics, q_grads, strict=True))
-        return sum(others, first)
+    def _differentiate_actors(self, obs: th.Tensor, due: list[SoftPlayer]) -> Loss:
+        with untracked():
+            draws = {player: actor.draw(obs) for player, actor in self._actors.items()}
+            entropies = [(player.learn_temperature(draws[player][1]), draws[player][1]) for player in due]
+            twins = self._twins(obs, joint := join([action for action, _ in draws.values()]))
+            n, width = joint.shape
+            if self.averages_twins:
+                q_grads = [th.full_like(twins[0], -1 / (n * len(twins)))] * len(twins)
+            else:
+                lowest = th.stack(twins).argmin(dim=0)
+                q_grads = [(lowest == i) / -n for i in range(len(twins))]
+            first, *others = (critic.input_grad(grad) for critic, grad in zip(self._critics, q_grads, strict=True))
+            grad = sum(others, first)[:, -width:]
+            for player, (temperature, _) in zip(due, entropies, strict=True):
+                own = grad[:, player.columns]
+                self._actors[player].backward(own if player.sign > 0 else -own, temperature / n)
+        return lambda: self._actor_loss(verdict(twins, self.averages_twins).flatten(), entropies)

@@ -2,26 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch as th
 
 from safety_sb3 import backups
-from safety_sb3._observations import to_device
-from safety_sb3._swap import swapped
-from safety_sb3.engine.agents import acting
-from safety_sb3.engine.learner import Learner
-from safety_sb3.engine.players import Player
+from safety_sb3.controller import answer, controls, require_spaces
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.ppo_base import AbstractPPO
+from safety_sb3.modes import TWO_STAGE_GOALS
+from safety_sb3.ppo_adversary import Adversary
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena, reseed
-from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, policy_for
+from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
-from safety_sb3.stepping.ports import Port, Step, open_port
-from safety_sb3.stepping.user_normalizer import standardized
+from safety_sb3.stepping.ports import open_port
+from safety_sb3.verify.contests import Contest
 from safety_sb3.verify.evaluation import EvaluationReport, summarize
 
 
@@ -44,27 +41,6 @@ class AttackResult:
         return self.report.success_rate
 
 
-class _Attacker(AbstractPPO):
-    """PPO whose one player is the disturbance. It learns the frozen controller's value, and descends it."""
-
-    control: game.Act
-    dim: int
-
-    def _setup_model(self) -> None:
-        with swapped(self, action_space=game.split_box(self.action_space, self.dim)[1]):
-            super()._setup_model()
-
-    def _check_players(self, env: BatchedEnv) -> None:
-        """The frozen controller is the game's other player."""
-
-    def _make_players(self) -> list[Player]:
-        return [Player("dstb", self.policy, slice(None), -1.0)]
-
-    def _step_envs(self, port: Port, actions: th.Tensor) -> tuple[Step, np.ndarray]:
-        joint = game.together(self.control, lambda _: actions)(to_device(self._last_obs, port.device))
-        return super()._step_envs(port, joint)
-
-
 def best_response_attack(
     controller: Any,
     env: AnyEnv,
@@ -81,7 +57,7 @@ def best_response_attack(
     """Train a new disturbance with PPO against a controller that does not change, and evaluate the two.
 
     Args:
-        controller: A learner of one or two players, any other object with SB3's `predict`, or a function from a
+        controller: A learner, a `Controller`, any other object with SB3's `predict`, or a function from a
             batch of NumPy observations to controls in the env's units. It acts deterministically.
         env: A game env of any kind, or its id. Many copies train faster.
         steps: The env steps for which the adversary is trained.
@@ -95,36 +71,35 @@ def best_response_attack(
         ppo_kwargs: Keywords of `AbstractPPO` for the adversary.
     """
     require_counts(steps=steps, n_episodes=n_episodes, max_ep_steps=max_ep_steps)
-    model = controller if isinstance(controller, Learner) else None
+    model = controller.as_controller() if hasattr(controller, "as_controller") else None
     if not (callable(controller) or hasattr(controller, "predict")):
         raise ContractError(f"A {type(controller).__name__} is no controller. Pass a model or a function.")
-    mode = mode or (model.mode if model else backups.AVOID)
-    statistics = model._wrapper_statistics() if model else None
-    with arena(env, n_episodes, statistics, seed) as batch:
-        own_space = getattr(getattr(controller, "policy", None), "action_space", None)
+    judge = get_mode(mode or (model.mode if model else backups.AVOID))
+    with arena(env, n_episodes, model and model.statistics, seed) as batch:
+        own_space = getattr(model or getattr(controller, "policy", None), "action_space", None)
         if ctrl_action_dim is None and game.declared_control_dim(batch) is None and own_space is not None:
             ctrl_action_dim = int(np.prod(own_space.shape))
         dim = game.control_dim(batch, ctrl_action_dim)
+        controlled, value = game.split_box(batch.action_space, dim)[0], None
         if model is not None:
-            model._enter(batch, dim)
-            control = model._own_acts(True, batch)[0]
+            require_spaces(model, batch, controlled)
+            match = Contest(model, batch)
+            control: game.Act = partial(controls, match.controller)
+            value = match.value
+        elif hasattr(controller, "predict"):
+            control = game.scripted(lambda obs: controller.predict(obs, deterministic=True)[0], controlled)
         else:
-            function = (
-                (lambda obs: controller.predict(obs, deterministic=True)[0])
-                if hasattr(controller, "predict")
-                else controller
-            )
-            control = game.scripted(function, game.split_box(batch.action_space, dim)[0])
-        settings = {"mode": mode, "seed": seed, "normalize_obs": True, **ppo_kwargs, "_init_setup_model": False}
-        attacker = _Attacker(policy_for(batch), batch, **settings)
-        attacker.control, attacker.dim = control, dim
-        attacker._setup_model()
-        attacker.learn(steps, progress_bar=progress_bar).policy.set_training_mode(False)
+            control = game.scripted(controller, controlled)
+        # Nothing learns in a two-stage goal. Keeping the controller from a safe arrival spoils it.
+        goal = backups.REACH_AVOID if judge.name in TWO_STAGE_GOALS else judge.name
+        settings = {"mode": goal, "seed": seed, "normalize_obs": True, **ppo_kwargs}
+        attacker = Adversary(control, dim, batch, **settings).learn(steps, progress_bar=progress_bar).as_controller()
         reseed(batch, seed + 1_000_003)
-        act, value = game.together(control, acting(attacker.policy)), model._certifier() if model else None
-        episodes = run_episodes(open_port(batch, get_mode(mode)), act, value, n_episodes, max_ep_steps)
+        act = game.together(control, partial(controls, attacker.for_env(batch)))
+        episodes = run_episodes(open_port(batch, judge), act, value, n_episodes, max_ep_steps)
+        frozen = attacker.snapshot()
 
     def adversary(obs: Any) -> np.ndarray:
-        return attacker._answer(obs, lambda raw: acting(attacker.policy)(standardized(raw, statistics)))
+        return answer(frozen, obs, partial(controls, frozen))
 
-    return AttackResult(summarize(episodes, 0.95, model._mode if model else get_mode(mode)), adversary)
+    return AttackResult(summarize(episodes, 0.95, model.mode if model else judge), adversary)

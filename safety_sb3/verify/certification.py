@@ -6,21 +6,19 @@ from typing import Any
 import numpy as np
 
 from safety_sb3 import backups
-from safety_sb3.engine.learner import Learner
+from safety_sb3.controller import as_controller
 from safety_sb3.errors import CertificationError, ContractError, require_counts
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
-from safety_sb3.shield.certificate import Certificate, weights_hash
-from safety_sb3.shield.deployed import require_claim
+from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import ValueFilter
-from safety_sb3.stepping.arena import arena, derived_seed
+from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.episodes import Watcher, run_episodes
 from safety_sb3.stepping.ports import open_port
-from safety_sb3.two_stage import TwoStageController
 from safety_sb3.verify import provenance
 from safety_sb3.verify.binomial import trials_needed
-from safety_sb3.verify.contests import Driver, contests, has_disturbance
+from safety_sb3.verify.contests import Contest, Driver, contest
 from safety_sb3.verify.thresholds import RISK_SHARES, Goal, lowest_for_closed_loop, lowest_for_fixed_play
 
 _LONGEST_HIDDEN_LIMIT = 5000
@@ -47,7 +45,7 @@ def certify(
     the threshold, and to fail is to reach `g < 0`. Only the second says anything about a filter.
 
     Args:
-        model: A learner in a margin mode, or without `nominal` a `TwoStageController`.
+        model: A learner or a `Controller` in a margin mode, or without `nominal` a `TwoStageController`.
         env: An env of any kind, or its id. Its resets must be independent draws of the starts that matter to you.
         epsilon: The highest share of the certified starts that may fail.
         confidence: The probability that the result is not a wrong certificate. It holds for one call, and not for
@@ -66,22 +64,20 @@ def certify(
     Raises:
         CertificationError: If no threshold can be proved. It says what would suffice.
     """
-    if not isinstance(model, Learner | TwoStageController):
-        raise ContractError(f"certify needs a safety_sb3 learner, not a {type(model).__name__}.")
-    require_claim(model, "certify")
+    controller = as_controller(model, "certify", claims=True)
     require_counts(horizon=horizon, n_episodes=n_episodes)
     if latch and nominal is None:
         raise ContractError("latch=True concerns the filter in front of a controller. Pass that as nominal=.")
     goal = _goal(epsilon, confidence, n_episodes, is_closed_loop=nominal is not None)
     # Not the seed itself, which training may have drawn its first starts with.
     stream = None if seed is None else derived_seed(seed, 1)
-    with arena(env, goal.n, model._wrapper_statistics(), stream) as batch:
-        described, trials = provenance.describe_env(batch), _Trials(model, batch, adversary, nominal, latch, horizon)
+    with contest("certify", model, env, goal.n, stream) as match:
+        driver = None if nominal is None else Driver(nominal, ValueFilter(model, latch=latch), match.env)
+        described, trials = provenance.describe_env(match.env), _Trials(match, adversary, driver, horizon)
         if nominal is None:
             proof = lowest_for_fixed_play(trials.play, goal)
         else:
-            proof = lowest_for_closed_loop(trials.play, goal, batch.num_envs)
-        is_game = has_disturbance(model, batch)
+            proof = lowest_for_closed_loop(trials.play, goal, match.env.num_envs)
     if ended_early := trials.n_ended_early(proof.threshold):
         warnings.warn(
             f"The env ended {ended_early:,} of {proof.n_certified:,} certified episodes before step "
@@ -90,14 +86,14 @@ def certify(
             stacklevel=2,
         )
     if isinstance(adversary, str) and adversary == "auto":
-        adversary = "learned" if model.n_players > 1 and is_game else "none"
+        adversary = "learned" if controller.disturbance_space and match.has_disturbance else "none"
     return Certificate(
         **proof._asdict(),
         coverage=proof.n_certified / goal.n,
         epsilon=float(epsilon),
         confidence=float(confidence),
         horizon=trials.horizon,
-        failure="g < 0" if nominal is not None else _failure_in(model.learning_mode),
+        failure="g < 0" if nominal is not None else _failure_in(controller.mode),
         nominal=None if nominal is None else provenance.describe_player(nominal),
         latch=bool(latch),
         adversary=provenance.describe_player(adversary),
@@ -107,7 +103,7 @@ def certify(
         n_selection=trials.n_drawn - goal.n,
         seed=None if seed is None else int(seed),
         learner=type(model).__name__,
-        weights_sha256=weights_hash(model),
+        weights_sha256=controller.fingerprint(),
     )
 
 
@@ -138,19 +134,15 @@ class _Trials(Watcher):
 
     stops_on_arrival = True
 
-    def __init__(
-        self, model: Any, env: BatchedEnv, adversary: Any, nominal: Any, latch: bool, horizon: int | None
-    ) -> None:
-        self._driver = None if nominal is None else Driver(nominal, ValueFilter(model, latch=latch), env)
-        control = None if self._driver is None else self._driver.act
-        (self._act,) = contests(model, env, adversary, control=control, only_one=True)
-        self._port = open_port(env, model.learning_mode if nominal is None else get_mode(backups.AVOID))
-        self._model, self._threshold, self.n_drawn = model, -np.inf, 0
+    def __init__(self, match: Contest, adversary: Any, driver: Driver | None, horizon: int | None) -> None:
+        self._match, self._driver, self._threshold, self.n_drawn, env = match, driver, -np.inf, 0, match.env
+        (self._act,) = match.against(adversary, None if driver is None else driver.act, only_one=True)
+        self._port = open_port(env, match.controller.mode if driver is None else get_mode(backups.AVOID))
         self.horizon = int(horizon or provenance.declared_time_limit(env) or self._observed_time_limit(env, adversary))
 
     def _observed_time_limit(self, env: BatchedEnv, adversary: Any) -> int:
         """For an env that cuts its episodes without saying when."""
-        (act,) = contests(self._model, env, adversary)
+        (act,) = self._match.against(adversary)
         port, steps = open_port(env, get_mode(backups.AVOID)), 0
         while steps < 4 * _LONGEST_HIDDEN_LIMIT:
             episodes = run_episodes(port, act, None, env.num_envs, _LONGEST_HIDDEN_LIMIT)
@@ -179,7 +171,7 @@ class _Trials(Watcher):
         self._threshold, self.n_drawn = threshold, self.n_drawn + n
         if self._driver is not None and self._driver.shield is not None:
             self._driver.shield.threshold = threshold
-        self._latest = episodes = run_episodes(self._port, self._act, self._model._value, n, self.horizon, watcher=self)
+        self._latest = episodes = run_episodes(self._port, self._act, self._match.value, n, self.horizon, watcher=self)
         cut = episodes["length"][episodes["timed_out"] & self._is_open(episodes)]
         if len(cut) and cut.min() < self.horizon:
             raise ContractError(

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from safety_sb3._observations import map_parts, to_device, to_numpy
-from safety_sb3.engine.learner import Learner
+from safety_sb3.controller import Controller, answer, values
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.user_normalizer import standardized
+from safety_sb3.verify.contests import statistics_behind
 
 
 @dataclass(frozen=True)
@@ -66,25 +68,25 @@ def values_at(source: Any, states: np.ndarray, observe: Callable[[np.ndarray], A
     """What a model, a grid solution or a function says of states in the env's units, which may have any batch axes."""
     rows = states.reshape(-1, states.shape[-1])
     given = rows if observe is None else observe(rows)
-    if isinstance(source, Learner):
-        given = to_numpy(
-            standardized(to_device(map_parts(np.array, given), source.device), source._wrapper_statistics())
-        )
-    values = np.asarray(getattr(source, "value", source)(given))
-    if values.size != len(rows):
-        raise ContractError(f"{len(rows)} states got values of shape {values.shape}. Return one for each.")
-    return values.reshape(states.shape[:-1])
+    if isinstance(source, Controller):
+        source = partial(answer, source, function=partial(values, source.eval()))
+    elif hasattr(source, "as_controller"):
+        given = to_numpy(standardized(to_device(map_parts(np.array, given), source.device), statistics_behind(source)))
+    found = np.asarray(getattr(source, "value", source)(given))
+    if found.size != len(rows):
+        raise ContractError(f"{len(rows)} states got values of shape {found.shape}. Return one for each.")
+    return found.reshape(states.shape[:-1])
 
 
 def compare(model: Any, truth: Any, states: Any, observe: Callable[[np.ndarray], Any] | None = None) -> Comparison:
     """Set a learned value beside a true one.
 
     Args:
-        model: A learner, or a function from a batch of observations to values.
+        model: A learner, a `Controller`, or a function from a batch of observations to values.
         truth: A `GridSolution`, or a function from a batch of states to values, such as a closed form.
         states: States on the last axis. Leave out those that have failed, where nothing is learned.
         observe: From a batch of states to observations in the env's units; by default they are the same.
     """
     states = np.asarray(states, float)
-    strict = isinstance(model, Learner) and model.learning_mode.strict
+    strict = hasattr(model, "as_controller") and model.as_controller().mode.strict
     return Comparison(states, values_at(model, states, observe), values_at(truth, states), strict)

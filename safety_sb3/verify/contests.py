@@ -1,64 +1,78 @@
 """Who plays an episode: a controller, and on a game the adversary that the user names."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim
 
 from safety_sb3._observations import Obs, batch_length, from_user, to_numpy
-from safety_sb3.engine.learner import Learner
+from safety_sb3.controller import Controller, as_controller, controls, disturbances, opponent, require_spaces, values
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping import game
-from safety_sb3.stepping.batching import BatchedEnv
+from safety_sb3.stepping.arena import arena
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.episodes import Watcher
-from safety_sb3.stepping.user_normalizer import in_env_units, standardized, statistics_of
+from safety_sb3.stepping.user_normalizer import Statistics, in_env_units, standardized, statistics_of
 
 
-def has_disturbance(model: Any, env: BatchedEnv) -> bool:
-    """Whether the env's action has entries beyond the model's control."""
-    is_box = isinstance(env.action_space, gym.spaces.Box)
-    return is_box and get_action_dim(env.action_space) > get_action_dim(model.policy.action_space)
+class Contest:
+    """A model that is ready to be played on an env."""
 
+    def __init__(self, model: Any, env: BatchedEnv, deterministic: bool = True) -> None:
+        self.env, self._name = env, type(model).__name__
+        self.controller: Controller = model.as_controller().for_env(env, deterministic)
+        self.has_disturbance = game.has_disturbance(self.controller.action_space, env.action_space)
+        # Only in a margin mode does the value's sign claim anything.
+        self.value = partial(values, self.controller) if self.controller.mode.is_margin else None
 
-def contests(
-    model: Any,
-    env: BatchedEnv,
-    adversary: Any,
-    deterministic: bool = True,
-    control: game.Act | None = None,
-    only_one: bool = False,
-) -> list[game.Act]:
-    """The joint policies to play: `control`, or the model's, with each disturbance that `adversary` stands for."""
-    if only_one and isinstance(adversary, str) and adversary == "worst":
-        raise ContractError("This is played against one adversary, not 'worst'. Pass 'learned', a model or a function.")
-    own, *learned = model._own_acts(deterministic, env)
-    control = control or own
-    name = adversary if isinstance(adversary, str) else "none" if adversary is None else "given"
-    dim = get_action_dim(model.policy.action_space)
-    if not (has_disturbance(model, env) and (learned or name != "auto" or game.declared_control_dim(env) is not None)):
-        model._enter(env, None)
-        if name not in ("auto", "none"):
-            raise ContractError(f"The env's action has no disturbance for adversary={adversary!r}. Pass a game env.")
-        return [control]
-    model._enter(env, game.control_dim(env, dim))
-    if name in ("learned", "worst") or (name == "auto" and learned):
-        opponents = model._archived_disturbances() if name == "worst" else learned
-        if not opponents:
+    def against(self, adversary: Any, control: game.Act | None = None, only_one: bool = False) -> list[game.Act]:
+        """The joint policies to play: `control`, or the model's, with each disturbance that `adversary` stands for."""
+        name = adversary if isinstance(adversary, str) else "none" if adversary is None else "given"
+        if only_one and name == "worst":
+            raise ContractError(
+                "This is played against one adversary, not 'worst'. Pass 'learned', a model or a function."
+            )
+        model, env, own = self.controller, self.env, self.controller.disturbance_space
+        control = control or partial(controls, model)
+        if not (self.has_disturbance and (own or name != "auto" or game.declared_control_dim(env) is not None)):
+            require_spaces(model, env, env.action_space)
+            if own is None:
+                game.refuse_game(env, self._name)
+            if name not in ("auto", "none"):
+                raise ContractError(
+                    f"The env's action has no disturbance for adversary={adversary!r}. Pass a game env."
+                )
+            return [control]
+        dim = game.control_dim(env, get_action_dim(model.action_space))
+        controlled, here = game.split_box(env.action_space, dim)
+        require_spaces(model, env, controlled)
+        if name not in ("learned", "worst") and not (name == "auto" and own):
+            return [game.together(control, opponent(None if name == "auto" else adversary, env, dim))]
+        opponents = model.past_disturbances() if name == "worst" else [partial(disturbances, model)]
+        if not (own and opponents):
             needs = "a two-player model trained with use_leaderboard=True" if name == "worst" else "a two-player model"
             raise ContractError(f"adversary={name!r} needs {needs}. Pass 'none', 'random', a callable or a model.")
-        trained, here = (game.split_box(space, dim)[1] for space in (model.action_space, env.action_space))
-        if trained != here:
+        if own != here:
             raise ContractError(
-                f"The model's disturbance acts in {trained}, and this game's in {here}, so it would not test this "
+                f"The model's disturbance acts in {own}, and this game's in {here}, so it would not test this "
                 "game. Use best_response_attack, or pass adversary=model to play it as it is."
             )
-    else:
-        opponents = [game.disturbance(None if name == "auto" else adversary, env, dim)]
-    return [game.together(control, opponent) for opponent in opponents]
+        return [game.together(control, one) for one in opponents]
+
+
+@contextmanager
+def contest(
+    user: str, model: Any, env: AnyEnv, n_episodes: int, seed: int | None, deterministic: bool = True
+) -> Iterator[Contest]:
+    """The model on the env, which is given back as it was. `user` names the tool, for its refusals."""
+    with arena(env, n_episodes, as_controller(model, user).statistics, seed) as batch:
+        yield Contest(model, batch, deterministic)
 
 
 def with_adversary(control: game.Act, env: BatchedEnv, adversary: Any) -> game.Act:
@@ -67,17 +81,23 @@ def with_adversary(control: game.Act, env: BatchedEnv, adversary: Any) -> game.A
     given = getattr(adversary, "ctrl_action_dim", None)
     if is_idle and game.declared_control_dim(env) is None:
         return control
-    return game.together(control, game.disturbance(None if is_idle else adversary, env, game.control_dim(env, given)))
+    return game.together(control, opponent(None if is_idle else adversary, env, game.control_dim(env, given)))
+
+
+def statistics_behind(model: Any) -> Statistics | None:
+    """Those of the normalising wrapper whose observations a learner's, or a stock SB3 model's, `predict` expects."""
+    if hasattr(model, "as_controller"):
+        return model.as_controller().statistics
+    return statistics_of(model.get_vec_normalize_env()) if isinstance(model, BaseAlgorithm) else None
 
 
 def proposing(nominal: Any) -> game.Act:
-    """A user's controller, from observations in the env's units to flat proposals, which are not clipped."""
+    """A user's controller, from observations in the env's units to flat proposals, which need not be in bounds."""
+    if isinstance(nominal, Controller):
+        return partial(controls, nominal.eval())
     if not (callable(nominal) or hasattr(nominal, "predict")):
         raise ContractError(f"A {type(nominal).__name__} is no controller. Pass a model or a function of observations.")
-    statistics = None
-    if isinstance(nominal, BaseAlgorithm):
-        is_ours = isinstance(nominal, Learner)
-        statistics = nominal._wrapper_statistics() if is_ours else statistics_of(nominal.get_vec_normalize_env())  # type: ignore[attr-defined]
+    statistics = statistics_behind(nominal)
 
     def act(obs: Obs) -> th.Tensor:
         given, n = to_numpy(standardized(obs, statistics)), batch_length(obs)

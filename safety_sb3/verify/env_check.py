@@ -16,10 +16,9 @@ from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena
-from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, has_attribute
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, action_masks, has_attribute
 from safety_sb3.stepping.ports import Port, open_port
-from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
-from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
 
 _FEWEST = 300
 """The steps that each env takes by default, however many envs there are."""
@@ -48,6 +47,8 @@ def check_env(env: AnyEnv, mode: str = backups.AVOID, *, steps: int | None = Non
     with arena(env, 1, None, seed) as batch:
         if (dim := game.declared_control_dim(batch)) is not None:
             game.split_box(batch.action_space, dim)
+        if judge.is_margin:
+            warn_of_unsaved_statistics(batch)
         run = _Run(open_port(batch, judge), steps or max(_FEWEST, 5000 // batch.num_envs))
     findings = [*_observation_findings(run), *_ending_findings(run)]
     if judge.is_margin:
@@ -102,11 +103,7 @@ def _random_actions(env: BatchedEnv) -> th.Tensor:
 
 def _allowed_actions(env: Any) -> th.Tensor:
     """Random actions within the env's `action_masks()`, which has a group of entries for each choice."""
-    given = env.action_masks() if isinstance(env, TensorVecEnv) else np.stack(env.env_method("action_masks"))  # type: ignore[attr-defined]
-    masks, space = th.as_tensor(given).cpu().bool().reshape(env.num_envs, -1), env.action_space
-    widths = 2 if isinstance(space, spaces.MultiBinary) else np.ravel(getattr(space, "nvec", masks.shape[1])).tolist()
-    scores = th.rand(masks.shape) + masks
-    return th.stack([group.argmax(dim=1) for group in scores.split(widths, dim=1)], dim=1)
+    return th.stack([(th.rand(group.shape) + group.cpu()).argmax(dim=1) for group in action_masks(env)], dim=1)
 
 
 def _same_rows(a: Obs, b: Obs) -> np.ndarray:

@@ -5,17 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
-from safety_sb3.stepping.arena import arena, reseed
+from safety_sb3.stepping.arena import reseed
 from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.stepping.ports import open_port
-from safety_sb3.two_stage import TwoStageController
 from safety_sb3.verify.binomial import upper_bound
-from safety_sb3.verify.contests import contests
+from safety_sb3.verify.contests import contest
 
 Interval = tuple[float, float]
 
@@ -90,8 +88,8 @@ def evaluate(
     counts up to its first failure, its end or `max_ep_steps`: the rates say nothing of what happens later.
 
     Args:
-        model: Any learner, or a `TwoStageController`. A one-player learner can be played on a game whose control is
-            its action.
+        model: Any learner, a `Controller` or a `TwoStageController`. A one-player model can be played on a game whose
+            control is its action.
         env: An env of any kind, or its id. If the model was trained behind `VecNormalize` or `TensorVecNormalize`,
             those statistics are applied exactly once, whether or not this env has such a wrapper.
         n_episodes: The number of episodes.
@@ -106,20 +104,18 @@ def evaluate(
         confidence: The confidence of each interval.
         mode: The mode by which episodes are judged; by default the model's own.
     """
-    if not isinstance(model, Learner | TwoStageController):
-        raise ContractError(f"evaluate needs a safety_sb3 learner, not a {type(model).__name__}.")
     if n_episodes < 1 or (max_ep_steps is not None and max_ep_steps < 1) or not 0 < confidence < 1:
         raise ContractError(
             "Pass n_episodes >= 1, max_ep_steps >= 1 or None, and 0 < confidence < 1, "
             f"not {n_episodes}, {max_ep_steps} and {confidence}."
         )
-    reports, judge = [], get_mode(mode or model.learning_mode)
-    with arena(env, n_episodes, model._wrapper_statistics(), seed) as batch:
-        for act in contests(model, batch, adversary, deterministic):
+    with contest("evaluate", model, env, n_episodes, seed, deterministic) as match:
+        reports, judge = [], get_mode(mode or match.controller.mode)
+        for act in match.against(adversary):
             if seed is not None:
-                reseed(batch, seed)
-            episodes = run_episodes(open_port(batch, judge), act, model._certifier(), n_episodes, max_ep_steps)
-            reports.append(summarize(episodes, confidence, model._mode))
+                reseed(match.env, seed)
+            episodes = run_episodes(open_port(match.env, judge), act, match.value, n_episodes, max_ep_steps)
+            reports.append(summarize(episodes, confidence, match.controller.mode))
     return min(reports, key=lambda report: report.success_rate if judge.is_margin else report.mean_return)
 
 

@@ -13,15 +13,13 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from safety_sb3._observations import Obs, parts
-from safety_sb3._swap import swapped
 from safety_sb3.envs.system import System
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import PlainReward
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.stepping.ports import open_port
 from safety_sb3.stepping.reward_wrappers import gym_wrappers
-from safety_sb3.verify.contests import contests
+from safety_sb3.verify.contests import contest
 
 _AT_ONCE = 32
 _WON, _LOST = "#2166ac", "#d7191c"
@@ -102,7 +100,7 @@ def evaluate_starts(
     other envs tell no margin at their reset, so their starts are not judged.
 
     Args:
-        model: A learner or a `TwoStageController`.
+        model: A learner, a `Controller` or a `TwoStageController`.
         env: A Gymnasium id, or a function that returns a Gymnasium env.
         starts: For each, the dict that `reset` takes as `options`; or a state, which stands for `{"state": state}`.
             An env that is wrapped `with_starts` is put into such a state by its `place`.
@@ -126,13 +124,13 @@ def evaluate_starts(
         for start in options:
             if copies[0].start_margin(start) < 0:
                 raise ContractError(f"The start {start} has already failed, with g < 0. Leave it out.")
-        with arena(vector, len(options), model._wrapper_statistics(), seed) as batch:
-            (act,), port = contests(model, batch, adversary, only_one=True), open_port(batch, model.learning_mode)
+        with contest("evaluate_starts", model, vector, len(options), seed) as match:
+            (act,), port = match.against(adversary, only_one=True), open_port(match.env, match.controller.mode)
             rounds = []
             for first in range(0, len(options), len(copies)):
                 for one, start in zip(copies, options[first:] + options[: len(copies)], strict=False):
                     one.options = start
-                played = run_episodes(port, act, model._certifier(), len(options[first:][: len(copies)]), max_ep_steps)
+                played = run_episodes(port, act, match.value, len(options[first:][: len(copies)]), max_ep_steps)
                 rounds.append(played[played["env"].argsort()])
     episodes = np.concatenate(rounds)
     arrival = np.where(episodes["arrived"], episodes["arrival"], np.nan)
@@ -147,10 +145,10 @@ class _FixedStart(gym.Wrapper):
     options: dict[str, Any]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        placers: list[Any] = [wrapper for wrapper in gym_wrappers(self.env) if hasattr(wrapper, "_draw_start")]
+        placers: list[Any] = [wrapper for wrapper in gym_wrappers(self.env) if hasattr(wrapper, "next_start")]
         if placers and set(self.options) == {"state"}:
-            with swapped(placers[0], _draw_start=lambda: np.asarray(self.options["state"], float)):
-                return self.env.reset(seed=seed)
+            placers[0].next_start = np.asarray(self.options["state"], float)
+            return self.env.reset(seed=seed)
         return self.env.reset(seed=seed, options=dict(self.options))
 
     def require_taken(self, starts: list[dict[str, Any]], seed: int) -> None:

@@ -11,15 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from safety_sb3.engine.learner import Learner
+from safety_sb3.controller import as_controller
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.shield.deployed import require_claim
-from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.stepping.ports import open_port
 from safety_sb3.verify.comparison import values_at
-from safety_sb3.verify.contests import contests
+from safety_sb3.verify.contests import contest
 from safety_sb3.verify.evaluation import rate
 
 _GREY, _GREEN, _BLUE, _PURPLE = "#8c8c8c", "#1a9850", "#2166ac", "#7b3294"
@@ -111,7 +109,7 @@ def plot_value(
 
 
 def plot_reliability(
-    model: Learner,
+    model: Any,
     env: AnyEnv,
     n_episodes: int = 2000,
     seed: int | None = None,
@@ -135,11 +133,11 @@ def plot_reliability(
         bins: The number of points, each from equally many episodes, with its exact 95% interval.
         ax: Matplotlib axes to draw into.
     """
-    require_claim(model, "plot_reliability")
+    mode = as_controller(model, "plot_reliability", claims=True).mode
     require_counts(n_episodes=n_episodes, max_ep_steps=max_ep_steps, bins=bins)
-    with arena(env, n_episodes, model._wrapper_statistics(), seed) as batch:
-        port, acts = open_port(batch, model.learning_mode), contests(model, batch, adversary)
-        episodes = np.concatenate([run_episodes(port, act, model._value, n_episodes, max_ep_steps) for act in acts])
+    with contest("plot_reliability", model, env, n_episodes, seed) as match:
+        port, acts = open_port(match.env, mode), match.against(adversary)
+        episodes = np.concatenate([run_episodes(port, act, match.value, n_episodes, max_ep_steps) for act in acts])
     groups = np.array_split(episodes[episodes["start_value"].argsort()], min(bins, len(episodes)))
     shares, intervals = (
         np.array(column) for column in zip(*(rate(group["won"], 0.95) for group in groups), strict=True)

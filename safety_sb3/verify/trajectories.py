@@ -8,7 +8,6 @@ import torch as th
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, choose_rows, device_of, from_user, map_parts, to_numpy
-from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import require_counts
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
@@ -16,7 +15,7 @@ from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.stepping.ports import Step, open_port
-from safety_sb3.verify.contests import Driver, contests, has_disturbance, with_adversary
+from safety_sb3.verify.contests import Contest, Driver, with_adversary
 
 
 @dataclass(frozen=True)
@@ -119,13 +118,8 @@ def record_trajectories(
     model = controller if shield is None else shield.model
     with arena(env, n_episodes, None, seed) as batch:
         recorder = _Recorder(controller, shield, batch)
-        if isinstance(model, Learner):
-            is_game = has_disturbance(model, batch)
-            # In this arena nothing is normalised, which a model given as the adversary makes up for itself.
-            is_own = isinstance(adversary, str) and adversary in ("auto", "learned") and model.n_players > 1
-            (act,) = contests(
-                model, batch, model if is_own and is_game else adversary, control=recorder.act, only_one=True
-            )
+        if hasattr(model, "as_controller"):
+            (act,) = Contest(model, batch).against(adversary, recorder.act, only_one=True)
         else:
             act = with_adversary(recorder.act, batch, adversary)
         run_episodes(open_port(batch, get_mode(backups.AVOID)), act, None, n_episodes, max_ep_steps, watcher=recorder)

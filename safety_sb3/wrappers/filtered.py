@@ -9,12 +9,11 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
-from safety_sb3._observations import Obs, map_parts, to_device
+from safety_sb3._observations import Obs, flat, map_parts, to_device
 from safety_sb3.errors import ContractError
-from safety_sb3.shield.deployed import flat
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.batching import layers
-from safety_sb3.stepping.game import split_box
+from safety_sb3.stepping.game import has_disturbance, split_box
 from safety_sb3.stepping.user_normalizer import statistics_of
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
 from safety_sb3.wrappers._kinds import Wrappable, control_dim_of, flags, opened
@@ -38,14 +37,14 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
     env = opened(env)
     if not isinstance(shield, SafetyFilter):
         raise ContractError(f"A {type(shield).__name__} is no filter. Pass one, such as safety_sb3.ValueFilter(model).")
-    own = shield.model.policy.action_space
-    is_wider = isinstance(env.action_space, spaces.Box) and spaces.flatdim(env.action_space) > spaces.flatdim(own)
-    dim = control_dim_of(env) or (spaces.flatdim(own) if is_wider and shield.model.n_players > 1 else None)
+    model, own = shield.controller, shield.controller.action_space
+    is_game = model.disturbance_space is not None and has_disturbance(own, env.action_space)
+    dim = control_dim_of(env) or (spaces.flatdim(own) if is_game else None)
     control = env.action_space if dim is None else split_box(env.action_space, dim)[0]
     shapes = map_parts(lambda space: _channels_first(space, space.shape), env.observation_space)
-    if control != own or shapes != map_parts(lambda space: space.shape, shield.model.observation_space):
+    if control != own or shapes != map_parts(lambda space: space.shape, model.observation_space):
         raise ContractError(
-            f"The filter's model observes {shield.model.observation_space} and controls {own}, but the env has "
+            f"The filter's model observes {model.observation_space} and controls {own}, but the env has "
             f"{env.observation_space} and {control}. Build the env as it was built for that model."
         )
     if not isinstance(env, TensorVecEnv):
@@ -91,14 +90,14 @@ class TensorFiltered(TensorWrapper):
     def __init__(self, venv: TensorVecEnv, shield: SafetyFilter, dim: int | None) -> None:
         super().__init__(venv)
         self.shield, self._dim = shield, dim or math.prod(venv.action_space.shape or ())
-        self.intervened = self._latched = th.zeros(self.num_envs, dtype=th.bool, device=shield.model.device)
+        self.intervened = self._latched = th.zeros(self.num_envs, dtype=th.bool, device=shield.controller.device)
 
     def _on_obs(self, obs: Obs) -> None:
         def copy(space: spaces.Space, part: th.Tensor) -> th.Tensor:
             part = part.reshape(self.num_envs, *space.shape or ())
             return part.permute(0, *_channels_first(space, tuple(range(1, part.ndim)))).clone()
 
-        self._obs = map_parts(copy, self.observation_space, to_device(obs, self.shield.model.device))
+        self._obs = map_parts(copy, self.observation_space, to_device(obs, self.shield.controller.device))
 
     def reset(self) -> Obs:
         self._latched = th.zeros_like(self._latched)

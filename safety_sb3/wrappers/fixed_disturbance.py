@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
 from safety_sb3._observations import to_device
+from safety_sb3.controller import opponent
 from safety_sb3.stepping import game
 from safety_sb3.stepping.batching import AnyEnv, as_batch
 from safety_sb3.tensor_env import TensorVecEnv
@@ -28,7 +29,7 @@ class FixedDisturbance(VecEnvWrapper):
         given = getattr(disturbance, "ctrl_action_dim", None) if ctrl_action_dim is None else ctrl_action_dim
         self._dim = game.control_dim(batch, given)
         control = game.split_box(batch.action_space, self._dim)[0]
-        self._disturb = game.disturbance(disturbance, batch, self._dim)
+        self._disturb = opponent(disturbance, batch, self._dim)
         super().__init__(batch.as_numpy() if isinstance(batch, TensorVecEnv) else batch, action_space=control)
 
     def reset(self) -> VecEnvObs:

@@ -61,7 +61,7 @@ def require_stage(model: Any, mode: str, threshold: float) -> None:
     """Refuse what cannot be a stage."""
     if not isinstance(model, Learner) or model.mode != mode:
         raise ContractError(f"This stage needs a {get_mode(mode).prefix} learner, not a {type(model).__name__}.")
-    if model._wrapper_statistics() is not None:
+    if model.as_controller().statistics is not None:
         raise ContractError("A stage must see the env's own units. Train it with normalize_obs, not behind a wrapper.")
     if not 0 <= threshold < math.inf:
         raise ContractError(f"threshold={threshold} would hand over where the first stage fails. Pass 0 or more.")

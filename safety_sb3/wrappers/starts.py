@@ -81,9 +81,11 @@ class WithStarts(gym.Wrapper):
     def __init__(self, env: Any, starts: _Starts, place: Callable[..., Any]) -> None:
         super().__init__(env)
         self._starts, self._place = starts, place
+        self.next_start: np.ndarray | None = None
 
     def _draw_start(self) -> np.ndarray:
-        return self._starts.draw(self.unwrapped.np_random, 1)[0]
+        chosen, self.next_start = self.next_start, None
+        return self._starts.draw(self.unwrapped.np_random, 1)[0] if chosen is None else chosen
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         base = self.unwrapped

@@ -58,7 +58,7 @@ def test_gamma_never_falls(family, restart, tmp_path):
 @pytest.mark.parametrize("trusting", [False, True])
 def test_temperatures_keep_learning(family, trusting, tmp_path):
     def temperatures(model):
-        return np.array([float(temperature()) for temperature in model._temperatures])
+        return np.array([float(player.temperature) for player in model._players])
 
     model = quick("Safety", family, reference(family, "tensor"), ent_coef="auto_0.1").learn(PIECE)
     model.save(tmp_path / "model")

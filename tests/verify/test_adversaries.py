@@ -8,7 +8,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 import safety_sb3 as s3
-from tests.toys import CART, Duel, Noise, batch, quick, reference
+from tests.toys import Duel, Noise, batch, quick, reference
 
 
 def gusts(kind="numpy", n=1):
@@ -114,7 +114,11 @@ def test_sb3s_evaluation_runs_on_a_fixed_disturbance(duo, kind):
     assert envs[0].received[-1][1] == pytest.approx(model.predict_disturbance(envs[0].starts[-1:]).item())
 
 
-def test_a_one_player_learner_trains_against_a_fixed_disturbance():
-    model = quick("Safety", "SAC", s3.FixedDisturbance(reference("SAC2P", "tensor", env_id=CART), "random")).learn(64)
-    assert model.action_space.shape == (1,)
-    assert s3.evaluate(model, reference("SAC2P", "tensor", env_id=CART), 4, adversary="random").n_episodes == 4
+def test_a_one_player_learner_trains_against_a_fixed_disturbance(kind):
+    game = Duel()
+    model = quick("Safety", "SAC", s3.FixedDisturbance(batch(kind, [game]), lambda obs: 0.01 * obs, 1)).learn(32)
+    (controls, disturbances), starts = np.array(game.received).T, np.array(game.starts)
+    np.testing.assert_allclose(disturbances, 0.01 * starts, rtol=1e-5)
+    # It learns from its own part of the action, and from the margin that both parts caused.
+    np.testing.assert_allclose(6 + 4 * model.replay_buffer.actions[:32].ravel(), controls, rtol=1e-5)
+    np.testing.assert_allclose(model.replay_buffer.rewards[:32].ravel(), controls - 6, atol=1e-5)

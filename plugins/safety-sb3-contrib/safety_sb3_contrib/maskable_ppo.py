@@ -2,9 +2,7 @@
 
 from typing import Any, ClassVar
 
-import numpy as np
 import torch as th
-from gymnasium import spaces
 from sb3_contrib import MaskablePPO
 
 import safety_sb3 as s3
@@ -36,17 +34,8 @@ class AbstractMaskablePPO(s3.OnePlayer, s3.OnPolicyLearner, MaskablePPO):  # typ
                 "The env has no method action_masks. Add one, as sb3-contrib's ActionMasker does, or train with "
                 "learn(..., use_masking=False)."
             )
-        given = env.action_masks() if is_tensor_env else np.stack(env.env_method("action_masks"))
-        masks = th.as_tensor(given).to(self.device, th.bool, copy=True).reshape(env.num_envs, -1)
-        space = self.action_space
-        widths = (
-            [2] * spaces.flatdim(space)
-            if isinstance(space, spaces.MultiBinary)
-            else np.ravel(getattr(space, "nvec", spaces.flatdim(space))).tolist()
-        )
-        if masks.shape[1] != sum(widths):
-            raise s3.ContractError(f"An action mask has {masks.shape[1]} entries. For {space}, give {sum(widths)}.")
-        is_open = th.stack([part.any(dim=1) for part in masks.split(widths, dim=1)]).all(dim=0)
+        groups = s3.action_masks(env)
+        masks, is_open = th.cat(groups, dim=1).to(self.device), th.stack([one.any(dim=1) for one in groups]).all(dim=0)
         if not is_open.all():
             # sb3-contrib would choose among the forbidden actions.
             i = int(is_open.int().argmin())

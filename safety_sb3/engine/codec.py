@@ -13,7 +13,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers, noise, torch_layers, utils
 from torch import nn
 
-from safety_sb3 import buffers_replay, buffers_rollout, buffers_tensor
+from safety_sb3 import buffers_replay, buffers_rollout
 from safety_sb3.engine.defaults import LateDecay
 from safety_sb3.errors import ContractError
 from safety_sb3.gamma_anneal import GeometricGammaAnneal, StepGammaAnneal
@@ -39,11 +39,8 @@ CLASSES = {
     "HerReplayBuffer": HerReplayBuffer,
     "HindsightReplayBuffer": HindsightReplayBuffer,
     "Soap": Soap,
-    **{
-        name: vars(module)[name]
-        for module in (buffers_replay, buffers_rollout, buffers_tensor)
-        for name in module.__all__
-    },
+    **_classes(buffers_replay, buffers_replay.ReachAvoidReplayBuffer),
+    **_classes(buffers_rollout, buffers_rollout.ModeRolloutBuffer),
 }
 
 # For each class whose instances are data: its constructor's parameters, and the attributes that hold them.

@@ -1,0 +1,114 @@
+"""A learner, and a past actor of its league, as a `Controller`."""
+
+from copy import copy
+from typing import Any, Self
+
+import torch as th
+
+from safety_sb3._observations import Obs
+from safety_sb3.controller import Controller
+from safety_sb3.errors import ContractError
+from safety_sb3.networks.actors import Player, frozen_copy
+from safety_sb3.stepping.actions import ActionUnits
+from safety_sb3.stepping.batching import BatchedEnv, simulator
+from safety_sb3.stepping.game import Act
+from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer, standardized, statistics_of
+
+
+class LearnerController(Controller):
+    """Reads a learner as it is at each call, so that a filter follows a model that trains on."""
+
+    def __init__(self, learner: Any, env: BatchedEnv | None = None, deterministic: bool = True) -> None:
+        control, *others = (player.actor.action_space for player in learner._players)
+        super().__init__(learner.observation_space, control, learner.learning_mode, next(iter(others), None))
+        self._learner, self.policy, self._env, self._deterministic = learner, learner.policy, env, deterministic
+        self._env_normalizes = statistics_of(find_normalizer(env)) is not None
+        self._tensors = [*self.parameters(), *self.buffers()]
+        self.needs_env, self.steps_learned, self.training = learner._needs_env, learner._steps_learned, False
+
+    def _inputs(self, obs: Obs) -> Obs:
+        if self.policy.training:
+            self.policy.set_training_mode(False)
+        return obs if self._env_normalizes else standardized(obs, self.statistics)
+
+    def _act(self, player: Player, obs: Obs) -> th.Tensor:
+        inputs = self._learner.actor_inputs(self._env) if self.needs_env and self._env is not None else {}
+        return player.to_env(self._learner._choose(player, self._inputs(obs), self._deterministic, **inputs))
+
+    def control(self, obs: Obs) -> th.Tensor:
+        return self._act(self._learner._players[0], obs)
+
+    def disturbance(self, obs: Obs) -> th.Tensor:
+        return self._act(self._learner._players[1], obs)
+
+    def value(self, obs: Obs) -> th.Tensor:
+        return self._learner._in_env_units(self._learner.network_value(self._inputs(obs)))
+
+    def q(self, obs: Obs, control: th.Tensor) -> th.Tensor:
+        return self._learner._q_of_control(self._inputs(obs), control)
+
+    @property
+    def has_q(self) -> bool:
+        return hasattr(self._learner, "network_q")
+
+    @property
+    def device(self) -> th.device:
+        return self._learner.device
+
+    @property
+    def statistics(self) -> Statistics | None:
+        return self._learner._wrapper_statistics()
+
+    def for_env(self, env: BatchedEnv, deterministic: bool = True) -> Controller:
+        learner = self._learner
+        if learner.env is not None and simulator(env) is simulator(learner.env):
+            if learner._is_learning:
+                raise ContractError("This is the training env, whose episodes it would cut. Pass a second instance.")
+            # Training cannot pick its episodes up where it left them.
+            learner._last_obs = None
+        return LearnerController(learner, env, deterministic)
+
+    def past_disturbances(self) -> list[Act]:
+        return self._learner._archived_disturbances()
+
+    def snapshot(self) -> Self:
+        twin = copy(self._learner)
+        networks = {name: value for name, value in vars(twin).items() if isinstance(value, th.nn.Module)}
+        vars(twin).update(frozen_copy(networks | {"_players": twin._players}, self.policy))
+        twin._saved_statistics, twin._env_adopted, twin.env = self.statistics, False, None
+        twin.device = th.device("cpu")
+        twin.policy.cpu().requires_grad_(False).set_training_mode(False)
+        for player in twin._players:
+            player.units = ActionUnits(player.actor.action_space, twin.device)
+        return type(self)(twin)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        # Stored certificates hash the policy's own keys, and nothing of the design.
+        return self.policy.state_dict(*args, **kwargs)
+
+    def _design(self) -> list[str]:
+        return []
+
+    def revision(self) -> tuple[Any, ...]:
+        # The fast updates write to the weights without counting a version.
+        counts = self._learner._steps_learned, self._learner._n_updates
+        return *counts, self.statistics, *(tensor._version for tensor in self._tensors)
+
+
+class PastActor(Controller):
+    """A copy of a player's actor, with the observation statistics that it was used to. Its value claims nothing."""
+
+    def __init__(self, player: Player, policy: Any) -> None:
+        super().__init__(policy.observation_space, player.actor.action_space)
+        # PPO's control is the whole policy, which holds the disturbance too.
+        others = [policy.dstb_actor] if player.actor is policy else []
+        normalizer = getattr(policy, "obs_normalizer", None)
+        self.actor, self.normalizer = frozen_copy((player.actor, normalizer), policy, *others)
+        self._player = Player(player.name, self.actor, player.columns, player.sign)
+        self.eval()
+
+    def control(self, obs: Obs) -> th.Tensor:
+        return self._player.to_env(self._player.act(obs, deterministic=True))
+
+    def value(self, obs: Obs) -> th.Tensor:
+        return th.full_like(self.control(obs)[:, 0], th.nan)

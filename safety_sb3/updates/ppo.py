@@ -1,0 +1,97 @@
+"""PPO's gradient step (Schulman et al., 2017), by autograd, for any number of players."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.distributions import DiagGaussianDistribution
+
+from safety_sb3.networks.actors import Player
+from safety_sb3.storage.rollout import Minibatch
+from safety_sb3.updates.stepper import Stepper
+
+FIGURES = ("loss", "value_loss", "policy_gradient_loss", "entropy_loss", "approx_kl", "clip_fraction")
+
+
+@dataclass
+class PPOUpdate:
+    """It serves the epochs of one rollout. The first player's policy holds the value, which always learns."""
+
+    players: list[Player]
+    entropy_weights: dict[Player, float]
+    """For each player that learns from this rollout."""
+    clip: float
+    value_clip: float | None
+    value_weight: float
+    prior_weight: float
+    max_grad_norm: float
+
+    def __post_init__(self) -> None:
+        self._steppers = [Stepper(player.optimizer) for player in self.players]
+
+    def differentiate(self, batch: Minibatch, with_figures: bool) -> th.Tensor | None:
+        """Set the gradients. Returns `FIGURES`, at least if they are asked for."""
+        policy, values, terms, priors = self.players[0].actor, None, {}, []
+        for player in self.entropy_weights:
+            actions = batch.actions[:, player.columns]
+            if isinstance(player.actor.action_space, spaces.Discrete):
+                actions = actions.long().flatten()
+            estimate, log_prob, entropy = player.actor.evaluate_actions(batch.observations, actions)
+            values = estimate if player.actor is policy else values
+            log_ratio, _, surrogate = self._surrogate(player, batch, log_prob)
+            terms[player] = self._terms(surrogate, -log_prob if entropy is None else entropy, log_ratio)
+            if self.prior_weight and type(player.actor.action_dist) is DiagGaussianDistribution:
+                priors.append(self.prior_weight * prior_divergence(player.actor))
+        values = policy.predict_values(batch.observations) if values is None else values
+        loss, figures = self._loss(terms, self._value_errors(batch, values), batch)
+        self._forget_gradients()
+        if loss.requires_grad:
+            sum(priors, loss).backward()
+        return figures
+
+    def step(self) -> None:
+        """Follow the gradients."""
+        for stepper in self._steppers:
+            stepper.step(self.max_grad_norm)
+
+    def _forget_gradients(self) -> None:
+        for stepper in self._steppers:
+            stepper.forget_gradients()
+
+    def _surrogate(self, player: Player, batch: Minibatch, log_prob: th.Tensor) -> tuple[th.Tensor, ...]:
+        """The log of the ratio r, then `r A`, and `min(r A, clip(r) A)`. A minimiser's advantage A is negated."""
+        i = self.players.index(player)
+        log_ratio = log_prob - batch.old_log_prob.reshape(len(log_prob), -1)[:, i]
+        # Play against an archived disturbance is not the current disturbance's own.
+        gain = batch.advantages * (player.sign * (batch.live if i and batch.live is not None else 1.0))
+        unclipped = gain * (ratio := log_ratio.exp())
+        return log_ratio, unclipped, th.minimum(unclipped, gain * ratio.clamp(1 - self.clip, 1 + self.clip))
+
+    def _value_errors(self, batch: Minibatch, values: th.Tensor) -> th.Tensor:
+        values = values.flatten()
+        if self.value_clip is not None:
+            values = batch.old_values + (values - batch.old_values).clamp(-self.value_clip, self.value_clip)
+        return values - batch.returns
+
+    def _terms(self, surrogate: th.Tensor, entropy: th.Tensor, log_ratio: th.Tensor) -> th.Tensor:
+        """One player's share of the last four `FIGURES`."""
+        change = log_ratio.detach().exp() - 1
+        rows = [-surrogate, -entropy.expand(len(change)), change - log_ratio.detach(), change.abs() > self.clip]
+        return th.stack(rows).mean(1)
+
+    def _loss(self, terms: dict[Player, th.Tensor], errors: th.Tensor, batch: Minibatch) -> tuple[th.Tensor, th.Tensor]:
+        """The loss without the priors, and `FIGURES`."""
+        # Play against an archived disturbance is easier than the game, so the value does not learn from it.
+        value_loss = (errors.square() * (1.0 if batch.live is None else batch.live)).mean()
+        actor_losses = [own[0].add(own[1], alpha=self.entropy_weights[player]) for player, own in terms.items()]
+        loss = sum(actor_losses, self.value_weight * value_loss)
+        return loss, th.cat([th.stack([loss, value_loss]), th.stack(list(terms.values())).mean(0)]).detach()
+
+
+def prior_divergence(policy: Any) -> th.Tensor:
+    """The mean KL divergence of a policy's latest Gaussians from N(0, 1) in the unit box, but for a constant."""
+    normal, box = policy.action_dist.distribution, getattr(policy, "action_box", None)
+    centre, half_width = (0, 1) if box is None else (box.centre, box.half_width)
+    mean, std = (normal.mean - centre) / half_width, normal.stddev / half_width
+    return ((mean.square() + std.square()) / 2 - std.log()).sum(1).mean()
