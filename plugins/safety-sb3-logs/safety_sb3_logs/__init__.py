@@ -1,31 +1,18 @@
 """Learn safe sets from logged transitions: record and read logs, fit a simulator to them, and clone their controller.
 
-Names are imported on first use, so that listing the plugin does not import torch.
+`__init__.pyi` lists the names. They are imported on first use, so that listing the plugin does not import torch.
 """
 
 import sys
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+
+import lazy_loader
 
 import safety_sb3 as s3
 
-if TYPE_CHECKING:
-    from safety_sb3_logs.cloning import clone
-    from safety_sb3_logs.collecting import collect
-    from safety_sb3_logs.files import add_to_log, read_log
-    from safety_sb3_logs.log import Log
-    from safety_sb3_logs.simulator import Simulator, fit
-
-__all__ = ["Log", "Simulator", "add_to_log", "clone", "collect", "fit", "read_log"]
+# Its `__dir__` would hide the hooks.
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 SAFETY_SB3_API = 1
-_HOMES = dict(zip(__all__, ["log", "simulator", "files", "cloning", "collecting", "simulator", "files"], strict=True))
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 @s3.hookimpl

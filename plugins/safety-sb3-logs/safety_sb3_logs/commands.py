@@ -1,8 +1,10 @@
 """`safety-sb3 logs`."""
 
+import itertools
 import json
 import logging
 import pkgutil
+import shutil
 import sys
 import tempfile
 import time
@@ -16,11 +18,13 @@ import typer
 
 import safety_sb3 as s3
 import safety_sb3_logs as logs
+from safety_sb3_logs.files import LogFile
 
 app = typer.Typer()
 
-LogFile = Annotated[Path, typer.Argument(metavar="FILE", help="A log, as CSV or NPZ.")]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A log, as CSV or NPZ.")]
 Decimal = Annotated[str | None, typer.Option(help="The CSV's decimal mark, if its numbers leave that open.")]
+Encoding = Annotated[str, typer.Option(help="The CSV's encoding, such as cp1252 or utf-16.")]
 Seed = Annotated[int, typer.Option(help="The random seed.", min=0)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
@@ -30,12 +34,12 @@ class _ToStandardError(logging.Handler):
         typer.echo(f"Note: {record.getMessage()}", err=True)
 
 
-def _read(path: Path, decimal: str | None) -> Any:
+def _read(file: LogFile) -> Any:
     notes = logging.getLogger("safety_sb3_logs")
     notes.setLevel(logging.INFO)
     notes.addHandler(handler := _ToStandardError())
     try:
-        return logs.read_log(path, decimal)
+        return file.read()
     finally:
         notes.removeHandler(handler)
 
@@ -54,9 +58,9 @@ def _require_replaceable(out: Path, entry: str, kind: str) -> None:
 
 
 @app.command()
-def inspect(file: LogFile, decimal: Decimal = None, as_json: AsJson = False) -> None:
+def inspect(file: File, decimal: Decimal = None, as_json: AsJson = False, encoding: Encoding = "utf-8") -> None:
     """Print a log's episodes, columns and ranges. Notes on how it was read go to standard error."""
-    log = _read(file, decimal)
+    log = _read(LogFile(file, decimal, encoding))
     typer.echo(json.dumps(log.summary(), indent=1) if as_json else str(log))
 
 
@@ -77,19 +81,21 @@ def collect(
     max_steps: Annotated[int | None, typer.Option(help="End episodes after this many steps.", min=1)] = None,
     seed: Annotated[int | None, typer.Option(help="By default each call plays other episodes.", min=0)] = None,
     decimal: Decimal = None,
+    encoding: Encoding = "utf-8",
+    trusted: Annotated[bool, typer.Option("--trusted", help="Allow a model that is opened with pickle.")] = False,
 ) -> None:
     """Record transitions from an env and a controller, after those that the log already has."""
     _one_thread()
-    if out.exists() and out.stat().st_size:
+    if (file := LogFile(out, decimal, encoding)).has_content:
         # Before the plant is run for nothing.
-        _read(out, decimal)
+        _read(file)
     out.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=out.parent).close()
-    guard = None if shield is None else s3.ValueFilter(_model(shield), threshold)
+    guard = None if shield is None else s3.ValueFilter(_model(shield, trusted), threshold)
 
     def keep(new: Any) -> None:
         try:
-            whole = logs.add_to_log(out, new, decimal)
+            whole = file.add(new)
         except (s3.ContractError, OSError) as error:
             logs.add_to_log(spare := out.with_stem(f"{out.stem}-{time.time_ns()}"), new)
             raise s3.ContractError(f"{error} The new episodes are in {spare}.") from error
@@ -97,16 +103,16 @@ def collect(
         typer.echo(f"Added {new.n_transitions} transitions{guarded}. {out} now holds:\n{whole}")
 
     plant = _env(env, env_kwargs or [])
-    logs.collect(plant, _controller(controller), steps, seed, shield=guard, max_ep_steps=max_steps, keep=keep)
+    logs.collect(plant, _controller(controller, trusted), steps, seed, shield=guard, max_ep_steps=max_steps, keep=keep)
 
 
-def _model(path: Path) -> Any:
-    return s3.Run(path).model() if path.is_dir() else s3.load(path)
+def _model(path: Path, trusted: bool) -> Any:
+    return s3.Run(path).model(trusted=trusted) if path.is_dir() else s3.load(path, trusted=trusted)
 
 
-def _controller(name: str) -> Any:
+def _controller(name: str, trusted: bool) -> Any:
     if name == "random" or Path(name).exists():
-        return name if name == "random" else _model(Path(name))
+        return name if name == "random" else _model(Path(name), trusted)
     if ":" not in name:
         raise s3.ContractError(f"{name!r} is no controller. Pass random, module:function, a run folder or a model.")
     sys.path.append(str(Path.cwd()))
@@ -120,7 +126,7 @@ def _env(name: str, keywords: list[str]) -> Any:
 
 @app.command()
 def fit(
-    file: LogFile,
+    file: File,
     out: Annotated[Path, typer.Option(help="The simulator's file.", dir_okay=False)] = Path("simulator.npz"),
     method: Annotated[str, typer.Option(help="gp (nearest-neighbour Gaussian process) or ensemble (networks).")] = "gp",
     bounds: Annotated[
@@ -131,12 +137,20 @@ def fit(
     decimal: Decimal = None,
     seed: Seed = 0,
     as_json: AsJson = False,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Fit a simulator to a log, and report its held-out error. Recipes use it as the env safety_sb3/Learned-v0."""
     _one_thread()
     _require_replaceable(out, "simulator_format.npy", "simulator")
     space = gym.spaces.Discrete(discrete) if discrete else _box(bounds) if bounds else None
-    (simulator := logs.fit(_read(file, decimal), method, action_space=space, seed=seed)).save(out)
+    simulator = logs.fit(_read(LogFile(file, decimal, encoding)), method, action_space=space, seed=seed)
+    if out.exists():
+        # A run may have been trained on it.
+        spare = next(path for n in itertools.count(1) if not (path := out.with_stem(f"{out.stem}.{n}")).exists())
+        with out.open("rb") as earlier, s3.write_atomically(spare) as copy:
+            shutil.copyfileobj(earlier, copy)
+        typer.echo(f"Note: the earlier simulator is kept as {spare}.", err=True)
+    simulator.save(out)
     data = {"file": str(out), "method": method, "errors": simulator.errors, "limit": simulator.limit}
     typer.echo(json.dumps(data, indent=1) if as_json else f"{simulator}\n\nWrote {out}")
 
@@ -151,17 +165,19 @@ def _box(bounds: list[str]) -> gym.spaces.Box:
 
 @app.command()
 def clone(
-    file: LogFile,
+    file: File,
     recipe: Annotated[str, typer.Argument(help="The recipe whose learner's actor is fitted.")],
     out: Annotated[Path, typer.Option(help="The model's file.", dir_okay=False)] = Path("clone.zip"),
     updates: Annotated[int, typer.Option(help="The steps of Adam.", min=1)] = 3000,
     decimal: Decimal = None,
     seed: Seed = 0,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Fit the actor of a recipe's learner to a log's actions, as a warm start."""
     _one_thread()
     _require_replaceable(out, "safety_sb3.json", "model")
-    log, model = _read(file, decimal), s3.make_learner(recipe, {"seed": seed, "warm_start": None})
+    log = _read(LogFile(file, decimal, encoding))
+    model = s3.make_learner(recipe, {"seed": seed, "warm_start": None})
     error = logs.clone(model, log, updates, seed)
     model.save(out)
     typer.echo(f"The error on the log is {error:.3g}. Wrote {out}; give it to train as warm_start.model={out}")

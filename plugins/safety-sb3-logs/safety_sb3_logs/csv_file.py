@@ -3,166 +3,201 @@
 import csv
 import io
 import re
-from collections import Counter
-from itertools import islice
-from typing import NamedTuple
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
-import charset_normalizer
 import numpy as np
 
 import safety_sb3 as s3
+from safety_sb3_logs import alignment, headers
+from safety_sb3_logs.alignment import Table
+from safety_sb3_logs.headers import Column
 from safety_sb3_logs.log import Log, check_rows, last_rows
 from safety_sb3_logs.numerals import as_numbers
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+MAX_COLUMNS = 20_000
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 _ABOVE_HEADER = 100
-_KINDS = {"episode": "episode", "obs_*": r"obs(_.+)?", "action_*": r"action(_.+)?", "g": "g"}
+_WANTED = "A log has the columns episode, obs_*, action_*, g and optionally l."
+_LOOKS_USEFUL = re.compile(r"(?:observation|act|actions)(?:[\W_\d].*)?|[gl]_x|[gl]\.\d+")
 
 
 class Layout(NamedTuple):
     """How a file is written, so that rows can be added in kind."""
 
-    header: list[str]
+    width: int
+    positions: list[int]
+    """Of the episode, and then of each of the log's columns."""
     separator: str = ","
     decimal: str = "."
-    encoding: str = "utf_8"
     newline: str = "\n"
+    ends_in_quote: bool = False
 
 
-def read(content: bytes, source: str, decimal: str | None) -> tuple[Log, Layout, list[str]]:
+def read(text: str, source: str, decimal: str | None) -> tuple[Log, Layout, list[str]]:
     """The log, its layout, and notes on whatever was not plain."""
-    if (decoded := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()) is None:
-        raise s3.ContractError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
-    lines = io.StringIO(str(decoded).removeprefix("\ufeff"), newline="")
-    first, separator, header = _header(list(islice(lines, _ABOVE_HEADER)), source)
+    lines = io.StringIO(text.removeprefix("\ufeff"), newline="")
+    first, separator = _header_line(islice(lines, _ABOVE_HEADER), source)
     lines.seek(0)
-    numbers, rows, n_empty = _rows(islice(lines, first, None), first, separator, header, source)
+    # The added line comes back as an empty row, unless a quote is open at the end.
+    (_, names), *records = _records(chain(islice(lines, first - 1, None), "\n"), first, separator, source)
+    ends_in_quote = not records or bool(records[-1][1])
+    records = records if ends_in_quote else records[:-1]
+    names = names[1:] if separator == " " and names[0] == "#" else names
+    table, n_skipped = _table(_header(names, source, first), records, separator, source, len(text))
 
-    width = max(i + 1 for i, name in enumerate(header) if name)
-    is_short = [len(row) < width for row in rows]
-    rows = [row + ("",) * (len(header) - len(row)) for row in rows]
-
-    def place(row: int, name: str) -> str:
-        return f"{source}, row {numbers[row]}, column {name}"
-
-    names = [_ordered([name for name in header if re.fullmatch(_KINDS[kind], name)]) for kind in ("obs_*", "action_*")]
-    has_target = "l" in header and any(row[header.index("l")] for row in rows)
-    used = ["episode", *names[0], *names[1], "g", *["l"] * has_target]
-    cells = {name: [row[i] for row in rows] for name in used for i in [header.index(name)]}
-    if "" in cells["episode"]:
-        raise s3.ContractError(f"{place(cells['episode'].index(''), 'episode')}: the value is missing. Fill it in.")
-    episode = _labels(cells.pop("episode"))
-    for row in np.flatnonzero(last_rows(episode)).tolist():
-        for name in names[1]:
-            if is_short[row] and cells[name][row]:
-                raise s3.ContractError(
-                    f"{place(row, name)}: the row has fewer cells than the header, so its values may have moved left. "
-                    "Give it a cell for each column, with an empty one for the action."
-                )
-            cells[name][row] = ""
-    columns, mark = as_numbers(cells, separator, decimal, place)
-    check_rows(episode, columns, place)
-    obs, action = (np.column_stack([columns[name] for name in group]) for group in names)
-    log = Log(episode, obs, action, columns["g"], columns.get("l"), (*names[0], *names[1]))
-    ignored = [name or "(unnamed)" for i, name in enumerate(header) if name not in used and any(row[i] for row in rows)]
+    at = {kind: headers.positions(names, table.header, kind) for kind in (*headers.NEEDED, "l")}
+    has_empty_target = bool(at["l"]) and not any(table.cells(at["l"][0]))
+    used = [*at["episode"], *at["obs"], *at["action"], *at["g"], *([] if has_empty_target else at["l"])]
+    log, mark = _log(table, used, decimal)
+    filled = {i for row in table.rows for i, cell in enumerate(row) if cell} if len(used) < len(names) else set()
+    ignored = [table.header[i].name or "(unnamed)" for i in sorted(filled.difference(used))]
+    if useful := [name for name in ignored if _LOOKS_USEFUL.fullmatch(name)]:
+        warnings.warn(
+            f"{source}: the columns {', '.join(useful)} are ignored. To use them, name them obs_*, action_*, g or l.",
+            stacklevel=1,
+        )
+    n_short = sum(map(table.n_named.__gt__, map(len, table.rows)))
     notes = {
-        f"it is encoded as {decoded.encoding}": decoded.encoding != "utf_8",
         f"the header is in row {first}, and what is above it is skipped": first > 1,
         f"its columns are separated by {_SEPARATORS[separator]}": separator != ",",
         "it has decimal commas": mark == ",",
-        f"some rows lack their last cells ({sum(is_short)})": any(is_short),
-        f"empty rows are skipped ({n_empty})": n_empty,
-        "the column l is empty, so there is no target": "l" in header and not has_target,
+        f"some rows lack their last cells ({n_short})": n_short,
+        f"rows that are empty, or hold comments, units or totals, are skipped ({n_skipped})": n_skipped,
+        "the column l is empty, so there is no target": has_empty_target,
         f"these columns are ignored: {', '.join(ignored)}": ignored,
     }
-    encoding = {b"\xff\xfe": "utf_16_le", b"\xfe\xff": "utf_16_be"}.get(content[:2], decoded.encoding)
-    layout = Layout(header, separator, mark, encoding, "\r\n" if "\r\n" in lines.getvalue() else "\n")
+    width, newline = max(len(names), len(table.rows[-1])), "\r\n" if "\r\n" in text else "\n"
+    layout = Layout(width, used, separator, mark, newline, ends_in_quote)
     return log, layout, [note for note, applies in notes.items() if applies]
 
 
-def _header(lines: list[str], source: str) -> tuple[int, str, list[str]]:
-    """The row that has most of the needed columns: its number, its separator, and its names in lower case."""
-    candidates = [
-        (number, separator, [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells])
-        for number, line in enumerate(lines, 1)
-        for separator in _SEPARATORS
-        for cells in csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)
-    ]
-
-    def missing(names: list[str]) -> list[str]:
-        return [kind for kind, rule in _KINDS.items() if not any(re.fullmatch(rule, name) for name in names)]
-
-    number, separator, header = min(candidates or [(1, ",", [])], key=lambda candidate: len(missing(candidate[2])))
-    if absent := missing(header):
-        cause = (
-            "has no header" if len(absent) == len(_KINDS) else f"has no column {' or '.join(absent)} in row {number}"
-        )
-        raise s3.ContractError(f"{source} {cause}. A log has the columns episode, obs_*, action_*, g and optionally l.")
-    for name, count in Counter(header).items():
-        if count > 1 and (name == "l" or len(missing([name])) < len(_KINDS)):
-            raise s3.ContractError(f"{source}, row {number}: the column {name} appears {count} times. Keep one.")
-    return number, separator, header
-
-
-def _rows(
-    lines: "islice[str]", above: int, separator: str, header: list[str], source: str
-) -> tuple[list[int], list[tuple[str, ...]], int]:
-    """The rows that hold anything, with their numbers in the file, and how many do not."""
-    reader, width = csv.reader(lines, delimiter=separator, skipinitialspace=True), len(header)
-    numbers, rows, n_empty = [], [], 0
-    try:
-        for number, raw in enumerate(reader, above + 1):
-            if reader.line_num + above > number:
-                _require_closed(raw, separator, f"{source}, row {number}")
-            if not any(cells := [cell.strip().replace("\n", " ") for cell in raw]):
-                n_empty += 1
-            elif any(cells[width:]):
+def _header_line(lines: Iterable[str], source: str) -> tuple[int, str]:
+    """The number and the separator of the first line that has the most of the needed columns."""
+    best, fewest = (1, ","), len(headers.NEEDED)
+    for number, line in enumerate(lines, 1):
+        if "\0" in line[:4]:
+            raise s3.ContractError(f"{source} has NUL characters, as UTF-16 has. Name its encoding with --encoding.")
+        for separator in _SEPARATORS if "episode" in line.lower() or "obs" in line.lower() else ():
+            if len(cells := line.split(separator, MAX_COLUMNS)) > MAX_COLUMNS and separator != " ":
                 raise s3.ContractError(
-                    f"{source}, row {number}, column {width + 1}: there are more cells than the header has names. "
-                    "With decimal commas, separate the columns by semicolons."
+                    f"{source}, row {number} has more than {MAX_COLUMNS:,} columns, which is the limit. Save it as NPZ."
                 )
-            else:
-                numbers.append(number)
-                # As a tuple, which the garbage collector soon stops visiting.
-                rows.append(tuple(cells))
+            absent = headers.missing(headers.columns([cell.strip().strip('"') for cell in cells]))
+            if not absent:
+                return number, separator
+            if len(absent) < fewest:
+                best, fewest = (number, separator), len(absent)
+    if fewest == len(headers.NEEDED):
+        raise s3.ContractError(f"{source} has no header. {_WANTED}")
+    return best
+
+
+def _header(names: tuple[str, ...], source: str, number: int) -> list[Column]:
+    if absent := headers.missing(header := headers.columns(names)):
+        raise s3.ContractError(f"{source} has no column {' or '.join(absent)} in row {number}. {_WANTED}")
+    headers.require_distinct(names, header, f"{source}, row {number}")
+    return header
+
+
+def _records(lines: Iterable[str], first: int, separator: str, source: str) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """Each row's number in the file, and its cells."""
+    reader, lines_read = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+    try:
+        for number, cells in enumerate(reader, first):
+            if len(cells) > MAX_COLUMNS:
+                raise csv.Error(f"the limit is {MAX_COLUMNS:,} columns")
+            if reader.line_num > lines_read + 1:
+                _require_closed(cells, separator, f"{source}, row {number}")
+                cells = [cell.strip().replace("\n", " ") for cell in cells]
+            lines_read = reader.line_num
+            # As a tuple, which the garbage collector soon stops visiting.
+            yield number, tuple(map(str.strip, cells))
     except csv.Error as error:
-        raise s3.ContractError(f"{source}, line {above + reader.line_num}: {error}. Look for a lone quote.") from error
-    if not rows:
-        raise s3.ContractError(f"{source} has a header but no rows. Check that it was saved whole.")
-    return numbers, rows, n_empty
+        line = first + reader.line_num - 1
+        raise s3.ContractError(f"{source}, line {line}: {error}. Check its quotes and its line ending.") from error
 
 
 def _require_closed(cells: list[str], separator: str, place: str) -> None:
     """A cell may hold a line break, but not what looks like further rows."""
     for column, cell in enumerate(cells, 1):
-        if any(line.count(separator) >= len(_KINDS) - 1 for line in cell.splitlines()[1:]):
+        if any(line.count(separator) >= len(headers.NEEDED) - 1 for line in cell.splitlines()[1:]):
             raise s3.ContractError(f"{place}, column {column}: a quote runs on over the next rows. Close or remove it.")
 
 
-def _ordered(names: list[str]) -> list[str]:
-    """Numbered columns by their numbers, and named ones as they stand."""
-    are_numbered = all(re.fullmatch(r"[a-z]+_[0-9]+", name) for name in names)
-    return sorted(names, key=lambda name: int(name.rpartition("_")[2])) if are_numbered else names
+def _table(
+    header: list[Column], records: list[tuple[int, tuple[str, ...]]], separator: str, source: str, size: int
+) -> tuple[Table, int]:
+    """The rows of data, and how many others there are."""
+    kept = [(number, row) for number, row in records if any(row) and not _is_remark(row)]
+    if len(kept) * len(header) > 10 * size:
+        raise s3.ContractError(f"{source}: most rows lack most of the header's {len(header):,} cells. Give each all.")
+    table = Table(source, separator, header, [row for _, row in kept], [number for number, _ in kept])
+    labels = [None, *table.cells([one.kind for one in header].index("episode")), None]
+    for i in reversed(range(len(kept))):
+        is_alone = labels[i] != labels[i + 1] != labels[i + 2]
+        if is_alone and (headers.TOTAL.fullmatch(str(labels[i + 1])) or (i == 0 and _is_units(table))):
+            del table.rows[i], table.numbers[i]
+    if not table.rows:
+        raise s3.ContractError(f"{source} has a header but no rows. Check that it was saved whole.")
+    return table, len(records) - len(table.rows)
 
 
-def _labels(cells: list[str]) -> np.ndarray:
-    """Whole numbers if all are, however they are spelt, and otherwise texts."""
-    whole = {cell: re.fullmatch(r"([-+]?[0-9]{1,18})(?:[.,]0{1,2}|[.,]0{4,})?", cell) for cell in set(cells)}
-    if all(whole.values()):
-        return np.array([int(whole[cell][1]) for cell in cells])  # type: ignore[index]
-    # A fixed width would let one long label cost its length in every row.
-    return np.array(cells, dtype=object)
+def _is_remark(row: tuple[str, ...]) -> bool:
+    """A comment as NumPy writes it, or the end of a Markdown code fence."""
+    return row[0].startswith(("#", "```")) and not any(map(alignment.NUMERIC.fullmatch, row[1:]))
 
 
-def rows_of(log: Log, layout: Layout) -> bytes:
+def _is_units(table: Table) -> bool:
+    """Whether the first row has words, and no number, where the values belong."""
+    cells = [cell for one, cell in zip(table.header, table.rows[0], strict=False) if one.kind not in ("", "episode")]
+    return len(table.rows) > 1 and any(cells) and not any(map(alignment.NUMERIC.fullmatch, cells))
+
+
+def _log(table: Table, used: list[int], decimal: str | None) -> tuple[Log, str]:
+    """The log in the used columns, of which the first is the episode, and its decimal mark."""
+    alignment.require_no_extra_cells(table, max(used))
+    if "" in (cells := table.cells(used[0])):
+        raise s3.ContractError(f"{table.place(cells.index(''), used[0])}: the value is missing. Fill it in.")
+    is_last = last_rows(episode := headers.labels(cells))
+    alignment.require_no_lost_cells(table, max(used), is_last)
+    texts = {i: table.cells(i) for i in used[1:]}
+    at = {kind: [i for i in used if table.header[i].kind == kind] for kind in ("obs", "action", "g", "l")}
+    for row in np.flatnonzero(is_last).tolist():
+        for i in at["action"]:
+            texts[i][row] = ""
+    columns, mark = as_numbers(texts, table.separator, decimal, table.place)
+    check_rows(episode, columns, set(at["action"]), lambda row, i: table.place(row, used[0] if i is None else i))
+    arrays = {kind: np.column_stack([columns[i] for i in found]) for kind, found in at.items() if found}
+    return Log(episode, **arrays, names=tuple(table.header[i].name for i in at["obs"] + at["action"])), mark
+
+
+def whole(log: Log) -> str:
+    """A new file's text."""
+    d, margins = log.obs.shape[1], ["g"] if log.l is None else ["g", "l"]
+    names = ["episode", *headers.cells_for("obs", log.names[:d]), *headers.cells_for("action", log.names[d:]), *margins]
+    if len(names) > MAX_COLUMNS:
+        raise s3.ContractError(f"The log has {len(names):,} columns, and a CSV at most {MAX_COLUMNS:,}. Use NPZ.")
+    layout = Layout(len(names), list(range(len(names))))
+    return _written([names], layout) + rows_of(log, layout)
+
+
+def rows_of(log: Log, layout: Layout) -> str:
     """The log's rows, without a header. Columns that it lacks stay empty."""
-    texts = {name: [_text(x, layout.decimal) for x in column.tolist()] for name, column in log.columns().items()}
-    texts["episode"], empty = log.episode.tolist(), [""] * len(log.episode)
-    writer = csv.writer(out := io.StringIO(), delimiter=layout.separator, lineterminator=layout.newline)
-    writer.writerows(zip(*(texts.get(name, empty) for name in layout.header), strict=True))
-    return out.getvalue().encode(layout.encoding)
+    # Between spaces, an empty cell would vanish.
+    blank = "nan" if layout.separator == " " else ""
+    texts = [
+        [blank if x != x else repr(x).replace(".", layout.decimal) for x in column.tolist()]
+        for column in log.columns().values()
+    ]
+    labels = {label: headers.cell_for(label) for label in set(log.episode.tolist())}
+    at = dict(zip(layout.positions, [[labels[label] for label in log.episode.tolist()], *texts], strict=True))
+    empty = [blank] * len(log.episode)
+    return _written(zip(*(at.get(i, empty) for i in range(layout.width)), strict=True), layout)
 
 
-def _text(number: float, decimal: str) -> str:
-    return "" if number != number else repr(number).replace(".", decimal)
+def _written(rows: Iterable[Iterable[Any]], layout: Layout) -> str:
+    csv.writer(out := io.StringIO(), delimiter=layout.separator, lineterminator=layout.newline).writerows(rows)
+    return out.getvalue()

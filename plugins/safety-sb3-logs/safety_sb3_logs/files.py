@@ -18,33 +18,124 @@ NOTES = logging.getLogger("safety_sb3_logs")
 _ARRAYS = ("episode", "obs", "action", "g")
 
 
-def read_log(path: str | os.PathLike[str], decimal: str | None = None) -> Log:
+def read_log(path: str | os.PathLike[str], decimal: str | None = None, *, encoding: str = "utf-8") -> Log:
     """Read an NPZ or a CSV file of at most 100 MB. How a CSV was read is told to the logger `safety_sb3_logs`.
 
     Args:
         path: The file. Unless its name ends in `.npz`, it is taken as CSV.
         decimal: `"."` or `","`, for a CSV whose numbers leave the decimal mark open. The other then groups thousands.
+        encoding: A CSV's encoding, such as `"cp1252"` or `"utf-16"`.
     """
-    return _opened(Path(path), decimal)[0]
+    return LogFile(path, decimal, encoding).read()
 
 
-def _is_npz(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"
+def add_to_log(path: str | os.PathLike[str], log: Log, decimal: str | None = None, *, encoding: str = "utf-8") -> Log:
+    """Write a log, after the episodes that the file already has. If that fails, the file stays as it was.
+
+    A CSV keeps all its text, and gets the new rows in its own style. An NPZ keeps any further arrays.
+
+    Args:
+        path: The file: NPZ if its name ends in `.npz`, and otherwise CSV.
+        log: The new episodes. In a file that exists, they get the next numbers.
+        decimal: As in `read_log`.
+        encoding: Likewise.
+
+    Returns:
+        All that the file now holds.
+    """
+    return LogFile(path, decimal, encoding).add(log)
 
 
-def _opened(path: Path, decimal: str | None) -> tuple[Log, Any]:
-    """The log, and an NPZ's arrays or a CSV's layout."""
-    if decimal not in (None, ".", ","):
-        raise s3.ContractError(f"{decimal!r} is no decimal mark. Pass '.' or ','.")
-    require_small(path, path.stat().st_size)
-    if _is_npz(path):
-        return _from_arrays(arrays := read_arrays(path), path), arrays
-    if (content := path.read_bytes()).startswith(b"PK\x03\x04"):
-        raise s3.ContractError(f"{path} is a workbook or an archive. Save it as CSV, or if it is NPZ, name it .npz.")
-    log, layout, notes = csv_file.read(content, str(path), decimal)
-    for note in notes:
-        NOTES.info("%s: %s.", path.name, note)
-    return log, layout
+class LogFile:
+    """A log's file. It is parsed once, unless another program changes it."""
+
+    _log: Log
+
+    def __init__(self, path: str | os.PathLike[str], decimal: str | None, encoding: str) -> None:
+        if decimal not in (None, ".", ","):
+            raise s3.ContractError(f"{decimal!r} is no decimal mark. Pass '.' or ','.")
+        try:
+            "a".encode(encoding)
+        except LookupError as error:
+            raise s3.ContractError(f"{encoding!r} is no encoding. Pass one such as utf-8 or cp1252.") from error
+        self._path, self._decimal, self._encoding = Path(path), decimal, encoding
+        self._is_npz = self._path.suffix.lower() == ".npz"
+        self._content: bytes | None = None
+
+    @property
+    def has_content(self) -> bool:
+        """Whether it exists, and is not empty."""
+        return self._path.exists() and self._path.stat().st_size > 0
+
+    def read(self) -> Log:
+        """What it holds now."""
+        require_small(path := self._path, path.stat().st_size)
+        if (content := path.read_bytes()) == self._content:
+            return self._log
+        if self._is_npz:
+            self._arrays = read_arrays(path)
+            self._log = _from_arrays(self._arrays, path)
+        else:
+            self._log, self._layout, notes = csv_file.read(self._decoded(content), str(path), self._decimal)
+            for note in notes:
+                NOTES.info("%s: %s.", path.name, note)
+        self._content = content
+        return self._log
+
+    def _decoded(self, content: bytes) -> str:
+        if content.startswith(b"PK\x03\x04"):
+            raise s3.ContractError(
+                f"{self._path} is a workbook or an archive. Save it as CSV, or if it is NPZ, name it .npz."
+            )
+        try:
+            return content.decode(self._encoding)
+        except UnicodeDecodeError as error:
+            raise s3.ContractError(
+                f"{self._path} is not {self._encoding} text (at byte {error.start:,}). Save it as CSV UTF-8, or name "
+                "its encoding, as in --encoding cp1252 or --encoding utf-16."
+            ) from error
+
+    def add(self, log: Log) -> Log:
+        """Write more episodes, and return all."""
+        (path := self._path.resolve()).parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            earlier = self.read() if self.has_content else None
+            whole = log if earlier is None else earlier.merged(log)
+            if self._is_npz:
+                content = _as_npz(whole, {} if earlier is None else self._arrays)
+            else:
+                content = self._encoded(csv_file.whole(log) if earlier is None else self._text_with(earlier, log))
+            require_small(f"With the new episodes, {path}", len(content))
+            with s3.write_atomically(path) as file:
+                file.write(content)
+        return whole
+
+    def _text_with(self, earlier: Log, log: Log) -> str:
+        if self._layout.ends_in_quote:
+            raise s3.ContractError(f"{self._path} ends within a quote, which would swallow the new rows. Close it.")
+        text = self._decoded(self._content or b"")
+        text += self._layout.newline * (not text.endswith(("\n", "\r")))
+        return text + csv_file.rows_of(earlier._continued_by(log), self._layout)
+
+    def _encoded(self, text: str) -> bytes:
+        try:
+            return text.encode(self._encoding)
+        except UnicodeEncodeError as error:
+            raise s3.ContractError(
+                f"{self._encoding} lacks {text[error.start]!r}, which the log has. Use utf-8."
+            ) from error
+
+
+def _as_npz(log: Log, kept: dict[str, Any]) -> bytes:
+    arrays = {name: getattr(log, name) for name in (*_ARRAYS, "l", "names") if getattr(log, name) is not None}
+    arrays["episode"] = np.array(log.episode.tolist())
+    if any(str(text).endswith("\0") for text in (*log.names, *log.episode[log.is_last])):
+        raise s3.ContractError(
+            "A name or a label ends in a NUL character, which NumPy would drop. Strip it, or use CSV."
+        )
+    arrays["format_version"] = 1
+    np.savez(buffer := io.BytesIO(), **kept | arrays)
+    return buffer.getvalue()
 
 
 def _from_arrays(arrays: dict[str, np.ndarray], path: Path) -> Log:
@@ -59,44 +150,3 @@ def _from_arrays(arrays: dict[str, np.ndarray], path: Path) -> Log:
         return Log(**{name: arrays[name] for name in _ARRAYS}, l=arrays.get("l"), names=names)
     except s3.ContractError as error:
         raise s3.ContractError(f"{path}: {error}") from error
-
-
-def add_to_log(path: str | os.PathLike[str], log: Log, decimal: str | None = None) -> Log:
-    """Write a log, after the episodes that the file already has. If that fails, the file stays as it was.
-
-    A CSV keeps every byte, and gets the new rows in its own style. An NPZ keeps any further arrays.
-
-    Args:
-        path: The file: NPZ if its name ends in `.npz`, and otherwise CSV.
-        log: The new episodes. In a file that exists, they get the next numbers.
-        decimal: As in `read_log`.
-
-    Returns:
-        All that the file now holds.
-    """
-    (path := Path(path).resolve()).parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")):
-        kept: Any
-        earlier, kept = _opened(path, decimal) if path.exists() and path.stat().st_size else (None, None)
-        whole = log if earlier is None else earlier.merged(log)
-        if _is_npz(path):
-            arrays = {
-                name: getattr(whole, name) for name in (*_ARRAYS, "l", "names") if getattr(whole, name) is not None
-            }
-            arrays["episode"] = np.array(whole.episode.tolist())
-            np.savez(buffer := io.BytesIO(), **(kept or {}) | arrays | {"format_version": 1})
-            content = buffer.getvalue()
-        elif earlier is None:
-            layout = csv_file.Layout(["episode", *log.columns()])
-            content = f"{','.join(layout.header)}\n".encode() + csv_file.rows_of(log, layout)
-        else:
-            content, newline = path.read_bytes(), kept.newline.encode(kept.encoding)
-            content += newline * (not content.endswith(newline)) + csv_file.rows_of(earlier._continued_by(log), kept)
-            if len(csv_file.read(content, str(path), kept.decimal)[0].g) != len(whole.g):
-                raise s3.ContractError(
-                    f"{path} would not read back with the new rows. Look for a lone quote at its end."
-                )
-        require_small(f"With the new episodes, {path}", len(content))
-        with s3.write_atomically(path) as file:
-            file.write(content)
-    return whole

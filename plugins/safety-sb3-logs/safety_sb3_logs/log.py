@@ -1,7 +1,10 @@
 """A log in memory."""
 
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,7 @@ class Log:
         action: The action that led to the next row, of shape `(rows, m)`. On an episode's last row it becomes NaN.
         g: The safety margin of the row's observation.
         l: Its target margin, if there is a target.
-        names: The columns of `obs` and then of `action`; by default `obs_0`, ... and `action_0`, ...
+        names: The columns of `obs` and then of `action`; by default `obs_0`, ... and `action_0`, ... Any text will do.
     """
 
     episode: np.ndarray
@@ -54,7 +57,9 @@ class Log:
             )
         vars(self).update(fields)
         self.action[self.is_last] = np.nan
-        check_rows(self.episode, self.columns(), lambda row, name: f"row {row + 1}, column {name}")
+        columns = self.columns()
+        actions = set(list(columns)[widths["obs"] : len(self.names)])
+        check_rows(self.episode, columns, actions, lambda row, name: f"row {row + 1}, column {name or 'episode'}")
 
     @property
     def is_last(self) -> np.ndarray:
@@ -72,9 +77,15 @@ class Log:
         return len(self.episode) - self.n_episodes
 
     def columns(self) -> dict[str, np.ndarray]:
-        """Every column of numbers, by name."""
+        """Every column of numbers, by name. A name that is taken, such as `g`, gets its position: `g[0]`."""
         margins = {"g": self.g} if self.l is None else {"g": self.g, "l": self.l}
-        return dict(zip(self.names, [*self.obs.T, *self.action.T], strict=True)) | margins
+        uses, keys = Counter([*self.names, *margins]), []
+        for i, name in enumerate(self.names):
+            key = name
+            while uses[key] > (key == name):
+                key = f"{key}[{i}]"
+            keys.append(key)
+        return dict(zip(keys, [*self.obs.T, *self.action.T], strict=True)) | margins
 
     def summary(self) -> dict[str, Any]:
         """Its counts, and the range of each column."""
@@ -88,7 +99,7 @@ class Log:
         }
 
     def __str__(self) -> str:
-        summary, width = self.summary(), max(map(len, ["column", *self.names]))
+        summary, width = self.summary(), max(map(len, ["column", *self.columns()]))
         lines = [
             "{episodes} episodes ({failed_episodes} with g < 0), {rows} rows, {transitions} transitions".format(
                 **summary
@@ -117,16 +128,18 @@ class Log:
         """The other log, with this one's names and with episode numbers that follow this one's."""
         own, theirs = ((log.obs.shape[1], log.action.shape[1], log.l is not None) for log in (self, later))
         are_named = not any(all(name.partition("_")[2].isdigit() for name in log.names) for log in (self, later))
-        if own != theirs or (are_named and set(self.names) != set(later.names)):
+        d, moves = own[0], are_named and self.names != later.names
+        kinds = [(set(list(log.columns())[:d]), set(log.columns())) for log in (self, later)]
+        if own != theirs or (moves and kinds[0] != kinds[1]):
             raise s3.ContractError(
                 f"The earlier log has the columns {', '.join(self.columns())}, and the later one "
                 f"{', '.join(later.columns())}. Keep them in separate files."
             )
-        if are_named:
-            ordered = np.column_stack([later.columns()[name] for name in self.names])
-            later = replace(later, obs=ordered[:, : own[0]], action=ordered[:, own[0] :])
+        if moves:
+            ordered = np.column_stack(itemgetter(*self.columns())(later.columns()))
+            later = replace(later, obs=ordered[:, :d], action=ordered[:, d : len(self.names)])
         labels = [str(label).removesuffix(".0") for label in self.episode[self.is_last]]
-        first = max((int(label) + 1 for label in labels if label.isascii() and label.isdigit()), default=0)
+        first = max((int(label) + 1 for label in labels if re.fullmatch("[0-9]{1,18}", label)), default=0)
         return replace(later, episode=first + later.is_last.cumsum() - later.is_last, names=self.names)
 
 
@@ -135,11 +148,13 @@ def last_rows(episode: np.ndarray) -> np.ndarray:
     return np.append(episode[1:] != episode[:-1], True)
 
 
-def check_rows(episode: np.ndarray, columns: dict[str, np.ndarray], place: Callable[[int, str], str]) -> None:
-    """Refuse a gap, and an episode whose rows are apart. `place` says where a row's cell is."""
+def check_rows(
+    episode: np.ndarray, columns: dict[Any, np.ndarray], actions: Container[Any], place: Callable[[int, Any], str]
+) -> None:
+    """Refuse a gap, and an episode whose rows are apart. `place` says where a cell is, or with None a row's label."""
     is_last = last_rows(episode)
     for name, column in columns.items():
-        if (gaps := ~np.isfinite(column) & ~(is_last & name.startswith("action"))).any():
+        if (gaps := ~np.isfinite(column) & ~(is_last & (name in actions))).any():
             raise s3.ContractError(
                 f"{place(int(gaps.argmax()), name)}: the value is missing. Fill it in, or delete the row and give the "
                 "rest of its episode a new number."
@@ -147,6 +162,6 @@ def check_rows(episode: np.ndarray, columns: dict[str, np.ndarray], place: Calla
     starts = np.flatnonzero(np.roll(is_last, 1))
     if len(again := np.setdiff1d(starts, starts[np.unique(episode[starts], return_index=True)[1]])):
         raise s3.ContractError(
-            f"{place(int(again[0]), 'episode')}: episode {episode[again[0]]} came before, with other rows in between. "
+            f"{place(int(again[0]), None)}: episode {episode[again[0]]} came before, with other rows in between. "
             "Sort the rows by episode and time, or give each episode its own number."
         )

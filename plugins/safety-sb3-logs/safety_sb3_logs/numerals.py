@@ -7,10 +7,12 @@ import numpy as np
 
 import safety_sb3 as s3
 
-Place = Callable[[int, str], str]
+Place = Callable[[int, int], str]
 _OTHER = {".": ",", ",": "."}
 _NAMES = {".": "point", ",": "comma"}
 _SPACES = " \u00a0\u202f'\u2019"
+# The typographic minus and dash, and the full-width forms that an East Asian keyboard types.
+_LOOKALIKES = {0x2212: "-", 0x2013: "-"} | {ord(plain) + 0xFEE0: plain for plain in "+-.,0123456789"}
 _LEAD = r"[1-9][0-9]{0,2}"
 
 
@@ -32,11 +34,17 @@ def _proofs(mark: str, text: str) -> int:
     )
 
 
+def _in_ascii(text: str) -> str:
+    """With plain digits and signs, and a minus that follows its number put before it."""
+    text = text.translate(_LOOKALIKES)
+    return re.sub(r"^([0-9.,]++)-$", r"-\1", text, flags=re.MULTILINE) if "-\n" in f"{text}\n" else text
+
+
 def as_numbers(
-    columns: dict[str, list[str]], separator: str, decimal: str | None, place: Place
-) -> tuple[dict[str, np.ndarray], str]:
+    columns: dict[int, list[str]], separator: str, decimal: str | None, place: Place
+) -> tuple[dict[int, np.ndarray], str]:
     """The columns, with NaN for an empty cell, and their decimal mark."""
-    texts = {name: "\n".join(cells).replace("\u2212", "-") for name, cells in columns.items()}
+    texts = {name: _in_ascii("\n".join(cells)) for name, cells in columns.items()}
     mark, has_proof = decimal or ".", decimal is not None or separator == ","
     if decimal is None and (not has_proof or any("," in text for text in texts.values())):
         proofs = {mark: sum(_proofs(mark, text) for text in texts.values()) for mark in _OTHER}
@@ -58,6 +66,10 @@ def _why(cell: str, mark: str) -> str:
         )
     if re.fullmatch(_pattern(_OTHER[mark], True), cell):
         return f"{cell!r} has a decimal {_NAMES[_OTHER[mark]]}, and the file has decimal {_NAMES[mark]}s. Use one kind."
+    if re.fullmatch(r"\([0-9.,]++\)", cell):
+        return f"{cell[:40]!r} is ambiguous, as brackets may mean a negative number. Write it with or without a minus."
+    if re.fullmatch(r"[-+]?[0-9.,]++ ?[^\W\d_][^\d]*", cell):
+        return f"{cell[:40]!r} has a unit after its number. Move the unit to the column's name."
     return (
         f"{cell[:40]!r} is not a number. Correct it, or delete the row and give the rest of its episode a new number."
     )

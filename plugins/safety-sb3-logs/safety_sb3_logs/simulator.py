@@ -147,7 +147,7 @@ def fit(log: Log | str | os.PathLike[str], method: str = "gp", *, action_space: 
     changes = np.hstack([log.obs, margins])
     arrays |= {
         "method": method,
-        "names": [name for name in log.columns() if name not in log.names[log.obs.shape[1] :]],
+        "names": [name for i, name in enumerate(log.columns()) if not log.obs.shape[1] <= i < len(log.names)],
         "centre": centre,
         "spread": spread,
         "slopes": linear[:-1],

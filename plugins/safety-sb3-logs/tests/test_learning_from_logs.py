@@ -188,3 +188,9 @@ def test_the_loop_runs_from_the_command_line(tmp_path, monkeypatch):
     spare = run(f"logs collect {CAR} --out log.csv --steps 20", 1).split()[-1].removesuffix(".")
     assert logs.read_log(spare).n_transitions == 20
     assert "is no simulator" in run("logs fit log.csv --out log.csv", 1)
+    trained_on = (tmp_path / "simulator.npz").read_bytes()
+    assert "Warning" not in run("evaluate run --episodes 2 --max-steps 2")
+    assert "kept as simulator.1.npz" in run("logs fit log.csv --action=-1:1")
+    assert (tmp_path / "simulator.1.npz").read_bytes() == trained_on
+    assert "simulator.npz has changed since the run began" in run("evaluate run --episodes 2 --max-steps 2")
+    assert "Warning" not in run("evaluate run --episodes 2 --max-steps 2 --env-kwarg simulator=simulator.1.npz")

@@ -1,14 +1,17 @@
+import csv
 import os
 import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import assume, given, settings, strategies as st
 from typer.testing import CliRunner
 
 import safety_sb3 as s3
 import safety_sb3_logs as logs
 from safety_sb3.cli import app
+from safety_sb3_logs import csv_file
+from safety_sb3_logs.files import LogFile
 
 CLEAN = """\
 episode,obs_x,obs_v,action_0,g,l
@@ -39,8 +42,16 @@ SAVED = {
     "empty rows": CLEAN.replace("\n", "\n,,,,,\n\n"),
     "case and spaces": CLEAN.upper().replace(",", " , "),
     "bom": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-    "unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
-    "windows": ("Größe in °\r\n" + GERMAN.replace("\n", "\r\n")).encode("cp1252"),
+    "windows": "Größe in °\r\n" + GERMAN.replace("\n", "\r\n"),
+    "unicode minus": CLEAN.replace("-", "\u2212"),
+    "full width": CLEAN.replace("0.55", "\uff10\uff0e\uff15\uff15"),
+    "trailing minus": CLEAN.replace("-0.25", "0.25-"),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "units": CLEAN.replace(",l\n", ",l\n,m,m/s,-,m,m\n"),
+    "total": CLEAN + "Total,1.6,1235.782,0.75,2.3,0.175\n",
+    "other names": CLEAN.replace("obs_x,obs_v,action_0,g,l", "obs.x,obs/v,action[0],g_x,l_x"),
+    "trailing separators": CLEAN.replace("\n", ",\n").replace("l,", "l"),
+    "notes on some rows": CLEAN.replace(",l\n", ",l,note\n").replace("0.125", "0.125,wet"),
     "old mac": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.strip(),
     "other columns": "".join(f"note {i},{line},\n" for i, line in enumerate(CLEAN.splitlines())),
@@ -80,7 +91,7 @@ def test_a_csv_as_spreadsheets_save_it_reads_as_the_clean_one_and_is_added_to_in
         (CLEAN.replace("0.55", "1e999"), "row 3, column obs_x"),
         *(
             (CLEAN.replace("0.55", bad), "row 3, column obs_x: .* is not a number")
-            for bad in ("nan", "#N/A", "1_0", "5%")
+            for bad in ("nan", "#N/A", "1_0", "5%", "10²x2")
         ),
         (CLEAN.replace("1234.5", '"1,234"'), "row 3, column obs_v: '1,234' is ambiguous"),
         (GERMAN.replace("1234,5", "1.234"), "row 3, column obs_v: '1.234' is ambiguous"),
@@ -88,7 +99,23 @@ def test_a_csv_as_spreadsheets_save_it_reads_as_the_clean_one_and_is_added_to_in
         (GERMAN.replace("0,45", "0.45"), "row 3, column g: '0.45' has a decimal point"),
         (CLEAN.replace("0.55", "0,55"), "row 3, column 7: there are more cells"),
         ('episode,obs_0,action_0,g,note\n0,1,1,1,"stuck\n0,2,,-1,\n', "row 2, column 5: a quote runs on"),
-        ("episode,obs_0,action_0,g,time\n0,1,1,1,10\n0,2,-0.3,11", "row 3, column action_0: .*moved left"),
+        ("episode,obs_0,action_0,g,time\n0,1,1,1,10\n0,2,-0.3,11", "row 3: .*moved left"),
+        ("episode,obs_0,action_0,g,time\n0,1,1,1,7\n0,2,-0.07,7.05\n0,3,,1,7.1", "row 3: .*moved left"),
+        ("episode,obs_0,g,action_0,note\n0,1,1,1,a\n0,2,1,1,b\n1,1,1,1,c\n1,-0.07,7,d", "row 5: .*moved left"),
+        (
+            CLEAN.replace("\n", ",,\n").replace("0.55", "0,55").replace("0.2,,", "0.2,"),
+            "row 3, column 7: there are more",
+        ),
+        ("episode,obs_0,action_0,g,note\n0,1,5,1,2,\n0,2,5,1,3,", "row 2, column 6: there are more cells"),
+        (CLEAN.replace("0.55", "(0.55)"), "row 3, column obs_x: .*brackets"),
+        (CLEAN.replace("0.55", "0.55 m"), "row 3, column obs_x: .*has a unit"),
+        (("Größe\n" + CLEAN).encode("cp1252"), "is not utf-8 text .at byte 2.*--encoding cp1252"),
+        (CLEAN.encode("utf-16"), "is not utf-8 text.*--encoding utf-16"),
+        (CLEAN.encode("utf-16-le"), "UTF-16"),
+        pytest.param("episode,action,g" + ",obs_1" * 70_000, "more than 20,000 columns", id="wide"),
+        pytest.param(
+            "episode,action,g" + "".join(f",obs_{i}" for i in range(9000)) + "\n1" * 9000, "lack most", id="sparse"
+        ),
         (CLEAN + "0,1,1,1,1,1", "row 7, column episode: episode 0 came before"),
         (CLEAN.replace(",g,", ",margin,"), "no column g in row 1"),
         (CLEAN.replace(",l\n", ",G\n"), "the column g appears 2 times"),
@@ -101,6 +128,75 @@ def test_a_csv_as_spreadsheets_save_it_reads_as_the_clean_one_and_is_added_to_in
 def test_a_gap_or_an_ambiguous_value_is_named_with_its_row_and_column(tmp_path, content, message):
     with pytest.raises(s3.ContractError, match=message):
         logs.read_log(written(tmp_path, content))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_named_encoding_is_read_and_kept(tmp_path, encoding):
+    before = (path := written(tmp_path, SAVED["windows"].encode(encoding))).read_bytes()
+    logs.add_to_log(path, LOG, encoding=encoding)
+    assert path.read_bytes().startswith(before)
+    assert_same(logs.read_log(path, encoding=encoding), LOG.merged(LOG))
+    assert "4 episodes" in CliRunner().invoke(app, ["logs", "inspect", str(path), "--encoding", encoding]).stdout
+    with pytest.raises(s3.ContractError, match="is no encoding"):
+        logs.read_log(path, encoding="ansi-ish")
+
+
+@pytest.mark.parametrize("separator", [",", " "])
+def test_what_numpy_writes_is_read_and_added_to(tmp_path, separator):
+    table, header = np.column_stack([LOG.episode, *LOG.columns().values()]), separator.join(["episode", *LOG.columns()])
+    np.savetxt(path := tmp_path / "log.txt", table, delimiter=separator, header=f"a test\n{header}", footer="the end")
+    logs.add_to_log(path, LOG)
+    assert_same(whole := logs.read_log(path), LOG.merged(LOG))
+    assert whole.episode[whole.is_last].tolist() == [0, 7, 8, 9]
+
+
+def test_columns_as_pandas_numbers_them_are_read_and_a_near_miss_is_pointed_out(tmp_path):
+    path = written(tmp_path, "episode,obs,obs.1,observation_2,action,g,l,l_x\n0,1,2,3,4,5,6,7")
+    with pytest.warns(UserWarning, match="observation_2, l_x are ignored"):
+        log = logs.read_log(path)
+    assert (log.obs.tolist(), log.l.tolist()) == ([[1, 2]], [6])
+
+
+def test_a_column_that_no_row_reaches_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="column note: no row reaches"):
+        assert_same(logs.read_log(written(tmp_path, CLEAN.replace(",l\n", ",l,note\n"))), LOG)
+
+
+AWKWARD = ["g", "l", "episode", "x,y", "=1+1", "@a", "-x", "a;=b", "obs_1", "obs_0", "action", "obs:x", "obs_X", "g[0]"]
+texts = st.sampled_from([*AWKWARD, "", " ", "#", "7", "07", "'7", "Total", '"', "%41", "a\nb"]) | st.text(max_size=6)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.lists(texts, min_size=4, max_size=4), st.lists(texts, min_size=3, max_size=3, unique=True), st.booleans())
+def test_any_names_and_labels_read_back_and_stay_text(tmp_path_factory, names, labels, is_npz):
+    assume(not (is_npz and "\0" in "".join(names + labels)))
+    episode = np.array(labels, object)[[0, 0, 1, 2, 2]]
+    log = logs.Log(episode, LOG.obs, LOG.obs + 1, LOG.g, LOG.l, tuple(names))
+    logs.add_to_log(path := tmp_path_factory.mktemp("log") / ("log.npz" if is_npz else "log.csv"), log)
+    read = logs.read_log(path)
+    assert (read.names, read.episode.tolist(), len(read.columns())) == (log.names, episode.tolist(), 6)
+    assert_same(read, log)
+    for separator in () if is_npz else ",;\t":
+        header, *rows = csv.reader(path.read_text("utf-8").splitlines(), delimiter=separator)
+        assert not [cell for cell in header + [row[0] for row in rows] if cell.startswith(tuple("=+-@"))]
+    logs.add_to_log(path, log)
+    assert_same(logs.read_log(path), log.merged(log))
+
+
+def test_adding_keeps_the_files_permissions(tmp_path):
+    (path := written(tmp_path, CLEAN)).chmod(0o600)
+    logs.add_to_log(path, LOG)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_collect_parses_the_file_once_unless_it_changes_meanwhile(tmp_path, monkeypatch):
+    path, parsed, read = written(tmp_path, "episode,obs_0,obs_1,action_0,g\n0,1,1,,1\n"), [], csv_file.read
+    monkeypatch.setattr(csv_file, "read", lambda *given: parsed.append(1) or read(*given))
+    CliRunner().invoke(app, ["logs", "collect", "safety_sb3/DoubleIntegrator-v0", "--steps", "5", "--out", str(path)])
+    assert len(parsed) == 1
+    file = LogFile(path, None, "utf-8")
+    logs.add_to_log(path, log := file.read())
+    assert file.add(log).n_transitions == 15
 
 
 def test_named_columns_are_merged_by_name():
@@ -185,4 +281,4 @@ def test_inspect_prints_the_same_and_its_notes_apart(tmp_path):
     assert (clean.stdout, clean.stderr) == (windows.stdout, "")
     assert clean.stdout.startswith("2 episodes (1 with g < 0), 5 rows, 3 transitions")
     assert clean.stdout.splitlines()[3].split() == ["obs_v", "-0.002", "1234.5"]
-    assert all(word in windows.stderr for word in ("cp1252", "row 2", "semicolons", "decimal commas"))
+    assert all(word in windows.stderr for word in ("row 2", "semicolons", "decimal commas"))
