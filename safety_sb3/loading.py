@@ -37,6 +37,19 @@ def load(
     Returns:
         The learner, or a `TwoStageController` if the file holds one.
     """
+    return load_with_settings(path, env, device, {}, trusted=trusted, max_bytes=max_bytes)
+
+
+def load_with_settings(
+    path: File,
+    env: AnyEnv | None,
+    device: th.device | str,
+    settings: dict[str, dict[str, Any]],
+    *,
+    trusted: bool = False,
+    max_bytes: int = MAX_BYTES,
+) -> Any:
+    """`load`, for a caller that has the settings which hold code, by the learner's name, and so needs no pickle."""
     batch = None if env is None else as_batch(env)
     device = get_device(device_for(batch, device))
     with open_checkpoint(path, max_bytes) as checkpoint:
@@ -44,7 +57,9 @@ def load(
         if "two_stage" in manifest:
             if env is not None:
                 raise ContractError(f"{path} holds a two-stage controller, which does not learn on. Leave env out.")
-            stage = partial(load, device=device, trusted=trusted, max_bytes=max_bytes)
+            stage = partial(
+                load_with_settings, env=None, device=device, settings=settings, trusted=trusted, max_bytes=max_bytes
+            )
             return TwoStageController._from_checkpoint(checkpoint, stage)
         is_known = manifest["learner"] in list_learners()
         if not is_known:
@@ -57,11 +72,11 @@ def load(
         ]
         is_registered = is_known and manifest["class"] in names
         custom = manifest["custom_settings"] if is_registered else [f"the class {manifest['class']}"]
-        if not custom:
-            return cls._from_checkpoint(checkpoint, batch, device)
+        if set(custom) <= (given := settings.get(manifest["learner"], {})).keys():
+            return cls._from_checkpoint(checkpoint, batch, device, {name: given[name] for name in custom})
     if not trusted:
         raise ContractError(
             f"{path} needs code that is not part of safety_sb3: {', '.join(custom)}. "
-            "If you trust the file, pass trusted=True, which opens it with pickle."
+            "If you trust the file, pass trusted=True or --trusted, which opens it with pickle."
         )
     return (cls if is_registered else pkgutil.resolve_name(manifest["class"])).load(path, batch, device)

@@ -79,14 +79,17 @@ class Checkpointed(Collector):
         super().save(sb3_zip, exclude, include)
         write_checkpoint(path, sb3_zip, self._manifest())
 
-    def _manifest(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
         values: dict[str, Any] = {"policy": aliases[0] if aliases else self.policy_class}
         for name in (*self._keywords(), *self._mode.options):
             if name not in self._NOT_SETTINGS:
                 values[name] = getattr(self, self._SETTING_ATTRIBUTES.get(name, name), _Unknown)
+        return values
+
+    def _manifest(self) -> dict[str, Any]:
         settings, custom = {}, []
-        for name, value in values.items():
+        for name, value in self._settings().items():
             try:
                 settings[name] = encode(value)
             except NotPlainDataError:
@@ -164,10 +167,12 @@ class Checkpointed(Collector):
         super().set_parameters(parameters, exact_match, device)
 
     @classmethod
-    def _from_checkpoint(cls, checkpoint: Checkpoint, env: BatchedEnv | None, device: th.device) -> Self:
+    def _from_checkpoint(
+        cls, checkpoint: Checkpoint, env: BatchedEnv | None, device: th.device, custom: dict[str, Any]
+    ) -> Self:
         manifest = checkpoint.manifest
         limits.check_arrays(manifest)
-        settings = {name: decode(value) for name, value in manifest["settings"].items()}
+        settings = {name: decode(value) for name, value in manifest["settings"].items()} | custom
         policy, n_envs = settings.pop("policy"), manifest["n_envs"] if env is None else env.num_envs
         # An env's id can name a module for Gymnasium to import.
         for name in settings.keys() & cls._NOT_SETTINGS:
