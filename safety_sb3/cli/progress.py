@@ -12,6 +12,7 @@ import typer
 
 from safety_sb3.cli.options import show
 from safety_sb3.errors import ContractError
+from safety_sb3.experiments.hints import resume_command
 
 _SHOWN = {"eval/success_rate": "success", "eval/safe_rate": "safe", "eval/false_safe_rate": "false safe"}
 
@@ -44,7 +45,7 @@ def resumable(folder: Path) -> Iterator[None]:
         if isinstance(stop, SystemExit) and stop.code not in (signal.SIGTERM, 128 + signal.SIGTERM):
             raise
         has_begun = (folder / "recipe.yaml").exists() or (folder / "sweep.json").exists()
-        typer.echo(f'Stopped. Go on with: safety-sb3 resume "{folder}"' if has_begun else "Stopped.", err=True)
+        typer.echo(f"Stopped. Go on with: {resume_command(folder)}" if has_begun else "Stopped.", err=True)
         raise typer.Exit(128 + (signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT)) from stop
     finally:
         if earlier is not None:
@@ -55,7 +56,7 @@ def print_run(run: Any, as_json: bool) -> None:
     """Where a run stands."""
     text = f"Finished {run.steps:,} steps with seed {run.recipe.seed}. The model is {run.path / 'model.zip'}"
     if not run.finished:
-        text = f'Stopped after {run.steps:,} steps. Go on with: safety-sb3 resume "{run.path}"'
+        text = f"Stopped after {run.steps:,} steps. Go on with: {resume_command(run.path)}"
     show(text, {"run": run.path, "finished": run.finished, "steps": run.steps, "seed": run.recipe.seed}, as_json)
 
 

@@ -35,10 +35,9 @@ class Subject:
 
     @cached_property
     def model(self) -> Any:
-        if self.run is not None and self.path.is_dir() and not self._trusted:
-            return self.run.model(self._best)
-        file = self.path / ("best_model.zip" if self._best else "model.zip") if self.path.is_dir() else self.path
-        return s3.load(file, trusted=self._trusted) if self.run is None or self._trusted else self.run._load(file)
+        if self.run is None:
+            return s3.load(self.path, trusted=self._trusted)
+        return self.run._load(self.run._model_file(self._best) if self.path.is_dir() else self.path, self._trusted)
 
     @cached_property
     def recipe(self) -> s3.Recipe:
@@ -73,8 +72,8 @@ def recipe_of_env(env: str) -> s3.Recipe:
 
 def with_keywords(recipe: s3.Recipe, texts: list[str] | None) -> s3.Recipe:
     """The recipe with further keywords for its evaluation env."""
-    keywords = recipe.evaluation.env_kwargs | dict(map(assignment, texts or ()))
-    return recipe.model_copy(update={"evaluation": recipe.evaluation.model_copy(update={"env_kwargs": keywords})})
+    names.extend_path(recipe.python_path)
+    return names.with_evaluation_keywords(recipe, dict(map(assignment, texts or ())))
 
 
 def player(name: str, own_names: tuple[str, ...], trusted: bool) -> Any:

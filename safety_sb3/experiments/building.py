@@ -1,9 +1,12 @@
 """The envs and the learner of a recipe."""
 
+import hashlib
 import inspect
+import os
 import re
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from safety_sb3.envs import make_tensor_env
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments import names
+from safety_sb3.experiments.keywords import BadEntryError, declared_by
 from safety_sb3.experiments.recipe import Recipe
 from safety_sb3.registry import REGISTRY, EnvSpec, get_learner
 from safety_sb3.stepping.batching import BatchedEnv, PlainReward, as_batch, policy_for
@@ -30,33 +34,43 @@ def is_tensor(recipe: Recipe) -> bool:
     return bool(offer and offer.spec.tensor_target) and not (recipe.wrappers or recipe.episode_metrics)
 
 
+def file_hashes(keywords: dict[str, Any]) -> dict[str, str]:
+    """The SHA-256 of each file that an env's keyword names, such as a fitted simulator."""
+    hashes = {}
+    for path in (value for value in keywords.values() if isinstance(value, str) and os.path.isfile(value)):
+        with open(path, "rb") as file:
+            hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashes
+
+
+def _warn_of_changed_files(recipe: Recipe) -> None:
+    recorded = recipe.file_hashes or {}
+    for path, digest in (file_hashes(recipe.env_kwargs) if recorded else {}).items():
+        if recorded.get(path, digest) != digest:
+            warnings.warn(
+                f"{path} has changed since the run began, so this is not the env that it was trained on. Put the "
+                "earlier file back, or name it among the env's keywords.",
+                stacklevel=1,
+            )
+
+
 def _built(recipe: Recipe, make: Callable[..., Any], outer: Sequence[Wrap] = ()) -> Any:
     try:
         env = make(**recipe.env_kwargs)
     except TypeError as error:
         unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         if unknown and unknown[1] in recipe.env_kwargs:
-            hint = did_you_mean(unknown[1], _keywords_of(make))
-            raise names.BadEntryError(
+            hint = did_you_mean(unknown[1], declared_by(make) | names.inner_keywords(make))
+            raise BadEntryError(
                 f"{recipe.env} has no keyword {unknown[1]!r}.{hint}", ("env_kwargs", unknown[1])
             ) from error
         if "required" not in str(error):
             raise
         cause = str(error).partition(" was raised from")[0]
-        raise names.BadEntryError(f"{recipe.env} needs more env_kwargs: {cause}.", ("env",)) from error
+        raise BadEntryError(f"{recipe.env} needs more env_kwargs: {cause}.", ("env",)) from error
     for wrap in (*map(names.wrapper, recipe.wrappers), *outer):
         env = wrap(env)
     return env
-
-
-def _keywords_of(make: Callable[..., Any]) -> list[str]:
-    """Those of the maker and, if it builds an env without any, of that env's class or system."""
-    makers = [make]
-    # This is for a hint beside an error that is about to be raised.
-    with suppress(TypeError, ContractError), closing(make()) as env:
-        base = getattr(env, "unwrapped", env)
-        makers.append(type(getattr(base, "system", base)))
-    return [name for maker in makers for name in inspect.signature(maker).parameters]
 
 
 def single_env(recipe: Recipe, outer: Sequence[Wrap] = ()) -> gym.Env:
@@ -77,6 +91,7 @@ def _makes_batches(maker: Callable[..., Any]) -> bool:
 def batch_env(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> BatchedEnv:
     """`n_envs` copies, in the form that the recipe asks for."""
     names.extend_path(recipe.python_path)
+    _warn_of_changed_files(recipe)
     maker = partial(make_tensor_env, recipe.env) if is_tensor(recipe) else names.env_maker(recipe.env)
     if _makes_batches(maker):
         return _built(recipe, partial(maker, num_envs=n_envs), outer)
@@ -100,7 +115,10 @@ def user_env(recipe: Recipe, n_envs: int | None, **env_kwargs: Any) -> Any:
     """The evaluation env with further keywords, as a batch or, without `n_envs`, alone."""
     recipe = for_evaluation(recipe)
     recipe = recipe.model_copy(update={"env_kwargs": recipe.env_kwargs | env_kwargs})
-    return single_env(recipe) if n_envs is None else batch_env(recipe, n_envs)
+    if n_envs is not None:
+        return batch_env(recipe, n_envs)
+    _warn_of_changed_files(recipe)
+    return single_env(recipe)
 
 
 def new_learner(recipe: Recipe, env: BatchedEnv) -> Any:
@@ -112,6 +130,15 @@ def new_learner(recipe: Recipe, env: BatchedEnv) -> Any:
         path = Path(start.model)
         warm_start(model, path / "model.zip" if path.is_dir() else path, start.parts)
     return with_frozen_parts(recipe, model)
+
+
+def settings_with_code(recipe: Recipe) -> dict[str, dict[str, Any]]:
+    """By learner, the settings of each stage whose hyperparameters name code. A checkpoint has those only as pickle."""
+    settings = {}
+    for part in (part for part in recipe._parts() if names.names_code(part.hyperparameters)):
+        with closing(batch_env(part, part.n_envs)) as env:
+            settings[str(part.learner)] = new_learner(part.model_copy(update={"warm_start": None}), env)._settings()
+    return settings
 
 
 def with_frozen_parts(recipe: Recipe, model: Any) -> Any:

@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from safety_sb3.errors import ContractError, did_you_mean
+from safety_sb3.experiments.edits import flattened
 from safety_sb3.experiments.history import SECONDS, STEPS
 from safety_sb3.experiments.run import STATE, Run
 
 Runs = Iterable[Run | str | os.PathLike[str]]
 _POINTS = 100
-_BESIDE_THE_POINT = ("seed", "versions", "checkpoint_every", "python_path", "threads")
+_BESIDE_THE_POINT = ("seed", "versions", "checkpoint_every", "python_path", "threads", "file_hashes")
 _AXES = {"steps": (STEPS, "env steps"), "seconds": (SECONDS, "training time (s)")}
 
 
@@ -77,12 +78,10 @@ def _found(runs: Runs) -> Iterator[Run]:
             yield from map(Run, inside or [Path(run)])
 
 
-def _settings(data: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in data.items():
-        if isinstance(value, dict):
-            yield from _settings(value, f"{prefix}{key}.")
-        elif prefix + key not in _BESIDE_THE_POINT:
-            yield prefix + key, f"{value:.6g}" if isinstance(value, float) else str(value)
+def _settings(data: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in flattened(data).items():
+        if key.partition(".")[0] not in _BESIDE_THE_POINT:
+            yield key, f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _label(settings: tuple[tuple[str, str], ...], shared: set[tuple[str, str]], run: Run) -> str:
@@ -128,7 +127,9 @@ def draw_groups(groups: list[dict[str, Any]], confidence: float) -> Figure:
             ax.fill_between(curve["x"], curve["low"], curve["high"], color=line.get_color(), alpha=0.2, linewidth=0)
         ax.set_xlabel(name)
         ax.grid(alpha=0.3)
-    axes[0].set_ylabel(groups[0]["metric"])
+    axes[0].set_ylabel(groups[0]["metric"], parse_math=False)
     title = f"Means, with {100 * confidence:g}% intervals over seeds" if any(g["runs"][1:] for g in groups) else None
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", frameon=False, title=title)
+    legend = figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", frameon=False, title=title)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
     return figure

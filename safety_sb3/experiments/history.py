@@ -3,6 +3,7 @@
 import csv
 import io
 import time
+import warnings
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from safety_sb3.files.atomic import write_atomically
 
 STEPS, SECONDS = "time/total_timesteps", "time/training_seconds"
 TABLE, EVENTS = "metrics.csv", "tensorboard"
+SPARE = "metrics.new.csv"
+"""Stands in for the table while another program holds that open."""
 _SINCE_RESUMING = ("time/time_elapsed", "time/iterations")
 
 Row = dict[str, float]
@@ -25,9 +28,10 @@ Row = dict[str, float]
 
 def read_rows(folder: Path, count: int | None = None) -> list[Row]:
     """The first `count` rows of a run's table, or all, without their empty cells."""
-    if count == 0 or not (folder / TABLE).exists():
+    table = folder / (SPARE if (folder / SPARE).exists() else TABLE)
+    if count == 0 or not table.exists():
         return []
-    with (folder / TABLE).open(encoding="utf-8-sig", newline="") as file:
+    with table.open(encoding="utf-8-sig", newline="") as file:
         try:
             rows = list(csv.DictReader(file))[:count]
             return [
@@ -35,7 +39,7 @@ def read_rows(folder: Path, count: int | None = None) -> list[Row]:
             ]
         except (csv.Error, KeyError, TypeError, ValueError) as error:
             raise ContractError(
-                f"{folder / TABLE} is not as the run wrote it ({error!r}). Restore it, or move it away."
+                f"{table} is not as the run wrote it ({error!r}). Restore it, or move it away."
             ) from error
 
 
@@ -79,8 +83,26 @@ class History(KVWriter):
         writer = csv.DictWriter(text, [STEPS, SECONDS, *others], lineterminator="\n")
         writer.writeheader()
         writer.writerows({key: f"{value:.12g}" for key, value in row.items()} for row in self.rows)
-        with write_atomically(self._folder / TABLE) as file:
-            file.write(text.getvalue().encode())
+        table, spare = self._folder / TABLE, self._folder / SPARE
+        try:
+            _write(table, text.getvalue())
+        except PermissionError:
+            # Windows lets no file be replaced while a spreadsheet has it open.
+            is_news = not spare.exists()
+            _write(spare, text.getvalue())
+            if is_news:
+                warnings.warn(
+                    f"{table} cannot be replaced, as when it is open in a spreadsheet. Until it is closed, the "
+                    f"metrics go to {SPARE}.",
+                    stacklevel=1,
+                )
+        else:
+            spare.unlink(missing_ok=True)
+
+
+def _write(path: Path, text: str) -> None:
+    with write_atomically(path) as file:
+        file.write(text.encode())
 
 
 def _event(row: Row) -> Event:

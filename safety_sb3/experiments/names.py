@@ -4,11 +4,11 @@ import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from types import NoneType
-from typing import Any, get_args
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -18,9 +18,9 @@ from safety_sb3 import wrappers
 from safety_sb3.engine import codec
 from safety_sb3.engine.keywords import keywords_of
 from safety_sb3.errors import ContractError, did_you_mean
+from safety_sb3.experiments.keywords import BadEntryError, Kinds, at, declared_by, is_doubtful, takes_text, typed
 from safety_sb3.experiments.recipe import Recipe
-from safety_sb3.experiments.yaml_file import Key
-from safety_sb3.registry import get_learner, get_mode
+from safety_sb3.registry import REGISTRY, EnvSpec, get_learner, get_mode
 
 _CODE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 _WRAPPERS = (
@@ -36,22 +36,6 @@ _SET_BY_THE_RUN = {
     "seed": "Set seed at the top of the recipe.",
     "tensorboard_log": "The run folder has the logs.",
 }
-
-
-class BadEntryError(ContractError):
-    """A problem with the entry of a recipe at `key`."""
-
-    def __init__(self, message: str, key: Key = ()) -> None:
-        super().__init__(message)
-        self.key = key
-
-
-@contextmanager
-def _at(*key: Any) -> Iterator[None]:
-    try:
-        yield
-    except ContractError as error:
-        raise BadEntryError(str(error), (*key, *getattr(error, "key", ()))) from error
 
 
 def extend_path(folders: list[str]) -> None:
@@ -89,8 +73,46 @@ def env_maker(env: str) -> Callable[..., Any]:
     return partial(gym.make, env)
 
 
+def inner_keywords(make: Callable[..., Any]) -> dict[str, Kinds]:
+    """If it builds an env without any keywords, those of that env's class or system."""
+    # An env that needs keywords says so when it is built in earnest.
+    with suppress(TypeError, ContractError), closing(make()) as env:
+        base = getattr(env, "unwrapped", env)
+        return declared_by(type(getattr(base, "system", base)))
+    return {}
+
+
+def typed_for_env(env: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    """An env's keywords, in the types that it declares."""
+    doubtful, declared = {key for key, value in keywords.items() if is_doubtful(value)}, dict[str, Kinds]()
+    if doubtful:
+        maker = env_maker(env)
+        entry = gym.registry[env].entry_point if env in gym.registry else maker
+        entry = imported(entry) if isinstance(entry, str) else entry
+        # The reference envs are partials that hand their keywords on to an argument.
+        declared = declared_by(gym.make, entry, *filter(callable, entry.args if isinstance(entry, partial) else ()))
+        # Only a registered simulator is built for this. A user's env may be a real machine.
+        if doubtful - declared.keys() and env in REGISTRY.catalogue().offers[EnvSpec]:
+            declared = inner_keywords(maker) | declared
+    return typed(keywords, declared)
+
+
 def wrapper(entry: Any) -> Callable[[Any], Any]:
     """What an entry of `wrappers` does to an env."""
+    name, function, keywords = _wrapper_call(entry)
+    with at(name):
+        keywords = objects(keywords)
+    return lambda env: function(env, **keywords)
+
+
+def _typed_wrapper(entry: Any) -> Any:
+    name, function, keywords = _wrapper_call(entry)
+    with at(name):
+        objects(keywords := typed(keywords, declared_by(function)))
+    return {name: keywords} if keywords else entry
+
+
+def _wrapper_call(entry: Any) -> tuple[str, Any, dict[str, Any]]:
     if not (isinstance(entry, str) or (isinstance(entry, dict) and len(entry) == 1)):
         raise ContractError("a wrapper is a name, or one name with its keywords indented under it.")
     name, keywords = (entry, None) if isinstance(entry, str) else next(iter(entry.items()))
@@ -102,10 +124,9 @@ def wrapper(entry: Any) -> Callable[[Any], Any]:
             "or module:attribute."
         )
     function = getattr(wrappers, name) if name in _WRAPPERS else imported(name)
-    with _at(name):
+    with at(name):
         _check_call(function, name, keywords, None)
-        keywords = objects(keywords)
-    return lambda env: function(env, **keywords)
+    return name, function, keywords
 
 
 def _check_call(function: Any, name: str, keywords: dict[str, Any], *leading: Any) -> None:
@@ -123,7 +144,7 @@ def objects(keywords: dict[str, Any]) -> dict[str, Any]:
     """Keywords with the classes, objects and code that their values name."""
     built = {}
     for key, value in keywords.items():
-        with _at(key):
+        with at(key):
             built[key] = _object(key, value)
     return built
 
@@ -137,7 +158,7 @@ def _object(key: str, value: Any) -> Any:
             return objects(value)
         if name not in known:
             raise BadEntryError(f"no class is named {name!r}.{did_you_mean(name, known)}", (name,))
-        with _at(name):
+        with at(name):
             _check_call(known[name], name, value[name])
         arguments = {k: np.array(v, np.float32) if isinstance(v, list) else v for k, v in value[name].items()}
         return known[name](**arguments)
@@ -155,30 +176,30 @@ def _object(key: str, value: Any) -> Any:
 
 def _typed_keywords(cls: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """A learner's keywords, with numbers and flags of the types that its constructors declare."""
-    known, typed = [*cls._keywords(), *get_mode(cls.mode).options], dict(keywords)
-    declared: dict[str, Any] = {}
-    for base in reversed(cls.__mro__):
-        declared |= getattr(vars(base).get("__init__"), "__annotations__", {})
-    for key, value in keywords.items():
+    known = [*cls._keywords(), *get_mode(cls.mode).options]
+    for key in keywords:
         if key in _SET_BY_THE_RUN:
             raise BadEntryError(f"{key} is no hyperparameter. {_SET_BY_THE_RUN[key]}", (key,))
         if key not in known or key.startswith("_"):
             raise BadEntryError(f"{cls.__name__} has no keyword {key!r}.{did_you_mean(key, known)}", (key,))
-        kinds = get_args(declared.get(key)) or (declared.get(key),)
+    declared = declared_by(*(vars(base)["__init__"] for base in cls.__mro__[::-1] if "__init__" in vars(base)))
+    # What is nested goes to networks, optimisers and schedules, which take no numerals as text.
+    result = typed(keywords, declared, otherwise=(int, float))
+    for key, value in list(result.items()):
+        kinds = declared.get(key, ())
         if value is None and NoneType not in kinds:
-            del typed[key]
+            del result[key]
         scalar = next((kind for kind in (float, int, bool) if kind in kinds), None)
-        takes_text = any(kind is str or "auto" in get_args(kind) for kind in kinds)
         if scalar is None or isinstance(value, dict | list | None) or names_code(value):
             continue
         try:
-            typed[key] = TypeAdapter(scalar).validate_python(value, strict=isinstance(value, bool))
+            result[key] = TypeAdapter(scalar).validate_python(value, strict=isinstance(value, bool))
         except ValidationError as error:
-            if not (takes_text and isinstance(value, str)):
+            if not (takes_text(kinds) and isinstance(value, str)):
                 wanted = {float: "a number", int: "a whole number", bool: "true or false"}[scalar]
                 raise BadEntryError(f"{key} is {value!r}, but should be {wanted}.", (key,)) from error
-    _check_policy(cls, objects(typed))
-    return typed
+    _check_policy(cls, objects(result))
+    return result
 
 
 def _check_policy(cls: Any, keywords: dict[str, Any]) -> None:
@@ -195,36 +216,49 @@ def _check_policy(cls: Any, keywords: dict[str, Any]) -> None:
         raise BadEntryError(f"{policy} has no keyword {key!r}.{did_you_mean(key, known)}", ("policy_kwargs", key))
 
 
-def _checked_section(section: Any, shared: dict[str, Any]) -> Any:
+def _checked_section(section: Any, env: str, shared: dict[str, Any]) -> Any:
     """A recipe or a stage."""
+    with at("env_kwargs"):
+        update: dict[str, Any] = {"env_kwargs": typed_for_env(env, section.env_kwargs)}
     for i, entry in enumerate(section.wrappers or ()):
-        with _at("wrappers", i):
-            wrapper(entry)
-    if section.learner is None:
-        return section
-    with _at("learner"):
-        cls = get_learner(section.learner)
-    with _at("hyperparameters"):
-        typed = _typed_keywords(cls, shared | section.hyperparameters)
-    return section.model_copy(update={"hyperparameters": typed})
+        with at("wrappers", i):
+            update.setdefault("wrappers", []).append(_typed_wrapper(entry))
+    if section.learner is not None:
+        with at("learner"):
+            cls = get_learner(section.learner)
+        with at("hyperparameters"):
+            update["hyperparameters"] = _typed_keywords(cls, shared | section.hyperparameters)
+    return section.model_copy(update=update)
+
+
+def with_evaluation_keywords(recipe: Recipe, keywords: dict[str, Any]) -> Recipe:
+    """The recipe with further keywords for its evaluation env, in their types."""
+    keywords = recipe.evaluation.env_kwargs | typed_for_env(recipe.env, keywords)
+    return recipe.model_copy(update={"evaluation": recipe.evaluation.model_copy(update={"env_kwargs": keywords})})
 
 
 def checked(recipe: Recipe) -> Recipe:
-    """The recipe with its hyperparameters in their types, if all that it names can be found."""
+    """The recipe with its keywords in their types, if all that it names can be found."""
     extend_path(recipe.python_path)
-    with _at("env"):
+    with at("env"):
         env_maker(recipe.env)
-    recipe = _checked_section(recipe, {})
+    with at("evaluation", "env_kwargs"):
+        recipe = with_evaluation_keywords(recipe, recipe.evaluation.env_kwargs)
+    recipe = _checked_section(recipe, recipe.env, {})
     if (stages := recipe.stages) is None:
         return recipe
+    shared: dict[str, Any] = {}
     for name, prefix in (("first", "Safety"), ("second", "ReachAvoid")):
-        with _at("stages", name):
-            stage = _checked_section(getattr(stages, name), recipe.hyperparameters)
+        with at("stages", name):
+            stage = _checked_section(getattr(stages, name), recipe.env, recipe.hyperparameters)
             if get_mode(get_learner(stage.learner).mode).prefix != prefix:
                 raise BadEntryError(f"the {name} stage needs a {prefix} learner, not {stage.learner}.", ("learner",))
         # What the stages share stays at the top, where an override can still reach it.
         own = {
             key: value for key, value in stage.hyperparameters.items() if key in getattr(stages, name).hyperparameters
         }
+        shared |= {key: value for key, value in stage.hyperparameters.items() if key not in own}
         stages = stages.model_copy(update={name: stage.model_copy(update={"hyperparameters": own})})
-    return recipe.model_copy(update={"stages": stages})
+    # One that both stages replace is never used, but is still written out.
+    unused = typed({key: value for key, value in recipe.hyperparameters.items() if key not in shared}, {}, (float,))
+    return recipe.model_copy(update={"stages": stages, "hyperparameters": recipe.hyperparameters | shared | unused})

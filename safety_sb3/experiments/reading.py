@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments import names, yaml_file
-from safety_sb3.experiments.recipe import Recipe, Section
+from safety_sb3.experiments.keywords import BadEntryError
+from safety_sb3.experiments.recipe import KEEP_DOUBTS, Recipe, Section
 from safety_sb3.experiments.yaml_file import Document, Key
 from safety_sb3.registry import REGISTRY, RecipeSpec
 
@@ -33,16 +34,14 @@ def load_recipe(source: Source, overrides: Overrides = ()) -> Recipe:
     label, folder, document = _opened(source)
     document = overridden(document, overrides, label)
     with _placed(document, label):
-        recipe = names.checked(_with_paths(validated(document, label), folder))
-        _refuse_thousands(document.data, recipe.to_dict(), ())
-    return recipe
+        return names.checked(_with_paths(validated(document, label, KEEP_DOUBTS), folder))
 
 
 @contextmanager
 def _placed(document: Document, label: str) -> Iterator[None]:
     try:
         yield
-    except names.BadEntryError as error:
+    except BadEntryError as error:
         raise ContractError(f"{_place(document, error.key, label)}: {error}") from error
 
 
@@ -50,14 +49,6 @@ def blaming(source: Source, overrides: Overrides) -> AbstractContextManager[None
     """Within the block, the fault of an entry that only building reveals gets its place in the recipe too."""
     label, _, document = _opened(source)
     return _placed(overridden(document, overrides, label), label)
-
-
-def _refuse_thousands(given: Any, typed: Any, key: Key) -> None:
-    if isinstance(given, dict) and isinstance(typed, dict):
-        for name in given.keys() & typed.keys():
-            _refuse_thousands(given[name], typed[name], (*key, name))
-    elif isinstance(given, yaml_file.MaybeThousands) and isinstance(typed, int):
-        raise names.BadEntryError(f"{typed}.000 may have a thousands separator. Write {typed} or {typed}_000.", key)
 
 
 def _opened(source: Any) -> tuple[str, Path, Document]:
@@ -118,10 +109,10 @@ def overridden(document: Document, overrides: Overrides, label: str) -> Document
     return Document(data, places)
 
 
-def validated(document: Document, label: str) -> Recipe:
+def validated(document: Document, label: str, context: Any = None) -> Recipe:
     """The recipe, if its keys and values are of the right kinds. Nothing is imported."""
     try:
-        return Recipe.model_validate(document.data)
+        return Recipe.model_validate(document.data, context=context)
     except ValidationError as error:
         # A later format explains all else, and a misspelt key explains a missing one.
         problem = min(error.errors(), key=lambda e: (e["loc"] != ("format_version",), e["type"] != "extra_forbidden"))
@@ -159,7 +150,7 @@ def _section_at(key: Key) -> type[Section]:
 
 def _with_paths(recipe: Recipe, folder: Path) -> Recipe:
     """With absolute paths, and with the folders of the local modules that it names, so that it runs from anywhere."""
-    modules = set(_modules(recipe.to_dict()))
+    modules = {name for name in _modules(recipe.model_dump(exclude={"file_hashes"})) if len(name) < 80}
     local = [
         str(place)
         for place in (folder, Path.cwd())

@@ -4,18 +4,45 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from safety_sb3.experiments import yaml_file
 from safety_sb3.registry import REGISTRY
 
 FORMAT_VERSION = 1
+KEEP_DOUBTS = {"keep_doubts": True}
 
 
-def _no_flag(value: Any) -> Any:
+def _plain_count(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"{value} is no number. Give a whole number.")
-    return value
+    number = yaml_file.as_number(value.strip()) if isinstance(value, str) else value
+    if isinstance(number, yaml_file.MaybeThousands):
+        raise ValueError(number.doubt)
+    return value if number is None else number
+
+
+def _as_written(value: Any, check: Any, info: ValidationInfo) -> Any:
+    """Validation would make a plain float of a `MaybeThousands`. The context `KEEP_DOUBTS` prevents that."""
+
+    def restored(given: Any, checked: Any) -> Any:
+        if isinstance(given, dict):
+            return {key: restored(given[key], item) for key, item in checked.items()}
+        if isinstance(given, list):
+            return list(map(restored, given, checked))
+        return given if isinstance(given, yaml_file.MaybeThousands) else checked
+
+    return restored(value, check(value)) if info.context == KEEP_DOUBTS else check(value)
 
 
 def _learner_name(name: Any) -> Any:
@@ -25,10 +52,11 @@ def _learner_name(name: Any) -> Any:
     return {known.lower(): known for known in REGISTRY.catalogue().learners}.get(name.strip().lower(), name)
 
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_no_flag)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_flag)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_plain_count)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_plain_count)]
 LearnerName = Annotated[str, BeforeValidator(_learner_name)]
-Keywords = dict[str, JsonValue]
+Value = Annotated[JsonValue, WrapValidator(_as_written)]
+Keywords = dict[str, Value]
 Reduction = Literal["last", "sum", "mean", "min", "max"]
 
 
@@ -69,7 +97,7 @@ class Stage(Section):
     steps: Count | None = None
     n_envs: Count | None = None
     env_kwargs: Keywords = {}
-    wrappers: list[JsonValue] | None = None
+    wrappers: list[Value] | None = None
     hyperparameters: Keywords = {}
 
 
@@ -89,7 +117,7 @@ class Recipe(Section):
     learner: LearnerName | None = None
     env: str
     env_kwargs: Keywords = {}
-    wrappers: list[JsonValue] = []
+    wrappers: list[Value] = []
     n_envs: Count = 1
     tensor: bool | None = None
     steps: Count
@@ -103,6 +131,7 @@ class Recipe(Section):
     stages: Stages | None = None
     python_path: list[str] = []
     versions: dict[str, str] = {}
+    file_hashes: dict[str, str] | None = None
 
     @field_validator("format_version")
     @classmethod

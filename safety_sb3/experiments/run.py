@@ -3,19 +3,21 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building, names, yaml_file
+from safety_sb3.experiments.hints import resume_command
 from safety_sb3.experiments.history import read_rows
 from safety_sb3.experiments.reading import validated
 from safety_sb3.files.atomic import write_atomically
-from safety_sb3.loading import load
+from safety_sb3.loading import load, load_with_settings
 
 RECIPE, STATE, MODEL, BEST, CHECKPOINTS, LOCK = (
     "recipe.yaml",
@@ -41,11 +43,15 @@ class Mark(BaseModel):
 class State(BaseModel):
     """What `run.json` holds. It is written after the files that it names."""
 
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     format_version: Literal[1] = 1
     finished: bool = False
     checkpoints: list[Mark] = []
     best: dict[int, tuple[float, float]] = {}
     """For each stage, the rank of the best evaluation."""
+    recipe: dict[str, Any] | None = None
+    """The recipe that the checkpoints were trained by. Runs of the first release lack it."""
 
     def save(self, folder: Path) -> None:
         with write_atomically(folder / STATE) as file:
@@ -71,7 +77,7 @@ def require_unused(folder: Path) -> None:
     """Refuse a place that holds anything."""
     if folder.is_file() or any(not _is_leftover(path) for path in folder.glob("*")):
         is_ours = (folder / STATE).exists() or (folder / "sweep.json").exists()
-        go_on = f', or go on there with: safety-sb3 resume "{folder}"' if is_ours else "."
+        go_on = f", or go on there with: {resume_command(folder)}" if is_ours else "."
         raise ContractError(f"{folder} already exists, and is never overwritten. Choose another folder{go_on}")
 
 
@@ -138,22 +144,38 @@ class Run:
         keys = dict.fromkeys(key for row in rows for key in row)
         return {key: np.array([row.get(key, np.nan) for row in rows]) for key in keys}
 
-    def model(self, best: bool = False) -> Any:
+    def model(self, best: bool = False, *, trusted: bool = False) -> Any:
         """Its latest model.
 
         Args:
             best: Take the one with the best evaluation instead.
+            trusted: Allows a model with code in it to be opened with pickle, as in `load`. Without it, nothing that
+                the folder names is imported or run.
         """
-        if not (path := self.path / (BEST if best else MODEL)).exists():
-            remedy = "It has had no evaluation." if self.finished else f'Go on with: safety-sb3 resume "{self.path}"'
-            raise ContractError(f"The run has no {path.name} yet. {remedy}")
-        return self._load(path)
+        return self._load(self._model_file(best), trusted)
 
-    def _load(self, path: Path, env: Any = None) -> Any:
-        names.extend_path(self.recipe.python_path)
-        # Pickle is allowed only where the recipe has already had its own code imported.
-        has_code = any(names.names_code(part.hyperparameters) for part in self.recipe._parts())
-        return load(path, env, self.recipe.hyperparameters.get("device", "auto"), trusted=has_code)  # type: ignore[arg-type]
+    def _model_file(self, best: bool = False) -> Path:
+        if not (path := self.path / (BEST if best else MODEL)).exists():
+            remedy = "It has had no evaluation." if self.finished else f"Go on with: {resume_command(self.path)}"
+            raise ContractError(f"The run has no {path.name} yet. {remedy}")
+        return path
+
+    @property
+    def _device(self) -> str:
+        return str(self.recipe.hyperparameters.get("device", "auto"))
+
+    def _load(self, path: Path, trusted: bool) -> Any:
+        if trusted:
+            names.extend_path(self.recipe.python_path)
+        return load(path, None, self._device, trusted=trusted)
+
+    def _reopen(self, path: Path, env: Any = None) -> Any:
+        """For training and scoring, which run the recipe's code anyway. It takes the place of the file's pickle."""
+        return load_with_settings(path, env, self._device, self._settings_with_code)
+
+    @cached_property
+    def _settings_with_code(self) -> dict[str, dict[str, Any]]:
+        return building.settings_with_code(self.recipe)
 
     def make_env(self, n_envs: int | None = None, **env_kwargs: Any) -> Any:
         """The env on which the run is evaluated, within the recipe's wrappers.

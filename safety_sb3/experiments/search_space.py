@@ -45,7 +45,7 @@ def _range(key: str, text: str) -> tuple[str, list[Any]]:
             f"The search of {key} is {text!r}. Write uniform(a, b), log(a, b), int(a, b) or choice(a, b)."
         )
     kind, values = match[1], yaml_file.parse(f"[{match[2]}]", f"The search of {key}", has_lines=False).data
-    are_numbers = all(type(value) in ((int,) if kind == "int" else (int, float)) for value in values)
+    are_numbers = all(type(value) is int or (kind != "int" and isinstance(value, float)) for value in values)
     lowest = 0 if kind == "log" else -math.inf
     if kind != "choice" and not (len(values) == 2 and are_numbers and lowest < values[0] < values[1] < math.inf):
         raise ContractError(

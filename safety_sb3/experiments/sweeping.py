@@ -14,7 +14,7 @@ from safety_sb3.experiments.run import claimed, require_unused
 from safety_sb3.experiments.search_space import Plan
 from safety_sb3.experiments.training import resolve
 from safety_sb3.experiments.trials import SweepResult, Trial, read_trials, summarize
-from safety_sb3.experiments.yaml_file import Document
+from safety_sb3.experiments.yaml_file import Document, MaybeThousands
 from safety_sb3.files.atomic import write_atomically
 
 PLAN, BEST_RECIPE = "sweep.json", "best_recipe.yaml"
@@ -63,6 +63,10 @@ def sweep(
     require_extra("A sweep", "tune", "ray", "optuna", "ray.tune")
     require_unused(folder := Path(out).expanduser().absolute())
     base = resolve(load_recipe(recipe, overrides))
+    for key, values in (grid or {}).items():
+        # The plan keeps plain numbers, so this is the last sight of how one was written.
+        for value in (value for value in values if isinstance(value, MaybeThousands)):
+            load_recipe(base, {key: value})
     given = {"grid": dict(grid or {}), "search": dict(search or {}), "trials": trials, "metric": metric}
     given |= {"early_stop": early_stop, "epsilon": epsilon, "confidence": confidence}
     try:

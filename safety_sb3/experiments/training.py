@@ -15,7 +15,8 @@ import torch as th
 
 from safety_sb3.engine.checkpoints import versions
 from safety_sb3.errors import ContractError
-from safety_sb3.experiments import building
+from safety_sb3.experiments import building, edits
+from safety_sb3.experiments.hints import resume_command
 from safety_sb3.experiments.history import Row
 from safety_sb3.experiments.reading import Overrides, Source, blaming, load_recipe
 from safety_sb3.experiments.recipe import Recipe
@@ -67,15 +68,20 @@ def train(
 def resume(path: str | os.PathLike[str], *, time_budget: float | None = None, watch: Watch | None = None) -> Run:
     """Go on with a run from its newest whole checkpoint, up to its recipe's steps. A finished run is left as it is.
 
+    This runs the code that the run's recipe names, and opens no pickle. An edit of the recipe that the saved learner
+    cannot take on is refused.
+
     Args:
         path: The run folder.
         time_budget: As in `train`.
         watch: As in `train`.
     """
     stop, run = Stop(time_budget), Run(path)
-    if not run.finished:
+    if run.finished:
+        edits.warn_if_edited(run)
+    else:
         with claimed(run.path), _threads(run.recipe.threads), stop.holding_signals():
-            load_recipe(run.path / RECIPE)
+            run.recipe = edits.recipe_to_go_on_with(run)
             for leftover in run.path.rglob(".*.partial"):
                 leftover.unlink()
             _go_on(run, stop, watch, None)
@@ -106,11 +112,13 @@ def make_learner(recipe: Source, overrides: Overrides = ()) -> Any:
 
 
 def resolve(recipe: Recipe) -> Recipe:
-    """With a seed, and with the versions of this installation."""
+    """With a seed, the versions of this installation, and the hashes of the files that its envs read."""
     plugins = {plugin.source: plugin.version for plugin in REGISTRY.accepted}
     installed = {"python": platform.python_version(), **versions(), **plugins}
     seed = secrets.randbelow(2**30) if recipe.seed is None else recipe.seed
-    return recipe.model_copy(update={"seed": seed, "versions": installed})
+    sections: tuple[Any, ...] = (*recipe._parts(), recipe.evaluation)
+    hashes = {path: digest for one in sections for path, digest in building.file_hashes(one.env_kwargs).items()}
+    return recipe.model_copy(update={"seed": seed, "versions": installed, "file_hashes": hashes or None})
 
 
 @contextmanager
@@ -147,44 +155,73 @@ def _prepare(
 
 def _go_on(run: Run, stop: Stop, watch: Watch | None, prepared: _Prepared | None) -> None:
     try:
-        state = run._state() if prepared else _rewound(run)
-        state.save(run.path)
-        for stage in range(len(run.recipe._parts())):
-            if not (_final_model(run, state, stage) or _train_stage(run, state, stage, stop, watch, prepared)):
-                return
+        state = run._state()
+        while not state.finished:
+            with ExitStack() as stack:
+                stage, prepared = (0, prepared) if prepared else _next_stage(run, state, stack)
+                state.recipe = run.recipe.to_dict()
+                _abandon_later_checkpoints(run, state)
+                state.save(run.path)
+                if prepared and not _train_stage(run, state, stage, stop, watch, prepared):
+                    return
             prepared = None
-        if run.recipe.stages is not None:
-            _compose(run, state)
-        state.finished = True
-        state.save(run.path)
+            if stage >= len(run.recipe._parts()) - 1:
+                _finish(run, state)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        advice = (
-            f'{error.strerror}. The last checkpoint is whole: free disk space, and run safety-sb3 resume "{run.path}"'
-        )
+        advice = f"{error.strerror}. The last checkpoint is whole: free disk space, and run {resume_command(run.path)}"
         raise OSError(error.errno, advice) from error
 
 
-def _rewound(run: Run) -> State:
-    """The state, back at the newest checkpoint that opens. Those that it does not name came after it, and go."""
-    state = run._state()
-    while state.checkpoints:
-        path = run.path / CHECKPOINTS / state.checkpoints[-1].file
+def _next_stage(run: Run, state: State, stack: ExitStack) -> tuple[int, _Prepared | None]:
+    """The stage to train and its learner, from the newest checkpoint that opens; no learner if all have ended."""
+    while True:
+        stage = sum(mark.ends_stage for mark in state.checkpoints)
         try:
-            run._load(path)
-            break
-        except (DamagedError, FileNotFoundError) as error:
-            # Only these: a missing plugin, say, is no reason to give up any progress.
-            if len(state.checkpoints) == 1:
-                raise
+            with ExitStack() as attempt:
+                prepared = _reopened(run, state, stage, attempt)
+                stack.push(attempt.pop_all())
+                return stage, prepared
+        except _UnreadableError as error:
             warnings.warn(f"{error} Going back to the checkpoint before it.", stacklevel=1)
             state.checkpoints.pop()
+
+
+class _UnreadableError(Exception):
+    """The newest checkpoint is damaged or gone, and there is an earlier one."""
+
+
+def _reopened(run: Run, state: State, stage: int, stack: ExitStack) -> _Prepared | None:
+    def opened(path: Path, env: BatchedEnv | None = None) -> Any:
+        try:
+            return run._reopen(path, env)
+        except (DamagedError, FileNotFoundError) as error:
+            # Only these: a missing plugin, say, is no reason to give up any progress.
+            if len(state.checkpoints) == 1 or path.name != state.checkpoints[-1].file:
+                raise
+            raise _UnreadableError(error) from error
+
+    def learner(part: Recipe, env: BatchedEnv) -> Any:
+        if not state.checkpoints or (mark := state.checkpoints[-1]).stage != stage:
+            return building.new_learner(part, env)
+        model = building.with_frozen_parts(part, opened(path := run.path / CHECKPOINTS / mark.file, env))
+        if state.recipe is None:
+            edits.warn_if_unlike(model, part, run.path)
+        restore_replay(model, path)
+        # The recipe's seed alone would bring back the starts and the noise of the run's beginning.
+        model.set_random_seed(derived_seed(part.seed or 0, mark.steps))
+        return model
+
+    before = opened(path) if (path := _final_model(run, state, stage - 1)) else None
+    return _prepare(run.recipe, stage, before, stack, learner) if stage < len(run.recipe._parts()) else None
+
+
+def _abandon_later_checkpoints(run: Run, state: State) -> None:
     named = {mark.file for mark in state.checkpoints}
     for path in (run.path / CHECKPOINTS).glob("step_*.zip"):
         if path.name not in named:
             path.replace(path.with_suffix(".abandoned"))
-    return state
 
 
 def _final_model(run: Run, state: State, stage: int) -> Path | None:
@@ -192,25 +229,19 @@ def _final_model(run: Run, state: State, stage: int) -> Path | None:
     return run.path / CHECKPOINTS / ends[0] if ends else None
 
 
-def _train_stage(
-    run: Run, state: State, stage: int, stop: Stop, watch: Watch | None, prepared: _Prepared | None
-) -> bool:
-    def reopened(part: Recipe, env: BatchedEnv) -> Any:
-        if not state.checkpoints or (mark := state.checkpoints[-1]).stage != stage:
-            return building.new_learner(part, env)
-        model = building.with_frozen_parts(part, run._load(path := run.path / CHECKPOINTS / mark.file, env))
-        restore_replay(model, path)
-        # The recipe's seed alone would bring back the starts and the noise of the run's beginning.
-        model.set_random_seed(derived_seed(part.seed or 0, mark.steps))
-        return model
+def _train_stage(run: Run, state: State, stage: int, stop: Stop, watch: Watch | None, prepared: _Prepared) -> bool:
+    model, eval_env = prepared
+    recorder = RunRecorder(run, state, stage, model, eval_env, stop, watch)
+    left = run.recipe._parts()[stage].steps - model.num_timesteps
+    model.learn(left, callback=recorder, log_interval=None, reset_num_timesteps=False)
+    return recorder.close()
 
-    with ExitStack() as stack:
-        first = run._load(path) if stage and (path := _final_model(run, state, 0)) else None
-        model, eval_env = prepared or _prepare(run.recipe, stage, first, stack, reopened)
-        keeper = RunRecorder(run, state, stage, model, eval_env, stop, watch)
-        left = run.recipe._parts()[stage].steps - model.num_timesteps
-        model.learn(left, callback=keeper, log_interval=None, reset_num_timesteps=False)
-        return keeper.close()
+
+def _finish(run: Run, state: State) -> None:
+    if run.recipe.stages is not None:
+        _compose(run, state)
+    state.finished = True
+    state.save(run.path)
 
 
 def _compose(run: Run, state: State) -> None:
@@ -220,6 +251,6 @@ def _compose(run: Run, state: State) -> None:
     with closing(building.evaluation_env(run.recipe, 256)) as env:
         for name, second in ((BEST, best_of(run, 1)), (MODEL, last)):
             if second is not None and second.exists():
-                models = run._load(first), run._load(second)
+                models = run._reopen(first), run._reopen(second)
                 controller = compose_stages(*models, env, stages.goal, threshold=stages.threshold, seed=run.recipe.seed)
                 controller.save(run.path / name)

@@ -112,7 +112,7 @@ def run_trial(sweep: Path, plan: Plan, trial: Trial, report: Callable[[float, fl
 
 
 def _score(run: Run, plan: Plan) -> float:
-    model, env = run.model(), building.evaluation_env(run.recipe, _SCORED_EPISODES)
+    model, env = run._reopen(run._model_file()), building.evaluation_env(run.recipe, _SCORED_EPISODES)
     limit, seed = run.recipe.evaluation.max_ep_steps, EVALUATION_SEED + 1
     try:
         if plan.metric == "coverage":

@@ -9,13 +9,16 @@ import yaml
 from safety_sb3.errors import ContractError
 
 MAX_BYTES = 1_000_000
+"""Of the file, and of its values with every alias counted as a copy."""
 MAX_VALUES = 100_000
 """With every alias counted as a copy."""
+MAX_LENGTH, MAX_DEPTH = 4096, 32
+"""The characters of one value, and how deeply values may be nested."""
 
 Key = tuple[Any, ...]
 _TAG = "tag:yaml.org,2002:"
-_NUMBER = re.compile(r"[-+]?(?:\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(?:[eE][-+]?\d+)?$|[-+]?\.(?:inf|Inf|INF)$", re.ASCII)
-_WITH_COMMA = re.compile(r"[-+]?[\d.]+(?:,[\d.]+)+(?:[eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(?:\d[\d_]*+\.?|\.\d)[\d_]*+(?:[eE][-+]?\d++)?$|[-+]?\.(?:inf|Inf|INF)$", re.ASCII)
+_WITH_COMMA = re.compile(r"[-+]?[\d.]++(?:,[\d.]++)++(?:[eE][-+]?\d++)?")
 
 
 class Document(NamedTuple):
@@ -26,27 +29,86 @@ class Document(NamedTuple):
 
 
 class MaybeThousands(float):
-    """Written as `300.000`, which is a round three hundred thousand in much of the world."""
+    """Written like `300.000` or `1.500`, which are whole thousands in much of the world."""
+
+    @property
+    def doubt(self) -> str:
+        """The cause and the remedy, for a message."""
+        grouped = round(1000 * self)
+        return f"{self:.3f} may have a thousands separator. Write {self:g} or {grouped:_}."
+
+
+def as_number(text: str) -> int | float | None:
+    """The decimal number that a text spells, if any."""
+    if len(text) > MAX_LENGTH or not _NUMBER.match(text):
+        return None
+    text = text.replace("_", "").lower().replace(".inf", "inf")
+    if text.lstrip("+-").isdigit():
+        return int(text)
+    number = MaybeThousands(text) if re.fullmatch(r"[-+]?[1-9]\d{0,2}\.\d{3}", text) else float(text)
+    return int(number) if "e" in text and 1 <= abs(number) < 2**53 and number.is_integer() else number
+
+
+class _LimitError(yaml.MarkedYAMLError):
+    """A document is past a limit."""
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads numbers in decimal only. PyYAML would take `3e-4` as text, `010` as 8 and `1:30` as 90."""
+    """Reads numbers in decimal only, and stops at the first value past a limit.
+
+    PyYAML would take `3e-4` as text, `010` as 8 and `1:30` as 90.
+    """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, rule) for tag, rule in rules if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, content: bytes | str) -> None:
+        super().__init__(content)
+        self._depth = self._values = self._characters = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if isinstance(event, yaml.AliasEvent):
+            self._count_copy(node := super().compose_node(parent, index), event.start_mark, self._depth + 1)
+            return node
+        self._depth += 1
+        self._count(getattr(event, "value", ""), event.start_mark, self._depth)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def _count_copy(self, node: Any, mark: Any, depth: int) -> None:
+        if node.end_mark is None:
+            raise _LimitError(problem="this value has an alias to itself. Write it out.", problem_mark=mark)
+        is_scalar = isinstance(node, yaml.ScalarNode)
+        self._count(node.value if is_scalar else "", mark, depth)
+        for item in () if is_scalar else node.value:
+            for child in item if isinstance(item, tuple) else (item,):
+                self._count_copy(child, mark, depth + 1)
+
+    def _count(self, text: str, mark: Any, depth: int) -> None:
+        self._values, self._characters = self._values + 1, self._characters + len(text)
+        if len(text) > MAX_LENGTH:
+            problem = f"a value has more than {MAX_LENGTH:,} characters. Check its quotes."
+        elif depth > MAX_DEPTH:
+            problem = f"this is nested too deeply, over more than {MAX_DEPTH} levels. Check the brackets."
+        elif self._values > MAX_VALUES or self._characters > MAX_BYTES:
+            problem = f"there are more than {MAX_VALUES:,} values or 1 MB once aliases are expanded. Use fewer."
+        else:
+            return
+        raise _LimitError(problem=problem, problem_mark=mark)
+
     def construct_number(self, node: yaml.ScalarNode) -> int | float:
-        text = node.value.replace("_", "").lower().replace(".inf", "inf")
-        if text.lstrip("+-").isdigit():
-            return int(text)
-        number = MaybeThousands(text) if re.fullmatch(r"[1-9]\d{0,2}\.000", text) else float(text)
-        return int(number) if "e" in text and 1 <= abs(number) < 2**53 and number.is_integer() else number
+        if (number := as_number(node.value)) is None:
+            raise ValueError(f"{node.value[:40]!r} is no decimal number")
+        return number
 
 
 _Loader.add_implicit_resolver(_TAG + "float", _NUMBER, list("-+.0123456789"))
 _Loader.add_constructor(_TAG + "float", _Loader.construct_number)
+_Loader.add_constructor(_TAG + "int", _Loader.construct_number)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -93,8 +155,6 @@ def parse(content: bytes | str, source: str, has_lines: bool = True) -> Document
         ) from error
     except yaml.MarkedYAMLError as error:
         raise ContractError(f"{walk.place(error.problem_mark)}: {_explained(error)}") from error
-    except RecursionError as error:
-        raise ContractError(f"{source} is nested too deeply, or has an alias to itself. Write it out.") from error
     except ContractError:
         raise
     except (ValueError, LookupError, AttributeError) as error:
@@ -103,6 +163,10 @@ def parse(content: bytes | str, source: str, has_lines: bool = True) -> Document
 
 def _explained(error: yaml.MarkedYAMLError) -> str:
     problem = f"{error.problem}"
+    if isinstance(error, _LimitError):
+        return problem
+    if "'`'" in problem:
+        return "there is a backtick, as in a Markdown code fence. Delete the lines of backticks."
     if "'\\t'" in problem:
         return "there is a tab, which YAML does not allow here. Replace it with spaces."
     read = (error.problem_mark and error.problem_mark.buffer) or ""
@@ -119,18 +183,13 @@ class _Walk:
     """Notes where each key stands, and refuses what PyYAML would silently misread."""
 
     def __init__(self, source: str, has_lines: bool) -> None:
-        self._source, self._has_lines, self._count = source, has_lines, 0
+        self._source, self._has_lines = source, has_lines
         self.places: dict[Key, str] = {}
 
     def place(self, mark: Any) -> str:
         return f"{self._source}, line {mark.line + 1}" if self._has_lines and mark else self._source
 
     def visit(self, node: yaml.Node, path: Key) -> None:
-        self._count += 1
-        if self._count > MAX_VALUES:
-            raise ContractError(
-                f"{self._source} has more than {MAX_VALUES:,} values once its aliases are expanded. Use fewer aliases."
-            )
         if isinstance(node, yaml.MappingNode):
             self._visit_mapping(node, path)
         elif isinstance(node, yaml.SequenceNode):

@@ -66,8 +66,15 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         (CLEAN.replace("1000000", "1,000,000"), "line 3: .*thousands separator"),
         (CLEAN + "env_kwargs: {dt: 0,1}", "line 8: 0,1 has a decimal comma"),
         (CLEAN.replace("0.0003", "fast"), "line 6: learning_rate is 'fast', but should be a number"),
-        (CLEAN.replace("steps: 1000000", "steps: 300.000"), "line 3: 300.000 may have a thousands separator"),
+        (CLEAN.replace("steps: 1000000", "steps: 300.000"), "line 3: steps: 300.000 may have a thousands separator"),
         (CLEAN + "  batch_size: 1.000", "line 8: 1.000 may have a thousands separator"),
+        (CLEAN.replace("steps: 1000000", 'steps: "300.000"'), "line 3: .*Write 300 or 300_000"),
+        (CLEAN + "  batch_size: '1.024'", "line 8: 1.024 may have a thousands separator"),
+        (CLEAN + "env_kwargs:\n  max_episode_steps: 2.000", "line 9: 2.000 may have a thousands separator"),
+        (CLEAN + "evaluation:\n  env_kwargs: {max_episode_steps: 1.500}", "line 9: .*Write 1.5 or 1_500"),
+        (CLEAN + "wrappers:\n- repeat_actions: {times: 1.000}", "line 9: 1.000 may have a thousands separator"),
+        (CLEAN + "env_kwargs:\n  discrete: flase", "line 9: discrete is 'flase', but should be true or false"),
+        (f"```yaml\n{CLEAN}```", "line 1: .*code fence"),
         (CLEAN + "  gamma: yes", "line 8: gamma is True, but should be a number"),
         (CLEAN + "  policy: Mlp", "line 8: no policy is named 'Mlp'"),
         (CLEAN + "  policy_kwargs:\n    net_arc: [8]", "line 9: .*Did you mean 'net_arch'"),
@@ -91,6 +98,9 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         pytest.param(CLEAN + "#" * 1_000_000, "larger than 1 MB", id="large"),
         pytest.param(BOMB, "aliases", id="bomb"),
         pytest.param("a: " + "[" * 1000 + "]" * 1000, "nested too deeply", id="deep"),
+        pytest.param("a: " + "1" * 500_000 + "x", "line 1: a value has more than 4,096 characters", id="long"),
+        pytest.param(f"a: &a {'x' * 4000}\nb: [{'*a, ' * 300}]", "line 2: .*1 MB once aliases", id="long aliases"),
+        ("a: !!int 1:1:1", "does not fit its tag"),
         ("a: &a [*a]", "alias to itself"),
     ],
 )
@@ -98,6 +108,42 @@ def test_a_fault_is_named_on_one_line_with_its_place(tmp_path, content, message)
     with pytest.raises(s3.ContractError, match=message) as caught:
         loaded(tmp_path, content)
     assert re.fullmatch(r".*my recipe\.yaml.*", str(caught.value))
+
+
+def plant(flag=True, mass=1.0, label="", count=1, **others):
+    """For its signature."""
+
+
+@pytest.mark.parametrize(
+    ("env", "written", "meant"),
+    [
+        (CART, "discrete: 'false', goal_conditioned: 'No'", {"discrete": False, "goal_conditioned": False}),
+        (CART, "discrete: None, wall: '1.5', dt: 1.000", {"discrete": None, "wall": 1.5, "dt": 1.0}),
+        (CART, "max_episode_steps: '2e3'", {"max_episode_steps": 2000}),
+        (f"{__name__}:plant", "flag: 'off', mass: 2.000, count: 1.125", {"flag": False, "mass": 2.0, "count": 1.125}),
+        (f"{__name__}:plant", "label: 'false', a: none", {"label": "false", "a": "none"}),
+        (f"{__name__}:plant", "a: {b: ['FALSE', None, 1.250]}", {"a": {"b": [False, None, 1.25]}}),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_an_envs_keywords_are_what_they_spell(tmp_path, env, written, meant):
+    keywords = loaded(tmp_path, CLEAN.replace(CART, env) + f"env_kwargs: {{{written}}}").env_kwargs
+    assert repr(keywords) == repr(meant)
+
+
+@pytest.mark.parametrize(("written", "message"), [("count=2.000", "read as 2, but .*2_000"), ("a='7'", "as the text")])
+def test_a_doubt_that_no_type_settles_is_pointed_out(tmp_path, written, message):
+    with pytest.warns(UserWarning, match=message):
+        loaded(tmp_path, CLEAN.replace(CART, f"{__name__}:plant"), f"env_kwargs.{written}")
+
+
+def test_nested_and_shared_hyperparameters_are_typed_too():
+    nested = {"policy_kwargs": {"net_arch": ["8"], "ortho_init": "false"}}
+    assert s3.load_recipe(PPO | {"hyperparameters": nested}).hyperparameters == {
+        "policy_kwargs": {"net_arch": [8], "ortho_init": False}
+    }
+    recipe = s3.load_recipe("crane", ["hyperparameters.normalize_obs='false'", "hyperparameters.max_alpha=1.125"])
+    assert "  normalize_obs: false\n  max_alpha: 1.125\n" in recipe.to_yaml()
 
 
 def test_overrides_reach_into_sections_and_are_blamed_for_their_own_faults(tmp_path):
