@@ -191,7 +191,7 @@ class TensorVecNormalize(TensorWrapper):
                 f"TensorVecNormalize standardises Boxes that are not images, which norm_obs_keys={norm_obs_keys} does "
                 f"not select from {venv.observation_space}. Name such keys, or drop the wrapper."
             )
-        moments = {key: RunningMoments(boxes[key].shape).to(self.device) for key in keys}
+        moments = {key: RunningMoments(boxes[key].shape, self.device) for key in keys}
         self.obs_rms = from_parts(moments, venv.observation_space)
 
     def _on_obs(self, obs: Obs) -> None:

@@ -45,7 +45,9 @@ class Arrival(nn.Module):
 
     def score(self, features: th.Tensor) -> th.Tensor:
         """Higher where the target is likelier."""
-        return self.net(((features - self.centre) * self.gain).clamp(-10, 10)).flatten()
+        # A feature that varied by no more than rounding has an enormous gain and untrained weights.
+        gain = th.where(self.gain * (2e-12 + 1e-7 * self.centre.abs()) < 1, self.gain, 0)
+        return self.net(((features - self.centre) * gain).clamp(-10, 10)).flatten()
 
     def forward(self, obs: Obs) -> th.Tensor:
         return self.score(self.features(obs)) > self.level

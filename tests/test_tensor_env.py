@@ -77,8 +77,8 @@ def test_a_wrappers_statistics_are_saved_and_applied_exactly_once(kind, algorith
     expected = np.asarray(training.normalize_obs(np.zeros((1, 2), np.float32)))
     assert np.abs(expected).min() > 0.5
     for model in (s3.load(tmp_path / "model"), s3.get_learner(f"Safety{algorithm}1P").load(tmp_path / "model")):
-        seen, value = [], model._value
-        model._value = lambda obs, seen=seen, value=value: seen.append(obs) or value(obs)
+        seen, value = [], model.network_value
+        model.network_value = lambda obs, seen=seen, value=value: seen.append(obs) or value(obs)
         for other in ("numpy", "tensor"):
             fresh = normalized(env(other))
             for evaluated in (env(other), fresh):

@@ -6,13 +6,20 @@ from typing import Any, Self
 import torch as th
 
 from safety_sb3._observations import Obs
+from safety_sb3._torch import write_count
 from safety_sb3.controller import Controller
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.actors import Player, frozen_copy
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv, simulator
 from safety_sb3.stepping.game import Act
-from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer, standardized, statistics_of
+from safety_sb3.stepping.user_normalizer import (
+    Statistics,
+    find_normalizer,
+    standardized,
+    statistics_of,
+    without_constants,
+)
 
 
 class LearnerController(Controller):
@@ -29,7 +36,7 @@ class LearnerController(Controller):
     def _inputs(self, obs: Obs) -> Obs:
         if self.policy.training:
             self.policy.set_training_mode(False)
-        return obs if self._env_normalizes else standardized(obs, self.statistics)
+        return (without_constants if self._env_normalizes else standardized)(obs, self.statistics)
 
     def _act(self, player: Player, obs: Obs) -> th.Tensor:
         inputs = self._learner.actor_inputs(self._env) if self.needs_env and self._env is not None else {}
@@ -92,7 +99,7 @@ class LearnerController(Controller):
     def revision(self) -> tuple[Any, ...]:
         # The fast updates write to the weights without counting a version.
         counts = self._learner._steps_learned, self._learner._n_updates
-        return *counts, self.statistics, *(tensor._version for tensor in self._tensors)
+        return *counts, self.statistics, *map(write_count, self._tensors)
 
 
 class PastActor(Controller):

@@ -16,6 +16,7 @@ from torch import nn
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, from_user
 from safety_sb3._swap import swapped
+from safety_sb3._torch import outside_inference_mode
 from safety_sb3.controller import Controller, answer
 from safety_sb3.engine.controllers import LearnerController
 from safety_sb3.engine.keywords import keywords_of, with_defaults
@@ -27,6 +28,7 @@ from safety_sb3.networks.normalizer import ObsNormalizer
 from safety_sb3.networks.scales import MarginScale, ValueUnits, start_at
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import ActionUnits, inside
+from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, device_for
 from safety_sb3.stepping.game import Act, refuse_game
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
@@ -67,6 +69,8 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     _env_adopted = False
     _is_learning = False
     _needs_env = False
+    _awaits_seed = False
+    """Whether it was loaded, and has not seeded the global generators since."""
     _WITHOUT_BUFFER: ClassVar[dict[str, Any]]
     """The attributes with which SB3 builds no buffer of its own."""
     _saved_statistics: Statistics | None = None
@@ -177,13 +181,14 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """
 
     # SB3's `load` constructs with defaults and then overwrites the attributes, so all derived state is made here.
+    @outside_inference_mode()
     def _setup_model(self) -> None:
         self._mode = self._configured_mode()
         self._setup_gamma()
         self._adopt_env()
         self._setup_networks()
         if self.normalize_obs:
-            self.policy.obs_normalizer = ObsNormalizer(self.policy).to(self.device)
+            self.policy.obs_normalizer = ObsNormalizer(self.policy, self.device).to(self.device)
         if self._mode.is_margin:
             self.policy.margin_scale = MarginScale(self._edge())
         if self._mode.initial_value is not None:
@@ -211,8 +216,18 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """SB3's own set-up, with our policy and no buffer."""
         # It builds both in one method, from attributes that it then saves, and offers no other way in.
         make: Any = update_wrapper(partial(self._make_policy, self.policy_class), self.policy_class, updated=())
-        with swapped(self, policy_class=make, **self._WITHOUT_BUFFER):
+        with swapped(self, policy_class=make, seed=None if self._awaits_seed else self.seed, **self._WITHOUT_BUFFER):
             super()._setup_model()  # type: ignore[safe-super]
+        if self._awaits_seed and self.seed is not None and self.env is not None:
+            self.env.seed(self._seed_to_go_on_with())
+
+    def _seed_to_go_on_with(self) -> int:
+        """The seed itself would bring back the starts and the noise of the first episodes."""
+        return derived_seed(self.seed or 0, self._steps_learned)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        self._awaits_seed &= seed is None
 
     def _make_policy(
         self, cls: Any, observations: spaces.Space, actions: spaces.Space, *args: Any, **kwargs: Any

@@ -9,10 +9,11 @@ from stable_baselines3.common.policies import BaseModel, BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-from safety_sb3._moments import RunningMoments
+from safety_sb3._moments import RunningMoments, never_varied
 from safety_sb3._observations import Obs, from_parts, parts
 
 _PASSES_THROUGH = -math.inf
+_CLIP = 10.0
 
 
 class _Standardizer(RunningMoments):
@@ -21,11 +22,16 @@ class _Standardizer(RunningMoments):
     """Whether it leaves observations as they are. It is then held too."""
     centre: th.Tensor
     gain: th.Tensor
+    lowest: th.Tensor
+    highest: th.Tensor
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__(shape)
+    def __init__(self, shape: tuple[int, ...], device: th.device) -> None:
+        super().__init__(shape, device)
         self.register_buffer("centre", th.zeros(shape))
         self.register_buffer("gain", th.ones(shape))
+        # These follow from the others, so they are in no checkpoint and in no certificate's hash.
+        self.register_buffer("lowest", th.full(shape, -_CLIP), persistent=False)
+        self.register_buffer("highest", -self.lowest, persistent=False)
         self._waiting: list[th.Tensor] = []
 
     def update(self, batch: th.Tensor) -> None:
@@ -40,10 +46,21 @@ class _Standardizer(RunningMoments):
         self.centre.copy_(self.mean)
         # The floor is relative, so that any unit works and float32 rounding of a constant entry is not magnified.
         self.gain.copy_(th.addcmul(self.var + 1e-24, self.mean, self.mean, value=1e-10).rsqrt())
+        self._set_limits()
+
+    def _set_limits(self) -> None:
+        """Clip at 10, or at 20 measured deviations where the floor makes that less.
+
+        An entry that never varied has a huge gain and untrained weights. This holds it at 0, whatever it reads later.
+        """
+        self.highest.copy_(self.var.sqrt() * self.gain).mul_(2 * _CLIP).clamp_(max=_CLIP)
+        th.neg(self.highest, out=self.lowest)
 
     def forward(self, obs: th.Tensor) -> th.Tensor:
         buffers: Any = self._buffers
-        return obs if self.passes_through else ((obs - buffers["centre"]) * buffers["gain"]).clamp(-10, 10)
+        if self.passes_through:
+            return obs
+        return ((obs - buffers["centre"]) * buffers["gain"]).clamp(buffers["lowest"], buffers["highest"])
 
     # Checkpoints have one number for the count and both flags.
     def get_extra_state(self) -> th.Tensor:
@@ -53,12 +70,13 @@ class _Standardizer(RunningMoments):
     def set_extra_state(self, state: th.Tensor) -> None:
         self.is_held, self.passes_through = float(state) < 0, float(state) == _PASSES_THROUGH
         self.count = 0.0 if self.passes_through else abs(float(state))
+        self._set_limits()
 
 
 class ObsNormalizer(nn.Module):
     """Standardises every Box that is not an image, on its way into each of a policy's feature extractors."""
 
-    def __init__(self, policy: BasePolicy) -> None:
+    def __init__(self, policy: BasePolicy, device: th.device) -> None:
         super().__init__()
         boxes = {
             key: space
@@ -66,7 +84,7 @@ class ObsNormalizer(nn.Module):
             if isinstance(space, spaces.Box) and not is_image_space(space, normalized_image=not policy.normalize_images)
         }
         self._keys = list(boxes)
-        self.standardizers = nn.ModuleList(_Standardizer(space.shape) for space in boxes.values())
+        self.standardizers = nn.ModuleList(_Standardizer(space.shape, device) for space in boxes.values())
         names = ("features_extractor", "pi_features_extractor", "vf_features_extractor")
         networks = [module for module in policy.modules() if isinstance(module, BaseModel)]
         for extractor in {getattr(network, name, None) for network in networks for name in names}:
@@ -94,6 +112,7 @@ class ObsNormalizer(nn.Module):
             else:
                 mean, var = (th.tensor(statistics["moments"][key][name], dtype=th.float64) for name in ("mean", "var"))
                 entries = {"mean": mean, "var": var, "centre": mean, "gain": (var + statistics["epsilon"]).rsqrt()}
+                entries["var"] = var * th.as_tensor(~never_varied(statistics["moments"][key]))
                 entries["_extra_state"] = th.tensor(count)
             state |= {f"standardizers.{i}.{name}": tensor for name, tensor in entries.items()}
         return state

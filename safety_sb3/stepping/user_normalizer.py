@@ -12,9 +12,10 @@ import torch as th
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from safety_sb3._moments import RunningMoments
+from safety_sb3._moments import RunningMoments, never_varied
 from safety_sb3._observations import WHOLE, Obs, device_of, from_parts, parts, to_device
 from safety_sb3._swap import swapped
+from safety_sb3._torch import widest_float
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.batching import BatchedEnv, layers
 from safety_sb3.tensor_env import TensorVecEnv, TensorVecNormalize
@@ -62,7 +63,7 @@ def _fits(statistics: Statistics | None, obs: Obs, batch_axes: int) -> bool:
 
 
 def standardized(obs: Obs, statistics: Statistics | None) -> Obs:
-    """What a wrapper with these statistics, if any, would make of a batch of tensors."""
+    """What a wrapper with these statistics, if any, would make of a batch of tensors, `without_constants`."""
     if statistics is None:
         return obs
     if not _fits(statistics, obs, 1):
@@ -72,8 +73,20 @@ def standardized(obs: Obs, statistics: Statistics | None) -> Obs:
         )
     result, clip = dict(parts(obs)), statistics["clip_obs"]
     for key, saved in statistics["moments"].items():
-        mean, var = (th.tensor(saved[name], dtype=th.float64, device=result[key].device) for name in ("mean", "var"))
+        device = result[key].device
+        mean, var = (th.tensor(saved[name], dtype=widest_float(device), device=device) for name in ("mean", "var"))
         result[key] = ((result[key] - mean) / (var + statistics["epsilon"]).sqrt()).clamp(-clip, clip).float()
+    return without_constants(from_parts(result, obs), statistics)
+
+
+def without_constants(obs: Obs, statistics: Statistics | None) -> Obs:
+    """Standardised observations, with 0 for each entry that never varied: the networks know nothing of its effect."""
+    if statistics is None or not _fits(statistics, obs, 1):
+        return obs
+    result = dict(parts(obs))
+    for key, saved in statistics["moments"].items():
+        if (constant := never_varied(saved)).any():
+            result[key] = result[key] * th.as_tensor(~constant, device=result[key].device)
     return from_parts(result, obs)
 
 
@@ -86,8 +99,8 @@ def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:
             rms = RunningMeanStd()
             rms.mean, rms.var = mean, var
         else:
-            rms = RunningMoments(mean.shape)
-            rms.mean, rms.var = (th.as_tensor(moment, device=wrapper.device) for moment in (mean, var))
+            rms = RunningMoments(mean.shape, wrapper.device)
+            rms.mean, rms.var = (th.as_tensor(moment).to(rms.mean) for moment in (mean, var))
         rms.count, moments[key] = saved["count"], rms
     settings = {"clip_obs": statistics["clip_obs"], "epsilon": statistics["epsilon"]}
     return {"obs_rms": from_parts(moments, wrapper.observation_space), **settings}

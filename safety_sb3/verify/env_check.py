@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from safety_sb3 import backups
@@ -64,6 +65,7 @@ class _Run:
     def __init__(self, port: Port, n_steps: int) -> None:
         self.outside: dict[str, str] = {}
         self._spaces = parts(port.env.observation_space)
+        self.ranges: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._note_bounds(port.reset())
         rows, stale, hold = [], 0, 0
         is_masked = not port.units.is_box and has_attribute(port.env, "action_masks")
@@ -87,16 +89,20 @@ class _Run:
 
     def _note_bounds(self, obs: Obs) -> None:
         for key, space in self._spaces.items():
-            if isinstance(space, spaces.Box) and key not in self.outside:
-                values = parts(obs)[key].cpu().numpy()
-                if not (inside := np.isclose(values, values.clip(space.low, space.high), 1e-4)).all():
-                    self.outside[key] = f"{values[~inside][0]:.4g}, which is outside {space}"
+            if not isinstance(space, spaces.Box):
+                continue
+            values = parts(obs)[key].cpu().numpy()
+            if not (inside := np.isclose(values, values.clip(space.low, space.high), 1e-4)).all():
+                self.outside.setdefault(key, f"{values[~inside][0]:.4g}, which is outside {space}")
+            if not is_image_space(space):
+                low, high = self.ranges.get(key, (values[0], values[0]))
+                self.ranges[key] = np.minimum(low, values.min(0)), np.maximum(high, values.max(0))
 
 
 def _random_actions(env: BatchedEnv) -> th.Tensor:
     space = env.action_space
     if isinstance(space, spaces.Box):
-        return th.as_tensor(np.random.uniform(space.low, space.high, (env.num_envs, *space.shape)))
+        return th.as_tensor(np.random.uniform(space.low, space.high, (env.num_envs, *space.shape))).float()
     counts = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
     return th.as_tensor(np.random.randint(counts, size=(env.num_envs, *(space.shape or ()))))
 
@@ -115,6 +121,14 @@ def _observation_findings(run: _Run) -> Iterator[str]:
     for key, what in run.outside.items():
         name = f"observation[{key!r}]" if key else "An observation"
         yield f"{name} held {what}. Check its units, or widen the space."
+    # An entry may be drawn once an episode, like a goal.
+    for key, (low, high) in run.ranges.items() if run.dones.sum() >= 5 else ():
+        if len(fixed := np.flatnonzero(high - low <= 1e-6 * np.abs(high))):
+            name = f"observation[{key!r}]" if key else "the observation"
+            yield (
+                f"The entries {fixed[:10].tolist()} of {name} never varied, so a model cannot learn what they mean, "
+                "and one that standardises its observations ignores them. Vary them in training, or leave them out."
+            )
     if run.stale >= 5 and run.stale == run.dones.sum():
         yield (
             f"All {run.stale} final observations equal those after the reset, so a time limit would bootstrap from a "

@@ -1,0 +1,57 @@
+"""Names that programs written for safety-stable-baselines use. `docs/migrating.md` lists what still differs."""
+
+import re
+import sys
+from typing import Any, NoReturn
+
+BICYCLE = (
+    "safety_sb3.testing.bicycle5d is the env 'safety_sb3/Bicycle5D-v0' here, with the dynamics in "
+    "safety_sb3.envs.Bicycle5D. Build it with gymnasium.make or safety_sb3.make_tensor_env."
+)
+_OLD_LEARNER = re.compile(r"(Isaacs|Gameplay|Safety|ReachAvoid|Cumulative)(PPO|SAC|A2C|DQN)")
+_GAMES = {"Isaacs": "Safety", "Gameplay": "ReachAvoid"}
+
+
+def new_learner_name(name: str) -> str | None:
+    """Today's name for a learner's old one."""
+    if not (old := _OLD_LEARNER.fullmatch(name)):
+        return None
+    return f"{_GAMES[old[1]]}{old[2]}2P" if old[1] in _GAMES else f"{name}1P"
+
+
+def refuse_name(message: str) -> NoReturn:
+    """For a package's `__getattr__`. `from package import name` would replace an `AttributeError` with its own text."""
+    is_import = sys._getframe(2).f_code.co_name == "_handle_fromlist"
+    raise (ImportError if is_import else AttributeError)(message)
+
+
+class ReachAvoidAttributes:
+    """For buffers: the column `l_x` and the option `terminal_type`, as attributes where the mode has them."""
+
+    signals: dict[str, Any]
+    options: dict[str, Any]
+    _mode: Any
+
+    @property
+    def l_x(self) -> Any:
+        """The column `signals["l_x"]`."""
+        return self._entry(self.signals, "l_x")
+
+    @l_x.setter
+    def l_x(self, column: Any) -> None:
+        self.l_x[...] = column
+
+    @property
+    def terminal_type(self) -> str:
+        """What the backup makes of an episode's last step."""
+        return self._entry({**self._mode.options, **self.options}, "terminal_type")
+
+    @terminal_type.setter
+    def terminal_type(self, value: str) -> None:
+        self._mode.with_options(terminal_type=value)
+        self.options = self.options | {"terminal_type": value}
+
+    def _entry(self, entries: dict[str, Any], name: str) -> Any:
+        if name not in entries:
+            raise AttributeError(f"A {self._mode.name} buffer has no {name}.")
+        return entries[name]
