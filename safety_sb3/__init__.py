@@ -9,7 +9,7 @@ from typing import Any
 
 import lazy_loader
 
-from safety_sb3 import registry as _registry
+from safety_sb3 import _migration, registry as _registry
 
 _load, _, _names = lazy_loader.attach_stub(__name__, __file__)
 __all__ = sorted(set(_names) - {"__version__", "envs", "sdf", "testing"})
@@ -18,10 +18,10 @@ __all__ = sorted(set(_names) - {"__version__", "envs", "sdf", "testing"})
 def __getattr__(name: str) -> Any:
     if name in _names:
         return _load(name)
-    if name[:1].isupper() and name.endswith(("1P", "2P")):
+    if (name[:1].isupper() and name.endswith(("1P", "2P"))) or _migration.new_learner_name(name):
         if name in _registry.list_learners():
             return _registry.get_learner(name)
-        raise AttributeError(f"No learner is named {name!r}. {_registry.REGISTRY.catalogue().why_not(name)}")
+        _migration.refuse_name(f"No learner is named {name!r}. {_registry.REGISTRY.catalogue().why_not(name)}")
     if name.isidentifier() and name[0] != "_" and find_spec(f"{__name__}.{name}"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

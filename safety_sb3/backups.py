@@ -12,6 +12,7 @@ __all__ = [
     "CUMULATIVE",
     "MODES",
     "REACH_AVOID",
+    "SAFETY_MODES",
     "avoid_target",
     "cumulative_target",
     "maximum",
@@ -27,6 +28,8 @@ REACH_AVOID = "reach-avoid"
 """Name of the mode that reaches the target without failing first."""
 CUMULATIVE = "cumulative"
 """Name of the mode that sums rewards: ordinary RL."""
+SAFETY_MODES = (AVOID, REACH_AVOID)
+"""The names of the two built-in modes whose reward is a margin."""
 MODES = (AVOID, REACH_AVOID, CUMULATIVE)
 """The names of the built-in modes."""
 

@@ -11,6 +11,7 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 
 from safety_sb3 import backups
 from safety_sb3._arrays import Array
+from safety_sb3._migration import ReachAvoidAttributes
 from safety_sb3._observations import Obs, parts, to_device, to_numpy
 from safety_sb3.errors import ContractError
 from safety_sb3.files.atomic import write_atomically
@@ -37,7 +38,7 @@ class ReplayChains(NamedTuple):
     """1 where the next entry belongs to the run too."""
 
 
-class ReachAvoidReplayBuffer(Storage, ReplayBuffer):
+class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
     """SB3's replay buffer with a column for the target margin, and nested n-step targets. It serves every mode.
 
     It stores margins and not targets, so that each update folds them with the discount then in use.

@@ -16,6 +16,7 @@ from torch import nn
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, parts, shapes_of
+from safety_sb3._torch import write_count
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.networks.actors import frozen_copy
@@ -138,7 +139,7 @@ class Controller(nn.Module, ABC):
 
     def revision(self) -> tuple[Any, ...]:
         """A cheap stamp that changes when the fingerprint may have."""
-        return *self._design(), *((id(one), one._version) for one in chain(self.parameters(), self.buffers()))
+        return *self._design(), *((id(one), write_count(one)) for one in chain(self.parameters(), self.buffers()))
 
     def _design(self) -> list[str]:
         """What decides its answers besides its `state_dict`."""

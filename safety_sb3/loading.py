@@ -7,6 +7,7 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.utils import get_device
 
+from safety_sb3._torch import outside_inference_mode
 from safety_sb3.errors import ContractError
 from safety_sb3.files.archive import open_checkpoint
 from safety_sb3.files.atomic import File
@@ -40,6 +41,7 @@ def load(
     return load_with_settings(path, env, device, {}, trusted=trusted, max_bytes=max_bytes)
 
 
+@outside_inference_mode()
 def load_with_settings(
     path: File,
     env: AnyEnv | None,

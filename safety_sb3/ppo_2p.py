@@ -72,6 +72,15 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
         policy.dstb_actor = cls(observations, dstb, *args, **kwargs | {"net_arch": {"pi": layers}})
         return policy
 
+    @property
+    def dstb_policy(self) -> Any:
+        """The disturbance's policy. Its value head is not trained: the game has one value, the control's."""
+        return self.policy.dstb_actor
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._set_disturbance_rate()
+
     def _actors(self) -> tuple[Any, Any]:
         return self.policy, self.policy.dstb_actor
 
@@ -92,6 +101,9 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
 
     def _set_learning_rate(self, kl: float | None = None) -> None:
         super()._set_learning_rate(kl)
+        self._set_disturbance_rate()
+
+    def _set_disturbance_rate(self) -> None:
         rate = self._rate(self.dstb_learning_rate, self.policy.optimizer.param_groups[0]["lr"])
         update_learning_rate(self.policy.dstb_actor.optimizer, rate)
 

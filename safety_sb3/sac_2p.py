@@ -114,7 +114,15 @@ class AbstractSAC2P(TwoPlayers, AbstractSAC):
         (period,) = super()._update_periods()
         return [period, self.dstb_update_period or period]
 
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._apply_rates()
+
     def _set_learning_rates(self) -> None:
+        self._apply_rates()
+        self.logger.record("train/learning_rate", self.actor.optimizer.param_groups[0]["lr"])
+
+    def _apply_rates(self) -> None:
         base = self.lr_schedule(self._current_progress_remaining)
         decay = self.lr_decay ** (self._steps_learned // self.lr_period) if self.lr_step_decay else 1.0
         networks = (
@@ -125,7 +133,6 @@ class AbstractSAC2P(TwoPlayers, AbstractSAC):
         for network, own in networks:
             rate = self._rate(own, base)
             update_learning_rate(network.optimizer, max(rate * decay, min(rate, self.lr_end)))
-        self.logger.record("train/learning_rate", self.actor.optimizer.param_groups[0]["lr"])
         if self.ent_coef_optimizer is not None and self.dstb_ent_coef_optimizer is not None:
             rate = self._rate(self.ent_coef_lr, base)
             update_learning_rate(self.ent_coef_optimizer, rate)

@@ -8,7 +8,9 @@ from typing import Any, ClassVar, Self
 
 import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
+from stable_baselines3.common.utils import get_device
 
+from safety_sb3._torch import outside_inference_mode, widest_float
 from safety_sb3._version import __version__
 from safety_sb3.engine.codec import NotPlainDataError, decode, encode
 from safety_sb3.engine.collection import Collector
@@ -61,7 +63,7 @@ class Checkpointed(Collector):
 
     def _excluded_save_params(self) -> list[str]:
         derived = ["_mode", "_port", "_players", "_units", "_recent", "_in_failure", "_unlogged"]
-        derived += ["_env_adopted", "_is_learning", "_needs_buffer"]
+        derived += ["_env_adopted", "_is_learning", "_needs_buffer", "_awaits_seed"]
         # Observations from a tensor env would tie the file to its device.
         episode: list[str] = ["_last_obs", "_last_original_obs"] if isinstance(self.env, TensorVecEnv) else []
         return [*super()._excluded_save_params(), *derived, *episode]
@@ -118,6 +120,7 @@ class Checkpointed(Collector):
         }
 
     @classmethod
+    @outside_inference_mode()
     def load(
         cls, path: File, env: AnyEnv | None = None, device: th.device | str = "auto", *args: Any, **kwargs: Any
     ) -> Self:
@@ -142,7 +145,19 @@ class Checkpointed(Collector):
                     f"Use safety_sb3.load or {manifest['learner']}.load."
                 )
         batch: Any = None if env is None else cls._wrap_env(env)
-        model = super().load(locate(path), batch, device_for(batch, device), *args, **kwargs)
+        if widest_float(get_device(device := device_for(batch, device))) is not th.float64:
+            raise ContractError(f"SB3's load would put float64 on {device}, which lacks it. Use safety_sb3.load.")
+        # What was saved includes our defaults, which the caller never wrote and so cannot repeat.
+        repeated, replaced = kwargs.pop("policy_kwargs", None) or {}, kwargs.get("custom_objects") or {}
+        if replaced.get("policy_kwargs") is not None and "policy_kwargs" in manifest["settings"]:
+            saved = decode(manifest["settings"]["policy_kwargs"])
+            if replaced["policy_kwargs"].items() <= saved.items():
+                kwargs["custom_objects"] = replaced | {"policy_kwargs": saved}
+        model = super().load(locate(path), batch, device, *args, **kwargs, _awaits_seed=True)
+        if not repeated.items() <= model.policy_kwargs.items():
+            raise ContractError(
+                f"policy_kwargs={repeated} is not what {path} was saved with: {model.policy_kwargs}. Leave it out."
+            )
         # A keyword that is newer than the file stays off, though the constructor has seen the env.
         known = {*manifest["settings"], *manifest["custom_settings"], *cls._NOT_SETTINGS, *kwargs}
         vars(model).update(dict.fromkeys(set(cls._LATER_KEYWORDS) - known))
@@ -164,7 +179,11 @@ class Checkpointed(Collector):
             own = recursive_getattr(self, name)
             if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap._wrote(parameters[name]):
                 parameters[name] = own.state_dict() | {"state": {}}
-        super().set_parameters(parameters, exact_match, device)
+        super().set_parameters(self._with_own_parts(parameters), exact_match, device)
+
+    def _with_own_parts(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """The parameters, fitted to the optional parts that this learner has."""
+        return parameters
 
     @classmethod
     def _from_checkpoint(
@@ -186,7 +205,7 @@ class Checkpointed(Collector):
         limits.check_spaces(model.observation_space, model.action_space)
         if env is not None:
             model._check_spaces(env)
-        model.env, model.n_envs = env, n_envs  # type: ignore[assignment]
+        model.env, model.n_envs, model._awaits_seed = env, n_envs, True  # type: ignore[assignment]
         for key, attribute in cls._state().items():
             setattr(model, attribute, decode(manifest["state"][key]))
         stored = {"policy": checkpoint.tensors("policy", device)}
@@ -197,7 +216,7 @@ class Checkpointed(Collector):
         stored |= {name: checkpoint.tensors(name, device) for name in state_dicts if name not in stored}
         model.set_parameters(stored, device=device)
         for name in variables:
-            recursive_getattr(model, name).data = checkpoint.tensors("pytorch_variables", device)[name].data
+            recursive_getattr(model, name).data = checkpoint.tensors("pytorch_variables", device)[name].data.to(device)
         model._reset_noise()
         return model
 

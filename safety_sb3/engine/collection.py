@@ -1,5 +1,6 @@
 """What the two collection loops share: taking a step, and the statistics, schedules and log that follow from it."""
 
+import time
 from typing import Any, Self
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safety_sb3._observations import Obs
+from safety_sb3._swap import swapped
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_mode
@@ -38,6 +40,10 @@ class Collector(Learner):
         if self.env is None:
             raise ContractError("This model has no env to learn from. Pass env= to load, or call set_env.")
         self._check_env(self.env)
+        if self._awaits_seed and self.seed is not None:
+            # Only now, so that loading leaves the caller's generators alone. The env was seeded then.
+            with swapped(self, env=None):
+                self.set_random_seed(self._seed_to_go_on_with())
         restarts = reset_num_timesteps or self._last_obs is None
         with undone_on_refusal(self._vec_normalize_env):
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
@@ -101,6 +107,11 @@ class Collector(Learner):
         self._recent.add(step)
         if not isinstance(port.env, TensorVecEnv):
             self._update_info_buffer(step.infos, step.dones)
+        elif self.ep_info_buffer is not None and step.dones.any():
+            # What SB3's Monitor would have put there.
+            seconds, ended = (time.time_ns() - self.start_time) / 1e9, self._recent.newest[-self._stats_window_size :]
+            rows = zip(ended["total"].tolist(), ended["length"].tolist(), strict=True)
+            self.ep_info_buffer.extend({"r": total, "l": length, "t": seconds} for total, length in rows)
         if not self.bootstrap_on_timeout:
             step.timeouts = np.zeros_like(step.timeouts)
         if self._mode.is_margin:
@@ -130,7 +141,7 @@ class Collector(Learner):
     @staticmethod
     def _step_locals(port: Port, step: Step) -> dict[str, Any]:
         """A step under the names that SB3's callbacks look for in `locals`."""
-        return {"new_obs": port.native(step.obs), "rewards": step.g, "dones": step.dones, "infos": step.infos}
+        return {"new_obs": port.native(step.obs), "rewards": step.g, "infos": step.infos, **port.endings(step)}
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         done = (
@@ -154,4 +165,6 @@ class Collector(Learner):
         if self._mode.is_margin and self.ep_success_buffer:
             # SB3 would log info["is_success"] under the same name as the mode's own verdict.
             self.ep_success_buffer.clear()
-        super().dump_logs(*args, **kwargs)
+        # A tensor env may end more episodes in one step than SB3's window holds, and the means above cover them all.
+        with swapped(self, ep_info_buffer=() if isinstance(self.env, TensorVecEnv) else self.ep_info_buffer):
+            super().dump_logs(*args, **kwargs)

@@ -76,7 +76,8 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
 
     def _make_buffer(self) -> ModeRolloutBuffer:
         cls = self.rollout_buffer_class or rollout_buffer_classes(self.mode)[isinstance(self.env, TensorVecEnv)]
-        if not issubclass(cls, ModeRolloutBuffer) or get_mode(cls.mode).name != self.mode:
+        chosen = self.rollout_buffer_kwargs.get("mode")
+        if not issubclass(cls, ModeRolloutBuffer) or get_mode(chosen or cls.mode).name != self.mode:
             raise ContractError(
                 f"rollout_buffer_class={cls.__name__} does not compute {self.mode} returns. "
                 f"Leave it out, or subclass {rollout_buffer_classes(self.mode)[0].__name__}."

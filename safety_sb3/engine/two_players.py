@@ -23,7 +23,7 @@ from safety_sb3.league.evaluator import LeagueEvaluator
 from safety_sb3.networks.actors import Player
 from safety_sb3.stepping.actions import inside
 from safety_sb3.stepping.batching import AnyEnv, as_batch, simulator
-from safety_sb3.stepping.game import Act, control_dim
+from safety_sb3.stepping.game import Act, control_dim, declared_control_dim
 from safety_sb3.stepping.ports import Port, Step, open_port
 from safety_sb3.stepping.user_normalizer import observed_with
 
@@ -87,7 +87,9 @@ class TwoPlayers(Checkpointed):
     ) -> None:
         if env is not None:
             env = as_batch(env, kwargs.get("verbose", 0))
-            ctrl_action_dim = control_dim(env, ctrl_action_dim)
+            # SB3's `load` constructs without the number, and then sets the one that the file holds.
+            is_pending = ctrl_action_dim is None and not kwargs.get("_init_setup_model", True)
+            ctrl_action_dim = declared_control_dim(env) if is_pending else control_dim(env, ctrl_action_dim)
         require_counts(leaderboard_freq=leaderboard_freq, n_eval_episodes=n_eval_episodes)
         if use_leaderboard is None:
             use_leaderboard = any(x is not None for x in (leaderboard_dir, leaderboard_eval_env, leaderboard_freq))
@@ -143,6 +145,11 @@ class TwoPlayers(Checkpointed):
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
         return [*state_dicts, "policy.dstb_actor.optimizer", *["leaderboard"] * self.use_leaderboard], variables
+
+    def _with_own_parts(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        if self.leaderboard is None:
+            return {name: state for name, state in parameters.items() if name != "leaderboard"}
+        return {"leaderboard": self.leaderboard.state_dict()} | parameters
 
     def _rate(self, own: float | Schedule | None, otherwise: float) -> float:
         """The present value of a learning rate keyword."""

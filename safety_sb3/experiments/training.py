@@ -26,7 +26,6 @@ from safety_sb3.experiments.stopping import Stop
 from safety_sb3.files.archive import DamagedError
 from safety_sb3.handover import compose_stages
 from safety_sb3.registry import REGISTRY
-from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.wrappers.stages import running_on, with_handover, within_target
@@ -209,8 +208,6 @@ def _reopened(run: Run, state: State, stage: int, stack: ExitStack) -> _Prepared
         if state.recipe is None:
             edits.warn_if_unlike(model, part, run.path)
         restore_replay(model, path)
-        # The recipe's seed alone would bring back the starts and the noise of the run's beginning.
-        model.set_random_seed(derived_seed(part.seed or 0, mark.steps))
         return model
 
     before = opened(path) if (path := _final_model(run, state, stage - 1)) else None

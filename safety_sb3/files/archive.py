@@ -13,6 +13,7 @@ from typing import Any
 
 import torch as th
 
+from safety_sb3._torch import widest_float
 from safety_sb3.errors import ContractError
 from safety_sb3.files import limits
 from safety_sb3.files.atomic import File, write_atomically
@@ -54,7 +55,7 @@ class Checkpoint:
             raise ContractError(f"{file} has no safety_sb3 manifest. Open a stock SB3 model with its own class.")
         self._require_small(archive)
         limits.require_within("its manifest's bytes", self.size_of(MANIFEST), limits.MANIFEST_BYTES)
-        self.manifest = json.loads(self._read(MANIFEST))
+        self.manifest = limits.parsed_manifest(self._read(MANIFEST))
         if self.manifest["format_version"] != FORMAT_VERSION:
             raise ContractError(
                 f"{file} is in checkpoint format {self.manifest['format_version']!r}, and this version reads "
@@ -88,7 +89,7 @@ class Checkpoint:
         with zipfile.ZipFile(stored) as inner:
             self._require_small(inner)
         stored.seek(0)
-        data = th.load(stored, map_location=device, weights_only=True)
+        data = th.load(stored, map_location=device if widest_float(device) is th.float64 else "cpu", weights_only=True)
         limits.check_tensors(data, self._max_bytes)
         return data
 

@@ -1,5 +1,6 @@
 """The sizes that `safety_sb3.load` accepts. A file that asks for more is refused before that is allocated."""
 
+import json
 import math
 import threading
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,9 @@ from safety_sb3.errors import ContractError
 MAX_BYTES = 2**32
 """The default for a checkpoint's unpacked size."""
 MANIFEST_BYTES = 2**26
+MANIFEST_VALUES, MANIFEST_LISTS = 2**23, 2**20
+TEXT_LENGTH, AXES = 4096, 32
+"""For each text and each array of a manifest."""
 ENTRIES = 2**26
 """For each space, and for all arrays of a manifest together."""
 ENVS = 2**20
@@ -39,9 +43,29 @@ def _contents(data: Any) -> Iterator[Any]:
             waiting += item.values() if isinstance(item, Mapping) else item
 
 
+def parsed_manifest(text: bytes) -> Any:
+    """A manifest's data. Its values are counted before any is built."""
+    require_within("its manifest's values", text.count(b","), MANIFEST_VALUES)
+    require_within("its manifest's lists and mappings", text.count(b"[") + text.count(b"{"), MANIFEST_LISTS)
+
+    def checked(mapping: dict[str, Any]) -> dict[str, Any]:
+        texts = [*mapping, *(value for value in mapping.values() if isinstance(value, str))]
+        require_within("a text's length", max(map(len, texts), default=0), TEXT_LENGTH)
+        return mapping
+
+    return json.loads(text, object_hook=checked, parse_int=_short_int)
+
+
+def _short_int(digits: str) -> int:
+    # Python's integers have no end, and multiplying long ones takes quadratic time.
+    require_within("a number's digits", len(digits), 40)
+    return int(digits)
+
+
 def check_arrays(manifest: dict[str, Any]) -> None:
     """Before decoding, which spreads one stored number over a whole array."""
     shapes = [item["shape"] for item in _contents(manifest) if isinstance(item, dict) and "array" in item]
+    require_within("an array's axes", max(map(len, shapes), default=0), AXES)
     require_within("its arrays' entries", sum(math.prod(max(1, abs(n)) for n in shape) for shape in shapes), ENTRIES)
 
 

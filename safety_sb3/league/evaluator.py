@@ -91,7 +91,7 @@ class LeagueEvaluator:
             obs = port.reset()
             wrapper = find_normalizer(port.env)
             raw = obs if wrapper is None else wrapper.get_original_obs()
-            fingerprints.append(sum(float(th.as_tensor(part).double().sum()) for part in parts(raw).values()))
+            fingerprints.append(sum(float(th.as_tensor(part).cpu().double().sum()) for part in parts(raw).values()))
             return obs
 
         episodes = run_episodes(port, act, None, self.n_eval_episodes, self.max_ep_steps, new_round)

@@ -12,8 +12,8 @@ def draw_heat_map(rows: list[str], columns: list[str], scores: np.ndarray) -> Fi
     for (i, j), score in np.ndenumerate(scores):
         is_dark = score - scores.min() > 0.6 * np.ptp(scores)
         axes.text(j, i, f"{score:.3g}", ha="center", va="center", color="white" if is_dark else "black")
-    axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right")
-    axes.set_yticks(range(len(rows)), rows)
+    axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right", parse_math=False)
+    axes.set_yticks(range(len(rows)), rows, parse_math=False)
     axes.set(xlabel="disturbance", ylabel="control, best first")
     figure.colorbar(image, label="the control's score")
     return figure

@@ -202,9 +202,9 @@ class SafetyFilter(ABC):
         width = math.prod(space.shape)
         if given.size != n * width or (n > 1 and len(given) != n):
             raise ContractError(f"{n} observations got actions of shape {given.shape}. Pass one of {space} for each.")
-        rows = th.tensor(given.reshape(n, width), device=self.controller.device)
         # Rounding must not turn 1 + 1e-9 into a category.
-        return (rows if isinstance(space, spaces.Box) else th.where(rows == rows.floor(), rows, math.nan)).float()
+        rows = given if isinstance(space, spaces.Box) else np.where(given == np.floor(given), given, np.nan)
+        return th.tensor(rows.reshape(n, width), dtype=th.float32, device=self.controller.device)
 
     @th.no_grad()
     def _step(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:

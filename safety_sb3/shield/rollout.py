@@ -9,6 +9,7 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, from_user, map_parts, parts, to_numpy
+from safety_sb3._torch import widest_float
 from safety_sb3.controller import controls, disturbances, values
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.shield.filter import Case, SafetyFilter, readable
@@ -100,4 +101,5 @@ class RolloutFilter(SafetyFilter):
 
 def _as_numbers(space: spaces.Space, part: th.Tensor) -> th.Tensor:
     """Whole numbers in a Box of floats become floats, so that the simulated states are not rounded to their type."""
-    return part.double() if np.issubdtype(space.dtype, np.floating) and not part.is_floating_point() else part
+    is_whole = np.issubdtype(space.dtype, np.floating) and not part.is_floating_point()
+    return part.to(widest_float(part.device)) if is_whole else part

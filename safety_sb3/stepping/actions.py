@@ -14,6 +14,11 @@ def require_usable_actions(space: spaces.Space) -> None:
     """Refuse an action space that no learner can act in."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         raise ContractError(f"The action space {space} is not flat. Wrap the env in safety_sb3.flatten_actions.")
+    if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary) and len(space.shape) != 1:
+        raise ContractError(
+            f"The action space {space} has several axes, and SB3's networks take one. Give the env a flat one, or "
+            "reshape it with Gymnasium's TransformAction wrapper."
+        )
     # The largest float32 is a common way to write "unbounded".
     if isinstance(space, spaces.Box) and not (np.abs([space.low, space.high], dtype=float) < 1e37).all():
         raise ContractError(

@@ -40,7 +40,14 @@ class _ChannelsFirst(TensorWrapper):
         return from_parts({**parts(obs), **{key: parts(obs)[key].permute(0, 3, 1, 2) for key in self._keys}}, obs)
 
 
-class PlainReward(gym.Wrapper):
+class Wrapper(gym.Wrapper):
+    """Passes on only the keywords that `reset` was given, as SB3 does. An env's own `reset` may take no `options`."""
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(**kwargs)
+
+
+class PlainReward(Wrapper):
     """Lets the reward be a one-element array or tensor, which SB3's `Monitor` and `DummyVecEnv` cannot store."""
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -56,7 +63,7 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
         env = GymVectorView(env)
     batch: BatchedEnv
     if isinstance(env, TensorVecEnv):
-        check_for_nested_spaces(env.observation_space)
+        _require_usable_observations(env.observation_space)
         keys = [
             key
             for key, space in parts(env.observation_space).items()
@@ -69,6 +76,11 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
             raise ContractError(
                 f"{env!r} is no env. Pass a Gymnasium env or its id, a vector env, an SB3 VecEnv or a TensorVecEnv."
             )
+        _require_usable_observations(made.observation_space)
+        if isinstance(made, VecEnv) and isinstance(vars(outer := _last_wrapper(made)).get("venv"), TensorVecEnv):
+            raise ContractError(
+                f"{type(outer).__name__} wraps a TensorVecEnv, but works on NumPy arrays. Wrap env.as_numpy() instead."
+            )
         batch = BaseAlgorithm._wrap_env(
             PlainReward(made) if isinstance(made, gym.Env) else made, verbose, monitor_wrapper
         )
@@ -80,6 +92,21 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
                 "TransformAction or TransformObservation wrapper."
             )
     return batch
+
+
+def _last_wrapper(env: VecEnv) -> VecEnv:
+    return _last_wrapper(inner) if isinstance(inner := vars(env).get("venv"), VecEnv) else env
+
+
+def _require_usable_observations(space: spaces.Space) -> None:
+    check_for_nested_spaces(space)
+    for part in parts(space).values():
+        is_flat = isinstance(part, spaces.MultiDiscrete) and len(part.shape) == 1
+        if not (is_flat or isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiBinary)):
+            raise ContractError(
+                f"SB3's networks cannot observe {part}. Give a Box, a Discrete, a MultiBinary, a MultiDiscrete with "
+                "one axis or a Dict of those, for example with Gymnasium's FlattenObservation wrapper."
+            )
 
 
 def device_for(env: AnyEnv | None, device: th.device | str) -> th.device | str:

@@ -91,6 +91,9 @@ class GymVectorView(BatchView):
 
 def _add_exactly(add_info: Callable[..., Any], columns: dict[str, Any], info: dict[str, Any], i: int) -> Any:
     """Gymnasium casts a column to the type of its first entry. In a column of objects, each `l_x` stays as it is."""
+    if "final_obs" in info:
+        # The reset that follows may overwrite it.
+        info = deepcopy(info)
     if "l_x" in info and "l_x" not in columns:
         columns["l_x"] = np.full(add_info.__self__.num_envs, None)  # type: ignore[attr-defined]
     for key, value in info.items():

@@ -15,6 +15,8 @@ from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv, has_attribute
+from safety_sb3.stepping.final_steps import keeping_final_steps
+from safety_sb3.stepping.flags import Flags
 from safety_sb3.stepping.margins import as_column, as_number
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.tensor_env import TensorVecEnv
@@ -46,6 +48,8 @@ class Step:
     infos: list[dict[str, Any]]
     offered_l: Any = None
     """A tensor env's own `l_x`, whether or not the mode needs it. Unlike the rest, it is neither checked nor copied."""
+    flags_on_device: Any = None
+    """A tensor env's `dones` and `timeouts`, as two columns of numbers."""
 
 
 class Port(ABC):
@@ -93,6 +97,10 @@ class Port(ABC):
     def native(self, obs: Obs) -> Obs:
         """Tensors in the form that this kind of env returns, which is what SB3's callbacks expect."""
 
+    def endings(self, step: Step) -> dict[str, Any]:
+        """Where episodes ended, for callbacks."""
+        return {"dones": step.dones}
+
     def copy(self, obs: Obs) -> Obs:
         """A batch of observations as fresh tensors on the port's device."""
 
@@ -128,6 +136,10 @@ class NumpyPort(Port):
 
     env: VecEnv
 
+    def __init__(self, env: VecEnv, mode: Mode) -> None:
+        super().__init__(env, mode, th.device("cpu"))
+        self._step_env = keeping_final_steps(env)
+
     def native(self, obs: Obs) -> Obs:
         return map_parts(th.Tensor.numpy, obs)
 
@@ -137,7 +149,7 @@ class NumpyPort(Port):
         if isinstance(space, spaces.Box) and space.dtype != np.float32:
             # The float32 nearest to a bound can lie outside it.
             sent = sent.clip(space.low, space.high)
-        raw_obs, rewards, raw_dones, infos = self.env.step(sent)
+        raw_obs, rewards, raw_dones, infos = self._step_env(sent)
         dones = np.array(raw_dones, bool).reshape(self.n_envs)
         timeouts, lost = np.zeros(self.n_envs, bool), np.zeros(self.n_envs, bool)
         obs, ended = self.copy(raw_obs), dones.nonzero()[0].tolist()
@@ -192,6 +204,10 @@ class TensorPort(Port):
     def native(self, obs: Obs) -> Obs:
         return obs
 
+    def endings(self, step: Step) -> dict[str, Any]:
+        dones, timeouts = ((column != 0).as_subclass(Flags) for column in step.flags_on_device)
+        return {"dones": dones, "timeouts": timeouts}
+
     def _step(self, actions: th.Tensor) -> tuple[Step, bool]:
         env = self.env
         raw_obs, g, dones, timeouts, l_x = env.step_tensor(actions.reshape(self._action_shape).clone())
@@ -217,7 +233,7 @@ class TensorPort(Port):
             raise self._refusal("timeouts is set but dones is not", i, "Return dones = terminated | timeouts.")
         lost = ended & (env.final_obs is None)
         signals = dict(zip(self.mode.signals, host[3:], strict=True))
-        step = Step(obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos, l_x)
+        step = Step(obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos, l_x, columns[1:3])
         return step, math.isfinite(np.vdot(table, table))
 
     def _column(self, name: str, value: Any) -> th.Tensor:
@@ -250,4 +266,4 @@ def open_port(env: BatchedEnv, mode: Mode) -> Port:
         refuse_reward_wrappers(env)
     if (others := set(mode.signals) - {"l_x"}) and has_attribute(env, "repeats_actions"):
         raise ContractError(f"repeat_actions cannot combine the signals {sorted(others)}. Repeat actions in the env.")
-    return TensorPort(env, mode) if isinstance(env, TensorVecEnv) else NumpyPort(env, mode, th.device("cpu"))
+    return TensorPort(env, mode) if isinstance(env, TensorVecEnv) else NumpyPort(env, mode)

@@ -27,6 +27,11 @@ class RecentEpisodes:
                 self._count -= len(self._ended.popleft())
             self._tally.restart(envs)
 
+    @property
+    def newest(self) -> np.ndarray:
+        """The episodes that ended most recently, in one step."""
+        return self._ended[-1]
+
     def summary(self) -> dict[str, float]:
         """The figures to log; none before the first episode has ended."""
         if not self._ended:

@@ -12,7 +12,9 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from safety_sb3._arrays import Array
+from safety_sb3._migration import ReachAvoidAttributes
 from safety_sb3._observations import Obs
+from safety_sb3._torch import widest_float
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.networks.scales import ValueUnits
@@ -34,7 +36,7 @@ class Minibatch(NamedTuple):
     """1 or 0 for each row; None if all were."""
 
 
-class ModeRolloutBuffer(Storage, RolloutBuffer):
+class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
     """SB3's rollout buffer with nested returns. Its columns are in the env's units, and keep their shape.
 
     Args:
@@ -46,6 +48,7 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         gamma: The discount.
         n_envs: The number of envs.
         n_players: With more than one, `log_probs` has a last axis with an entry for each.
+        mode: The backup; by default the class's.
         options: The keywords of the mode's backup, such as `terminal_type`.
 
     Attributes:
@@ -74,8 +77,10 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         gamma: float = 0.99,
         n_envs: int = 1,
         n_players: int = 1,
+        mode: str | None = None,
         **options: Any,
     ) -> None:
+        self.mode, self.options = mode or self.mode, options
         self._mode = get_mode(self.mode).with_options(**options)
         self._n_players = n_players
         self.calibration = ValueUnits()
@@ -155,12 +160,11 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         write(v_next, -1, last_values)
         v_next += self.timeouts * (self.timeout_values - v_next)
         terminal, calibration = ended & ~self.timeouts, self.calibration
+        mode = self._mode.with_options(**self.options)
 
         def returns(weight: float) -> Array:
             trace = weight * ~ended
-            return nested_returns(
-                self._mode, self.rewards, self.signals, terminal, v_next, trace, self.gamma, calibration
-            )
+            return nested_returns(mode, self.rewards, self.signals, terminal, v_next, trace, self.gamma, calibration)
 
         self.returns = returns(self.gae_lambda)
         if calibration.edge is None:
@@ -182,7 +186,7 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         order = self._index(np.random.permutation(len(rows))).to(self.device)
         if shares is not None:
             # Systematic resampling: as many draws as rows, evenly spaced along the running sum of their weights.
-            marks = (th.arange(len(rows), device=self.device).double() + np.random.random()) / len(rows)
+            marks = (th.arange(len(rows), dtype=shares.dtype, device=self.device) + np.random.random()) / len(rows)
             order = th.searchsorted(shares, marks).clamp_(max=len(rows) - 1).index_select(0, order)
         size, kind = batch_size or len(order), SimpleNamespace if self._inputs[0] else Minibatch
         pieces = [repeat(None) if c is None else c.index_select(0, order).split(size) for c in columns.values()]
@@ -218,5 +222,5 @@ class ModeRolloutBuffer(Storage, RolloutBuffer):
         if not self.focus_on_boundary:
             return rows, columns, None
         # A weight depends on the state alone, so it biases no fit.
-        sums = (columns["old_values"].abs() + 0.1).pow(-2).double().cumsum(0)
+        sums = (columns["old_values"].abs() + 0.1).pow(-2).cumsum(0, dtype=widest_float(self.device))
         return rows, columns, sums / sums[-1]

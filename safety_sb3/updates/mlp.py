@@ -11,16 +11,25 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from safety_sb3._observations import Obs
+from safety_sb3._torch import may_have_hooks
 from safety_sb3.networks.actors import ActionBox
 from safety_sb3.networks.normalizer import ObsNormalizer
 
-_relu_slope = th.ops.aten.threshold_backward.grad_input
-_ACTIVATIONS: dict[type[nn.Module], tuple[Any, Any]] = {
-    nn.ReLU: (th.relu_, lambda grad, output: _relu_slope(grad, output, 0, grad_input=grad)),
-    nn.Tanh: (th.tanh_, th.ops.aten.tanh_backward.default),
-    nn.ELU: (nn.functional.elu_, lambda grad, output: th.ops.aten.elu_backward.default(grad, 1, 1, 1, True, output)),
-}
-"""Each in place, and its derivative from its output."""
+
+def _activations(aten: Any) -> dict[type[nn.Module], tuple[Any, Any]]:
+    """Each in place, and its derivative from its output. One whose kernel torch lacks is left to autograd."""
+    relu = getattr(getattr(aten, "threshold_backward", None), "grad_input", None)
+    tanh, elu = (getattr(getattr(aten, f"{name}_backward", None), "default", None) for name in ("tanh", "elu"))
+    known: dict[type[nn.Module], tuple[Any, Any]] = {
+        nn.ReLU: (th.relu_, relu and (lambda grad, output: relu(grad, output, 0, grad_input=grad))),
+        nn.Tanh: (th.tanh_, tanh),
+        nn.ELU: (nn.functional.elu_, elu and (lambda grad, output: elu(grad, 1, 1, 1, True, output))),
+    }
+    return {cls: pair for cls, pair in known.items() if pair[1]}
+
+
+_GRAD_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+_ACTIVATIONS = _activations(th.ops.aten)
 
 
 def untracked() -> AbstractContextManager[Any]:
@@ -31,13 +40,13 @@ def untracked() -> AbstractContextManager[Any]:
 def is_untouched(policy: nn.Module) -> bool:
     """Whether all parameters are trained, and no hook but the library's own would be skipped by going round them."""
     for module in policy.modules():
-        if module._backward_hooks or module._backward_pre_hooks:
+        if may_have_hooks(module, "_backward_hooks", "_backward_pre_hooks"):
             return False
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
             if not isinstance(getattr(hook, "__self__", None), ObsNormalizer | ActionBox):
                 return False
         for p in module._parameters.values():
-            if p is not None and (not p.requires_grad or p._backward_hooks or p._post_accumulate_grad_hooks):
+            if p is not None and (not p.requires_grad or may_have_hooks(p, *_GRAD_HOOKS)):
                 return False
     return True
 

@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActor
 from stable_baselines3.common.torch_layers import MlpExtractor
 
 from safety_sb3._observations import Obs, map_parts
+from safety_sb3._torch import foreach
 from safety_sb3.networks.actors import Player
 from safety_sb3.storage.rollout import Minibatch
 from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
@@ -33,7 +34,7 @@ def _in_pieces(differentiate: Callable[[Any], Any], batch: Any, parameters: list
         learning = [p for p in parameters if p.grad is not None]
         terms: list[Any] = [p.grad for p in learning] + ([] if figures is None else [figures])
         totals = totals or [th.zeros_like(term) for term in terms]
-        th._foreach_add_(totals, terms, alpha=min(_PIECE, n - start) / n)
+        foreach("add_", totals, terms, alpha=min(_PIECE, n - start) / n)
     for parameter, total in zip(learning, totals, strict=False):
         parameter.grad = total
     return None if figures is None else totals[-1]

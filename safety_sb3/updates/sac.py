@@ -7,6 +7,7 @@ from typing import Any
 import torch as th
 
 from safety_sb3._observations import Obs
+from safety_sb3._torch import foreach
 from safety_sb3.networks.actors import join
 from safety_sb3.updates.mlp import untracked
 from safety_sb3.updates.soft_player import SoftPlayer
@@ -51,7 +52,7 @@ class SACUpdate:
     def move_targets(self, tau: float) -> None:
         """Polyak averaging."""
         with untracked():
-            th._foreach_lerp_(self._target, self._online, tau)
+            foreach("lerp_", self._target, self._online, tau)
 
     def _differentiate_critic(self, obs: Obs, actions: th.Tensor, targets: th.Tensor) -> Loss:
         loss = self._critic_loss([q - targets for q in self.policy.critic(obs, actions)])

@@ -1,9 +1,12 @@
 """SOAP (Vyas et al., 2024): Adam in the eigenbasis of each layer's gradient covariances."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch as th
+
+from safety_sb3._torch import foreach
 
 WIDEST = 129
 """A longer side of a layer, its bias counted, is not rotated: that would cost more than the layer's own products."""
@@ -33,6 +36,13 @@ class Soap(th.optim.Optimizer):
     def _wrote(state_dict: Any) -> bool:
         return "rotates" in state_dict["param_groups"][0]
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take on a state. Another optimiser's says nothing of these bases, so SOAP then starts afresh, and warns."""
+        if not self._wrote(state_dict):
+            warnings.warn("This state is another optimiser's, so SOAP starts afresh.", stacklevel=2)
+            state_dict = self.state_dict() | {"state": {}}
+        super().load_state_dict(state_dict)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._layouts = {}
@@ -57,7 +67,7 @@ class Soap(th.optim.Optimizer):
                 return
             parameters, places, grads = map(list, zip(*moving, strict=True))
             layout.grad.zero_()
-        th._foreach_copy_(places, grads)  # type: ignore[arg-type]
+        foreach("copy_", places, grads)
         if max_norm is not None:
             layout.grad.div_(th.linalg.vector_norm(layout.grad).div_(max_norm).clamp_(min=1))
         t = state["step"] = state.get("step", 0) + 1
@@ -76,7 +86,7 @@ class Soap(th.optim.Optimizer):
         th.rsqrt(square, out=layout.rotated).mul_(mean).clamp_(-3 / correction, 3 / correction)
         for stack in layout.stacks:
             stack.rotate_out()
-        th._foreach_add_(parameters, places, alpha=-group["lr"] * correction)
+        foreach("add_", parameters, places, alpha=-group["lr"] * correction)
 
 
 class _Layout:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch as th
 
+from safety_sb3._torch import foreach, may_have_hooks, private
 from safety_sb3.updates.mlp import untracked
 from safety_sb3.updates.soap import Soap
 
@@ -16,12 +17,12 @@ class Stepper:
         self.parameters: list[th.Tensor] = [p for group in optimizer.param_groups for p in group["params"]]
         self._group, *others = optimizer.param_groups
         # A scheduler of torch's replaces `step` on the instance.
-        is_watched = (
-            optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
-        )
+        hooks = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+        is_watched = may_have_hooks(optimizer, *hooks) or "step" in vars(optimizer)
         self._kind = None if is_watched else type(optimizer)
         is_plain = not (others or any(map(self._group.get, ("amsgrad", "weight_decay"))))
-        self._is_fused_adam = self._kind is th.optim.Adam and is_plain and self._group["fused"]
+        is_fused_adam = self._kind is th.optim.Adam and is_plain and self._group["fused"]
+        self._fused_adam: Any = private("_fused_adam_") if is_fused_adam else None
         self._moments: dict[tuple[int, ...], list[list[th.Tensor]]] = {}
 
     def forget_gradients(self) -> None:
@@ -39,15 +40,15 @@ class Stepper:
             return None
         grads: list[Any] = [p.grad for p in parameters]
         if max_norm is not None:
-            norm = th.linalg.vector_norm(th.stack(th._foreach_norm(grads)))
-            th._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp_(max=1))
+            norm = th.linalg.vector_norm(th.stack(foreach("norm", grads)))
+            foreach("mul_", grads, (max_norm / (norm + 1e-6)).clamp_(max=1))
         if (key := tuple(map(id, parameters))) not in self._moments:
             states = [optimizer.state.get(p) for p in parameters]
-            if not (self._is_fused_adam and all(states)):
+            if not (self._fused_adam and all(states)):
                 return optimizer.step()
             self._moments[key] = [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step")]
         (means, squares, steps), (beta1, beta2) = self._moments[key], self._group["betas"]
         settings = {name: self._group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize")}
         with untracked():
-            th._foreach_add_(steps, 1)
-            return th._fused_adam_(parameters, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, **settings)
+            foreach("add_", steps, 1)
+            return self._fused_adam(parameters, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, **settings)

@@ -73,7 +73,7 @@ class StartsReport:
             ax.plot(x[self.won], column[self.won], ".", color=_WON, label=f"won ({self.won.sum()})")
             ax.plot(x[~self.won], column[~self.won], "x", color=_LOST, label=f"not won ({(~self.won).sum()})")
             ax.set_ylabel(label)
-        axes[-1].set_xlabel(name)
+        axes[-1].set_xlabel(name, parse_math=False)
         figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
         return figure
 
@@ -149,7 +149,12 @@ class _FixedStart(gym.Wrapper):
         if placers and set(self.options) == {"state"}:
             placers[0].next_start = np.asarray(self.options["state"], float)
             return self.env.reset(seed=seed)
-        return self.env.reset(seed=seed, options=dict(self.options))
+        try:
+            return self.env.reset(seed=seed, options=dict(self.options))
+        except TypeError as error:
+            if "unexpected keyword argument 'options'" not in str(error):
+                raise
+            raise ContractError(f"{error}. Add that keyword, or wrap the env with_starts and give states.") from error
 
     def require_taken(self, starts: list[dict[str, Any]], seed: int) -> None:
         """Refuse starts that the env ignores."""

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from safety_sb3._arrays import Array
 from safety_sb3._observations import Obs
+from safety_sb3.stepping.batching import Wrapper
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
 from safety_sb3.wrappers._kinds import control_dim_of, flags
 
@@ -57,7 +58,7 @@ class ActionMap(ABC):
         return TensorMappedActions(self) if isinstance(self.env, TensorVecEnv) else MappedActions(self)
 
 
-class MappedActions(gym.Wrapper):
+class MappedActions(Wrapper):
     """An `ActionMap` on a Gymnasium env."""
 
     def __init__(self, action_map: Any) -> None:
@@ -65,8 +66,8 @@ class MappedActions(gym.Wrapper):
         self._map, self.ctrl_action_dim = action_map, action_map.ctrl_action_dim
         self.action_space, self.observation_space = action_map.action_space, action_map.observation_space
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(seed=seed, options=options)
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**kwargs)
         self._map.forget()
         return self._map.observe(obs), info
 

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -12,7 +11,7 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 from safety_sb3._observations import Obs, flat, map_parts, to_device
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import SafetyFilter
-from safety_sb3.stepping.batching import layers
+from safety_sb3.stepping.batching import Wrapper, layers
 from safety_sb3.stepping.game import has_disturbance, split_box
 from safety_sb3.stepping.user_normalizer import statistics_of
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
@@ -61,15 +60,15 @@ def _channels_first(space: spaces.Space, axes: tuple[int, ...]) -> tuple[int, ..
     return (axes[2], axes[0], axes[1]) if is_last else axes
 
 
-class Filtered(gym.Wrapper):
+class Filtered(Wrapper):
     """`with_filter` on a Gymnasium env."""
 
     def __init__(self, env: Any, shield: SafetyFilter, dim: int | None) -> None:
         super().__init__(env)
         self.shield, self._dim = shield, dim
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(seed=seed, options=options)
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**kwargs)
         self._obs, self._latched = map_parts(np.array, obs), False
         return obs, info
 

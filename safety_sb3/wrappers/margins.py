@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-import gymnasium as gym
 import torch as th
 
 from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.batching import Wrapper
 from safety_sb3.stepping.margins import as_column, as_number
 from safety_sb3.stepping.reward_wrappers import FRAME_SKIPS, RUNNING_NORMALIZERS
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
@@ -74,7 +74,7 @@ def _of_subject(margin: Margin, subject: Any, _reward: Any, _l: Any) -> Any:
     return margin(subject)
 
 
-class WithMargins(gym.Wrapper):
+class WithMargins(Wrapper):
     """`with_margins` on a Gymnasium env."""
 
     supplies_margin = True

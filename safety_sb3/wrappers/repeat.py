@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import gymnasium as gym
 import torch as th
 
 from safety_sb3._arrays import Array, maximum, minimum, where
 from safety_sb3._observations import choose_rows
 from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.stepping.batching import Wrapper
 from safety_sb3.stepping.margins import as_column, as_number
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
 from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened
@@ -49,7 +49,7 @@ class _Margins:
             self.l = where(running & (self.g >= 0), maximum(self.l, l), self.l)
 
 
-class RepeatActions(gym.Wrapper):
+class RepeatActions(Wrapper):
     """`repeat_actions` on a Gymnasium env."""
 
     repeats_actions = True
@@ -86,7 +86,7 @@ class TensorRepeatActions(TensorWrapper):
 
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
         margins, size, task_reward = _Margins(), (self.num_envs, self.device), 0
-        has_final_obs = True
+        has_final_obs, has_lost_one = False, False
         dones = timeouts = ended_early = th.zeros(self.num_envs, dtype=th.bool, device=self.device)
         for i in range(self._times):
             obs, g, raw_dones, raw_timeouts, l_x = self.venv.step_tensor(actions.clone())
@@ -95,12 +95,14 @@ class TensorRepeatActions(TensorWrapper):
             if hasattr(self.venv, "task_reward"):
                 self.task_reward = task_reward = task_reward + self.venv.task_reward.reshape(-1) * ~dones
             ends = flags(self, "dones", raw_dones)
-            has_final_obs &= self.venv.final_obs is not None
+            # An env may set it only on steps that end an episode.
+            has_final_obs |= self.venv.final_obs is not None
+            has_lost_one |= self.venv.final_obs is None and bool((ends & ~dones).any())
             arrived = arrived_in(self.venv, obs, ends)
             self.final_obs = arrived if i == 0 else choose_rows(dones, self.final_obs, arrived)
             ended_early, timeouts = dones, timeouts | (flags(self, "timeouts", raw_timeouts) & ~dones)
             dones = dones | ends
-        if not has_final_obs:
+        if has_lost_one or not has_final_obs:
             self.final_obs = None
         if self._resets_singly and ended_early.any():
             obs = self.venv.reset_where(ended_early)

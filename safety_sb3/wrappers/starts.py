@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -11,6 +10,7 @@ from gymnasium import spaces
 from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.batching import Wrapper
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
 from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened, wrappers_of
 
@@ -75,7 +75,7 @@ def _placed(obs: Obs) -> Obs:
     return obs
 
 
-class WithStarts(gym.Wrapper):
+class WithStarts(Wrapper):
     """`with_starts` on a Gymnasium env."""
 
     def __init__(self, env: Any, starts: _Starts, place: Callable[..., Any]) -> None:
@@ -87,7 +87,7 @@ class WithStarts(gym.Wrapper):
         chosen, self.next_start = self.next_start, None
         return self._starts.draw(self.unwrapped.np_random, 1)[0] if chosen is None else chosen
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         base = self.unwrapped
         reset = base.reset
 
@@ -99,8 +99,8 @@ class WithStarts(gym.Wrapper):
             return np.asarray(obs, space.dtype) if isinstance(space, spaces.Box) else obs, {}
 
         # Placed under all wrappers, so that they treat this observation as they treat any other.
-        with swapped(base, reset=reset if options else reset_and_place):
-            return self.env.reset(seed=seed, options=options)
+        with swapped(base, reset=reset if kwargs.get("options") else reset_and_place):
+            return self.env.reset(**kwargs)
 
 
 class TensorStarts(TensorWrapper):

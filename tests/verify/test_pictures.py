@@ -5,6 +5,7 @@ from matplotlib.contour import ContourSet
 from PIL import Image
 
 import safety_sb3 as s3
+from safety_sb3.league.heat_map import draw_heat_map
 from tests.known import Lottery, known, perfect_cart
 from tests.toys import CART, Script, batch, quick, reference
 
@@ -82,3 +83,9 @@ def test_episodes_that_follow_each_other_in_an_env_are_kept_apart(kind):
     episodes = s3.record_trajectories(throttle, env, 4)
     assert [episode.g.tolist() for episode in episodes] == [[1, -1], [3], [4, 4, 4, -4], [2, 2, 2]]
     assert episodes[3].observations.tolist() == [[1, 0], [1, 1], [1, 2], [1, 3]]
+
+
+def test_dollar_signs_in_names_stay_text():
+    ones = np.ones(2)
+    s3.StartsReport([{"$a_$": 0}, {"$a_$": 1}], ones, ones > 0, ones > 0, ones, ones).plot().draw_without_rendering()
+    draw_heat_map(["$a_$"], ["$b^$"], np.ones((1, 1))).draw_without_rendering()

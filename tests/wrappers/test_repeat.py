@@ -77,3 +77,16 @@ def test_a_final_observation_that_was_never_given_stays_lost():
 
     run = Played("tensor", Script([1.0] * 2), wrap, tensor_class=partial(Resettable, gives_final_obs=False))
     assert run.step().lost.tolist() == [True]
+
+
+def test_a_final_observation_that_is_set_only_when_an_episode_ends_is_kept():
+    class Sparing(Tensorized):
+        def step_tensor(self, actions):
+            result = super().step_tensor(actions)
+            self.final_obs = self.final_obs if result[2].any() else None
+            return result
+
+    env = s3.repeat_actions(Sparing([Script([1.0, 1.0], [1.0] * 9)]), 3)
+    env.reset()
+    env.step_tensor(torch.zeros(1, 1))
+    assert env.final_obs.tolist() == [[0, 2]]
