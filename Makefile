@@ -3,13 +3,27 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test check docs bench
+.PHONY: demo test test-oldest check docs bench
 
 demo: .venv/.installed ## Learn a safe set, check it, certify a filter and try it
 	$(BIN)/safety-sb3 demo
 
 test: .venv/.installed-dev ## Run the tests
 	$(BIN)/python -m pytest -n 2
+
+# Enough to use every dependency.
+OLDEST_TESTS := tests/cli/test_commands.py tests/engine/test_format1.py tests/engine/test_constant_entries.py \
+	tests/engine/test_sb3_habits.py tests/engine/test_accepted_forms.py tests/test_fast_updates.py tests/test_migrating.py \
+	tests/engine/test_collection.py::test_sb3s_callbacks_and_progress_bar tests/verify/test_pictures.py \
+	tests/experiments/test_recipes.py tests/experiments/test_trust_and_edits.py tests/league/test_board.py \
+	tests/experiments/test_sweeps.py::test_a_search_and_early_stopping_on_a_head_node_that_was_started_apart \
+	tests/shield/test_export.py::test_a_latching_filter_runs_without_torch_and_carries_its_certificate \
+	plugins/safety-sb3-contrib/tests/test_contrib.py::test_masks_hold_in_training_and_in_evaluation \
+	plugins/safety-sb3-tasks/tests/test_tasks.py::test_a_robot_fails_exactly_when_gymnasiums_falls \
+	plugins/safety-sb3-logs/tests/test_log_files.py plugins/safety-sb3-logs/tests/test_logs_format1.py
+
+test-oldest: .venv-oldest/.installed ## Run some tests with each dependency at its lower bound
+	.venv-oldest/bin/python -m pytest $(OLDEST_TESTS)
 
 check: .venv/.installed-dev ## Lint, check types and imports, and build the docs
 	$(BIN)/ruff check .
@@ -37,3 +51,11 @@ $(BIN)/python:
 	@echo "Installing into .venv with the development tools; the first time takes a few minutes."
 	$(INSTALL) --editable '.[dev,docs,onnx,tune]' $(addprefix --editable ,$(PLUGINS))
 	@touch .venv/.installed $@
+
+.venv-oldest/.installed: pyproject.toml $(PLUGINS:=/pyproject.toml)
+	@echo "Installing the lower bounds into .venv-oldest. On Linux, that torch is a CUDA build of several GB."
+	$(PYTHON) -m venv .venv-oldest
+	grep -ohE '"[a-z][]a-z0-9[-]*>=[0-9.]+' $^ | sed -E 's/"//; s/\[.*\]//; s/>=/==/' | sort -u > .venv-oldest/floors.txt
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/floors.txt \
+		--editable '.[onnx,tune]' $(addprefix --editable ,$(PLUGINS)) hypothesis pytest
+	@touch $@
