@@ -63,7 +63,8 @@ class NumpyView(BatchView):
         actions = th.tensor(self._actions, dtype=storage_dtype(self.action_space), device=env.device)
         obs, g, dones, timeouts, l_x = env.step_tensor(actions)
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": bool(flag)} for flag in timeouts.tolist()]
-        for key, column in (("l_x", l_x), ("executed_action", env.executed_action)):
+        margins = getattr(env, "margins", None) if getattr(env, "margin_names", None) else None
+        for key, column in (("l_x", l_x), ("executed_action", env.executed_action), ("margins", margins)):
             if column is not None:
                 for info, value in zip(infos, to_numpy(column), strict=True):
                     info[key] = value

@@ -53,6 +53,7 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
         handle_timeout_termination: Whether targets bootstrap through a time limit.
         n_steps: The most steps that one target folds.
         mode: The backup.
+        n_margins: The number of named margins, which are kept as `signals["margins"]` and each backed up; 0 for none.
         options: The keywords of that backup, such as `terminal_type`.
 
     Attributes:
@@ -77,6 +78,7 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
         handle_timeout_termination: bool = True,
         n_steps: int = 1,
         mode: str = backups.REACH_AVOID,
+        n_margins: int = 0,
         **options: Any,
     ) -> None:
         if optimize_memory_usage:
@@ -88,11 +90,11 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
             raise ContractError(f"n_steps={n_steps} folds nothing. Pass 1 or more.")
         BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs)
         self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
-        self.n_steps, self.mode, self.options = n_steps, mode, options
+        self.n_steps, self.mode, self.options, self._n_margins = n_steps, mode, options, n_margins
         self.observations, self.next_observations = self._observation_column(), self._observation_column()
         self.actions, self.rewards = self._action_column(), self._column()
         self.dones, self.timeouts = self._column(dtype=th.bool), self._column(dtype=th.bool)
-        self.signals = {name: self._column() for name in self._mode.with_options(**options).signals}
+        self.signals = self._signal_columns(self._mode.with_options(**options).signals)
         self.reset()
 
     @property
@@ -245,7 +247,7 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
         """
 
         def by_time(column: th.Tensor) -> th.Tensor:
-            return column.T.unsqueeze(-1)
+            return column.transpose(0, 1).reshape(self.n_steps, len(column), -1)
 
         return nested_returns(
             self._mode.with_options(**self.options),

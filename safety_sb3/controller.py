@@ -40,11 +40,13 @@ class Controller(nn.Module, ABC):
         disturbance_space: The Box of one disturbance, if `disturbance` is implemented.
 
     Attributes:
+        margin_names: The names of the columns of `margin_values`, if that is implemented.
         needs_env: Whether it reads more than the observation from its env, such as action masks.
         steps_learned: The env steps behind it, for the league's table.
     """
 
     action_space: Any
+    margin_names: tuple[str, ...] = ()
     needs_env = False
     steps_learned = 0
 
@@ -84,6 +86,14 @@ class Controller(nn.Module, ABC):
             control: A flat row of floats for each.
         """
         raise ContractError(f"{type(self).__name__} has no Q-function. Implement its method q.")
+
+    def margin_values(self, obs: Obs) -> th.Tensor:
+        """Optional: a value for each of `margin_names`, of shape `(n, k)`. Their minimum is `value`.
+
+        Args:
+            obs: A batch of observations.
+        """
+        raise ContractError(f"{type(self).__name__} has no value for each margin. Implement its method margin_values.")
 
     def disturbance(self, obs: Obs) -> th.Tensor:
         """Optional: the adversary's action for each observation, which `adversary="learned"` plays.
@@ -189,7 +199,7 @@ def _ask(controller: Controller, method: str, width: int, obs: Obs, *more: th.Te
     device = controller.device
 
     def convert(space: spaces.Space, part: th.Tensor) -> th.Tensor:
-        return part.to(device, th.float32 if np.issubdtype(space.dtype, np.floating) else part.dtype)
+        return th.as_tensor(part, dtype=th.float32 if np.issubdtype(space.dtype, np.floating) else None, device=device)
 
     result = getattr(controller, method)(map_parts(convert, controller.observation_space, obs), *more)
     n = next(iter(parts(obs).values())).shape[0]
@@ -229,6 +239,12 @@ def opponent(choice: Any, env: BatchedEnv, dim: int) -> Act:
 def values(controller: Controller, obs: Obs) -> th.Tensor:
     """`value`, of shape `(n,)`."""
     return _ask(controller, "value", 1, obs)[:, 0]
+
+
+@th.no_grad()
+def named_values(controller: Controller, obs: Obs) -> th.Tensor:
+    """`margin_values`, of shape `(n, k)`."""
+    return _ask(controller, "margin_values", len(controller.margin_names), obs)
 
 
 def q_values(controller: Controller, obs: Obs, actions: th.Tensor) -> th.Tensor:

@@ -107,8 +107,7 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
         rate = self._rate(self.dstb_learning_rate, self.policy.optimizer.param_groups[0]["lr"])
         update_learning_rate(self.policy.dstb_actor.optimizer, rate)
 
-    def train(self) -> None:
-        super().train()
+    def _after_rollout(self) -> None:
         self._rollouts += 1
 
     def _step_cost(self) -> float:

@@ -86,6 +86,10 @@ class AbstractPPO(OnPolicyLearner, PPO):
         # min(g, V') turns the noise of a high rate into a steady fall.
         return defaults.preconditioned(settings, given, 1.2e-3 if is_avoid else 1e-2)
 
+    def _can_learn_each_margin(self, given: dict[str, Any]) -> bool:
+        hooks = ("train", "collect_rollouts", "value_heads", "network_value")
+        return self._is_as_in(AbstractPPO, hooks) and given.get("rollout_buffer_class") is None
+
     def _default_schedule(self, start: float) -> GammaSchedule | bool:
         # The value is that of a noisy policy, which fails sooner or later. A shorter sight offsets that.
         return up_to(0.999, start, 0.5) if self._mode.keeps_pessimism else super()._default_schedule(start)
@@ -174,7 +178,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
             self.logger.record(f"train/{name}", figure)
         buffer = self.rollout_buffer
         values, returns = (
-            th.as_tensor(column).cpu().numpy()[buffer.usable] for column in (buffer.values, buffer.returns)
+            th.as_tensor(column).cpu().numpy()[buffer.usable].ravel() for column in (buffer.values, buffer.returns)
         )
         self.logger.record("train/explained_variance", explained_variance(values, returns))
         if hasattr(self.policy, "log_std"):

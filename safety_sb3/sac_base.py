@@ -12,6 +12,7 @@ from safety_sb3.engine import defaults
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.networks.actors import Player, join
+from safety_sb3.networks.named_margins import per_margin
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.updates.sac import SACUpdate, verdict
 from safety_sb3.updates.sac_fast import FastSACUpdate
@@ -68,6 +69,10 @@ class AbstractSAC(OffPolicyLearner, SAC):
         # min(g, V') turns the noise of a high rate into a steady fall.
         return defaults.preconditioned(settings, given, 1.5e-3 if self._mode.keeps_pessimism else 5e-3)
 
+    def _can_learn_each_margin(self, given: dict[str, Any]) -> bool:
+        hooks = ("train", "value_heads", "network_value", "network_q", "next_value", "sample_targets")
+        return self._is_as_in(AbstractSAC, hooks) and given.get("replay_buffer_class") is None
+
     def _setup_model(self) -> None:
         self.ctrl_update_period = self.ctrl_update_period or (2 if self._configured_mode().is_margin else 1)
         if self.max_alpha == "auto":
@@ -97,17 +102,17 @@ class AbstractSAC(OffPolicyLearner, SAC):
         return [*self.critic.q_networks, *self.critic_target.q_networks]
 
     def network_q(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
-        return verdict(self.critic(obs, actions), self._mode.is_margin).flatten()
+        return per_margin(verdict(self.critic(obs, actions), self._mode.is_margin))
 
     def next_value(self, next_obs: Obs) -> th.Tensor:
         if self._mode.is_margin:
             # The value of the controller that gets deployed. An entropy bonus here would move the zero level.
-            twins = th.cat(self.critic_target(next_obs, self._sample_actions(next_obs, deterministic=True)), dim=1)
-            mean = twins.mean(dim=1, keepdim=True)
+            twins = self.critic_target(next_obs, self._sample_actions(next_obs, deterministic=True))
+            mean = verdict(twins, averages=True)
             if not self._mode.keeps_pessimism or self._value_units().edge is not None:
                 return mean
             # min(g, V') turns noise into a steady fall. With no edge to stop at, the higher twin offsets that.
-            return th.where(twins.amin(dim=1, keepdim=True) >= 0, twins.amax(dim=1, keepdim=True), mean)
+            return th.where(verdict(twins, averages=False) >= 0, th.stack(twins).amax(dim=0), mean)
         actions, log_probs = zip(*(player.draw(next_obs) for player in self._players), strict=True)
         value = verdict(self.critic_target(next_obs, join(list(actions))), averages=False)
         for player, log_prob in zip(self._players, log_probs, strict=True):

@@ -36,6 +36,9 @@ class TensorVecEnv(ABC):
             rollout bootstraps from that step's own value.
         executed_action: Set it in `step_tensor` to the actions that really ran, if a filter may replace the
             learner's. Replay stores these.
+        margin_names: A tuple with a name for each limit, if `g` is the minimum of several.
+        margins: With `margin_names`, set it in `step_tensor` to a row of those margins for each env. Like `g`,
+            they belong to the states arrived in, before any reset.
     """
 
     final_obs: Obs | None = None

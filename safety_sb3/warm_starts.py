@@ -13,6 +13,7 @@ from safety_sb3._observations import from_user, shapes_of
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.loading import load
+from safety_sb3.networks.scales import last_layer
 from safety_sb3.verify.contests import statistics_behind
 
 _PART_OF = {
@@ -59,8 +60,9 @@ def warm_start(model: Learner, source: Any, parts: Iterable[str] | None = None) 
 
     The parts are `"actor"`, `"critic"` (with its target; DQN's only network), `"disturbance"`, `"features"` (an
     extractor with weights) and `"normalizer"`. By default all that both models have are taken, except that a critic's
-    last layer keeps its own start unless the mode and the number of players are the same: another problem's values
-    would be claims of safety that nothing has tested. A one-player SAC's critic ignores the disturbance at first.
+    last layer keeps its own start unless the mode, the number of players and the margins' names are the same: another
+    problem's values would be claims of safety that nothing has tested. A one-player SAC's critic ignores the
+    disturbance at first.
 
     Args:
         model: The learner to change. Its optimisers, step counts and schedules stay as they are.
@@ -81,16 +83,24 @@ def warm_start(model: Learner, source: Any, parts: Iterable[str] | None = None) 
         raise ContractError(f"The {type(source).__name__} has no {name}. It has {sorted(theirs)}.")
     chosen = own.keys() & theirs.keys() if parts is None else {*wanted, *{"features"} & own.keys()}
     state, taken = model.policy.state_dict(), sorted(chosen - {"normalizer"})
+    units = _critic_units(model, source) if "critic" in taken else {}
     for name in taken:
-        state |= _fitted(name, own[name], theirs.get(name, {}), _has_more_players(model, source))
-    if "critic" in taken:
-        state |= _critic_units(model, source)
+        offered = theirs.get(name, {})
+        if name == "critic" and _names(model) != _names(source):
+            # Their last layers have other widths.
+            offered = offered | {key: units[key] for key in units.keys() & offered.keys()}
+        state |= _fitted(name, own[name], offered, _has_more_players(model, source))
+    state |= units
     if "actor" in taken:
         state |= _actor_units(model, source, state)
     state |= _normalizer(model, source, own.get("normalizer", {}), theirs.get("normalizer", {}))
     model.policy.load_state_dict(state)
     model._reset_noise()  # type: ignore[attr-defined]
     return taken + ["normalizer"] * ("normalizer" in own)
+
+
+def _names(model: BaseAlgorithm) -> tuple[str, ...]:
+    return getattr(model, "_margin_names", ())
 
 
 def _has_more_players(model: Learner, source: BaseAlgorithm) -> bool:
@@ -135,9 +145,10 @@ def _fitted(
 def _critic_units(model: Learner, source: Any) -> dict[str, th.Tensor]:
     """The source's scale if its values mean the same, and otherwise the model's own last layers."""
     state, theirs = model.policy.state_dict(), source.policy.state_dict()
-    if getattr(source, "mode", "cumulative") == model.mode and getattr(source, "n_players", 1) == model.n_players:
+    meaning = getattr(source, "mode", "cumulative"), getattr(source, "n_players", 1), _names(source)
+    if meaning == (model.mode, model.n_players, _names(model)):
         return {key: theirs[key] for key in state if key.startswith("margin_scale.")}
-    last = [[layer for layer in head.modules() if isinstance(layer, nn.Linear)][-1] for head in model.value_heads()]
+    last = [last_layer(head) for head in model.value_heads()]
     prefixes = tuple(f"{name}." for name, module in model.policy.named_modules() if module in last)
     return {key: tensor for key, tensor in state.items() if key.startswith(prefixes)}
 

@@ -53,6 +53,10 @@ def takes_the_fast_update(model):
         ("ReachAvoid", "SAC2P", {}, {"dstb_update_period": 3, "ent_coef": 0.1}),
         ("Cumulative", "SAC2P", {"net_arch": {"pi": [], "qf": [16, 8]}}, {}),
         ("Safety", "DQN", {}, {}),
+        ("Safety", "SAC2P", {}, {"named": True, "ent_coef": 0.1}),
+        ("ReachAvoid", "SAC", {}, {"named": True}),
+        ("Safety", "PPO2P", {}, {"named": True, "leaderboard_freq": 32, "n_eval_episodes": 2}),
+        ("ReachAvoid", "PPO", {}, {"named": True, "clip_range_vf": 0.01}),
         ("Cumulative", "DQN", {}, {"max_grad_norm": 0.1}),
     ],
 )
@@ -66,9 +70,11 @@ def test_the_fast_update_ends_where_autograd_does(prefix, family, policy, settin
         # Its plain update is SB3's, which draws each batch itself.
         monkeypatch.setattr(off_policy, "_DRAWN_TOGETHER", 1)
     monkeypatch.setattr(ppo_fast, "_PIECE", 7 if prefix == "ReachAvoid" else 2048)
-    changes = []
+    changes, settings = [], dict(settings)
+    limits = {str(i): lambda obs, i=i: 10**i * (obs["x"].flat[i] - 0.2) for i in range(3 * settings.pop("named", 0))}
     for is_fast in (True, False):
-        env = batch("numpy", [Noise(OBSERVATIONS, spaces.Discrete(3) if family == "DQN" else WIDE) for _ in range(4)])
+        envs = [Noise(OBSERVATIONS, spaces.Discrete(3) if family == "DQN" else WIDE) for _ in range(4)]
+        env = batch("numpy", [s3.with_margins(env, limits) if limits else env for env in envs])
         model = quick(
             prefix, family, env, "MultiInputPolicy", policy_kwargs=DESCENT | policy, learning_rate=0.02, **settings
         )

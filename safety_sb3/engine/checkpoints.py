@@ -20,6 +20,7 @@ from safety_sb3.files.archive import Checkpoint, locate, open_checkpoint, write_
 from safety_sb3.files.atomic import File
 from safety_sb3.registry import plugins_behind
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, device_for
+from safety_sb3.stepping.margins import as_names
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.updates.soap import Soap
 
@@ -79,7 +80,7 @@ class Checkpointed(Collector):
         sb3_zip = io.BytesIO()
         self._saved_statistics = self._wrapper_statistics()
         super().save(sb3_zip, exclude, include)
-        write_checkpoint(path, sb3_zip, self._manifest())
+        write_checkpoint(path, sb3_zip, self._manifest(), 2 if self._margin_names else 1)
 
     def _settings(self) -> dict[str, Any]:
         aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
@@ -113,6 +114,7 @@ class Checkpointed(Collector):
             "observation_space": encode(self.observation_space),
             "action_space": encode(self.action_space),
             "n_envs": self.n_envs,
+            "margin_names": list(self._margin_names),
             "settings": settings,
             "custom_settings": custom,
             "state": state,
@@ -206,6 +208,7 @@ class Checkpointed(Collector):
         if env is not None:
             model._check_spaces(env)
         model.env, model.n_envs, model._awaits_seed = env, n_envs, True  # type: ignore[assignment]
+        model._margin_names = as_names(manifest.get("margin_names"))
         for key, attribute in cls._state().items():
             setattr(model, attribute, decode(manifest["state"][key]))
         stored = {"policy": checkpoint.tensors("policy", device)}

@@ -11,10 +11,10 @@ from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
-from safety_sb3.registry import get_mode
 from safety_sb3.stepping.ports import Port, Step, open_port
 from safety_sb3.stepping.recent import RecentEpisodes
 from safety_sb3.stepping.user_normalizer import undone_on_refusal
+from safety_sb3.storage.returns import MARGINS
 from safety_sb3.tensor_env import TensorVecEnv
 
 
@@ -40,6 +40,7 @@ class Collector(Learner):
         if self.env is None:
             raise ContractError("This model has no env to learn from. Pass env= to load, or call set_env.")
         self._check_env(self.env)
+        self._require_same_margins(self.env)
         if self._awaits_seed and self.seed is not None:
             # Only now, so that loading leaves the caller's generators alone. The env was seeded then.
             with swapped(self, env=None):
@@ -115,14 +116,15 @@ class Collector(Learner):
         if not self.bootstrap_on_timeout:
             step.timeouts = np.zeros_like(step.timeouts)
         if self._mode.is_margin:
-            scale: Any = self.policy.margin_scale
-            # A backup of minima and averages cannot exceed g.
-            if self._mode.edge is None or step.g.max() > scale.highest:
-                worth = self._mode.target(step.g, 0.0, ~step.dones | step.timeouts, 0.0, step.signals)
-                scale.raise_ceiling(worth[usable])
-            if scale.is_measuring:
-                scale.update(get_mode(self.mode).target(step.g, 0.0, False, 0.0, step.signals)[usable])
+            self.policy.margin_scale.observe(self._mode, step, usable)  # type: ignore[operator, union-attr]
         return step, usable
+
+    def _buffer_options(self) -> dict[str, Any]:
+        return {**self._mode.options, **({"n_margins": self._n_margins} if self._n_margins else {})}
+
+    def _signals(self, step: Step) -> dict[str, Any]:
+        """What a buffer keeps of a step beside its reward."""
+        return step.signals | {MARGINS: step.margins} if self._n_margins else step.signals
 
     @property
     def _is_frozen(self) -> bool:

@@ -30,6 +30,7 @@ class LearnerController(Controller):
         super().__init__(learner.observation_space, control, learner.learning_mode, next(iter(others), None))
         self._learner, self.policy, self._env, self._deterministic = learner, learner.policy, env, deterministic
         self._env_normalizes = statistics_of(find_normalizer(env)) is not None
+        self.margin_names = learner._margin_names
         self._tensors = [*self.parameters(), *self.buffers()]
         self.needs_env, self.steps_learned, self.training = learner._needs_env, learner._steps_learned, False
 
@@ -49,7 +50,10 @@ class LearnerController(Controller):
         return self._act(self._learner._players[1], obs)
 
     def value(self, obs: Obs) -> th.Tensor:
-        return self._learner._in_env_units(self._learner.network_value(self._inputs(obs)))
+        return self.margin_values(obs).amin(1)
+
+    def margin_values(self, obs: Obs) -> th.Tensor:
+        return self._learner._margin_values(self._learner.network_value(self._inputs(obs)))
 
     def q(self, obs: Obs, control: th.Tensor) -> th.Tensor:
         return self._learner._q_of_control(self._inputs(obs), control)

@@ -14,7 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 
 from safety_sb3 import backups
-from safety_sb3._observations import Obs, from_user
+from safety_sb3._observations import Obs, flat, from_user
 from safety_sb3._swap import swapped
 from safety_sb3._torch import outside_inference_mode
 from safety_sb3.controller import Controller, answer
@@ -24,12 +24,13 @@ from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule, up_to
 from safety_sb3.modes import Mode
 from safety_sb3.networks.actors import Player, join
+from safety_sb3.networks.named_margins import NamedMarginScale, widen
 from safety_sb3.networks.normalizer import ObsNormalizer
 from safety_sb3.networks.scales import MarginScale, ValueUnits, start_at
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import ActionUnits, inside
 from safety_sb3.stepping.arena import derived_seed
-from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, device_for
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, device_for, margin_names_of
 from safety_sb3.stepping.game import Act, refuse_game
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
 from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
@@ -71,6 +72,8 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     _needs_env = False
     _awaits_seed = False
     """Whether it was loaded, and has not seeded the global generators since."""
+    _margin_names: tuple[str, ...] = ()
+    """Those whose values the networks learn."""
     _WITHOUT_BUFFER: ClassVar[dict[str, Any]]
     """The attributes with which SB3 builds no buffer of its own."""
     _saved_statistics: Statistics | None = None
@@ -106,6 +109,9 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         given["policy_kwargs"] = dict(given.get("policy_kwargs") or {})
         given["device"] = device_for(batch, given.get("device", "auto"))
         if batch is not None and is_margin:
+            # SB3's `load` builds without set-up, and the file then says what its networks learned.
+            if given.get("_init_setup_model", True) and self._mode.edge and self._can_learn_each_margin(given):
+                self._margin_names = margin_names_of(batch)
             defaults = self.margin_defaults(batch, given)
             if self.gamma_anneal and self._mode.keeps_pessimism:
                 # A low start lets the value recover from the crashes of the first, random policy.
@@ -143,6 +149,26 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             known = [*self._keywords(), *self._mode.options]
             raise ContractError(f"{name} has no keyword {keyword!r}.{did_you_mean(keyword, known)}")
 
+    def _can_learn_each_margin(self, given: dict[str, Any]) -> bool:
+        """Whether the algorithm, with these arguments, takes named margins. If not, it learns their minimum."""
+        return False
+
+    def _is_as_in(self, cls: type, methods: tuple[str, ...]) -> bool:
+        """Whether a subclass has left these methods alone."""
+        return all(getattr(type(self), name) is getattr(cls, name) for name in methods)
+
+    @property
+    def _n_margins(self) -> int:
+        """The critic's outputs, if it has several; otherwise 0."""
+        return len(self._margin_names) if len(self._margin_names) > 1 else 0
+
+    def _require_same_margins(self, env: BatchedEnv) -> None:
+        if self._margin_names and (names := margin_names_of(env)) != self._margin_names:
+            raise ContractError(
+                f"The model has learned the margins {self._margin_names}, but the env names {names or 'none'}. "
+                "Give it the same names in the same order, or warm_start a new learner from this one."
+            )
+
     @classmethod
     def _has_fixed_mode(cls) -> bool:
         return next(base for base in cls.__mro__ if "mode" in vars(base)) is not Learner
@@ -174,7 +200,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
 
     @abstractmethod
     def network_value(self, obs: Obs) -> th.Tensor:
-        """Values in the networks' units, of shape `(n,)`.
+        """Values in the networks' units, of shape `(n,)`. PPO and SAC give `(n, k)` for `k` named margins.
 
         Args:
             obs: A batch of tensors.
@@ -184,16 +210,24 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     @outside_inference_mode()
     def _setup_model(self) -> None:
         self._mode = self._configured_mode()
+        # SB3 saves a tuple as a list.
+        self._margin_names = tuple(self._margin_names)
         self._setup_gamma()
         self._adopt_env()
         self._setup_networks()
         if self.normalize_obs:
             self.policy.obs_normalizer = ObsNormalizer(self.policy, self.device).to(self.device)
-        if self._mode.is_margin:
-            self.policy.margin_scale = MarginScale(self._edge())
-        if self._mode.initial_value is not None:
+        if self._n_margins:
+            self.policy.margin_scale = NamedMarginScale(self._edge(), self._n_margins, self._mode.signals)
             for head in self.value_heads():
-                start_at(head, float(self._value_units().to_network(np.array(self._mode.initial_value))))
+                widen(head, self._n_margins)
+        elif self._mode.is_margin:
+            self.policy.margin_scale = MarginScale(self._edge())
+        if (start := self._mode.initial_value) is not None:
+            # The scale is that of the lowest margin, and most of several lie well above it.
+            start *= 3 if self._n_margins and start > 0 else 1
+            for head in self.value_heads():
+                start_at(head, float(self._value_units().to_network(np.array(start)).mean()))
         self._units = ActionUnits(self.action_space, self.device)
         self._players = self._make_players()
 
@@ -296,11 +330,15 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     def _value_units(self) -> ValueUnits:
         if not self._mode.is_margin:
             return ValueUnits()
-        return self.policy.margin_scale.calibration(self.failure_penalty)  # type: ignore[operator, union-attr]
+        return self.policy.margin_scale.value_units(self.failure_penalty)  # type: ignore[operator, union-attr]
 
     def _in_env_units(self, network_value: th.Tensor) -> th.Tensor:
-        calibration = self._value_units()
-        return calibration.to_env(network_value).clamp(max=calibration.ceiling)
+        units = self._value_units()
+        return units.capped(units.to_env(network_value))
+
+    def _margin_values(self, network_value: th.Tensor) -> th.Tensor:
+        """In the env's units, with a column for each named margin, or one. The value is the lowest of a row."""
+        return self._in_env_units(flat(network_value))
 
     def as_controller(self) -> Controller:
         """The model as a `Controller`, on tensors in the env's units. It follows the model as that trains on."""
@@ -349,7 +387,28 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """
         if self._steps_learned and not self._n_updates and self._mode.keeps_pessimism:
             warnings.warn("No update has been made yet, so every state is valued safe. Learn for longer.", stacklevel=3)
-        return self._answer(obs, lambda batch: self._in_env_units(network_value(batch)))
+        return self._answer(obs, lambda batch: self._margin_values(network_value(batch)).amin(1))
+
+    @property
+    def margin_names(self) -> tuple[str, ...]:
+        """The names of the margins that `margin_values` has a value for; empty if it has none."""
+        return self.as_controller().margin_names
+
+    def margin_values(self, obs: Any) -> np.ndarray:
+        """A value for each of `margin_names`: how low that margin will get, in its own units. `value` is their minimum.
+
+        Args:
+            obs: One observation or a batch.
+
+        Returns:
+            An array of shape `(n, k)`, or `(k,)` for one observation.
+        """
+        if not self.margin_names:
+            raise ContractError(
+                "This model has one value, for the lowest margin. Train PPO or SAC on an env that names its margins, "
+                "as with_margins(env, g={...}) does, or refine the model on one."
+            )
+        return self._answer(obs, lambda batch: self._margin_values(self.network_value(batch)))
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, **kwargs: Any

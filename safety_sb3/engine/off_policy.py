@@ -90,7 +90,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         cls: Any = self.replay_buffer_class or default
         settings: dict[str, Any] = {}
         if issubclass(cls, ReachAvoidReplayBuffer):
-            settings = {"n_steps": self.n_steps, "mode": self.mode, **self._mode.options}
+            settings = {"n_steps": self.n_steps, "mode": self.mode, **self._buffer_options()}
         elif self.n_steps > 1:
             warnings.warn(f"{cls.__name__} is not told of n_steps={self.n_steps}. Leave the class out.", stacklevel=2)
         if issubclass(cls, HerReplayBuffer):
@@ -120,6 +120,11 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
                 f"{self.observation_space} and {self.action_space}. Use a buffer from the same env."
             )
         if isinstance(buffer, ReachAvoidReplayBuffer):
+            if (kept := buffer._n_margins) != self._n_margins:
+                raise ContractError(
+                    f"The replay buffer keeps {kept} named margins, and this learner has {self._n_margins}. "
+                    "Use a buffer from the same env."
+                )
             buffer._attach(self.env)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
@@ -242,7 +247,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         if isinstance(buffer, ReachAvoidReplayBuffer):
             # A time limit needs the final observation, unless the step failed anyway.
             usable = usable & ~(step.timeouts & step.lost & ~self._mode.failed(g))
-            columns: dict[str, Any] = {"timeouts": step.timeouts, "usable": usable, **step.signals}
+            columns: dict[str, Any] = {"timeouts": step.timeouts, "usable": usable, **self._signals(step)}
             buffer.add(obs, next_obs, action, g, step.dones, **columns)
         else:
             infos = [info | {"TimeLimit.truncated": cut} for info, cut in zip(step.infos, step.timeouts, strict=True)]
@@ -345,7 +350,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
     def _q_of_control(self, obs: Obs, controls: th.Tensor) -> th.Tensor:
         own, *others = self._players
         actions = join([own.units.to_unit(controls), *(player.act(obs, deterministic=True) for player in others)])
-        return self._in_env_units(self.network_q(obs, actions))
+        return self._margin_values(self.network_q(obs, actions)).amin(1)
 
     def _checked_controls(self, control: Any, n: int) -> th.Tensor:
         space = self.policy.action_space

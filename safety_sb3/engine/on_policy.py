@@ -10,12 +10,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from torch import nn
 
-from safety_sb3._observations import Obs, map_parts, take_rows, to_device
+from safety_sb3._observations import Obs, flat, map_parts, take_rows, to_device
 from safety_sb3.buffers_rollout import rollout_buffer_classes
 from safety_sb3.engine import defaults
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.actors import fit_to_action_box, join
+from safety_sb3.networks.named_margins import per_margin
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.storage.rollout import ModeRolloutBuffer
@@ -91,7 +92,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             gamma=self.gamma,
             n_envs=self.n_envs,
             n_players=len(self._players),
-            **{**self._mode.options, **self.rollout_buffer_kwargs},
+            **{**self._buffer_options(), **self.rollout_buffer_kwargs},
         )
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
@@ -102,7 +103,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         return [self.policy.value_net]
 
     def network_value(self, obs: Obs) -> th.Tensor:
-        return self.policy.predict_values(obs).flatten()
+        return per_margin(flat(self.policy.predict_values(obs)))
 
     def _value(self, obs: Obs) -> th.Tensor:
         return self._in_env_units(self.network_value(to_device(obs, self.device)))
@@ -137,7 +138,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
                 usable=usable,
                 inputs=inputs,
                 timeouts=step.timeouts,
-                **step.signals,
+                **self._signals(step),
             )
             self._last_episode_starts = step.dones
             self._arrive_at(port, step.obs)
@@ -170,7 +171,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         if cuts:
             places, observations = zip(*cuts, strict=True)
             values = self._value(map_parts(lambda *parts: th.cat(parts), *observations))
-            column = th.as_tensor(buffer.timeout_values).view(-1)
+            column = th.as_tensor(buffer.timeout_values).flatten(0, 1)
             column[np.concatenate(places)] = values.to(column.device)
 
     def train(self) -> None:
@@ -179,6 +180,10 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         # A lone step among failed ones has no spread to normalise its advantage by.
         if usable.sum() >= min(2, usable.size) and not self._is_frozen:
             self._update()
+        self._after_rollout()
+
+    def _after_rollout(self) -> None:
+        """A rollout has been learned from, or passed over."""
 
     def _update(self) -> None:
         # SB3's `explained_variance` wants NumPy.

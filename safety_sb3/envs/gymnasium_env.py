@@ -17,7 +17,7 @@ class SystemEnv(gym.Env):
         self.system, self.discrete, self.render_mode = system, discrete, render_mode
         self.metadata = {"render_modes": ["rgb_array"] * bool(render_mode), "render_fps": 1 / system.dt}
         self.observation_space, self.action_space = system.spaces(discrete)
-        self.ctrl_action_dim = system._ctrl_action_dim
+        self.ctrl_action_dim, self.margin_names = system._ctrl_action_dim, system.margin_names
         if hasattr(system, "compute_target_margin"):
             self.compute_target_margin = system.compute_target_margin
 
@@ -59,4 +59,5 @@ class SystemEnv(gym.Env):
 
     def _info(self) -> dict[str, Any]:
         l = self.system.l(self.state)
-        return {} if l is None else {"l_x": float(l)}
+        named = {"margins": self.system.margins(self.state)} if self.margin_names else {}
+        return named if l is None else named | {"l_x": float(l)}

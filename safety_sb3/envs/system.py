@@ -33,6 +33,7 @@ class System(ABC):
         obs_dim: The entries of an observation.
         dt: The time step.
         ends_on_arrival: Whether an episode terminates at `l >= 0`.
+        margin_names: If `g` is the minimum of several limits, a name for each. Implement `margins` too.
         may_be_zero: The parameters that need not be positive.
     """
 
@@ -41,6 +42,7 @@ class System(ABC):
     state_dim: ClassVar[int]
     obs_dim: ClassVar[int]
     ends_on_arrival: bool = False
+    margin_names: tuple[str, ...] = ()
     may_be_zero: ClassVar[tuple[str, ...]] = ("disturbance",)
 
     def __post_init__(self: Any) -> None:
@@ -89,6 +91,14 @@ class System(ABC):
         Args:
             state: One state or a batch.
         """
+
+    def margins(self, state: Array) -> Array:
+        """The margins that `margin_names` names, on the last axis. Their minimum is `g`.
+
+        Args:
+            state: One state or a batch.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has margin_names. Implement its method margins.")
 
     def l(self, state: Array) -> Array | None:  # noqa: E743
         """The target margin, or None without a target.

@@ -9,7 +9,9 @@ import torch as th
 from torch import nn
 
 from safety_sb3._arrays import Array, like, maximum, minimum
-from safety_sb3.modes import PESSIMISTIC
+from safety_sb3.modes import PESSIMISTIC, Mode
+from safety_sb3.registry import get_mode
+from safety_sb3.stepping.ports import Step
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,19 @@ class ValueUnits:
     def to_env(self, value: Array) -> Array:
         """The inverse of `to_network`."""
         return value * self.scale if self.edge is None else _follow(_pieces(self.scale, self.edge)[1], value)
+
+    def signal_to_network(self, name: str, value: Array) -> Array:
+        """`to_network` for one of the mode's signals."""
+        return self.to_network(value)
+
+    def capped(self, value: Array) -> Array:
+        """Values in the env's units, at most the ceiling."""
+        return value.clip(None, self.ceiling)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether a backup gives the same in the env's units as in the networks'."""
+        return self.edge is None
 
 
 def _follow(pieces: np.ndarray, value: Array) -> Array:
@@ -68,13 +83,21 @@ class MarginScale(nn.Module):
 
     def __init__(self, edge: float | None = None) -> None:
         super().__init__()
-        self.edge = edge
+        self.edge = None if edge is None else float(edge)
         self.count, self.total, self.lowest, self.highest = 0.0, 0.0, math.inf, -math.inf
 
     @property
     def is_measuring(self) -> bool:
         """Whether the scale still takes steps."""
         return self.count < self.SAMPLES
+
+    def observe(self, mode: Mode, step: Step, usable: np.ndarray) -> None:
+        """Measure the usable rows of a step."""
+        # A backup of minima and averages cannot exceed g.
+        if mode.edge is None or step.g.max() > self.highest:
+            self.raise_ceiling(mode.target(step.g, 0.0, ~step.dones | step.timeouts, 0.0, step.signals)[usable])
+        if self.is_measuring:
+            self.update(get_mode(mode.name).target(step.g, 0.0, False, 0.0, step.signals)[usable])
 
     def update(self, worth: np.ndarray) -> None:
         """Add a batch of steps to the scale, each with its terminal value."""
@@ -86,7 +109,7 @@ class MarginScale(nn.Module):
         """Note a batch of steps, each with its backup at γ = 0."""
         self.highest = float(worth.max(initial=self.highest))
 
-    def calibration(self, failure_penalty: float) -> ValueUnits:
+    def value_units(self, failure_penalty: float) -> ValueUnits:
         """The scale, what follows from it, and the ceiling: no state is worth more than the best step ever seen."""
         if self.count == 0:
             return ValueUnits(edge=self.edge)
@@ -103,8 +126,13 @@ class MarginScale(nn.Module):
         self.edge = edge[0] if edge else None
 
 
+def last_layer(head: nn.Module) -> nn.Linear:
+    """The layer of a critic that gives its values."""
+    return [module for module in head.modules() if isinstance(module, nn.Linear)][-1]
+
+
 def start_at(head: nn.Module, value: float) -> None:
-    """Make a critic's last linear layer give about `value` everywhere."""
-    layer = [module for module in head.modules() if isinstance(module, nn.Linear)][-1]
+    """Make a critic give about `value` everywhere."""
+    layer = last_layer(head)
     layer.weight.data *= 0.01
     layer.bias.data.fill_(value)

@@ -18,7 +18,7 @@ from safety_sb3._observations import Obs, from_parts, parts
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.actions import require_usable_actions
 from safety_sb3.stepping.gym_vector import GymVectorView
-from safety_sb3.stepping.margins import as_number
+from safety_sb3.stepping.margins import as_names, as_number
 from safety_sb3.tensor_env import TensorVecEnv, TensorWrapper
 
 BatchedEnv: TypeAlias = VecEnv | TensorVecEnv
@@ -144,6 +144,12 @@ def attribute(env: BatchedEnv, name: str) -> Any:
         return getattr(env, name, None)
     # A hand-written VecEnv may answer every get_attr with nothing.
     return next(iter(env.get_attr(name, 0) or ()), None) if env.has_attr(name) else None
+
+
+def margin_names_of(env: BatchedEnv) -> tuple[str, ...]:
+    """The names of the margins whose minimum is the reward; empty if they have none."""
+    own = getattr(env, "margin_names", None)
+    return as_names(attribute(env, "margin_names") if own is None else own)
 
 
 def action_masks(env: Any) -> list[th.Tensor]:

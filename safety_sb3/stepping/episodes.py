@@ -23,11 +23,13 @@ EPISODE = np.dtype(
         ("timed_out", bool),
         ("arrival", np.int64),
         ("env", np.int64),
+        ("limit", np.int64),
     ]
 )
 """One episode, up to its first failure.
 
 `total` and `lowest` are the sum and the minimum of its rewards. If it has `arrived`, `arrival` is the step of that.
+With named margins, `limit` is the index of the lowest one at its last step.
 """
 
 _FRESH = np.zeros((), EPISODE)
@@ -66,6 +68,8 @@ class Tally:
         running["length"] += live
         running["total"] += step.g * live
         np.minimum(running["lowest"], step.g, out=running["lowest"], where=live)
+        if step.margins is not None:
+            np.copyto(running["limit"], step.margins.argmin(1), where=live)
         self.failed |= self.mode.failed(step.g)
         if self.mode.arrived is not None:
             inside = self.mode.arrived(**step.signals) & ~self.failed

@@ -1,4 +1,4 @@
-"""Reading a margin in whatever form an env gives it."""
+"""Reading margins, and their names, in whatever form an env gives them."""
 
 from typing import Any
 
@@ -8,6 +8,43 @@ import torch as th
 from safety_sb3.errors import ContractError
 
 _FLAG = "False would count as 0, which is on the good side. Give a signed distance, or 1.0 and -1.0."
+
+MOST_NAMES = 4096
+
+
+def as_names(names: Any) -> tuple[str, ...]:
+    """An env's `margin_names`. None stands for none."""
+    if names is None:
+        return ()
+    is_usable = isinstance(names, tuple | list) and all(isinstance(name, str) and name for name in names)
+    if not is_usable or len(set(names)) != len(names) or len(names) > MOST_NAMES:
+        raise ContractError(
+            f"The margins' names are {names!r:.200}. Give a tuple of at most {MOST_NAMES} different strings."
+        )
+    return tuple(names)
+
+
+def as_row(name: str, value: Any, names: tuple[str, ...]) -> np.ndarray:
+    """One env's named margins."""
+    row = value.numpy(force=True) if isinstance(value, th.Tensor) else np.asarray(value)
+    if row.shape != (len(names),) or row.dtype.kind not in "iuf":
+        remedy = _FLAG if row.dtype == bool else f"On every step, give an array of {len(names)} numbers in that order."
+        raise ContractError(f"{name} is {value!r:.200}, and margin_names is {names!r:.200}. {remedy}")
+    return row
+
+
+def as_table(name: str, value: Any, names: tuple[str, ...], n_envs: int, device: th.device) -> th.Tensor:
+    """A tensor env's named margins."""
+    shape = n_envs, len(names)
+    if isinstance(value, th.Tensor) and value.shape == shape and value.device.type == device.type:
+        if value.dtype == th.bool:
+            raise ContractError(f"{name} is a tensor of bools. {_FLAG}")
+        return value.detach().float()
+    got = f"a tensor of shape {tuple(value.shape)} on {value.device}" if isinstance(value, th.Tensor) else repr(value)
+    raise ContractError(
+        f"{name} is {got:.200}, and margin_names is {names!r:.200}. In every step, set it to a tensor of shape "
+        f"{shape} on {device}."
+    )
 
 
 def as_number(name: str, value: Any) -> float:

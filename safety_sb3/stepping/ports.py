@@ -14,10 +14,10 @@ from safety_sb3._observations import Obs, choose_rows, map_parts, parts, storage
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.stepping.actions import ActionUnits
-from safety_sb3.stepping.batching import BatchedEnv, has_attribute
+from safety_sb3.stepping.batching import BatchedEnv, has_attribute, margin_names_of
 from safety_sb3.stepping.final_steps import keeping_final_steps
 from safety_sb3.stepping.flags import Flags
-from safety_sb3.stepping.margins import as_column, as_number
+from safety_sb3.stepping.margins import as_column, as_number, as_row, as_table
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.tensor_env import TensorVecEnv
 
@@ -46,6 +46,8 @@ class Step:
     lost: np.ndarray
     """Done without a final observation, so that `next_obs` is the one after the reset."""
     infos: list[dict[str, Any]]
+    margins: np.ndarray | None = None
+    """A column for each of the port's `margin_names`, if there are any. Their minimum is `g`."""
     offered_l: Any = None
     """A tensor env's own `l_x`, whether or not the mode needs it. Unlike the rest, it is neither checked nor copied."""
     flags_on_device: Any = None
@@ -60,7 +62,8 @@ class Port(ABC):
         self.n_envs = env.num_envs
         self.units = ActionUnits(env.action_space, device)
         self._action_shape = (self.n_envs, *(env.action_space.shape or ()))
-        self.n_steps = 0
+        self.margin_names = margin_names_of(env) if mode.is_margin else ()
+        self.n_steps, self._largest_g = 0, 0.0
 
     def reset(self) -> Obs:
         """Start a new episode in every env."""
@@ -78,7 +81,22 @@ class Port(ABC):
         step, is_finite = self._step(self.units.clip(actions.to(self.device).reshape(self.n_envs, -1)))
         if not is_finite:
             self._require_finite(step)
+        if step.margins is not None:
+            self._require_minimum(step.margins, step.g)
         return step
+
+    def _require_minimum(self, margins: np.ndarray, g: np.ndarray) -> None:
+        if not (finite := np.isfinite(margins)).all():
+            i, column = np.argwhere(~finite)[0]
+            cause = f"the margin {self.margin_names[column]!r} is {margins[i, column]}"
+            raise self._refusal(cause, i, "Return a finite number.")
+        lowest, self._largest_g = margins.min(1), max(self._largest_g, float(np.abs(g).max()))
+        # An env may compute the two in different precisions.
+        if (differs := np.abs(lowest - g) > 1e-4 * self._largest_g).any():
+            i = int(differs.argmax())
+            name = self.margin_names[margins[i].argmin()]
+            cause = f"the reward is {g[i]:.6g}, but the lowest named margin, {name!r}, is {lowest[i]:.6g}"
+            raise self._refusal(cause, i, "Name every limit, and return their minimum as the reward.")
 
     @abstractmethod
     def _step(self, actions: th.Tensor) -> tuple[Step, bool]:
@@ -167,7 +185,7 @@ class NumpyPort(Port):
             actions.numpy()[i] = np.ravel(infos[i]["executed_action"])
         g = np.array(rewards, np.float32).reshape(self.n_envs)
         signals = {name: self._signal(infos, name) for name in self.mode.signals}
-        step = Step(obs, next_obs, actions, g, signals, dones, timeouts, lost, infos)
+        step = Step(obs, next_obs, actions, g, signals, dones, timeouts, lost, infos, self._margins(infos))
         return step, self._is_finite(step, bool(replaced))
 
     @staticmethod
@@ -176,6 +194,16 @@ class NumpyPort(Port):
         arrays = (step.g, *step.signals.values(), *map(th.Tensor.numpy, tensors))
         # The sum of squares, since NumPy has no quicker reduction for small arrays.
         return math.isfinite(sum(map(np.vdot, arrays, arrays)))
+
+    def _margins(self, infos: list[dict[str, Any]]) -> np.ndarray | None:
+        if not (names := self.margin_names):
+            return None
+        rows: list[Any] = [info.get("margins") for info in infos]
+        shape = (len(names),)
+        for i, row in enumerate(rows):
+            if type(row) is not np.ndarray or row.shape != shape or row.dtype.kind != "f":
+                rows[i] = as_row(f"In env {i} at step {self.n_steps}, info['margins']", row, names)
+        return np.array(rows, np.float32)
 
     def _signal(self, infos: list[dict[str, Any]], name: str) -> np.ndarray:
         values: list[Any] = [info.get(name) for info in infos]
@@ -225,15 +253,23 @@ class TensorPort(Port):
                 )
             actions = executed.detach().to(actions, copy=True).reshape(actions.shape)
         total = self._total(obs, next_obs, *[actions] * (executed is not None))
-        table = th.stack([*columns, total]).cpu().numpy()
-        host = list(table[:-1])
+        stacked, margins = th.stack([*columns, total]), None
+        if self.margin_names:
+            given = f"At step {self.n_steps}, the attribute margins", getattr(env, "margins", None), self.margin_names
+            stacked = th.cat([stacked, as_table(*given, self.n_envs, self.device).T])
+        table = stacked.cpu().numpy()
+        host = list(table[: len(columns)])
+        if self.margin_names:
+            margins = np.ascontiguousarray(table[len(columns) + 1 :].T)
         ended, timed_out = host[1] != 0, host[2] != 0
         if (timed_out & ~ended).any():
             i = int(np.argmax(timed_out & ~ended))
             raise self._refusal("timeouts is set but dones is not", i, "Return dones = terminated | timeouts.")
         lost = ended & (env.final_obs is None)
         signals = dict(zip(self.mode.signals, host[3:], strict=True))
-        step = Step(obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos, l_x, columns[1:3])
+        step = Step(
+            obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos, margins, l_x, columns[1:3]
+        )
         return step, math.isfinite(np.vdot(table, table))
 
     def _column(self, name: str, value: Any) -> th.Tensor:

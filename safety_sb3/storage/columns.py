@@ -9,6 +9,7 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 
 from safety_sb3._arrays import Array
 from safety_sb3._observations import Obs, map_parts, storage_dtype
+from safety_sb3.storage.returns import MARGINS
 
 
 class Storage:
@@ -21,6 +22,7 @@ class Storage:
     observation_space: spaces.Space
     action_space: spaces.Space
 
+    _n_margins = 0
     on_device = False
     """Whether the columns are tensors on `device`, and not NumPy arrays."""
 
@@ -41,6 +43,10 @@ class Storage:
     def _action_column(self) -> Array:
         dtype = th.float32 if isinstance(self.action_space, spaces.Box) else storage_dtype(self.action_space)
         return self._column((self.action_dim,), dtype)
+
+    def _signal_columns(self, names: tuple[str, ...]) -> dict[str, Array]:
+        named = {MARGINS: self._column((self._n_margins,))} if self._n_margins else {}
+        return {name: self._column() for name in names} | named
 
     def _gather(self, column: Obs, index: th.Tensor) -> Obs:
         """The entries at `index = row * n_envs + env`, as tensors on `device`."""

@@ -11,12 +11,13 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from safety_sb3._arrays import Array
+from safety_sb3._arrays import Array, like
 from safety_sb3._migration import ReachAvoidAttributes
 from safety_sb3._observations import Obs
 from safety_sb3._torch import widest_float
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
+from safety_sb3.networks.named_margins import soft_minimum
 from safety_sb3.networks.scales import ValueUnits
 from safety_sb3.registry import get_mode
 from safety_sb3.storage.columns import Storage, write
@@ -49,6 +50,8 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
         n_envs: The number of envs.
         n_players: With more than one, `log_probs` has a last axis with an entry for each.
         mode: The backup; by default the class's.
+        n_margins: The number of named margins, or 0. They are kept as `signals["margins"]`, and `values` and `returns`
+            have a last axis with an entry for each. The advantage is that of their soft minimum.
         options: The keywords of the mode's backup, such as `terminal_type`.
 
     Attributes:
@@ -78,25 +81,29 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
         n_envs: int = 1,
         n_players: int = 1,
         mode: str | None = None,
+        n_margins: int = 0,
         **options: Any,
     ) -> None:
         self.mode, self.options = mode or self.mode, options
         self._mode = get_mode(self.mode).with_options(**options)
-        self._n_players = n_players
+        self._n_players, self._n_margins = n_players, n_margins
         self.calibration = ValueUnits()
         super().__init__(buffer_size, observation_space, action_space, device, gae_lambda, gamma, n_envs)
 
     def reset(self) -> None:
         """Forget the rollout."""
         self.observations, self.actions = self._observation_column(), self._action_column()
-        self.rewards, self.values, self.returns, self.advantages = (self._column() for _ in range(4))
-        self.episode_starts, self.timeout_values = self._column(), self._column()
+        self.rewards, self.advantages, self.episode_starts = (self._column() for _ in range(3))
+        self.values, self.returns, self.timeout_values = (self._value_column() for _ in range(3))
         self.timeouts = self._column(dtype=th.bool)
         self.log_probs = self._column(() if self._n_players == 1 else (self._n_players,))
-        self.signals = {name: self._column() for name in self._mode.signals}
+        self.signals = self._signal_columns(self._mode.signals)
         self._inputs: list[dict[str, th.Tensor | None]] = []
         self.usable = np.ones((self.buffer_size, self.n_envs), bool)
         self.pos, self.full = 0, False
+
+    def _value_column(self) -> Array:
+        return self._column((self._n_margins,) if self._n_margins else ())
 
     def add(
         self,
@@ -154,25 +161,31 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
             last_values: The values of the observations after the last step.
             dones: Where the last step ended an episode.
         """
-        ended, v_next = self._column(dtype=th.bool), self._column()
+        ended, v_next = self._column(dtype=th.bool), self._value_column()
         ended[:-1], v_next[:-1] = self.episode_starts[1:] != 0, self.values[1:]
         write(ended, -1, dones)
         write(v_next, -1, last_values)
-        v_next += self.timeouts * (self.timeout_values - v_next)
-        terminal, calibration = ended & ~self.timeouts, self.calibration
+
+        def like_values(column: Array) -> Array:
+            return column[..., None] if column.ndim < v_next.ndim else column
+
+        g, ended, timeouts = map(like_values, (self.rewards, ended, self.timeouts))
+        signals, units = {name: like_values(column) for name, column in self.signals.items()}, self.calibration
+        v_next += timeouts * (self.timeout_values - v_next)
+
         mode = self._mode.with_options(**self.options)
 
         def returns(weight: float) -> Array:
-            trace = weight * ~ended
-            return nested_returns(mode, self.rewards, self.signals, terminal, v_next, trace, self.gamma, calibration)
+            return nested_returns(mode, g, signals, ended & ~timeouts, v_next, weight * ~ended, self.gamma, units)
 
         self.returns = returns(self.gae_lambda)
-        if calibration.edge is None:
+        if units.is_linear:
             self.advantages = self.returns - self.values
         else:
-            self.advantages = calibration.scale * (
-                calibration.to_network(self.returns) - calibration.to_network(self.values)
-            )
+            after, before = units.to_network(self.returns), units.to_network(self.values)
+            if self._n_margins:
+                after, before = (like(soft_minimum(th.as_tensor(one).float()), one) for one in (after, before))
+            self.advantages = units.scale * (after - before)
         if self.value_lambda is not None:
             self.returns = returns(self.value_lambda)
 
@@ -223,4 +236,5 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
             return rows, columns, None
         # A weight depends on the state alone, so it biases no fit.
         sums = (columns["old_values"].abs() + 0.1).pow(-2).cumsum(0, dtype=widest_float(self.device))
+        sums = (columns["old_values"].reshape(len(rows), -1).amin(1).abs() + 0.1).pow(-2).double().cumsum(0)
         return rows, columns, sums / sums[-1]

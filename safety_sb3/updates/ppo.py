@@ -69,10 +69,12 @@ class PPOUpdate:
         return log_ratio, unclipped, th.minimum(unclipped, gain * ratio.clamp(1 - self.clip, 1 + self.clip))
 
     def _value_errors(self, batch: Minibatch, values: th.Tensor) -> th.Tensor:
-        values = values.flatten()
+        """A column for each named margin, or one."""
+        values = values.reshape(len(values), -1)
+        old_values, returns = batch.old_values.reshape(values.shape), batch.returns.reshape(values.shape)
         if self.value_clip is not None:
-            values = batch.old_values + (values - batch.old_values).clamp(-self.value_clip, self.value_clip)
-        return values - batch.returns
+            values = old_values + (values - old_values).clamp(-self.value_clip, self.value_clip)
+        return values - returns
 
     def _terms(self, surrogate: th.Tensor, entropy: th.Tensor, log_ratio: th.Tensor) -> th.Tensor:
         """One player's share of the last four `FIGURES`."""
@@ -83,7 +85,7 @@ class PPOUpdate:
     def _loss(self, terms: dict[Player, th.Tensor], errors: th.Tensor, batch: Minibatch) -> tuple[th.Tensor, th.Tensor]:
         """The loss without the priors, and `FIGURES`."""
         # Play against an archived disturbance is easier than the game, so the value does not learn from it.
-        value_loss = (errors.square() * (1.0 if batch.live is None else batch.live)).mean()
+        value_loss = (errors.square() * (1.0 if batch.live is None else batch.live[:, None])).mean()
         actor_losses = [own[0].add(own[1], alpha=self.entropy_weights[player]) for player, own in terms.items()]
         loss = sum(actor_losses, self.value_weight * value_loss)
         return loss, th.cat([th.stack([loss, value_loss]), th.stack(list(terms.values())).mean(0)]).detach()

@@ -140,8 +140,8 @@ class FastPPOUpdate(PPOUpdate):
             if with_figures:
                 terms[player] = self._terms(surrogate, entropy, log_ratio)
         (values,) = networks.value(features)
-        errors, weights = self._value_errors(batch, values), 1.0 if batch.live is None else batch.live
+        errors, weights = self._value_errors(batch, values), 1.0 if batch.live is None else batch.live[:, None]
         if self.value_clip is not None:
-            weights = weights * ((values.flatten() - batch.old_values).abs() <= self.value_clip)
-        networks.value.backward((errors * (2 * self.value_weight / n * weights)).unsqueeze(1))
+            weights = weights * ((values - batch.old_values.view(n, -1)).abs() <= self.value_clip)
+        networks.value.backward(errors * (2 * self.value_weight / errors.numel() * weights))
         return self._loss(terms, errors, batch)[1] if with_figures else None

@@ -9,6 +9,7 @@ import torch as th
 from safety_sb3._observations import Obs
 from safety_sb3._torch import foreach
 from safety_sb3.networks.actors import join
+from safety_sb3.networks.named_margins import soft_minimum
 from safety_sb3.updates.mlp import untracked
 from safety_sb3.updates.soft_player import SoftPlayer
 from safety_sb3.updates.stepper import Stepper
@@ -18,9 +19,9 @@ Loss = Callable[[], th.Tensor]
 
 
 def verdict(twins: Sequence[th.Tensor], averages: bool) -> th.Tensor:
-    """The mean or the minimum of the critics' columns."""
-    columns = th.cat(tuple(twins), dim=1)
-    return columns.mean(dim=1, keepdim=True) if averages else columns.amin(dim=1, keepdim=True)
+    """The mean or the minimum of the critics' outputs, which have a column for each named margin, or one."""
+    stacked = th.stack(tuple(twins), dim=2)
+    return stacked.mean(dim=2) if averages else stacked.amin(dim=2)
 
 
 @dataclass
@@ -76,6 +77,8 @@ class SACUpdate:
 
     @staticmethod
     def _actor_loss(q: th.Tensor, entropies: list[tuple[th.Tensor, th.Tensor]]) -> th.Tensor:
+        """With a column of `q` for each named margin, an actor learns from all that are near the lowest."""
+        q = soft_minimum(q) if q.ndim == 2 else q
         return sum((temperature * log_prob for temperature, log_prob in entropies), -q).mean()
 
 

@@ -9,6 +9,7 @@ from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, Actor
 
 from safety_sb3.networks.actors import Player, join
+from safety_sb3.networks.named_margins import weights_in_minimum
 from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
 from safety_sb3.updates.sac import Loss, SACUpdate, verdict
 from safety_sb3.updates.soft_player import SoftPlayer, log_density
@@ -77,7 +78,9 @@ class FastSACUpdate(SACUpdate):
             entropies = [(player.learn_temperature(draws[player][1]), draws[player][1]) for player in due]
             twins = self._twins(obs, joint := join([action for action, _ in draws.values()]))
             n, width = joint.shape
-            if self.averages_twins:
+            if twins[0].shape[1] > 1:
+                q_grads = [weights_in_minimum(verdict(twins, averages=True)) / -(n * len(twins))] * len(twins)
+            elif self.averages_twins:
                 q_grads = [th.full_like(twins[0], -1 / (n * len(twins)))] * len(twins)
             else:
                 lowest = th.stack(twins).argmin(dim=0)
@@ -87,4 +90,4 @@ class FastSACUpdate(SACUpdate):
             for player, (temperature, _) in zip(due, entropies, strict=True):
                 own = grad[:, player.columns]
                 self._actors[player].backward(own if player.sign > 0 else -own, temperature / n)
-        return lambda: self._actor_loss(verdict(twins, self.averages_twins).flatten(), entropies)
+        return lambda: self._actor_loss(verdict(twins, self.averages_twins).squeeze(1), entropies)

@@ -96,10 +96,10 @@ def best_response_attack(
         attacker = Adversary(control, dim, batch, **settings).learn(steps, progress_bar=progress_bar).as_controller()
         reseed(batch, seed + 1_000_003)
         act = game.together(control, partial(controls, attacker.for_env(batch)))
-        episodes = run_episodes(open_port(batch, judge), act, value, n_episodes, max_ep_steps)
+        episodes = run_episodes(port := open_port(batch, judge), act, value, n_episodes, max_ep_steps)
         frozen = attacker.snapshot()
 
     def adversary(obs: Any) -> np.ndarray:
         return answer(frozen, obs, partial(controls, frozen))
 
-    return AttackResult(summarize(episodes, 0.95, model.mode if model else judge), adversary)
+    return AttackResult(summarize(episodes, 0.95, model.mode if model else judge, port.margin_names), adversary)

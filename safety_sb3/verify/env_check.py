@@ -85,6 +85,8 @@ class _Run:
             columns.pop(name) for name in ("g", "dones", "timeouts", "lost")
         )
         self.signals, self.stale = columns, stale
+        offers = "margins" in step.infos[0] or isinstance(getattr(port.env, "margins", None), th.Tensor)
+        self.has_unnamed_margins = offers and not (port.margin_names or has_attribute(port.env, "margin_names"))
         self.first = np.vstack([np.ones_like(self.dones[:1]), self.dones[:-1]])
 
     def _note_bounds(self, obs: Obs) -> None:
@@ -155,6 +157,11 @@ def _safety_findings(run: _Run) -> Iterator[str]:
         raise ContractError(
             f"Every episode has failed by its first step (g is at most {starts.max():.4g} there). The starts have "
             "already failed, or g has the wrong sign: it must be >= 0 where the state is safe."
+        )
+    if run.has_unnamed_margins:
+        yield (
+            "The env gives margins but no margin_names, so only their minimum would be learned. Set the attribute "
+            "margin_names to a tuple with a name for each."
         )
     if g.min() >= 0:
         yield (

@@ -1,6 +1,7 @@
 """Play episodes with a learned controller, and report how often it stays safe, wins, and was wrongly sure to."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ class EvaluationReport:
         mean_lowest_margin: The mean over episodes of their lowest `g`.
         mean_length: The mean number of steps.
         mean_return: The mean sum of rewards. It ranks Cumulative learners, and says little about margins.
+        failures_by_margin: If the env names its margins, how many episodes failed on each, the most frequent first.
+            A step that breaks several counts for the lowest.
     """
 
     n_episodes: int
@@ -53,11 +56,15 @@ class EvaluationReport:
     mean_lowest_margin: float
     mean_length: float
     mean_return: float
+    failures_by_margin: dict[str, int] = field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
         def row(name: str, rate: float, interval: Interval) -> str:
             return f"{name:<14}{rate:7.1%}  [{interval[0]:.1%}, {interval[1]:.1%}]"
 
+        limits = [f"{name} ({count})" for name, count in self.failures_by_margin.items()]
+        if len(limits) > 6:
+            limits[5:] = [f"and {len(limits) - 5} others"]
         false_safe = row("false safe", self.false_safe_rate, self.false_safe_interval)
         return "\n".join(
             [
@@ -66,6 +73,7 @@ class EvaluationReport:
                 row("success", self.success_rate, self.success_interval),
                 f"{false_safe}  of {self.n_certified} starts valued as wins",
                 f"{'lowest margin':<14}{self.lowest_margin:7.3g}",
+                *([f"{'failed on':<14}{', '.join(limits)}"] if limits else []),
             ]
         )
 
@@ -114,14 +122,17 @@ def evaluate(
         for act in match.against(adversary):
             if seed is not None:
                 reseed(match.env, seed)
-            episodes = run_episodes(open_port(match.env, judge), act, match.value, n_episodes, max_ep_steps)
-            reports.append(summarize(episodes, confidence, match.controller.mode))
+            episodes = run_episodes(port := open_port(match.env, judge), act, match.value, n_episodes, max_ep_steps)
+            reports.append(summarize(episodes, confidence, match.controller.mode, port.margin_names))
     return min(reports, key=lambda report: report.success_rate if judge.is_margin else report.mean_return)
 
 
-def summarize(episodes: np.ndarray, confidence: float, valued_in: Mode) -> EvaluationReport:
+def summarize(
+    episodes: np.ndarray, confidence: float, valued_in: Mode, margin_names: tuple[str, ...]
+) -> EvaluationReport:
     """The report on a runner's episode records, whose start values are those of a learner in the mode `valued_in`."""
     certified = valued_in.certifies(episodes["start_value"])
+    broken = Counter(margin_names[i] for i in episodes["limit"][~episodes["safe"]] if margin_names)
     return EvaluationReport(
         len(episodes),
         confidence,
@@ -133,6 +144,7 @@ def summarize(episodes: np.ndarray, confidence: float, valued_in: Mode) -> Evalu
         mean_lowest_margin=float(episodes["lowest"].mean()),
         mean_length=float(episodes["length"].mean()),
         mean_return=float(episodes["total"].mean()),
+        failures_by_margin=dict(broken.most_common()),
     )
 
 

@@ -1,6 +1,7 @@
 """Pictures of a learned value. Each is drawn into given axes or a new figure, which needs no display."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from scipy.ndimage import binary_dilation
 
-from safety_sb3.controller import as_controller
+from safety_sb3.controller import answer, as_controller, named_values
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
@@ -21,6 +23,7 @@ from safety_sb3.verify.contests import contest
 from safety_sb3.verify.evaluation import rate
 
 _GREY, _GREEN, _BLUE, _PURPLE = "#8c8c8c", "#1a9850", "#2166ac", "#7b3294"
+_LIMITS = (_BLUE, "#e66101", "#01857a", "#c51b7d", "#8c510a", "#7f9a00", "#00a6d6")
 
 
 def canvas(ax: Axes | None) -> tuple[Any, Axes]:
@@ -51,7 +54,7 @@ def plot_value(
     colorbar: bool = True,
     ax: Axes | None = None,
 ) -> Figure:
-    """Draw a slice of a value with its zero contour.
+    """Draw a slice of a value with its zero contour. If the model has named margins, each one's part has its colour.
 
     Args:
         model: A learner, a `GridSolution`, or a function from a batch of observations to values.
@@ -92,7 +95,12 @@ def plot_value(
             ax.contour(x, y, field, [level], colors=colour, linestyles=style, linewidths=1.4)
             handles.append(Line2D([], [], color=colour, linestyle=style, label=label))
 
-    outline(values, 0, "value = 0", _BLUE)
+    at_stake = _limits_at_stake(model, states, observe)
+    for name, near in at_stake.items():
+        label = "value = 0: " + name.replace("$", r"\$")
+        outline(np.ma.masked_where(~near, values), 0, label, _LIMITS[len(handles) % len(_LIMITS)])
+    if not at_stake:
+        outline(values, 0, "value = 0", _BLUE)
     if threshold is not None:
         outline(values, threshold, f"value = {threshold:.3g}", _PURPLE)
     if truth is not None:
@@ -106,6 +114,16 @@ def plot_value(
     ax.set(xlabel=names[0], ylabel=names[1])
     add_legend(ax, handles)
     return figure
+
+
+def _limits_at_stake(model: Any, states: np.ndarray, observe: Any) -> dict[str, np.ndarray]:
+    """For each named margin, the points of a slice where its value is the lowest, and their neighbours."""
+    if not (hasattr(model, "as_controller") and (controller := model.as_controller()).margin_names):
+        return {}
+    rows = states.reshape(-1, states.shape[-1])
+    found = answer(controller, rows if observe is None else observe(rows), partial(named_values, controller))
+    lowest = found.argmin(1).reshape(states.shape[:-1])
+    return {controller.margin_names[i]: binary_dilation(lowest == i, np.ones((3, 3))) for i in np.unique(lowest)}
 
 
 def plot_reliability(

@@ -8,7 +8,7 @@ import torch as th
 from safety_sb3._observations import Obs, choose_rows, map_parts
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.batching import layers
-from safety_sb3.stepping.margins import as_column
+from safety_sb3.stepping.margins import as_column, as_names, as_table
 from safety_sb3.stepping.reward_wrappers import gym_wrappers
 from safety_sb3.tensor_env import TensorVecEnv
 
@@ -30,11 +30,29 @@ def wrappers_of(env: gym.Env | TensorVecEnv) -> list[Any]:
     return layers(env)[:-1] if isinstance(env, TensorVecEnv) else gym_wrappers(env)
 
 
+def _attribute(env: gym.Env | TensorVecEnv, name: str) -> Any:
+    return (
+        env.get_wrapper_attr(name)
+        if isinstance(env, gym.Env) and env.has_wrapper_attr(name)
+        else getattr(env, name, None)
+    )
+
+
 def control_dim_of(env: gym.Env | TensorVecEnv) -> int | None:
     """The env's `ctrl_action_dim`, if it is a game."""
-    if isinstance(env, gym.Env) and env.has_wrapper_attr("ctrl_action_dim"):
-        return env.get_wrapper_attr("ctrl_action_dim")
-    return getattr(env, "ctrl_action_dim", None)
+    return _attribute(env, "ctrl_action_dim")
+
+
+def names_of(env: gym.Env | TensorVecEnv) -> tuple[str, ...]:
+    """The env's `margin_names`; empty if it has none."""
+    return as_names(_attribute(env, "margin_names"))
+
+
+def named_margins(env: TensorVecEnv) -> th.Tensor | None:
+    """A copy of the last step's named margins, which a reset may overwrite; None without names."""
+    if not (names := names_of(env)):
+        return None
+    return as_table("The attribute margins", getattr(env, "margins", None), names, env.num_envs, env.device).clone()
 
 
 def flags(env: TensorVecEnv, name: str, value: Any) -> th.Tensor:

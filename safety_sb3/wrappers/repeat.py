@@ -2,20 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 
 from safety_sb3._arrays import Array, maximum, minimum, where
 from safety_sb3._observations import choose_rows
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.stepping.batching import Wrapper
-from safety_sb3.stepping.margins import as_column, as_number
+from safety_sb3.stepping.margins import as_column, as_number, as_row
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
-from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened
+from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, named_margins, names_of, opened
 
 
 def repeat_actions(env: Wrappable, times: int) -> Any:
     """Take each action for several steps. `g` is their lowest, and `l` their highest before any failure.
 
+    Each named margin is the lowest of its own values.
     The end of an episode cuts the repeats short. A tensor env must step all its rows, so a row that has ended is
     reset once more afterwards; without `reset_where`, its next episode begins up to `times - 1` steps after its start.
     `executed_action` is dropped, as no single action ran: put a filter outside this wrapper.
@@ -56,20 +58,24 @@ class RepeatActions(Wrapper):
 
     def __init__(self, env: Any, times: int) -> None:
         super().__init__(env)
-        self._times = times
+        self._times, self._names = times, names_of(env)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        margins, task_rewards = _Margins(), []
+        margins, task_rewards, named = _Margins(), [], []
         for _ in range(self._times):
             obs, g, terminated, truncated, info = self.env.step(action)
             l = None if info.get("l_x") is None else as_number("info['l_x']", info["l_x"])
             margins.add(as_number("The reward", g), l)
+            if self._names:
+                named.append(as_row("info['margins']", info.get("margins"), self._names).copy())
             task_rewards += [info["task_reward"]] if "task_reward" in info else []
             if terminated or truncated:
                 break
         info = {key: value for key, value in info.items() if key != "executed_action"}
         if margins.l is not None:
             info["l_x"] = float(margins.l)
+        if named:
+            info["margins"] = np.min(named, axis=0)
         if task_rewards:
             info["task_reward"] = sum(task_rewards)
         return obs, float(margins.g), terminated, truncated, info
@@ -92,6 +98,10 @@ class TensorRepeatActions(TensorWrapper):
             obs, g, raw_dones, raw_timeouts, l_x = self.venv.step_tensor(actions.clone())
             l = None if l_x is None else as_column("step_tensor's l_x", l_x, *size)
             margins.add(as_column("step_tensor's g", g, *size), l, ~dones)
+            if (named := named_margins(self.venv)) is not None:
+                self.margins: th.Tensor = (
+                    where(dones[:, None], self.margins, minimum(self.margins, named)) if i else named
+                )
             if hasattr(self.venv, "task_reward"):
                 self.task_reward = task_reward = task_reward + self.venv.task_reward.reshape(-1) * ~dones
             ends = flags(self, "dones", raw_dones)

@@ -13,14 +13,15 @@ from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.episodes import require_running_on
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv
-from safety_sb3.wrappers._kinds import Wrappable, opened
-from safety_sb3.wrappers.margins import Rewrite, TensorMargins, WithMargins
+from safety_sb3.wrappers._kinds import Wrappable, names_of, opened
+from safety_sb3.wrappers.margins import Margins, Rewrite, TensorMargins, WithMargins
 
 
 def within_target(env: Wrappable) -> Any:
     """For the first stage of reach-and-stay: the safety margin becomes `min(g, l)`, so leaving the target is failing.
 
-    Start its episodes in the target, with `with_starts` under this wrapper; from elsewhere they end at once.
+    Start its episodes in the target, with `with_starts` under this wrapper; from elsewhere they end at once. If the
+    margins have names, they gain one: `"inside the target"`.
 
     Args:
         env: A Gymnasium env with a target, its id, or a `TensorVecEnv` that sets `final_obs` and has `reset_where`.
@@ -28,7 +29,7 @@ def within_target(env: Wrappable) -> Any:
     Returns:
         An env of the same kind.
     """
-    return _rewritten(env, {"g": lambda _obs, g, l: minimum(g, _given(l))}, terminate=True)
+    return _rewritten(env, {"inside the target": lambda _obs, l: _given(l)}, None, terminate=True)
 
 
 def with_handover(env: Wrappable, first: Learner, threshold: float = 0.0) -> Any:
@@ -44,17 +45,17 @@ def with_handover(env: Wrappable, first: Learner, threshold: float = 0.0) -> Any
     """
     require_stage(first, backups.AVOID, threshold)
 
-    def target(obs: Any, _g: Any, l: Any) -> Any:
+    def target(obs: Any, l: Any) -> Any:
         if isinstance(_given(l), th.Tensor) and l.ndim:
             return th.minimum(l.flatten(), th.as_tensor(first.value(to_numpy(obs)), device=l.device) - threshold)
         return minimum(l, first.value(obs) - threshold)
 
-    return _rewritten(env, {"g": lambda _obs, g, _l: g, "l": target}, terminate=False)
+    return _rewritten(env, {}, target, terminate=False)
 
 
 def running_on(env: Wrappable) -> Any:
     """For the first stage of reach-always-avoid: the env as it is, unless it ends episodes in its target."""
-    return _rewritten(env, {"g": lambda _obs, g, _l: g}, terminate=False)
+    return _rewritten(env, {}, None, terminate=False)
 
 
 def require_stage(model: Any, mode: str, threshold: float) -> None:
@@ -73,8 +74,9 @@ def _given(l: Any) -> Any:
     return l
 
 
-def _rewritten(env: Wrappable, margins: dict[str, Rewrite], terminate: bool) -> Any:
-    env = opened(env)
+def _rewritten(env: Wrappable, limits: dict[str, Rewrite], l: Rewrite | None, terminate: bool) -> Any:
+    names = names_of(env := opened(env))
+    margins = Margins(limits, l, (*names, *limits) if names else (), keeps_g=True)
     return (TensorStageMargins if isinstance(env, TensorVecEnv) else StageMargins)(env, margins, False, terminate)
 
 

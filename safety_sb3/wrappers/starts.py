@@ -12,7 +12,7 @@ from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.batching import Wrapper
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
-from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, opened, wrappers_of
+from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, named_margins, opened, wrappers_of
 
 
 def with_starts(env: Wrappable, starts: Any, place: Callable[..., Any] | None = None) -> Any:
@@ -129,6 +129,8 @@ class TensorStarts(TensorWrapper):
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
         obs, g, raw_dones, timeouts, l_x = super().step_tensor(actions)
         dones = flags(self, "dones", raw_dones)
+        if (margins := named_margins(self.venv)) is not None:
+            self.margins = margins
         if dones.any():
             # Placing may overwrite the env's own tensors.
             g, timeouts, l_x = g.clone(), timeouts.clone(), None if l_x is None else l_x.clone()
