@@ -235,6 +235,6 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
         if not self.focus_on_boundary:
             return rows, columns, None
         # A weight depends on the state alone, so it biases no fit.
-        sums = (columns["old_values"].abs() + 0.1).pow(-2).cumsum(0, dtype=widest_float(self.device))
-        sums = (columns["old_values"].reshape(len(rows), -1).amin(1).abs() + 0.1).pow(-2).double().cumsum(0)
+        weights = (columns["old_values"].reshape(len(rows), -1).amin(1).abs() + 0.1).pow(-2)
+        sums = weights.cumsum(0, dtype=widest_float(self.device))
         return rows, columns, sums / sums[-1]

@@ -12,6 +12,7 @@ import pytest
 
 import safety_sb3 as s3
 from safety_sb3.experiments.trials import read_trials
+from safety_sb3.experiments.yaml_file import MaybeThousands
 from tests.experiments.plants import COUNTER, PPO, ROOT, command, wait_for
 from tests.toys import same_weights
 
@@ -138,6 +139,7 @@ def test_a_search_and_early_stopping_on_a_head_node_that_was_started_apart(tmp_p
     [
         ({"grid": {"hyperparameters.gama": [0.9]}}, "Did you mean 'gamma'"),
         ({"grid": {"seed": [0, 1]}}, "Seeds are averaged"),
+        ({"grid": {"n_envs": [2, MaybeThousands("1.000")]}}, "thousands separator"),
         ({"grid": {"n_envs": []}}, "grid n_envs"),
         ({"search": {"hyperparameters.gamma": "log(0, 1)"}}, "positive for log"),
         ({"search": {"hyperparameters.gamma": "0.1..0.9"}}, "Write uniform"),

@@ -15,6 +15,7 @@ from safety_sb3.cli import app
 from safety_sb3.files import archive
 from tests.experiments.plants import PPO, ROOT
 from tests.experiments.test_runs import STEPS, assert_one_history, crashed
+from tests.toys import CAR
 
 
 def rate(progress):
@@ -66,6 +67,26 @@ def test_a_run_with_code_goes_on_from_its_recipe_without_pickle(tmp_path, unpick
     run = s3.resume(crashed(WITH_CODE, tmp_path).path)
     assert (run.finished, unpickled) == (True, [])
     assert run.metrics()["train/learning_rate"][-1] == pytest.approx(1e-3)
+
+
+def test_two_stages_with_code_are_joined_without_pickle(tmp_path, unpickled, monkeypatch):
+    monkeypatch.setattr("safety_sb3.handover._UPDATES", 1)
+    stages = {
+        "goal": "reach-always-avoid",
+        "first": {"learner": "SafetyPPO1P"},
+        "second": {"learner": "ReachAvoidPPO1P"},
+    }
+    run = s3.train(WITH_CODE, tmp_path, {"learner": None, "stages": stages, "env": CAR, "steps": 256})
+    assert (run.finished, unpickled) == (True, [])
+    assert run.model(trusted=True).second.lr_schedule(1) == 2e-3
+
+
+def test_a_keyword_on_the_command_line_is_read_as_in_a_recipe(interrupted):
+    def evaluated(keyword):
+        return CliRunner().invoke(app, ["evaluate", str(interrupted), "--episodes", "2", "--env-kwarg", keyword])
+
+    assert evaluated("discrete='false'").exit_code == 0
+    assert "thousands separator" in evaluated("max_episode_steps=2.000").stderr
 
 
 def test_resuming_opens_the_checkpoint_once(folder, monkeypatch):
