@@ -19,6 +19,7 @@ nav:
   - How to:
       - From Pendulum to a safe set: pendulum.md
       - Wrappers and checks: wrappers.md
+      - "Many limits: named margins": named-margins.md
       - Games and the league: games.md
       - Evaluation: evaluation.md
       - Checking against the truth: truth.md

@@ -188,14 +188,14 @@ def test_each_margins_value_is_its_own_lowest_along_the_path(algorithm):
     make = partial(Graph, EDGES, LIMITS.min(1), actions=spaces.Box(-1, 1, (1,)), limit=4)
     env = batch("numpy", [s3.with_margins(make(), limits) for _ in range(16)])
     settings = {"gradient_steps": 2, "train_freq": 1, "batch_size": 64, "ent_coef": 0.01} if algorithm == "SAC" else {}
-    model = s3.get_learner(f"Safety{algorithm}1P")(
-        "MlpPolicy", env, seed=0, failure_penalty=0, sharpen_margins=True, **settings
-    )
-    values = model.learn(8000 if algorithm == "SAC" else 40_000).margin_values(np.eye(6)[:5])
+    cls = s3.get_learner(f"Safety{algorithm}1P")
+    model = cls("MlpPolicy", env, seed=0, gamma=0.7, gamma_anneal=False, failure_penalty=0, **settings)
+    values = model.learn(6000 if algorithm == "SAC" else 40_000).margin_values(np.eye(6)[1:5])
     # The lowest raw margin is higher in loop 1. Measured against each margin's own size, loop 2 is safer.
-    expected = [[0.6, 0.8], [0.9, 0.1], [0.6, 0.8], [-0.5, 0.4], [-0.5, 0.4]]
-    np.testing.assert_allclose(values / [1, 1000], expected, atol=0.1)
-    np.testing.assert_array_equal(model.value(np.eye(6)[:5]), values.min(1))
+    assert model.predict(np.eye(6)[0], deterministic=True)[0] > 0
+    expected = [[0.9, 0.1], [0.6, 0.8], [0.3 * 0.5 - 0.7 * 0.5, 0.3 * 0.7 + 0.7 * 0.4], [-0.5, 0.4]]
+    np.testing.assert_allclose(values / [1, 1000], expected, atol=0.06)
+    np.testing.assert_array_equal(model.value(np.eye(6)[1:5]), values.min(1))
 
 
 @pytest.mark.parametrize("prefix", ["Safety", "ReachAvoid"])

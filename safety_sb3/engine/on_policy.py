@@ -126,7 +126,9 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             step, usable = self._step_envs(port, clipped_actions)
             callback.update_locals(locals() | self._step_locals(port, step))
             keep_going = callback.on_step()
-            if len(rows := (step.timeouts & ~step.lost).nonzero()[0]):
+            # When one named margin fails, the others are looked through, as a time limit is.
+            cut = step.timeouts | (step.dones & (step.g < 0)) if self._n_margins else step.timeouts
+            if len(rows := (cut & ~step.lost).nonzero()[0]):
                 cuts.append((rows + n_steps * port.n_envs, take_rows(step.next_obs, rows)))
             rollout_buffer.add(
                 obs_tensor,
@@ -137,7 +139,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
                 log_probs,
                 usable=usable,
                 inputs=inputs,
-                timeouts=step.timeouts,
+                timeouts=cut,
                 **self._signals(step),
             )
             self._last_episode_starts = step.dones

@@ -12,20 +12,42 @@ from safety_sb3.networks.scales import MarginScale, ValueUnits, last_layer
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.ports import Step
 
-SOFTNESS = 0.1
+_SOFTNESS = 0.1
 """In the networks' units. A margin whose value is this much above the lowest weighs 1/e as much for the actor."""
+_OWN_SHARE = 0.05
+"""In the critic's loss, the weight of each margin's own error beside that of the lowest value."""
 _RAMP = 0.003
 """The rise by the edge is spread over this much, just above 0."""
 
 
 def soft_minimum(values: th.Tensor) -> th.Tensor:
     """Over the last axis. Its gradient is `weights_in_minimum`."""
-    return -SOFTNESS * (values / -SOFTNESS).logsumexp(-1)
+    return -_SOFTNESS * (values / -_SOFTNESS).logsumexp(-1)
 
 
 def weights_in_minimum(values: th.Tensor) -> th.Tensor:
     """Shares over the last axis, which add up to 1."""
-    return (values / -SOFTNESS).softmax(-1)
+    return (values / -_SOFTNESS).softmax(-1)
+
+
+def critic_loss(values: th.Tensor, targets: th.Tensor) -> th.Tensor:
+    """For each row, half the squared error of the lowest value, and a share of that of each margin's own.
+
+    Where it is uncertain which limit breaks, each margin's mean outcome can be safe though the state is not. The first
+    term keeps the lowest value true to the mean of the lowest outcome.
+    """
+    own = (values - targets).square() / 2
+    if values.shape[1] == 1:
+        return own[:, 0]
+    return (values.amin(1) - targets.amin(1)).square() / 2 + _OWN_SHARE * own.sum(1)
+
+
+def critic_gradient(values: th.Tensor, targets: th.Tensor) -> th.Tensor:
+    """That of `critic_loss`, at the values."""
+    if values.shape[1] == 1:
+        return values - targets
+    lowest, column = values.min(1, keepdim=True)
+    return (values - targets).mul_(_OWN_SHARE).scatter_add_(1, column, lowest - targets.amin(1, keepdim=True))
 
 
 def per_margin(columns: th.Tensor) -> th.Tensor:

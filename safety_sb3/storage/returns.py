@@ -1,6 +1,6 @@
 """Multi-step targets. Rollouts and replay fold their steps with the same recursion."""
 
-from safety_sb3._arrays import Array, namespace, where
+from safety_sb3._arrays import Array, maximum, namespace, where
 from safety_sb3.modes import Mode, Signals
 from safety_sb3.networks.scales import ValueUnits
 
@@ -25,10 +25,14 @@ def nested_returns(
 
     If the signals hold `MARGINS`, each of those is backed up in place of `g`, on a last axis that has length 1 in `g`.
     """
+    any_failed = None
     if MARGINS in signals and MARGINS not in mode.signals:
-        # Breaking one limit ends the backups of all.
-        terminal, g = terminal | mode.failed(g), signals[MARGINS]
+        any_failed, g = mode.failed(g), signals[MARGINS]
         signals = {name: column for name, column in signals.items() if name != MARGINS}
+        # Ending a margin's backup when another breaks would raise its value, and so reward crashing early.
+        # With a target, an ending is a loss for all of them.
+        terminal = terminal & ~any_failed if mode.keeps_pessimism else terminal | any_failed
+        trace = trace * ~any_failed
     failed = mode.failed(g)
     not_done, cost = ~(terminal | failed), units.failure_cost
     v_next = units.capped(v_next)
@@ -38,6 +42,9 @@ def nested_returns(
         cost = max(cost / units.scale, units.edge or 0) if cost else 0.0
         signals = {name: units.signal_to_network(name, column) for name, column in signals.items()}
     g = where(failed, g - cost, g)
+    if any_failed is not None:
+        # Nothing is learned of failed states, so their values may not sink below the failure itself.
+        v_next = where(any_failed, maximum(v_next, namespace(g).amin(g, -1)[..., None]), v_next)
     bootstrap, returns = (1 - trace) * v_next, namespace(v_next).empty_like(v_next)
     for t in reversed(range(len(g))):
         ahead = v_next[t] if t == len(g) - 1 else bootstrap[t] + trace[t] * returns[t + 1]

@@ -7,7 +7,9 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 
+from safety_sb3._observations import flat
 from safety_sb3.networks.actors import Player
+from safety_sb3.networks.named_margins import critic_loss
 from safety_sb3.storage.rollout import Minibatch
 from safety_sb3.updates.stepper import Stepper
 
@@ -44,7 +46,7 @@ class PPOUpdate:
             if self.prior_weight and type(player.actor.action_dist) is DiagGaussianDistribution:
                 priors.append(self.prior_weight * prior_divergence(player.actor))
         values = policy.predict_values(batch.observations) if values is None else values
-        loss, figures = self._loss(terms, self._value_errors(batch, values), batch)
+        loss, figures = self._loss(terms, self._clipped(values, batch), batch)
         self._forget_gradients()
         if loss.requires_grad:
             sum(priors, loss).backward()
@@ -68,13 +70,11 @@ class PPOUpdate:
         unclipped = gain * (ratio := log_ratio.exp())
         return log_ratio, unclipped, th.minimum(unclipped, gain * ratio.clamp(1 - self.clip, 1 + self.clip))
 
-    def _value_errors(self, batch: Minibatch, values: th.Tensor) -> th.Tensor:
-        """A column for each named margin, or one."""
-        values = values.reshape(len(values), -1)
-        old_values, returns = batch.old_values.reshape(values.shape), batch.returns.reshape(values.shape)
-        if self.value_clip is not None:
-            values = old_values + (values - old_values).clamp(-self.value_clip, self.value_clip)
-        return values - returns
+    def _clipped(self, values: th.Tensor, batch: Minibatch) -> th.Tensor:
+        """The values, with a column for each named margin or one, within `value_clip` of the old ones."""
+        if self.value_clip is None:
+            return flat(values)
+        return flat(batch.old_values) + (flat(values) - flat(batch.old_values)).clamp(-self.value_clip, self.value_clip)
 
     def _terms(self, surrogate: th.Tensor, entropy: th.Tensor, log_ratio: th.Tensor) -> th.Tensor:
         """One player's share of the last four `FIGURES`."""
@@ -82,10 +82,10 @@ class PPOUpdate:
         rows = [-surrogate, -entropy.expand(len(change)), change - log_ratio.detach(), change.abs() > self.clip]
         return th.stack(rows).mean(1)
 
-    def _loss(self, terms: dict[Player, th.Tensor], errors: th.Tensor, batch: Minibatch) -> tuple[th.Tensor, th.Tensor]:
+    def _loss(self, terms: dict[Player, th.Tensor], values: th.Tensor, batch: Minibatch) -> tuple[th.Tensor, th.Tensor]:
         """The loss without the priors, and `FIGURES`."""
         # Play against an archived disturbance is easier than the game, so the value does not learn from it.
-        value_loss = (errors.square() * (1.0 if batch.live is None else batch.live[:, None])).mean()
+        value_loss = 2 * (critic_loss(values, flat(batch.returns)) * (1.0 if batch.live is None else batch.live)).mean()
         actor_losses = [own[0].add(own[1], alpha=self.entropy_weights[player]) for player, own in terms.items()]
         loss = sum(actor_losses, self.value_weight * value_loss)
         return loss, th.cat([th.stack([loss, value_loss]), th.stack(list(terms.values())).mean(0)]).detach()

@@ -11,9 +11,10 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 
-from safety_sb3._observations import Obs, map_parts
+from safety_sb3._observations import Obs, flat, map_parts
 from safety_sb3._torch import foreach
 from safety_sb3.networks.actors import Player
+from safety_sb3.networks.named_margins import critic_gradient
 from safety_sb3.storage.rollout import Minibatch
 from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
 from safety_sb3.updates.ppo import PPOUpdate
@@ -140,8 +141,8 @@ class FastPPOUpdate(PPOUpdate):
             if with_figures:
                 terms[player] = self._terms(surrogate, entropy, log_ratio)
         (values,) = networks.value(features)
-        errors, weights = self._value_errors(batch, values), 1.0 if batch.live is None else batch.live[:, None]
+        clipped, weights = self._clipped(values, batch), 1.0 if batch.live is None else batch.live[:, None]
         if self.value_clip is not None:
-            weights = weights * ((values - batch.old_values.view(n, -1)).abs() <= self.value_clip)
-        networks.value.backward(errors * (2 * self.value_weight / errors.numel() * weights))
-        return self._loss(terms, errors, batch)[1] if with_figures else None
+            weights = weights * ((values - flat(batch.old_values)).abs() <= self.value_clip)
+        networks.value.backward(critic_gradient(clipped, flat(batch.returns)) * (2 * self.value_weight / n * weights))
+        return self._loss(terms, clipped, batch)[1] if with_figures else None

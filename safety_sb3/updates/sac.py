@@ -9,7 +9,7 @@ import torch as th
 from safety_sb3._observations import Obs
 from safety_sb3._torch import foreach
 from safety_sb3.networks.actors import join
-from safety_sb3.networks.named_margins import soft_minimum
+from safety_sb3.networks.named_margins import critic_loss, soft_minimum
 from safety_sb3.updates.mlp import untracked
 from safety_sb3.updates.soft_player import SoftPlayer
 from safety_sb3.updates.stepper import Stepper
@@ -56,7 +56,7 @@ class SACUpdate:
             foreach("lerp_", self._target, self._online, tau)
 
     def _differentiate_critic(self, obs: Obs, actions: th.Tensor, targets: th.Tensor) -> Loss:
-        loss = self._critic_loss([q - targets for q in self.policy.critic(obs, actions)])
+        loss = self._critic_loss(self.policy.critic(obs, actions), targets)
         return _differentiate(loss, [self._critic])
 
     def _differentiate_actors(self, obs: Obs, due: list[SoftPlayer]) -> Loss:
@@ -72,8 +72,8 @@ class SACUpdate:
         return _differentiate(loss, [player.stepper for player in due])
 
     @staticmethod
-    def _critic_loss(errors: list[th.Tensor]) -> th.Tensor:
-        return th.cat(errors).square().sum() / (2 * len(errors[0]))
+    def _critic_loss(twins: Sequence[th.Tensor], targets: th.Tensor) -> th.Tensor:
+        return th.cat([critic_loss(q, targets) for q in twins]).sum() / len(targets)
 
     @staticmethod
     def _actor_loss(q: th.Tensor, entropies: list[tuple[th.Tensor, th.Tensor]]) -> th.Tensor:

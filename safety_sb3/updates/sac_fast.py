@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, Actor
 
 from safety_sb3.networks.actors import Player, join
-from safety_sb3.networks.named_margins import weights_in_minimum
+from safety_sb3.networks.named_margins import critic_gradient, weights_in_minimum
 from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
 from safety_sb3.updates.sac import Loss, SACUpdate, verdict
 from safety_sb3.updates.soft_player import SoftPlayer, log_density
@@ -67,10 +67,10 @@ class FastSACUpdate(SACUpdate):
 
     def _differentiate_critic(self, obs: th.Tensor, actions: th.Tensor, targets: th.Tensor) -> Loss:
         with untracked():
-            errors = [q - targets for q in self._twins(obs, actions)]
-            for critic, error in zip(self._critics, errors, strict=True):
-                critic.backward(error / len(targets))
-        return partial(self._critic_loss, errors)
+            twins = self._twins(obs, actions)
+            for critic, q in zip(self._critics, twins, strict=True):
+                critic.backward(critic_gradient(q, targets) / len(targets))
+        return partial(self._critic_loss, twins, targets)
 
     def _differentiate_actors(self, obs: th.Tensor, due: list[SoftPlayer]) -> Loss:
         with untracked():

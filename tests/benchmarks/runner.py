@@ -18,6 +18,7 @@ from tests.benchmarks import (
     from_logs,
     games,
     how_to,
+    named_margins,
     oracle,
     overheads,
     safe_sets,
@@ -29,7 +30,20 @@ from tests.benchmarks.pictures import PICTURES
 from tests.benchmarks.table import markdown
 
 DOCS = Path(__file__).parents[2] / "docs"
-MODULES = (safe_sets, ablations, speed, oracle, filters, games, how_to, cumulative, overheads, tasks, from_logs)
+MODULES = (
+    safe_sets,
+    named_margins,
+    ablations,
+    speed,
+    oracle,
+    filters,
+    games,
+    how_to,
+    cumulative,
+    overheads,
+    tasks,
+    from_logs,
+)
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}
 
 

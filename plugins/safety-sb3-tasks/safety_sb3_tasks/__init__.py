@@ -10,10 +10,11 @@ SAFETY_SB3_API = 1
 
 @s3.hookimpl
 def safety_sb3_envs() -> list[s3.EnvSpec]:
-    """The four envs. They are named and not imported, so that listing them imports neither torch nor MuJoCo."""
+    """The envs. They are named and not imported, so that listing them imports neither torch nor MuJoCo."""
     return [
         s3.EnvSpec("safety_sb3/InvertedPendulum-v0", f"{__name__}.robots:inverted_pendulum", 1000),
         s3.EnvSpec("safety_sb3/Hopper-v0", f"{__name__}.robots:hopper", 1000),
+        s3.EnvSpec("safety_sb3/HopperLimits-v0", f"{__name__}.robots:hopper_limits", 1000),
         s3.EnvSpec("safety_sb3/Crane-v0", f"{__name__}.crane:make", 200, f"{__name__}.crane:make_tensors"),
         s3.EnvSpec("safety_sb3/Klotski-v0", f"{__name__}.klotski:Klotski", 300, f"{__name__}.klotski_batch:Klotskis"),
     ]

@@ -39,6 +39,27 @@ def hopper(spread: float = 1.0, **kwargs: Any) -> Any:
         poise = 1 / (1 + np.square(obs[2:6] / (0.5, 0.5, 0.6, 1.0)).sum())
         return min((obs[0] - 0.7) / 0.3, 1 - abs(obs[1]) / 0.2, poise)
 
+    return _hopper(g, spread, kwargs)
+
+
+def hopper_limits(spread: float = 1.0, **kwargs: Any) -> Any:
+    """`safety_sb3/HopperLimits-v0`: the same robot and starts, with Gymnasium's limits of health as named margins.
+
+    Each is the share that is left of the room that it has when standing upright, so that one threshold suits all.
+
+    Args:
+        spread: Scales the box of starts, as for `hopper`.
+        kwargs: Those of `Hopper-v5`, such as `render_mode`.
+    """
+    limits = {
+        "height": lambda obs: (obs[0] - 0.7) / (1.25 - 0.7),
+        "forward tilt": lambda obs: 1 - obs[1] / 0.2,
+        "backward tilt": lambda obs: 1 + obs[1] / 0.2,
+    }
+    return _hopper(limits, spread, kwargs)
+
+
+def _hopper(g: Any, spread: float, kwargs: Any) -> Any:
     # Positions, then velocities. The hip and the knee bend one way only, and the foot starts clear of the ground.
     centre = np.array([0, 1.29, 0, -0.1, -0.1, 0, *[0] * 6])
     half_width = np.array([0, 0.02, 0.12, 0.1, 0.1, 0.15, 0.3, 0.3, 0.8, 1, 1, 1])
