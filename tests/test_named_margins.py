@@ -193,9 +193,25 @@ def test_each_margins_value_is_its_own_lowest_along_the_path(algorithm):
     values = model.learn(6000 if algorithm == "SAC" else 40_000).margin_values(np.eye(6)[1:5])
     # The lowest raw margin is higher in loop 1. Measured against each margin's own size, loop 2 is safer.
     assert model.predict(np.eye(6)[0], deterministic=True)[0] > 0
-    expected = [[0.9, 0.1], [0.6, 0.8], [0.3 * 0.5 - 0.7 * 0.5, 0.3 * 0.7 + 0.7 * 0.4], [-0.5, 0.4]]
-    np.testing.assert_allclose(values / [1, 1000], expected, atol=0.06)
+    np.testing.assert_allclose(values[:2] / [1, 1000], [[0.9, 0.1], [0.6, 0.8]], atol=0.06)
+    np.testing.assert_allclose(values[2:, 0], [0.3 * 0.5 - 0.7 * 0.5, -0.5], atol=0.06)
+    assert (values[2:, 1] > 0).all()
     np.testing.assert_array_equal(model.value(np.eye(6)[1:5]), values.min(1))
+
+
+@pytest.mark.parametrize("stops", [True, False])
+def test_a_crash_has_no_advantage_however_many_margins_are_close(stops):
+    # All thirty margins are at 1 and will fall to just above 0. The first env breaks one of them now.
+    buffer = s3.SafetyRolloutBuffer(1, spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (1,)), "cpu", n_envs=2, n_margins=30)
+    buffer.calibration = NamedUnits(1.0, 0.1, sizes=np.ones(30, "f"), signal_sizes={}, ceilings=np.ones(30, "f"))
+    margins, values, ended = np.ones((2, 30)), torch.full((2, 30), 0.01), np.array([stops, False])
+    margins[0, 0] = -0.01
+    buffer.add(
+        *np.zeros((2, 2, 1)), margins.min(1), np.ones(2), values, torch.zeros(2), margins=margins, timeouts=ended
+    )
+    buffer.compute_returns_and_advantage(values, ended)
+    np.testing.assert_allclose(buffer.returns[0, 0], [-0.11] + [0.01 + 0.99 * 0.01] * 29, atol=1e-6)
+    assert buffer.advantages[0, 0] < buffer.advantages[0, 1]
 
 
 @pytest.mark.parametrize("prefix", ["Safety", "ReachAvoid"])

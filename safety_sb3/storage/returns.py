@@ -17,6 +17,7 @@ def nested_returns(
     trace: Array,
     gamma: float,
     units: ValueUnits,
+    looks_past_failures: bool = False,
 ) -> Array:
     """`G[t] = backup(g[t], signals[t], (1 - trace[t]) v_next[t] + trace[t] G[t+1])`, with time on the first axis.
 
@@ -24,14 +25,13 @@ def nested_returns(
     `t`, and 0 where it does not. A step is the last of its backup where it is `terminal` or a failure.
 
     If the signals hold `MARGINS`, each of those is backed up in place of `g`, on a last axis that has length 1 in `g`.
+    A failure ends the backups of all of them, or with `looks_past_failures` only those of the margins that failed.
     """
     any_failed = None
     if MARGINS in signals and MARGINS not in mode.signals:
         any_failed, g = mode.failed(g), signals[MARGINS]
         signals = {name: column for name, column in signals.items() if name != MARGINS}
-        # Ending a margin's backup when another breaks would raise its value, and so reward crashing early.
-        # With a target, an ending is a loss for all of them.
-        terminal = terminal & ~any_failed if mode.keeps_pessimism else terminal | any_failed
+        terminal = terminal & ~any_failed if looks_past_failures else terminal | any_failed
         trace = trace * ~any_failed
     failed = mode.failed(g)
     not_done, cost = ~(terminal | failed), units.failure_cost

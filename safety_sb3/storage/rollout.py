@@ -176,7 +176,10 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
         mode = self._mode.with_options(**self.options)
 
         def returns(weight: float) -> Array:
-            return nested_returns(mode, g, signals, ended & ~timeouts, v_next, weight * ~ended, self.gamma, units)
+            steps = g, signals, ended & ~timeouts, v_next, weight * ~ended
+            # Ending every margin's backup at a failure would raise their soft minimum, and give crashing early an
+            # advantage. With a target, an ending is a loss for all of them.
+            return nested_returns(mode, *steps, self.gamma, units, looks_past_failures=mode.keeps_pessimism)
 
         self.returns = returns(self.gae_lambda)
         if units.is_linear:
