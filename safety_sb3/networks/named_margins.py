@@ -14,8 +14,6 @@ from safety_sb3.stepping.ports import Step
 
 _SOFTNESS = 0.1
 """In the networks' units. A margin whose value is this much above the lowest weighs 1/e as much for the actor."""
-_OWN_SHARE = 0.05
-"""In the critic's loss, the weight of each margin's own error beside that of the lowest value."""
 _RAMP = 0.003
 """The rise by the edge is spread over this much, just above 0."""
 
@@ -31,7 +29,7 @@ def weights_in_minimum(values: th.Tensor) -> th.Tensor:
 
 
 def critic_loss(values: th.Tensor, targets: th.Tensor) -> th.Tensor:
-    """For each row, half the squared error of the lowest value, and a share of that of each margin's own.
+    """For each row, half the squared error of the lowest value, plus the mean of that of each margin's own.
 
     Where it is uncertain which limit breaks, each margin's mean outcome can be safe though the state is not. The first
     term keeps the lowest value true to the mean of the lowest outcome.
@@ -39,7 +37,7 @@ def critic_loss(values: th.Tensor, targets: th.Tensor) -> th.Tensor:
     own = (values - targets).square() / 2
     if values.shape[1] == 1:
         return own[:, 0]
-    return (values.amin(1) - targets.amin(1)).square() / 2 + _OWN_SHARE * own.sum(1)
+    return (values.min(1).values - targets.amin(1)).square() / 2 + own.mean(1)
 
 
 def critic_gradient(values: th.Tensor, targets: th.Tensor) -> th.Tensor:
@@ -47,7 +45,7 @@ def critic_gradient(values: th.Tensor, targets: th.Tensor) -> th.Tensor:
     if values.shape[1] == 1:
         return values - targets
     lowest, column = values.min(1, keepdim=True)
-    return (values - targets).mul_(_OWN_SHARE).scatter_add_(1, column, lowest - targets.amin(1, keepdim=True))
+    return (values - targets).mul_(1 / values.shape[1]).scatter_add_(1, column, lowest - targets.amin(1, keepdim=True))
 
 
 def per_margin(columns: th.Tensor) -> th.Tensor:
