@@ -81,6 +81,8 @@ from .ppo_2p import (
 )
 from .ppo_base import AbstractPPO as AbstractPPO
 from .reach_avoid_mixin import ReachAvoidMixin as ReachAvoidMixin
+from .refinement.refining import refine as refine
+from .refinement.report import RefinementReport as RefinementReport
 from .registry import (
     AlgorithmSpec as AlgorithmSpec,
     CommandSpec as CommandSpec,

@@ -13,7 +13,7 @@ from stable_baselines3.common.utils import get_device
 from safety_sb3._torch import outside_inference_mode, widest_float
 from safety_sb3._version import __version__
 from safety_sb3.engine.codec import NotPlainDataError, decode, encode
-from safety_sb3.engine.collection import Collector
+from safety_sb3.engine.refined import ENTRY, Refinable
 from safety_sb3.errors import ContractError
 from safety_sb3.files import limits
 from safety_sb3.files.archive import Checkpoint, locate, open_checkpoint, write_checkpoint
@@ -31,7 +31,7 @@ def versions() -> dict[str, str]:
     return {"safety-sb3": __version__} | {name: version(name) for name in packages}
 
 
-class Checkpointed(Collector):
+class Checkpointed(Refinable):
     """A learner that writes a manifest beside SB3's entries."""
 
     # Chosen anew on loading, or, like A2C's last two, already folded into policy_kwargs.
@@ -80,7 +80,7 @@ class Checkpointed(Collector):
         sb3_zip = io.BytesIO()
         self._saved_statistics = self._wrapper_statistics()
         super().save(sb3_zip, exclude, include)
-        write_checkpoint(path, sb3_zip, self._manifest(), 2 if self._margin_names else 1)
+        write_checkpoint(path, sb3_zip, self._manifest(), 2 if self._margin_names or self._refined else 1)
 
     def _settings(self) -> dict[str, Any]:
         aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
@@ -115,6 +115,7 @@ class Checkpointed(Collector):
             "action_space": encode(self.action_space),
             "n_envs": self.n_envs,
             "margin_names": list(self._margin_names),
+            **({"refined": True} if self._refined else {}),
             "settings": settings,
             "custom_settings": custom,
             "state": state,
@@ -170,6 +171,8 @@ class Checkpointed(Collector):
     ) -> None:
         """SB3's `set_parameters`. Between Adam and SOAP, an optimiser starts afresh, as their states differ.
 
+        The model is refined afterwards only if the parameters are those of a refined model.
+
         Args:
             load_path_or_dict: A checkpoint, or what `get_parameters` returned.
             exact_match: As in SB3.
@@ -177,11 +180,13 @@ class Checkpointed(Collector):
         """
         given = load_path_or_dict
         parameters = dict(given if isinstance(given, dict) else load_from_zip_file(given, False, device=device)[1])
+        fit = self._rebuilt_fit(parameters.pop(ENTRY)) if ENTRY in parameters else None
         for name in parameters.keys() & set(self._get_torch_save_params()[0]):
             own = recursive_getattr(self, name)
             if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap._wrote(parameters[name]):
                 parameters[name] = own.state_dict() | {"state": {}}
         super().set_parameters(self._with_own_parts(parameters), exact_match, device)
+        self._refined, self.refinement = fit, None
 
     def _with_own_parts(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """The parameters, fitted to the optional parts that this learner has."""
@@ -217,6 +222,8 @@ class Checkpointed(Collector):
             model._setup_model()
         state_dicts, variables = model._get_torch_save_params()
         stored |= {name: checkpoint.tensors(name, device) for name in state_dicts if name not in stored}
+        if manifest.get("refined"):
+            stored[ENTRY] = checkpoint.tensors(ENTRY, device)
         model.set_parameters(stored, device=device)
         for name in variables:
             recursive_getattr(model, name).data = checkpoint.tensors("pytorch_variables", device)[name].data.to(device)

@@ -30,7 +30,6 @@ class LearnerController(Controller):
         super().__init__(learner.observation_space, control, learner.learning_mode, next(iter(others), None))
         self._learner, self.policy, self._env, self._deterministic = learner, learner.policy, env, deterministic
         self._env_normalizes = statistics_of(find_normalizer(env)) is not None
-        self.margin_names = learner._margin_names
         self._tensors = [*self.parameters(), *self.buffers()]
         self.needs_env, self.steps_learned, self.training = learner._needs_env, learner._steps_learned, False
 
@@ -39,28 +38,33 @@ class LearnerController(Controller):
             self.policy.set_training_mode(False)
         return (without_constants if self._env_normalizes else standardized)(obs, self.statistics)
 
-    def _act(self, player: Player, obs: Obs) -> th.Tensor:
+    def _act(self, player: int, obs: Obs) -> th.Tensor:
         inputs = self._learner.actor_inputs(self._env) if self.needs_env and self._env is not None else {}
-        return player.to_env(self._learner._choose(player, self._inputs(obs), self._deterministic, **inputs))
+        return self._learner._deployed(player, self._inputs(obs), self._deterministic, **inputs)
 
     def control(self, obs: Obs) -> th.Tensor:
-        return self._act(self._learner._players[0], obs)
+        return self._act(0, obs)
 
     def disturbance(self, obs: Obs) -> th.Tensor:
-        return self._act(self._learner._players[1], obs)
+        return self._act(1, obs)
 
     def value(self, obs: Obs) -> th.Tensor:
         return self.margin_values(obs).amin(1)
 
     def margin_values(self, obs: Obs) -> th.Tensor:
-        return self._learner._margin_values(self._learner.network_value(self._inputs(obs)))
+        return self._learner._deployed_values(self._inputs(obs))
 
     def q(self, obs: Obs, control: th.Tensor) -> th.Tensor:
         return self._learner._q_of_control(self._inputs(obs), control)
 
     @property
     def has_q(self) -> bool:
-        return hasattr(self._learner, "network_q")
+        return hasattr(self._learner, "network_q") or self._learner._refined is not None
+
+    @property
+    def margin_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        fit = self._learner._refined
+        return self._learner._margin_names if fit is None else fit.margin_names
 
     @property
     def device(self) -> th.device:
@@ -91,18 +95,25 @@ class LearnerController(Controller):
         twin.policy.cpu().requires_grad_(False).set_training_mode(False)
         for player in twin._players:
             player.units = ActionUnits(player.actor.action_space, twin.device)
-        return type(self)(twin)
+        frozen = type(self)(twin)
+        if twin._refined is not None:
+            # As a submodule, so that the exporter finds its weights. Its action units must not be built while tracing.
+            frozen.fit = twin._refined.cpu()
+            frozen.fit.units(0)
+        return frozen
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         # Stored certificates hash the policy's own keys, and nothing of the design.
-        return self.policy.state_dict(*args, **kwargs)
+        state, fit = self.policy.state_dict(*args, **kwargs), self._learner._refined
+        return state if fit is None else state | fit.state_dict(prefix="refined.")
 
     def _design(self) -> list[str]:
-        return []
+        fit = self._learner._refined
+        return [] if fit is None else [str(fit.design)]
 
     def revision(self) -> tuple[Any, ...]:
         # The fast updates write to the weights without counting a version.
-        counts = self._learner._steps_learned, self._learner._n_updates
+        counts = self._learner._steps_learned, self._learner._n_updates, self._learner._refined
         return *counts, self.statistics, *map(write_count, self._tensors)
 
 

@@ -17,13 +17,14 @@ from safety_sb3 import backups
 from safety_sb3._observations import Obs, flat, from_user
 from safety_sb3._swap import swapped
 from safety_sb3._torch import outside_inference_mode
-from safety_sb3.controller import Controller, answer
+from safety_sb3.controller import Controller, answer, as_tensors
 from safety_sb3.engine.controllers import LearnerController
 from safety_sb3.engine.keywords import keywords_of, with_defaults
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule, up_to
 from safety_sb3.modes import Mode
 from safety_sb3.networks.actors import Player, join
+from safety_sb3.networks.fitted import Fit
 from safety_sb3.networks.named_margins import NamedMarginScale, widen
 from safety_sb3.networks.normalizer import ObsNormalizer
 from safety_sb3.networks.scales import MarginScale, ValueUnits, start_at
@@ -74,6 +75,8 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     """Whether it was loaded, and has not seeded the global generators since."""
     _margin_names: tuple[str, ...] = ()
     """Those whose values the networks learn."""
+    _refined: Fit | None = None
+    """What `refine` fitted. It answers in place of the critic, and of the actors that it replaces."""
     _WITHOUT_BUFFER: ClassVar[dict[str, Any]]
     """The attributes with which SB3 builds no buffer of its own."""
     _saved_statistics: Statistics | None = None
@@ -340,6 +343,20 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """In the env's units, with a column for each named margin, or one. The value is the lowest of a row."""
         return self._in_env_units(flat(network_value))
 
+    def _deployed_values(self, obs: Obs) -> th.Tensor:
+        """As `_margin_values`, from the fit if there is one."""
+        fit = self._refined
+        return self._margin_values(self.network_value(obs)) if fit is None else fit.margin_values(obs)
+
+    def _fitted_action(self, player: int, obs: Any) -> np.ndarray | None:
+        """A player's action for what a user hands in, if the fit acts for that player."""
+        if self._refined is None or not self._refined.acts_for(player):
+            return None
+        batch, is_batch = as_tensors(self, obs)
+        space: Any = self._refined.player_spaces[player]
+        actions = inside(space, self._refined.act(player, batch).numpy(force=True).reshape(-1, *space.shape))
+        return actions if is_batch else actions[0]
+
     def as_controller(self) -> Controller:
         """The model as a `Controller`, on tensors in the env's units. It follows the model as that trains on."""
         return LearnerController(self)
@@ -376,6 +393,8 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         Returns:
             An array of shape `(n,)`, or `()` for one observation. NaN for an observation that is not finite.
         """
+        if self._refined is not None:
+            return self._answer(obs, lambda batch: self._deployed_values(batch).amin(1))
         return self.value_from(obs, self.network_value)
 
     def value_from(self, obs: Any, network_value: Callable[[Obs], th.Tensor]) -> np.ndarray:
@@ -408,7 +427,7 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
                 "This model has one value, for the lowest margin. Train PPO or SAC on an env that names its margins, "
                 "as with_margins(env, g={...}) does, or refine the model on one."
             )
-        return self._answer(obs, lambda batch: self._margin_values(self.network_value(batch)))
+        return self._answer(obs, self._deployed_values)
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, **kwargs: Any
@@ -419,11 +438,14 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
             observation: One observation or a batch.
             state: Unused; for recurrent policies.
             episode_start: Unused; for recurrent policies.
-            deterministic: Whether to give the most likely action, which is the one to deploy.
+            deterministic: Whether to give the most likely action, which is the one to deploy. A controller that
+                `refine` trained has no other.
             kwargs: Any further ones of the SB3 parent, such as `action_masks`.
 
         Returns:
             The action in the env's units, and `state`. With two players, the control alone.
         """
+        if (fitted := self._fitted_action(0, observation)) is not None:
+            return fitted, state
         action, state = super().predict(from_user(observation), state, episode_start, deterministic, **kwargs)
         return inside(self.policy.action_space, action), state

@@ -18,14 +18,14 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutRe
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecNormalize
 
-from safety_sb3._observations import Obs, batch_length, choose_rows, from_user, to_device, to_numpy
+from safety_sb3._observations import Obs, choose_rows, from_user, to_device, to_numpy
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
 from safety_sb3.engine import defaults
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.errors import ContractError
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.hindsight import HindsightReplayBuffer
-from safety_sb3.networks.actors import Player, join
+from safety_sb3.networks.actors import Player
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.ports import Port, Step
 from safety_sb3.stepping.user_normalizer import as_given
@@ -342,31 +342,4 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         Returns:
             An array of shape `(n,)`, or `()` for one observation.
         """
-        return self._answer(
-            obs,
-            lambda batch: self._q_of_control(batch, self._checked_controls(from_user(control), batch_length(batch))),
-        )
-
-    def _q_of_control(self, obs: Obs, controls: th.Tensor) -> th.Tensor:
-        own, *others = self._players
-        actions = join([own.units.to_unit(controls), *(player.act(obs, deterministic=True) for player in others)])
-        return self._margin_values(self.network_q(obs, actions)).amin(1)
-
-    def _checked_controls(self, control: Any, n: int) -> th.Tensor:
-        space = self.policy.action_space
-        width = int(np.prod(space.shape or ()))
-        control = np.asarray(control, np.float64)
-        if control.size != width and (control.size != n * width or len(control) != n):
-            raise ContractError(
-                f"{n} observations got controls of shape {control.shape}. Pass one of {space} for each."
-            )
-        rows = control.reshape(-1, width)
-        if isinstance(space, spaces.Box):
-            slack = 1e-5 * np.ravel(np.abs(space.low) + np.abs(space.high))
-            inside = (rows >= space.low.ravel() - slack) & (rows <= space.high.ravel() + slack)
-        else:
-            inside = np.isin(rows, range(space.n))  # type: ignore[attr-defined]
-        if not inside.all():
-            outside = rows[~inside.all(axis=1)][0]
-            raise ContractError(f"The control {outside} is outside {space}, where nothing was learned. Clip it first.")
-        return th.as_tensor(rows, dtype=th.float32, device=self.device).expand(n, width)
+        return self._answer_q(obs, control)

@@ -194,3 +194,10 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         stock_update(
             self, super().train, rollout_buffer=SimpleNamespace(get=buffer.get, values=values, returns=returns)
         )
+
+    @property
+    def q_value(self) -> Callable[[Any, Any], np.ndarray]:
+        """Once the model is refined, `q_value(obs, control)` as SAC and DQN have it."""
+        if self._refined is None:
+            raise AttributeError(f"A {type(self).__name__} has no q_value until safety_sb3.refine has fitted one.")
+        return self._answer_q

@@ -162,6 +162,8 @@ class TwoPlayers(Checkpointed):
             obs: One observation or a batch.
             deterministic: Whether to give the most likely one.
         """
+        if (fitted := self._fitted_action(1, obs)) is not None:
+            return fitted
         actor = self._actors()[1]
         return inside(actor.action_space, actor.predict(from_user(obs), deterministic=deterministic)[0])
 

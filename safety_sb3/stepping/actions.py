@@ -56,9 +56,12 @@ class ActionUnits:
         return (actions - self.centre) / self.half_width if self.is_box else actions
 
     def uniform(self, n: int) -> th.Tensor:
-        """`n` uniformly random actions of a Box, in the unit box, or of a Discrete space."""
+        """`n` uniformly random actions; for a Box, in the unit box."""
         if isinstance(self.space, spaces.Discrete):
             return th.randint(int(self.space.n), (n, 1), device=self.device)
+        if not self.is_box:
+            counts = th.tensor(np.ravel(getattr(self.space, "nvec", np.full(self.space.shape or (), 2))))
+            return (th.rand(n, len(counts)) * counts).long().to(self.device)
         return th.empty(n, len(self.low), device=self.device).uniform_(-1, 1)
 
 

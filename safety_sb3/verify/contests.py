@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim
 
@@ -15,6 +16,7 @@ from safety_sb3.controller import Controller, as_controller, controls, disturban
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping import game
+from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.episodes import Watcher
@@ -91,8 +93,14 @@ def statistics_behind(model: Any) -> Statistics | None:
     return statistics_of(model.get_vec_normalize_env()) if isinstance(model, BaseAlgorithm) else None
 
 
-def proposing(nominal: Any) -> game.Act:
-    """A user's controller, from observations in the env's units to flat proposals, which need not be in bounds."""
+def proposing(nominal: Any, space: spaces.Space | None = None) -> game.Act:
+    """A user's controller, from observations in the env's units to flat proposals, which need not be in bounds.
+
+    Given the `space` of a control, `"random"` draws from it uniformly at each step.
+    """
+    if isinstance(nominal, str) and nominal == "random" and space is not None:
+        units = ActionUnits(space, th.device("cpu"))
+        return lambda obs: units.from_unit(units.uniform(batch_length(obs))).float()
     if isinstance(nominal, Controller):
         return partial(controls, nominal.eval())
     if not (callable(nominal) or hasattr(nominal, "predict")):
@@ -113,7 +121,8 @@ class Driver(Watcher):
     """A user's controller in an arena, behind a filter or not. It opens the latch when an episode begins."""
 
     def __init__(self, nominal: Any, shield: SafetyFilter | None, env: BatchedEnv) -> None:
-        self._propose, self._raw, self.shield = proposing(nominal), in_env_units(env), shield
+        self._propose = proposing(nominal, None if shield is None else shield.controller.action_space)
+        self._raw, self.shield = in_env_units(env), shield
         self.intervened = np.zeros(env.num_envs, bool)
 
     def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -1,0 +1,264 @@
+"""The networks that `refine` fits, and that a refined model answers through."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import preprocess_obs
+from torch import nn
+from torch.nn import functional as F
+
+from safety_sb3._observations import Obs, flat, from_parts, map_parts, parts
+from safety_sb3.stepping.actions import ActionUnits
+
+_FARTHEST = 30.0
+"""Inputs are clipped at this many deviations, so that nothing overflows."""
+
+
+def as_rows(space: spaces.Space, batch: Obs) -> th.Tensor:
+    """Members of a space as flat rows of floats, with categories one-hot."""
+    rows = [
+        flat(part if isinstance(own, spaces.Box) else preprocess_obs(part, own))  # type: ignore[arg-type]
+        for own, part in ((own, parts(batch)[key]) for key, own in parts(space).items())
+    ]
+    return th.cat(rows, 1) if len(rows) > 1 else rows[0]
+
+
+def _members(space: Any, rows: th.Tensor) -> th.Tensor:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        counts = np.ravel(getattr(space, "nvec", getattr(space, "n", 0))).tolist()
+        rows = th.stack([block.argmax(1) for block in rows.split(counts, 1)], 1)
+    return rows.reshape(-1, *space.shape)
+
+
+class Features(nn.Module):
+    """From observations to standardised flat rows, which the other networks here call states."""
+
+    centre: th.Tensor
+    gain: th.Tensor
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        self.space, self.size = space, spaces.flatdim(space)
+        self.register_buffer("centre", th.zeros(self.size))
+        self.register_buffer("gain", th.ones(self.size))
+
+    def measure(self, rows: th.Tensor) -> None:
+        """Take the statistics from rows as `as_rows` gives them."""
+        variance, mean = th.var_mean(rows.double(), 0, correction=0)
+        self.centre.copy_(mean)
+        # An entry that never varied is ignored. The test is relative, so that it holds in any unit.
+        self.gain.copy_(th.where(variance > 1e-13 * mean.square(), variance.rsqrt(), 0))
+
+    def standardize(self, rows: th.Tensor) -> th.Tensor:
+        """States from rows as `as_rows` gives them."""
+        return ((rows - self.centre) * self.gain).clamp(-_FARTHEST, _FARTHEST)
+
+    def observations(self, states: th.Tensor) -> Obs:
+        """The inverse of `forward`."""
+        rows = self.centre + th.where(self.gain > 0, states / self.gain, 0)
+        own = parts(self.space)
+        blocks = dict(zip(own, rows.split([spaces.flatdim(part) for part in own.values()], 1), strict=True))
+        return map_parts(_members, self.space, from_parts(blocks, self.space))
+
+    def forward(self, obs: Obs) -> th.Tensor:
+        return self.standardize(as_rows(self.space, obs))
+
+
+class Network(nn.Module):
+    """A residual SiLU network beside a linear map. It starts near the constant `start`."""
+
+    def __init__(self, inputs: int, outputs: int, width: int, depth: int, start: float = 0.0) -> None:
+        super().__init__()
+        self.first = nn.Linear(inputs, width)
+        self.hidden = nn.ModuleList(nn.Linear(width, width) for _ in range(depth - 1))
+        self.last, self.skip = nn.Linear(width, outputs), nn.Linear(inputs, outputs, bias=False)
+        with th.no_grad():
+            self.last.weight.mul_(0.1)
+            self.last.bias.fill_(start)
+            self.skip.weight.zero_()
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        hidden = F.silu(self.first(inputs))
+        for layer in self.hidden:
+            hidden = hidden + F.silu(layer(hidden))
+        return self.last(hidden) + self.skip(inputs)
+
+
+class Actor(nn.Module):
+    """From states to actions in [-1, 1]. It clips where a tanh would squash, so that it reaches the bounds."""
+
+    def __init__(self, n_states: int, n_actions: int) -> None:
+        super().__init__()
+        self.unclipped = Network(n_states, n_actions, 64 if n_states <= 48 else 128, 3)
+
+    def forward(self, states: th.Tensor) -> th.Tensor:
+        return self.unclipped(states).clamp(-1, 1)
+
+
+class Dynamics(nn.Module):
+    """The next state: a linear prediction, and a network for what that leaves, in units of its size."""
+
+    linear: th.Tensor
+    spread: th.Tensor
+
+    def __init__(self, n_states: int, n_actions: int) -> None:
+        super().__init__()
+        self.rest = Network(n_states + n_actions, n_states, 64 if n_states <= 48 else 128, 2)
+        self.register_buffer("linear", th.zeros(n_states + n_actions, n_states))
+        self.register_buffer("spread", th.ones(n_states))
+
+    def forward(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        inputs = th.cat([states, actions], -1)
+        return th.addcmul(th.addmm(states, inputs, self.linear), self.rest(inputs), self.spread)
+
+
+class Margins(nn.Module):
+    """The margins of a step, from where it arrives and its action.
+
+    The columns are the env's named margins. Without names they are `n_pieces` smooth pieces whose minimum is `g`. With
+    a target, `l` follows in one more column.
+    """
+
+    def __init__(self, n_states: int, n_actions: int, n_pieces: int, has_target: bool) -> None:
+        super().__init__()
+        self.n_pieces = n_pieces
+        self.network = Network(n_states + n_actions, n_pieces + has_target, 32, 2, start=1.0)
+
+    def forward(self, arrivals: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        return self.network(th.cat([arrivals, actions], -1))
+
+
+class Outcomes(nn.Module):
+    """For each column of margins, the lowest that it will be. With a target, the last is the best `l` to come.
+
+    Each is the minimum of several outputs. The true value is a minimum of smooth pieces, and one smooth output would
+    round off its creases on the unsafe side.
+    """
+
+    def __init__(self, n_states: int, n_columns: int) -> None:
+        super().__init__()
+        self.n_each = min(max(96 // n_columns, 2), 12)
+        width = 64 if n_states <= 4 else 96 if n_states <= 24 else 128
+        self.network = Network(n_states, self.n_each * n_columns, width, 4 if n_states <= 4 else 5, start=0.5)
+
+    def forward(self, states: th.Tensor) -> th.Tensor:
+        return self.network(states).unflatten(1, (self.n_each, -1)).amin(1)
+
+
+class Fit(nn.Module):
+    """All that `refine` adds to a learner. It takes the inputs of the learner's networks, and answers in env units.
+
+    The networks measure each margin in units of its entry of `scales`.
+    """
+
+    scales: th.Tensor
+    level: th.Tensor
+    """What is subtracted from every outcome, so that few of the states that are called safe fail."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        player_spaces: Sequence[spaces.Space],
+        margin_names: Sequence[str],
+        n_pieces: int,
+        has_target: bool,
+        replaces: Sequence[bool],
+    ) -> None:
+        super().__init__()
+        self.player_spaces, self.margin_names, self.has_target = list(player_spaces), tuple(margin_names), has_target
+        self.features = Features(observation_space)
+        sizes, n_states = [spaces.flatdim(space) for space in player_spaces], self.features.size
+        # The players that it acts for, by their index. The learner's own actors play the others.
+        self.actors = nn.ModuleDict({str(i): Actor(n_states, size) for i, size in enumerate(sizes) if replaces[i]})
+        self.dynamics = Dynamics(n_states, sum(sizes))
+        self.register_buffer("scales", th.ones(n_pieces + has_target))
+        self.register_buffer("level", th.zeros(()))
+        self._build_columns(n_pieces)
+        self._units: list[ActionUnits] = []
+
+    def _build_columns(self, n_pieces: int) -> None:
+        n_states, n_actions = self.features.size, sum(map(spaces.flatdim, self.player_spaces))
+        self.margins = Margins(n_states, n_actions, n_pieces, self.has_target)
+        self.outcomes = Outcomes(n_states, n_pieces + self.has_target)
+        self.correction = Network(n_states + n_actions, n_pieces + self.has_target, 64, 2)
+
+    def keep_pieces(self, pieces: list[int]) -> None:
+        """Drop the other pieces of an unnamed margin. The networks of outcomes start afresh."""
+        columns, state = [*pieces, *[-1] * self.has_target], self.margins.state_dict()
+        self._build_columns(len(pieces))
+        outputs = [name for name in state if name.startswith(("network.last", "network.skip"))]
+        self.margins.load_state_dict(state | {name: state[name][columns] for name in outputs})
+        self.scales = self.scales[columns]
+        self.to(self.level.device)
+
+    @property
+    def design(self) -> dict[str, Any]:
+        """The constructor's arguments besides the spaces, as plain data."""
+        return {
+            "margin_names": list(self.margin_names),
+            "n_pieces": self.margins.n_pieces,
+            "has_target": self.has_target,
+            "replaces": [self.acts_for(i) for i in range(len(self.player_spaces))],
+        }
+
+    def frozen(self) -> Self:
+        """Itself, once it is fitted."""
+        self.zero_grad()
+        return self.requires_grad_(False).eval()
+
+    def units(self, player: int) -> ActionUnits:
+        """The units of a player's action, on the device that the networks are on now."""
+        if not self._units or self._units[0].device != self.level.device:
+            self._units = [ActionUnits(space, self.level.device) for space in self.player_spaces]
+        return self._units[player]
+
+    def acts_for(self, player: int) -> bool:
+        """Whether it has an actor of its own for a player: 0 is the control, and 1 the disturbance."""
+        return str(player) in self.actors
+
+    def act(self, player: int, obs: Obs) -> th.Tensor:
+        """That actor's actions."""
+        units = self.units(player)
+        return units.clip(units.from_unit(self.actors[str(player)](self.features(obs))))
+
+    def encode(self, actions: Sequence[th.Tensor]) -> th.Tensor:
+        """The players' flat actions as the networks take them: in [-1, 1], or one-hot."""
+        rows = [as_rows(self.player_spaces[i], self.units(i).to_unit(own)) for i, own in enumerate(actions)]
+        return th.cat(rows, 1)
+
+    def backup(self, margins: th.Tensor, outcomes: th.Tensor) -> th.Tensor:
+        """The outcomes before a step, from its margins and the outcomes after it."""
+        if not self.has_target:
+            return th.minimum(margins, outcomes)
+        has_arrived = margins[:, -1:] >= 0
+        lowest = th.where(has_arrived, margins, th.minimum(margins, outcomes))
+        return th.cat([lowest[:, :-1], th.maximum(lifted(margins[:, -1:]), outcomes[:, -1:])], 1)
+
+    def predicted(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        """The outcomes of taking encoded actions first, by way of the predicted next states."""
+        arrivals = self.dynamics(states, actions).clamp(-_FARTHEST, _FARTHEST)
+        return self.backup(self.margins(arrivals, actions), self.outcomes(arrivals) - self.level)
+
+    def q(self, obs: Obs, actions: Sequence[th.Tensor]) -> th.Tensor:
+        """The value of the players' taking these actions first, of shape `(n,)`."""
+        states, encoded = self.features(obs), self.encode(actions)
+        outcomes = self.predicted(states, encoded) + self.correction(th.cat([states, encoded], 1))
+        return (outcomes * self.scales).amin(1)
+
+    def margin_values(self, obs: Obs) -> th.Tensor:
+        """A column for each named margin, or one without names. The value is the lowest of a row."""
+        values = (self.outcomes(self.features(obs)) - self.level) * self.scales
+        if not self.margin_names:
+            return values.amin(1, keepdim=True)
+        return th.minimum(values[:, :-1], values[:, -1:]) if self.has_target else values
+
+
+def lifted(target_margin: th.Tensor) -> th.Tensor:
+    """A scaled `l`, raised to a floor inside the target.
+
+    An episode that stops at the target's edge is worth barely more than 0, and a small error would call it lost.
+    """
+    return th.where(target_margin >= 0, target_margin.clamp(min=0.1), target_margin)

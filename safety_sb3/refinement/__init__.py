@@ -1,0 +1,1 @@
+"""`refine`: improve a learned controller, and then measure its value on real rollouts."""

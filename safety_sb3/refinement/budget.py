@@ -1,0 +1,44 @@
+"""How much work `refine` does, and the bar that shows it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tqdm.auto import tqdm
+
+_FULL_SIZE = 12
+"""Problems with this many entries in an observation, or more, get the whole budget."""
+_MOST_STEPS = 14_000_000
+_STEPS_PER_ENV, _FEWEST_STEPS = 40_000, 300_000
+"""Few copies of an env are the sign of a slow simulator, so the default also depends on their number."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The env steps in all, and a factor on each count of gradient steps."""
+
+    steps: int
+    scale: float
+    bar: tqdm
+
+    @classmethod
+    def for_problem(cls, n_states: int, n_envs: int, steps: int | None, effort: float, bar: tqdm) -> "Budget":
+        """The default budget times `effort`. `steps`, if given, replaces the env steps."""
+        size = min(max(n_states, 2) / _FULL_SIZE, 1.0)
+        usual = min(_MOST_STEPS * size, max(_STEPS_PER_ENV * n_envs, _FEWEST_STEPS))
+        return cls(steps or max(1, round(usual * effort)), size * effort, bar)
+
+    def updates(self, full: float) -> int:
+        """The gradient steps for a job that gets `full` of them on a large problem."""
+        return max(20, round(full * self.scale))
+
+    def begin(self, job: str, total: int) -> None:
+        """Show a new job on the bar."""
+        self.bar.set_description(job, refresh=False)
+        self.bar.reset(total)
+
+    def counted(self, job: str, total: int) -> Iterator[int]:
+        """`range(total)`, shown on the bar."""
+        self.begin(job, total)
+        for index in range(total):
+            yield index
+            self.bar.update()

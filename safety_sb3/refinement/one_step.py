@@ -1,0 +1,139 @@
+"""Learn what one step does: the next state and the margins."""
+
+import torch as th
+
+from safety_sb3.networks.fitted import Fit
+from safety_sb3.refinement.budget import Budget
+from safety_sb3.refinement.descent import Descent, Table, nearness, quantile_loss, some_rows
+from safety_sb3.refinement.rollouts import Round
+
+MOST_PIECES = 128
+"""An unnamed margin is first fitted as the minimum of up to this many pieces."""
+
+
+class Transitions:
+    """Single steps from real rounds, and the fit of `Fit.dynamics` and `Fit.margins` to them."""
+
+    def __init__(self, fit: Fit, budget: Budget) -> None:
+        self._fit, self._budget, self._table, self._is_fitted = fit, budget, Table(500_000), False
+
+    def add(self, played: Round) -> None:
+        """Keep a round's steps up to the handover, and ever fewer after it, where the states settle."""
+        age = th.arange(len(played.counts), device=played.counts.device)[:, None] - played.handover
+        kept = played.counts & (th.rand_like(played.rows[..., 0]) * age.abs() < 10) | (played.counts & played.ends)
+        self._table.add(
+            *(one[kept] for one in (played.rows, played.actions, played.arrivals, played.margins, played.lost))
+        )
+
+    def measure_units(self, keep_features: bool) -> None:
+        """Set the fit's units from the data, so that nothing else depends on the env's."""
+        rows, _, arrivals, margins, _ = self._table.columns()
+        if not keep_features:
+            self._fit.features.measure(th.cat([rows, arrivals]))
+        sizes = margins.abs()
+        scales = th.maximum(sizes.median(0).values, sizes.mean(0) / 10)
+        scales = th.where(scales > 0, scales, 1.0)
+        n_pieces = self._fit.margins.n_pieces
+        self._fit.scales[:n_pieces] = scales[: n_pieces if self._fit.margin_names else 1]
+        self._fit.scales[n_pieces:] = scales[-1]
+
+    @th.no_grad()
+    def steps(self) -> tuple[th.Tensor, th.Tensor, th.Tensor, th.Tensor]:
+        """States, actions, the states arrived in, and the margins in the env's units."""
+        rows, actions, arrivals, margins, lost = self._table.columns()
+        states = self._fit.features.standardize(rows)
+        return states, actions, arrivals_of(self._fit, states, actions, arrivals, lost), margins
+
+    def learn(self, effort: float = 1.0) -> None:
+        """Fit both networks, or go on fitting them to what has been added since."""
+        self._learn_dynamics(self._budget.updates(1600 * effort))
+        if self._fit.margin_names or self._is_fitted:
+            self._learn_margins(self._budget.updates(800 * effort), softness=0.0)
+        else:
+            self._find_pieces()
+        self._is_fitted = True
+
+    def _learn_dynamics(self, n_updates: int) -> None:
+        rows, actions, arrivals, _, lost = self._table.columns()
+        dynamics, standardize = self._fit.dynamics, self._fit.features.standardize
+        if lost.all():
+            return
+        states, actions, arrivals = standardize(rows[~lost]), actions[~lost], standardize(arrivals[~lost])
+        if not self._is_fitted:
+            inputs, change = th.cat([states, actions], 1), arrivals - states
+            wide = inputs.cpu().double()
+            gram = wide.T @ wide + 1e-8 * len(wide) * th.eye(wide.shape[1])
+            dynamics.linear.copy_(th.linalg.solve(gram, wide.T @ change.cpu().double()))
+            left = (change - inputs @ dynamics.linear).square().mean(0).sqrt()
+            dynamics.spread.copy_(left + 1e-3 * change.abs().mean(0) + 1e-9)
+        descent = Descent(dynamics.parameters(), 5e-3)
+        for update in self._budget.counted("Learning the dynamics", n_updates):
+            i = some_rows(states)
+            error = (dynamics(states[i], actions[i]) - arrivals[i]) / dynamics.spread
+            descent.step(quantile_loss(error, 0.5, 0.1).mean(), update / n_updates)
+
+    def _learn_margins(self, n_updates: int, softness: float) -> None:
+        """With a `softness`, the minimum over an unnamed margin's pieces starts soft, so that all of them learn."""
+        fit, (_, actions, arrivals, margins) = self._fit, self.steps()
+        n_pieces = fit.margins.n_pieces
+        margins = margins / (fit.scales if fit.margin_names else fit.scales[[0, -1][: margins.shape[1]]])
+        descent = Descent(fit.margins.parameters(), 1e-2 if softness or not self._is_fitted else 3e-3)
+        for update in self._budget.counted("Learning the margins", n_updates):
+            i, progress = some_rows(arrivals), update / n_updates
+            predicted = fit.margins(arrivals[i], actions[i])
+            if not fit.margin_names:
+                lowest = _soft_minimum(predicted[:, :n_pieces], softness * 0.03**progress)
+                predicted = th.cat([lowest, predicted[:, n_pieces:]], 1)
+            loss = quantile_loss(predicted - margins[i], 0.5, 0.05) * (nearness(margins[i], 1.0) + 0.1)
+            descent.step(loss.mean(), progress)
+
+    def _find_pieces(self) -> None:
+        """Split `g` into the limits that it is the minimum of. Each then teaches the controller and the value."""
+        skip = self._fit.margins.network.skip.weight
+        with th.no_grad():
+            skip[: self._fit.margins.n_pieces, : self._fit.features.size].normal_(0, 0.3 / self._fit.features.size**0.5)
+        self._learn_margins(self._budget.updates(2500), softness=0.3)
+        _, actions, arrivals, _ = self.steps()
+        i = some_rows(arrivals, 8192)
+        with th.no_grad():
+            pieces = self._fit.margins(arrivals[i], actions[i])[:, : self._fit.margins.n_pieces]
+        self._fit.keep_pieces(_needed(pieces))
+        self._learn_margins(self._budget.updates(1000), softness=0.0)
+
+
+def _soft_minimum(pieces: th.Tensor, softness: float) -> th.Tensor:
+    if not softness:
+        return pieces.amin(1, keepdim=True)
+    lowest = pieces.detach().amin(1, keepdim=True)
+    return lowest - softness * ((lowest - pieces) / softness).clamp(min=-20).exp().sum(1, keepdim=True).log()
+
+
+def _needed(pieces: th.Tensor) -> list[int]:
+    """The columns that remain after dropping, one by one, those without which the minimum hardly changes."""
+    kept = list(range(pieces.shape[1]))
+    while len(kept) > 1:
+        (lowest, second), (owner, _) = (one.T for one in pieces[:, kept].topk(2, largest=False))
+        rise = th.stack([(second - lowest)[owner == i].sum() for i in range(len(kept))]) / len(pieces)
+        if rise.min() > 0.02 / len(kept):
+            break
+        del kept[int(rise.argmin())]
+    return kept
+
+
+def arrivals_of(fit: Fit, states: th.Tensor, actions: th.Tensor, rows: th.Tensor, lost: th.Tensor) -> th.Tensor:
+    """The states that steps arrived in. Where the env hid one, it is predicted."""
+    arrivals = fit.features.standardize(rows)
+    if lost.any():
+        arrivals[lost] = fit.dynamics(states[lost], actions[lost])
+    return arrivals
+
+
+@th.no_grad()
+def margin_columns(fit: Fit, arrivals: th.Tensor, actions: th.Tensor, margins: th.Tensor) -> th.Tensor:
+    """Real margins in the fit's columns and units. The pieces of an unnamed one are shifted to have `g` as minimum."""
+    if fit.margin_names:
+        return margins / fit.scales
+    pieces = th.cat([fit.margins(*batch) for batch in zip(arrivals.split(4096), actions.split(4096), strict=True)])
+    pieces = pieces[:, : fit.margins.n_pieces]
+    pieces = pieces - pieces.amin(1, keepdim=True) + margins[:, :1] / fit.scales[0]
+    return th.cat([pieces, margins[:, 1:] / fit.scales[-1]], 1)

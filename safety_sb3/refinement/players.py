@@ -1,0 +1,146 @@
+"""Find the best controller, and on a game the strongest adversary for it. Only real episodes decide."""
+
+from copy import deepcopy
+from functools import partial
+
+import numpy as np
+import torch as th
+
+from safety_sb3.controller import Controller, controls, disturbances, values
+from safety_sb3.networks.fitted import Actor, Fit
+from safety_sb3.ppo_adversary import Adversary
+from safety_sb3.refinement.budget import Budget
+from safety_sb3.refinement.descent import some_rows
+from safety_sb3.refinement.horizons import Horizons
+from safety_sb3.refinement.imagination import Imagination, imitate
+from safety_sb3.refinement.one_step import Transitions
+from safety_sb3.refinement.rollouts import Rollouts, Trial
+from safety_sb3.stepping.game import Act
+
+_UPDATES = 1200
+_PAUSE = 0.35
+"""At this share of its training, the new controller is tried, and the model learns where it goes."""
+_HOPELESS = 0.05
+"""If it then wins this much less often than the learner's, the model does not fit, and training stops."""
+
+
+class Players:
+    """The players as they stand: at first the model's own. Those that are replaced end up in `fit.actors`."""
+
+    def __init__(
+        self, model: Controller, fit: Fit, rollouts: Rollouts, transitions: Transitions, budget: Budget
+    ) -> None:
+        self._model, self._fit, self._rollouts, self._budget = model, fit, rollouts, budget
+        self._transitions = transitions
+        both: list[Act] = [partial(controls, model), partial(disturbances, model)]
+        self.own = both[: len(fit.player_spaces)]
+        self.acts, self._earlier = list(self.own), dict(fit.actors)
+        self.trial = self._try("Trying the learner's controller", 0.04, self.own)
+        self.has_new_controller = False
+
+    @property
+    def horizons(self) -> Horizons:
+        """Those of the present players."""
+        return Horizons.of(self.trial, self._fit.has_target)
+
+    def _try(self, job: str, share: float, acts: list[Act]) -> Trial:
+        return self._rollouts.trial(job, share, acts, [partial(values, self._model)])
+
+    def _gain(self, trial: Trial, other: Trial) -> tuple[float, float]:
+        """How much more often one trial is won than another, and the standard error of that."""
+        # Most of the noise is in which starts were drawn. Subtracting what the learner expects of each removes it.
+        plain = [one.won.astype(float) for one in (trial, other)]
+        surprises = [one.won - self._model.mode.certifies(one.values[0]).astype(float) for one in (trial, other)]
+        first, second = min(plain, surprises, key=lambda pair: pair[0].var() + pair[1].var())
+        return first.mean() - second.mean(), np.sqrt(first.var() / len(first) + second.var() / len(second))
+
+    def _acting(self, player: int, actor: Actor) -> Act:
+        return lambda obs: self._fit.units(player).from_unit(actor(self._fit.features(obs)))
+
+    def explore(self, acts: list[Act], share: float) -> None:
+        """Gather steps for the one-step model, from pushed episodes."""
+        plans = partial(self.horizons.pushed, length=max(1, self.horizons.recovery // 2))
+        for played in self._rollouts.record("Exploring", share, acts, plans):
+            self._transitions.add(played)
+
+    def improve(self) -> None:
+        """Replace the players where new ones do better."""
+        fit, states = self._fit, self._transitions.steps()[0]
+        starts = fit.features.standardize(self._rollouts.starts(0.05, 200_000))
+        starts = th.cat([starts[some_rows(starts, 200_000)], states[some_rows(states, 30_000)]])
+        sample = states[some_rows(states, 50_000)]
+        copies = [self._copy(player, act, sample) for player, act in enumerate(self.own)]
+        is_game = len(copies) > 1
+        actors = self._new_controller(deepcopy(copies), starts, _UPDATES * (0.7 if is_game else 1))
+        if is_game:
+            self._keep(1, *self._strongest(self.own[0], copies, starts))
+        if actors is None:
+            return
+        control = self._acting(0, actors[0])
+        if is_game:
+            adversary, trial = self._strongest(control, actors, starts)
+        else:
+            trial = self._try("Trying the new controller", 0.05, [control])
+        if self._gain(trial, self.trial)[0] > 0:
+            self.has_new_controller = True
+            self._keep(0, actors[0], trial)
+            if is_game:
+                self._keep(1, adversary, trial)
+
+    def _keep(self, player: int, actor: Actor | None, trial: Trial) -> None:
+        self.trial, self.acts[player] = trial, self.own[player] if actor is None else self._acting(player, actor)
+        actors, kept = self._fit.actors, self._earlier.get(str(player)) if actor is None else actor
+        if kept is not None:
+            actors[str(player)] = kept
+        elif str(player) in actors:
+            del actors[str(player)]
+
+    def _copy(self, player: int, act: Act, states: th.Tensor) -> Actor:
+        """An actor that does much as `act` does."""
+        fit = self._fit
+        actions = fit.units(player).to_unit(act(fit.features.observations(states)).to(states.device))
+        actor = Actor(fit.features.size, actions.shape[1]).to(states.device)
+        imitate(actor, states, actions, self._budget)
+        return actor
+
+    def _new_controller(self, actors: list[Actor], starts: th.Tensor, full: float) -> list[Actor] | None:
+        """The actors after training against each other, or None if that leads nowhere."""
+        run = Imagination(self._fit, actors, list(range(len(actors))), starts, self.horizons.recovery, self._budget)
+        run.train("Improving the controller", full, last=_PAUSE)
+        acts = [self._acting(0, actors[0]), *self.own[1:]]
+        trial = self._try("Trying the new controller", 0.02, acts)
+        gain, error = self._gain(trial, self.trial)
+        if gain < -_HOPELESS - 2 * error:
+            return None
+        self.explore([self._acting(player, actor) for player, actor in enumerate(actors)], 0.015)
+        self._transitions.learn(0.5)
+        # A learner that drifts into late failures suggests a longer horizon than the problem needs.
+        run.horizon = Horizons.of(trial, self._fit.has_target).recovery
+        run.train("Improving the controller", full, first=_PAUSE)
+        return actors
+
+    def _strongest(self, control: Act, actors: list[Actor], starts: th.Tensor) -> tuple[Actor | None, Trial]:
+        """The adversary that `control` wins least against, and that trial. None stands for the learner's own.
+
+        `actors` are a differentiable stand-in for the control, and where the new adversary begins.
+        """
+        usual = self._try("Trying the learner's adversary", 0.03, [control, self.own[1]])
+        adversary = deepcopy(actors[1])
+        run = Imagination(self._fit, [actors[0], adversary], [1], starts, self.horizons.recovery, self._budget)
+        run.train("Training a new adversary", _UPDATES / 4)
+        trial = self._try("Trying the new adversary", 0.03, [control, self._acting(1, adversary)])
+        gain, error = self._gain(trial, usual)
+        if gain > 2 * error:
+            # It is clearly the weaker, so the model misled it. PPO needs none.
+            adversary = self._copy(1, self._attack(control), starts[some_rows(starts, 50_000)])
+            trial = self._try("Trying the new adversary", 0.03, [control, self._acting(1, adversary)])
+            gain, _ = self._gain(trial, usual)
+        return (adversary, trial) if gain <= 0 else (None, usual)
+
+    def _attack(self, control: Act) -> Act:
+        port, dim = self._rollouts.port, self._model.action_space.shape[0]
+        self._budget.begin("Training a new adversary with PPO", 1)
+        settings = {"mode": self._model.mode.name, "seed": int(np.random.randint(2**30)), "normalize_obs": True}
+        attacker = Adversary(control, dim, port.env, device=self._fit.level.device, **settings)
+        attacker.learn(min(self._budget.steps // 8, 500_000))
+        return partial(controls, attacker.as_controller().for_env(port.env))

@@ -1,0 +1,109 @@
+"""Fit the value to labelled states, set its zero level, and fit Q."""
+
+from collections.abc import Callable
+
+import torch as th
+from torch.nn import functional as F
+
+from safety_sb3.networks.fitted import Fit
+from safety_sb3.refinement.budget import Budget
+from safety_sb3.refinement.descent import BATCH, Descent, nearness, quantile_loss, some_rows
+from safety_sb3.refinement.one_step import Transitions, margin_columns
+
+FALSE_SAFE = 0.006
+"""Without `risk`, the level aims at this share of failures among the states that are called safe."""
+BOLDEST, WARIEST = 0.5, 0.05
+"""But a state right at the level fails with a probability between these two."""
+_RESCORE = 250
+"""Updates between two searches for states near the safe set's edge."""
+_SHARPNESS = 0.02
+"""The value, in units of a margin's scale, at which the odds of winning are e to 1."""
+
+
+@th.no_grad()
+def _in_batches(function: Callable[..., th.Tensor], *columns: th.Tensor) -> th.Tensor:
+    return th.cat([function(*batch) for batch in zip(*(column.split(1024) for column in columns), strict=True)])
+
+
+def _emphasis(predicted: th.Tensor, labels: th.Tensor) -> th.Tensor:
+    """The weight of each column's error: high where the label or the prediction is near 0 or below."""
+    return nearness(th.minimum(predicted.detach(), labels).clamp(min=0), 0.15).square() + 0.004
+
+
+def _value_loss(predicted: th.Tensor, labels: th.Tensor, quantile: float) -> th.Tensor:
+    won = labels.amin(1, keepdim=True) >= 0
+    error = predicted - labels
+    # A failure ends the episode before the margins are at their lowest, so its labels are only upper bounds.
+    weight = _emphasis(predicted, labels) * th.where(won | (error > 0), 1.0, 0.05)
+    regression = quantile_loss(error, quantile, 0.02) * weight
+    # Where the dynamics are unstable the outcome jumps at the edge, and regression alone would misplace the jump.
+    side = th.where(won, -1.0, 1.0)
+    odds = F.softplus((side * predicted / _SHARPNESS).clamp(min=-20))
+    sign = _SHARPNESS * odds * (2 * quantile * won + 2 * (1 - quantile) * (labels < 0))
+    return (regression + sign).sum(1).mean()
+
+
+def fit_value(
+    fit: Fit,
+    states: th.Tensor,
+    outcomes: th.Tensor,
+    weights: th.Tensor,
+    quantile: float,
+    n_updates: int,
+    budget: Budget,
+) -> None:
+    """Train `fit.outcomes`, mostly on states that it now puts near the edge. It goes on from where it is."""
+    descent = Descent(fit.outcomes.parameters(), 6e-3)
+    for update in budget.counted("Fitting the value", n_updates):
+        if update % _RESCORE == 0:
+            n_batches = min(_RESCORE, n_updates - update)
+            candidates = some_rows(states, min(BATCH * n_batches, 4 * len(states)))
+            priority = weights[candidates]
+            if update:
+                priority = priority * (nearness(_in_batches(fit.outcomes, states[candidates]).amin(1), 0.05) + 0.02)
+            batches = candidates[th.multinomial(priority, BATCH * n_batches, replacement=True)].view(n_batches, -1)
+        i = batches[update % _RESCORE]
+        descent.step(_value_loss(fit.outcomes(states[i]), outcomes[i], quantile), update / n_updates)
+
+
+def set_level(fit: Fit, states: th.Tensor, outcomes: th.Tensor, risk: float | None) -> None:
+    """Choose `fit.level` on states that the value was not fitted to."""
+    said, order = _in_batches(fit.outcomes, states).amin(1).sort(descending=True)
+    lost = (outcomes.amin(1) < 0)[order]
+    # Entry i is for the level that calls the i best states safe.
+    failures = F.pad(lost.cumsum(0), (1, 0))
+    called = th.arange(len(failures), device=said.device)
+
+    def best_count(odds: float) -> int:
+        """Beyond so many, the next states fail more often than `odds`."""
+        return int((odds * called - failures).argmax())
+
+    if risk is None:
+        count = int((failures <= FALSE_SAFE * called).nonzero().max())
+        count = min(max(count, best_count(WARIEST)), best_count(BOLDEST))
+    else:
+        count = best_count(risk)
+    # Any level between two neighbours does as well as another. The nearest to 0 moves the fit least.
+    highest = float(said[count - 1]) if count else th.inf
+    lowest = float(said[count]) + 1e-6 if count < len(said) else -th.inf
+    # A level below 0 would vouch for states that the fit does not, on the word of a few episodes.
+    fit.level.fill_(max(min(max(0.0, lowest), highest), 0.0 if risk is None else -th.inf))
+
+
+def fit_q(fit: Fit, transitions: Transitions, budget: Budget) -> None:
+    """Q is the value of the predicted next state. Train the correction that makes it that of the real one."""
+    states, actions, arrivals, margins = transitions.steps()
+    i = some_rows(states, min(2 * len(states), budget.updates(200_000)))
+    states, actions, arrivals = states[i], actions[i], arrivals[i]
+    later = _in_batches(fit.outcomes, arrivals) - fit.level
+    real = fit.backup(margin_columns(fit, arrivals, actions, margins[i]), later)
+    predicted, inputs = _in_batches(fit.predicted, states, actions), th.cat([states, actions], 1)
+    priority = nearness(th.minimum(real, predicted).amin(1), 0.15) + 0.05
+    descent, n_updates = Descent(fit.correction.parameters(), 3e-3), budget.updates(1000)
+    batches = th.multinomial(priority, BATCH * min(n_updates, 1000), replacement=True).view(-1, BATCH)
+    for update in budget.counted("Fitting Q", n_updates):
+        i = batches[update % len(batches)]
+        q = predicted[i] + fit.correction(inputs[i])
+        # A low quantile, so that Q errs towards unsafe where the next state is random or hard to predict.
+        loss = quantile_loss(q - real[i], 0.25, 0.005) * (_emphasis(q, real[i]) + 0.05)
+        descent.step(loss.sum(1).mean(), update / n_updates)
