@@ -185,13 +185,17 @@ class Fit(nn.Module):
         self.outcomes = Outcomes(n_states, n_pieces + self.has_target)
         self.correction = Network(n_states + n_actions, n_pieces + self.has_target, 64, 2)
 
-    def keep_pieces(self, pieces: list[int]) -> None:
-        """Drop the other pieces of an unnamed margin. The networks of outcomes start afresh."""
+    @th.no_grad()
+    def keep_pieces(self, pieces: list[int], unit: float) -> None:
+        """Drop the other pieces of an unnamed margin, and measure these in `unit`s. Outcomes start afresh."""
         columns, state = [*pieces, *[-1] * self.has_target], self.margins.state_dict()
         self._build_columns(len(pieces))
-        outputs = [name for name in state if name.startswith(("network.last", "network.skip"))]
-        self.margins.load_state_dict(state | {name: state[name][columns] for name in outputs})
+        for name in ("network.last.weight", "network.last.bias", "network.skip.weight"):
+            state[name] = state[name][columns]
+            state[name][: len(pieces)] /= unit
+        self.margins.load_state_dict(state)
         self.scales = self.scales[columns]
+        self.scales[: len(pieces)] *= unit
         self.to(self.level.device)
 
     @property

@@ -66,7 +66,7 @@ class Transitions:
             dynamics.linear.copy_(th.linalg.solve(gram, wide.T @ change.cpu().double()))
             left = (change - inputs @ dynamics.linear).square().mean(0).sqrt()
             dynamics.spread.copy_(left + 1e-3 * change.abs().mean(0) + 1e-9)
-        descent = Descent(dynamics.parameters(), 5e-3)
+        descent = Descent(dynamics.parameters(), 8e-3)
         for update in self._budget.counted("Learning the dynamics", n_updates):
             i = some_rows(states)
             error = (dynamics(states[i], actions[i]) - arrivals[i]) / dynamics.spread
@@ -97,7 +97,9 @@ class Transitions:
         i = some_rows(arrivals, 8192)
         with th.no_grad():
             pieces = self._fit.margins(arrivals[i], actions[i])[:, : self._fit.margins.n_pieces]
-        self._fit.keep_pieces(_needed(pieces))
+        needed = _needed(pieces)
+        # The lowest of many margins is far smaller than a typical one, which is the unit that suits the pieces.
+        self._fit.keep_pieces(needed, unit=max(float(pieces[:, needed].abs().median()), 1.0))
         self._learn_margins(self._budget.updates(1000), softness=0.0)
 
 

@@ -77,7 +77,7 @@ class _Play(Watcher):
         self.observations: list[tuple[th.Tensor, ...]] = []
         device = units.device
         # Pushes differ in length, in how many entries of the action they take over, and in how long they hold them.
-        self._push_starts = plan.handover + 1 - (plan.push + 1) ** th.rand(n_envs, 1, device=device).sqrt()
+        self._push_starts = plan.handover + 1 - (1.3 * (plan.push + 1)) ** th.rand(n_envs, 1, device=device).sqrt()
         self._strength = th.rand(n_envs, 1, device=device).sqrt() * 1.2
         self._change = max(plan.push, 1) ** -th.rand(n_envs, 1, device=device)
         self._noise: Any = None

@@ -98,8 +98,9 @@ def fit_q(fit: Fit, transitions: Transitions, budget: Budget) -> None:
     later = _in_batches(fit.outcomes, arrivals) - fit.level
     real = fit.backup(margin_columns(fit, arrivals, actions, margins[i]), later)
     predicted, inputs = _in_batches(fit.predicted, states, actions), th.cat([states, actions], 1)
-    priority = nearness(th.minimum(real, predicted).amin(1), 0.15) + 0.05
-    descent, n_updates = Descent(fit.correction.parameters(), 3e-3), budget.updates(1000)
+    is_wrong = (predicted.amin(1) >= 0) != (real.amin(1) >= 0)
+    priority = nearness(th.minimum(real, predicted).amin(1), 0.15) + 0.05 + is_wrong
+    descent, n_updates = Descent(fit.correction.parameters(), 8e-3), budget.updates(1000)
     batches = th.multinomial(priority, BATCH * min(n_updates, 1000), replacement=True).view(-1, BATCH)
     for update in budget.counted("Fitting Q", n_updates):
         i = batches[update % len(batches)]

@@ -151,7 +151,7 @@ def test_discrete_states_and_actions_against_graph_search(prefix, kind, monkeypa
     truth = winning_states(np.stack([taken, taken], 1), g, l)
     assert 0 < truth[alive].mean() < 1
     monkeypatch.setattr(refining, "_NOISE", np.inf)
-    s3.refine(model, env, effort=0.15, steps=30_000)
+    s3.refine(model, env, "random", effort=0.15, steps=20_000)
     np.testing.assert_array_equal((model.value(obs) >= 0)[alive], truth[alive])
     for action, after in enumerate(edges.T):
         expected = alive[after] & (truth[after] | (False if l is None else l[after] >= 0))
