@@ -15,14 +15,14 @@ from stable_baselines3.common.policies import BaseModel
 from torch import nn
 
 from safety_sb3 import backups
+from safety_sb3._fingerprint import hash_of_data
 from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, parts, shapes_of
-from safety_sb3._torch import write_count
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.networks.actors import frozen_copy
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import clipped, require_usable_actions
-from safety_sb3.stepping.batching import BatchedEnv
+from safety_sb3.stepping.batching import BatchedEnv, channels_first
 from safety_sb3.stepping.game import Act, scripted, split_box
 from safety_sb3.stepping.user_normalizer import Statistics, in_env_units
 
@@ -31,7 +31,7 @@ class Controller(nn.Module, ABC):
     """Something that acts and judges, on batches of tensors in the env's units. Implement `control` and `value`.
 
     `evaluate`, `certify`, the filters, the league and `export_onnx` take one wherever they take a learner. An
-    observation is a tensor with a row for each state, or a dict of such. Images have their channels first.
+    observation is a tensor with a row for each state, or a dict of such. Images are bytes, with their channels first.
 
     Args:
         observation_space: The space of one observation.
@@ -59,8 +59,8 @@ class Controller(nn.Module, ABC):
     ) -> None:
         super().__init__()
         require_usable_actions(action_space)
-        self.observation_space, self.action_space, self.mode = observation_space, action_space, get_mode(mode)
-        self.disturbance_space = disturbance_space
+        self.observation_space, self.action_space = channels_first(observation_space), action_space
+        self.mode, self.disturbance_space = get_mode(mode), disturbance_space
 
     @abstractmethod
     def control(self, obs: Obs) -> th.Tensor:
@@ -140,29 +140,28 @@ class Controller(nn.Module, ABC):
         return frozen_copy(self, self).cpu().requires_grad_(False).eval()
 
     def fingerprint(self) -> str:
-        """The SHA-256 by which a certificate names it. It covers the class, layers, tensors and plain attributes."""
-        digest = hashlib.sha256(json.dumps([self.mode.name, self.statistics, *self._design()], sort_keys=True).encode())
-        for name, tensor in sorted(self.state_dict().items()):
+        """The SHA-256 by which a certificate names it. It covers the data of all its attributes, but no code."""
+        return hash_of_data(self, (Controller,))
+
+    def revision(self) -> Any:
+        """A stamp that changes whenever the fingerprint does. A certified filter reads it at every step."""
+        return self.fingerprint()
+
+
+class Learned(Controller):
+    """A controller of this library's learners. Stored certificates name it by its weights alone."""
+
+    @abstractmethod
+    def _weights(self) -> tuple[dict[str, th.Tensor], list[str]]:
+        """Its tensors under the names that checkpoints give them, and whatever else says how they are read."""
+
+    def fingerprint(self) -> str:
+        tensors, design = self._weights()
+        digest = hashlib.sha256(json.dumps([self.mode.name, self.statistics, *design], sort_keys=True).encode())
+        for name, tensor in sorted(tensors.items()):
             digest.update(f"{name} {tuple(tensor.shape)}".encode())
             digest.update(tensor.numpy(force=True).tobytes())
         return digest.hexdigest()
-
-    def revision(self) -> tuple[Any, ...]:
-        """A cheap stamp that changes when the fingerprint may have."""
-        return *self._design(), *((id(one), write_count(one)) for one in chain(self.parameters(), self.buffers()))
-
-    def _design(self) -> list[str]:
-        """What decides its answers besides its `state_dict`."""
-        settings = [
-            f"{path}.{name}={value.tolist() if isinstance(value, np.ndarray | th.Tensor) else value}"
-            for path, module in self.named_modules()
-            for name, value in sorted(vars(module).items())
-            if isinstance(value, _PLAIN) and name != "training"
-        ]
-        return [type(self).__qualname__, repr(self), *settings]
-
-
-_PLAIN = int | float | str | tuple | list | np.number | np.ndarray | th.Tensor | spaces.Space
 
 
 def as_controller(source: Any, user: str, *, claims: bool = False, alone: bool = False) -> Controller:
@@ -208,6 +207,11 @@ def _ask(controller: Controller, method: str, width: int, obs: Obs, *more: th.Te
         raise ContractError(
             f"For {n} observations, {type(controller).__name__}.{method} gave {got}. "
             f"Return a tensor with a row of {width} for each."
+        )
+    if result.dtype == th.bool and method != "control":
+        raise ContractError(
+            f"{type(controller).__name__}.{method} gave bools, and False would count as 0, which is on the safe side. "
+            "Return a signed number."
         )
     return flat(result)
 

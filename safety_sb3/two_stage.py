@@ -3,7 +3,6 @@
 import io
 import zipfile
 from collections.abc import Callable
-from copy import deepcopy
 from functools import partial
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from torch import nn
 
 from safety_sb3._observations import Obs, parts
-from safety_sb3.controller import Controller, answer, controls, disturbances, values
+from safety_sb3.controller import Controller, Learned, answer, controls, disturbances, values
 from safety_sb3.errors import ContractError
 from safety_sb3.files.archive import Checkpoint, write_checkpoint
 from safety_sb3.files.atomic import File
@@ -53,12 +52,12 @@ class Arrival(nn.Module):
         return self.score(self.features(obs)) > self.level
 
 
-class _Stages(Controller):
+class _Stages(Learned):
     """The rule by which one controller hands over to another."""
 
     threshold: th.Tensor
 
-    def __init__(self, first: Controller, second: Controller, arrival: Arrival, mode: Mode, threshold: float) -> None:
+    def __init__(self, first: Any, second: Any, arrival: Arrival, mode: Mode, threshold: float) -> None:
         super().__init__(second.observation_space, second.action_space, mode, second.disturbance_space)
         self.first, self.second, self.arrival = first, second, arrival
         self.register_buffer("threshold", th.tensor(threshold, device=second.device))
@@ -87,13 +86,12 @@ class _Stages(Controller):
     def past_disturbances(self) -> list[Act]:
         raise ContractError("A two-stage controller has no league. Pass adversary='learned', or a model.")
 
-    def snapshot(self) -> Self:
-        stages = self.first.snapshot(), self.second.snapshot()
-        return type(self)(*stages, deepcopy(self.arrival).cpu(), self.mode, float(self.threshold))
-
-    def _design(self) -> list[str]:
-        # Stored certificates hash none.
-        return []
+    def _weights(self) -> tuple[dict[str, th.Tensor], list[str]]:
+        tensors, design = {"threshold": self.threshold, **self.arrival.state_dict(prefix="arrival.")}, []
+        for name, (state, own) in (("first", self.first._weights()), ("second", self.second._weights())):
+            tensors |= {f"{name}.{key}": tensor for key, tensor in state.items()}
+            design += own
+        return tensors, design
 
 
 class TwoStageController:
@@ -124,8 +122,11 @@ class TwoStageController:
 
     @property
     def policy(self) -> Any:
-        """All that decides its answers, as one module."""
-        return self.as_controller()
+        """Both stages' policies and the handover, as one module."""
+        whole: Any = nn.ModuleDict({"first": self.first.policy, "second": self.second.policy, "arrival": self._arrival})
+        whole.register_buffer("threshold", th.tensor(self.threshold, device=self.device))
+        whole.action_space = self.second.policy.action_space
+        return whole
 
     def hands_over(self, obs: Any) -> np.ndarray:
         """Whether the first stage's controller is the one that acts.

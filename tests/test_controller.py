@@ -1,6 +1,7 @@
 """A user's own torch controller and value, through the whole chain. Its value is the closed form."""
 
 import ast
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import safety_sb3 as s3
 from safety_sb3.envs import DoubleIntegrator
-from tests.toys import CART, quick, reference
+from tests.toys import CART, Noise, quick, reference
 
 
 class Brake(s3.Controller):
@@ -94,6 +95,71 @@ def test_a_certificate_is_refused_once_it_changes(change):
         shield([0, 0], [0])
 
 
+@dataclass
+class Settings:
+    gain: float = 1.0
+
+
+HOLDERS = {
+    "dict": (lambda: {"gain": [1.0]}, lambda held: held["gain"].append(2.0)),
+    "dataclass": (Settings, lambda held: setattr(held, "gain", -1.0)),
+    "layers": (lambda: [torch.nn.Linear(2, 2)], lambda held: held[0].weight.data.neg_()),
+    "activation": (lambda: torch.nn.LeakyReLU(0.1), lambda held: setattr(held, "negative_slope", 0.2)),
+    "large array": (lambda: (np.zeros((99, 99)),), lambda held: held[0].__setitem__((50, 50), 1)),
+    "learner": (lambda: quick("Safety", "SAC", carts(n=4)), lambda held: held.learn(64)),
+}
+
+
+@pytest.mark.parametrize(("make", "change"), HOLDERS.values(), ids=HOLDERS)
+def test_the_fingerprint_covers_what_it_holds_at_any_depth(make, change):
+    (model := Brake()).held = make()
+    before = model.fingerprint()
+    s3.evaluate(model, carts(n=4), 4)
+    model.action_space.sample()
+    assert model.fingerprint() == before
+    change(model.held)
+    assert model.fingerprint() != before
+
+
+def test_the_fingerprint_covers_class_attributes():
+    cls = type("Mine", (Brake,), {"sign": 1})
+    before, cls.sign = cls().fingerprint(), -1
+    assert cls().fingerprint() != before
+
+
+class Wary(Brake):
+    def __init__(self, learner):
+        super().__init__()
+        self.inner = learner.as_controller()
+
+    def value(self, obs):
+        return self.inner.value(obs) - 0.1
+
+
+def test_it_may_hold_a_learners_controller(tmp_path):
+    model = quick("Safety", "SAC", carts(n=4), verbose=1).learn(64)
+    model.save(tmp_path / "model")
+    wary, obs = Wary(model), torch.eye(2)
+    wary.load_state_dict(wary.state_dict())
+    assert wary.fingerprint() == Wary(s3.load(tmp_path / "model")).fingerprint()
+    np.testing.assert_allclose(wary.snapshot().value(obs), model.value(obs) - 0.1, atol=1e-6)
+
+
+def test_images_come_channels_first_and_choices_are_clipped():
+    class Looker(s3.Controller):
+        def control(self, obs):
+            assert (obs.shape[1:], obs.dtype) == ((3, 8, 9), torch.uint8)
+            return torch.full((len(obs),), 7)
+
+        def value(self, obs):
+            return -torch.ones(len(obs))
+
+    env = Noise(spaces.Box(0, 255, (8, 9, 3), np.uint8), spaces.Discrete(3))
+    s3.evaluate(looker := Looker(env.observation_space, env.action_space), env, 2)
+    assert set(map(int, env.received)) == {2}
+    assert s3.ValueFilter(looker)(env.observation_space.sample(), 0) == (2, True)
+
+
 def test_its_disturbance_plays_and_it_enters_the_league():
     game, pushed = carts(disturbance=0.5), Pushed(disturbance_space=spaces.Box(-0.5, 0.5, (1,)))
     idle, own = (s3.evaluate(pushed, game, 256, 0, adversary=name).safe_rate for name in ("none", "auto"))
@@ -107,6 +173,7 @@ def test_its_disturbance_plays_and_it_enters_the_league():
     ("method", "function", "message"),
     [
         ("value", lambda obs: obs, r"Brake.value gave the shape \(4, 2\). Return a tensor with a row of 1"),
+        ("value", lambda obs: obs[:, 0] > 0, "False would count as 0"),
         ("control", lambda obs: obs[:, 1].numpy(), "Brake.control gave a ndarray"),
     ],
 )

@@ -264,6 +264,19 @@ def test_other_learners_train_on_the_minimum(name):
         model.margin_values([0, 0])
 
 
+def test_the_same_names_in_another_order_are_refused_everywhere(tmp_path):
+    turned = dict(reversed(WALLS.items()))
+    model, other = (quick("Safety", "SAC", named("tensor", limits)).learn(32) for limits in (WALLS, turned))
+    other.save(tmp_path / "model")
+    other.save_replay_buffer(tmp_path / "replay")
+    with pytest.raises(s3.ContractError, match="but the checkpoint names"):
+        model.set_parameters(tmp_path / "model")
+    with pytest.raises(s3.ContractError, match="but the replay buffer names"):
+        model.load_replay_buffer(tmp_path / "replay")
+    with pytest.raises(s3.ContractError, match="name their margins both"):
+        quick("Safety", "SAC", batch("numpy", [s3.with_margins(CART, limits) for limits in (WALLS, turned)]))
+
+
 def test_one_name_is_one_column():
     model = quick("Safety", "PPO", named("tensor", {"right": WALLS["right"]})).learn(64)
     assert model.margin_values([0, 0]).tolist() == [model.value([0, 0])]

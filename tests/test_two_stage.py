@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 import safety_sb3 as s3
 from safety_sb3 import handover
+from safety_sb3.networks.fitted import Fit
 from tests.experiments.plants import SMALL
 from tests.toys import CAR, CART, Graph, Script, batch, quick, reference, same_weights
 
@@ -109,6 +110,16 @@ def test_an_arrival_does_not_settle_an_episode(episode, stays, avoids):
                 s3.certify(controller, Script(episode), 0.5, 0.5, horizon=6, n_episodes=8)
 
 
+def test_refining_a_stage_changes_the_fingerprint():
+    controller = composed(reference("SAC", "tensor", 64), AVOID, "SAC")
+    before = controller.as_controller().fingerprint()
+    first = controller.first
+    first._refined = Fit(first.observation_space, [first.action_space], (), 2, False, [True]).frozen()
+    refined = controller.as_controller().fingerprint()
+    first._refined.level.add_(0.1)
+    assert len({before, refined, controller.as_controller().fingerprint()}) == 3
+
+
 def test_the_wrappers_give_the_stages_margins(kind):
     def wrapped(wrap):
         return (
@@ -210,3 +221,15 @@ def test_misuse_is_refused(tmp_path):
     ]:
         with pytest.raises(s3.ContractError, match=message):
             call()
+
+
+def test_an_attack_judges_by_the_whole_goal():
+    # It stays safe and never arrives, so it is safe but does not win.
+    game = Script([OUT] * 6, actions=spaces.Box(-1, 1, (2,)))
+    game.ctrl_action_dim = 1
+    with pytest.warns(UserWarning, match="never reached"):
+        controller = s3.compose_stages(
+            quick("Safety", "SAC2P", game), quick("ReachAvoid", "SAC2P", game), game, AVOID, steps=12
+        )
+    report = s3.best_response_attack(controller, game, 32, 3, n_steps=16, batch_size=16).report
+    assert (report.safe_rate, report.success_rate) == (1, 0)

@@ -179,6 +179,9 @@ class Checkpointed(Refinable):
             device: As in SB3.
         """
         given = load_path_or_dict
+        if self._margin_names and not isinstance(given, dict):
+            with open_checkpoint(given, sys.maxsize) as checkpoint:
+                self._require_margins(as_names(checkpoint.manifest.get("margin_names")), "checkpoint")
         parameters = dict(given if isinstance(given, dict) else load_from_zip_file(given, False, device=device)[1])
         fit = self._rebuilt_fit(parameters.pop(ENTRY)) if ENTRY in parameters else None
         for name in parameters.keys() & set(self._get_torch_save_params()[0]):

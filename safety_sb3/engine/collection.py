@@ -6,11 +6,13 @@ from typing import Any, Self
 import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import set_random_seed
 
 from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
+from safety_sb3.stepping.batching import margin_names_of
 from safety_sb3.stepping.ports import Port, Step, open_port
 from safety_sb3.stepping.recent import RecentEpisodes
 from safety_sb3.stepping.user_normalizer import undone_on_refusal
@@ -40,11 +42,13 @@ class Collector(Learner):
         if self.env is None:
             raise ContractError("This model has no env to learn from. Pass env= to load, or call set_env.")
         self._check_env(self.env)
-        self._require_same_margins(self.env)
+        if self._margin_names:
+            self._require_margins(margin_names_of(self.env), "env")
         if self._awaits_seed and self.seed is not None:
             # Only now, so that loading leaves the caller's generators alone. The env was seeded then.
-            with swapped(self, env=None):
-                self.set_random_seed(self._seed_to_go_on_with())
+            set_random_seed(seed := self._seed_to_go_on_with(), using_cuda=self.device.type == "cuda")
+            self.action_space.seed(seed)
+            self._awaits_seed = False
         restarts = reset_num_timesteps or self._last_obs is None
         with undone_on_refusal(self._vec_normalize_env):
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)

@@ -7,7 +7,7 @@ import torch as th
 
 from safety_sb3._observations import Obs
 from safety_sb3._torch import write_count
-from safety_sb3.controller import Controller
+from safety_sb3.controller import Controller, Learned
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.actors import Player, frozen_copy
 from safety_sb3.stepping.actions import ActionUnits
@@ -22,7 +22,7 @@ from safety_sb3.stepping.user_normalizer import (
 )
 
 
-class LearnerController(Controller):
+class LearnerController(Learned):
     """Reads a learner as it is at each call, so that a filter follows a model that trains on."""
 
     def __init__(self, learner: Any, env: BatchedEnv | None = None, deterministic: bool = True) -> None:
@@ -102,16 +102,15 @@ class LearnerController(Controller):
             frozen.fit.units(0)
         return frozen
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        # Stored certificates hash the policy's own keys, and nothing of the design.
-        state, fit = self.policy.state_dict(*args, **kwargs), self._learner._refined
-        return state if fit is None else state | fit.state_dict(prefix="refined.")
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # The learner itself holds an env and open log files.
+        return self.snapshot()
 
-    def _design(self) -> list[str]:
-        fit = self._learner._refined
-        return [] if fit is None else [str(fit.design)]
+    def _weights(self) -> tuple[dict[str, th.Tensor], list[str]]:
+        state, fit = self.policy.state_dict(), self._learner._refined
+        return (state, []) if fit is None else (state | fit.state_dict(prefix="refined."), [str(fit.design)])
 
-    def revision(self) -> tuple[Any, ...]:
+    def revision(self) -> Any:
         # The fast updates write to the weights without counting a version.
         counts = self._learner._steps_learned, self._learner._n_updates, self._learner._refined
         return *counts, self.statistics, *map(write_count, self._tensors)

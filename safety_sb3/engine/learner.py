@@ -1,44 +1,39 @@
 """What all learners share: their keywords, their env, and the questions that they answer."""
 
 import inspect
-import warnings
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 
 from safety_sb3 import backups
-from safety_sb3._observations import Obs, flat, from_user
+from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
 from safety_sb3._torch import outside_inference_mode
-from safety_sb3.controller import Controller, answer, as_tensors
-from safety_sb3.engine.controllers import LearnerController
+from safety_sb3.engine.answers import Answering
 from safety_sb3.engine.keywords import keywords_of, with_defaults
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule, up_to
 from safety_sb3.modes import Mode
 from safety_sb3.networks.actors import Player, join
-from safety_sb3.networks.fitted import Fit
 from safety_sb3.networks.named_margins import NamedMarginScale, widen
 from safety_sb3.networks.normalizer import ObsNormalizer
-from safety_sb3.networks.scales import MarginScale, ValueUnits, start_at
+from safety_sb3.networks.scales import MarginScale, start_at
 from safety_sb3.registry import get_mode
-from safety_sb3.stepping.actions import ActionUnits, inside
+from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, device_for, margin_names_of
 from safety_sb3.stepping.game import Act, refuse_game
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
-from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer, restore_statistics, statistics_of
+from safety_sb3.stepping.user_normalizer import find_normalizer, restore_statistics, statistics_of
 from safety_sb3.tensor_env import TensorVecEnv
 
 
-class Learner(GammaAnnealMixin, BaseAlgorithm):
+class Learner(GammaAnnealMixin, Answering):
     """The keywords and methods of every learner, beside those of its SB3 parent.
 
     Args:
@@ -67,19 +62,14 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     """The middle part of the class name."""
     n_players: ClassVar[int] = 1
 
-    _steps_learned: int = 0
-    _env_adopted = False
     _is_learning = False
     _needs_env = False
     _awaits_seed = False
     """Whether it was loaded, and has not seeded the global generators since."""
     _margin_names: tuple[str, ...] = ()
     """Those whose values the networks learn."""
-    _refined: Fit | None = None
-    """What `refine` fitted. It answers in place of the critic, and of the actors that it replaces."""
     _WITHOUT_BUFFER: ClassVar[dict[str, Any]]
     """The attributes with which SB3 builds no buffer of its own."""
-    _saved_statistics: Statistics | None = None
 
     def __init__(
         self,
@@ -165,10 +155,10 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         """The critic's outputs, if it has several; otherwise 0."""
         return len(self._margin_names) if len(self._margin_names) > 1 else 0
 
-    def _require_same_margins(self, env: BatchedEnv) -> None:
-        if self._margin_names and (names := margin_names_of(env)) != self._margin_names:
+    def _require_margins(self, names: tuple[str, ...], source: str) -> None:
+        if self._margin_names and names != self._margin_names:
             raise ContractError(
-                f"The model has learned the margins {self._margin_names}, but the env names {names or 'none'}. "
+                f"The model has learned the margins {self._margin_names}, but the {source} names {names or 'none'}. "
                 "Give it the same names in the same order, or warm_start a new learner from this one."
             )
 
@@ -200,14 +190,6 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     @abstractmethod
     def value_heads(self) -> list[nn.Module]:
         """The networks whose last linear layer gives values, target copies included. They get the mode's start."""
-
-    @abstractmethod
-    def network_value(self, obs: Obs) -> th.Tensor:
-        """Values in the networks' units, of shape `(n,)`. PPO and SAC give `(n, k)` for `k` named margins.
-
-        Args:
-            obs: A batch of tensors.
-        """
 
     # SB3's `load` constructs with defaults and then overwrites the attributes, so all derived state is made here.
     @outside_inference_mode()
@@ -326,41 +308,6 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
         self._env_adopted = False
         self._adopt_env()
 
-    def _wrapper_statistics(self) -> Statistics | None:
-        """The statistics of the user's normalising wrapper, which the model's inputs are expected to have passed."""
-        return statistics_of(self._vec_normalize_env) if self._env_adopted else self._saved_statistics
-
-    def _value_units(self) -> ValueUnits:
-        if not self._mode.is_margin:
-            return ValueUnits()
-        return self.policy.margin_scale.value_units(self.failure_penalty)  # type: ignore[operator, union-attr]
-
-    def _in_env_units(self, network_value: th.Tensor) -> th.Tensor:
-        units = self._value_units()
-        return units.capped(units.to_env(network_value))
-
-    def _margin_values(self, network_value: th.Tensor) -> th.Tensor:
-        """In the env's units, with a column for each named margin, or one. The value is the lowest of a row."""
-        return self._in_env_units(flat(network_value))
-
-    def _deployed_values(self, obs: Obs) -> th.Tensor:
-        """As `_margin_values`, from the fit if there is one."""
-        fit = self._refined
-        return self._margin_values(self.network_value(obs)) if fit is None else fit.margin_values(obs)
-
-    def _fitted_action(self, player: int, obs: Any) -> np.ndarray | None:
-        """A player's action for what a user hands in, if the fit acts for that player."""
-        if self._refined is None or not self._refined.acts_for(player):
-            return None
-        batch, is_batch = as_tensors(self, obs)
-        space: Any = self._refined.player_spaces[player]
-        actions = inside(space, self._refined.act(player, batch).numpy(force=True).reshape(-1, *space.shape))
-        return actions if is_batch else actions[0]
-
-    def as_controller(self) -> Controller:
-        """The model as a `Controller`, on tensors in the env's units. It follows the model as that trains on."""
-        return LearnerController(self)
-
     def _archived_disturbances(self) -> list[Act]:
         return []
 
@@ -375,77 +322,3 @@ class Learner(GammaAnnealMixin, BaseAlgorithm):
     def _env_actions(self, actions: th.Tensor) -> th.Tensor:
         """The actors' output in the env's units."""
         return self._units.from_unit(actions) if self.policy.squash_output else actions
-
-    def _answer(self, obs: Any, function: Callable[[Obs], th.Tensor]) -> np.ndarray:
-        """Apply a function of batches of tensors to what a user hands in."""
-        self.policy.set_training_mode(False)
-        return answer(self, obs, function)
-
-    def value(self, obs: Any) -> np.ndarray:
-        """The learned value, in the margins' units. In a margin mode, `>= 0` means "can win from here".
-
-        It is an estimate, and it speaks of the future only: it leaves out `g(obs)` itself, and is not trained on
-        states that have already failed.
-
-        Args:
-            obs: One observation or a batch.
-
-        Returns:
-            An array of shape `(n,)`, or `()` for one observation. NaN for an observation that is not finite.
-        """
-        if self._refined is not None:
-            return self._answer(obs, lambda batch: self._deployed_values(batch).amin(1))
-        return self.value_from(obs, self.network_value)
-
-    def value_from(self, obs: Any, network_value: Callable[[Obs], th.Tensor]) -> np.ndarray:
-        """`value` with another reading of the networks, for an algorithm that has several.
-
-        Args:
-            obs: One observation or a batch.
-            network_value: From a batch of tensors to values in the networks' units, of shape `(n,)`.
-        """
-        if self._steps_learned and not self._n_updates and self._mode.keeps_pessimism:
-            warnings.warn("No update has been made yet, so every state is valued safe. Learn for longer.", stacklevel=3)
-        return self._answer(obs, lambda batch: self._margin_values(network_value(batch)).amin(1))
-
-    @property
-    def margin_names(self) -> tuple[str, ...]:
-        """The names of the margins that `margin_values` has a value for; empty if it has none."""
-        return self.as_controller().margin_names
-
-    def margin_values(self, obs: Any) -> np.ndarray:
-        """A value for each of `margin_names`: how low that margin will get, in its own units. `value` is their minimum.
-
-        Args:
-            obs: One observation or a batch.
-
-        Returns:
-            An array of shape `(n, k)`, or `(k,)` for one observation.
-        """
-        if not self.margin_names:
-            raise ContractError(
-                "This model has one value, for the lowest margin. Train PPO or SAC on an env that names its margins, "
-                "as with_margins(env, g={...}) does, or refine the model on one."
-            )
-        return self._answer(obs, self._deployed_values)
-
-    def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, **kwargs: Any
-    ) -> tuple[np.ndarray, Any]:
-        """SB3's `predict`, which here also takes tensors.
-
-        Args:
-            observation: One observation or a batch.
-            state: Unused; for recurrent policies.
-            episode_start: Unused; for recurrent policies.
-            deterministic: Whether to give the most likely action, which is the one to deploy. A controller that
-                `refine` trained has no other.
-            kwargs: Any further ones of the SB3 parent, such as `action_masks`.
-
-        Returns:
-            The action in the env's units, and `state`. With two players, the control alone.
-        """
-        if (fitted := self._fitted_action(0, observation)) is not None:
-            return fitted, state
-        action, state = super().predict(from_user(observation), state, episode_start, deterministic, **kwargs)
-        return inside(self.policy.action_space, action), state

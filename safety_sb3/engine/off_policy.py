@@ -125,6 +125,9 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
                     f"The replay buffer keeps {kept} named margins, and this learner has {self._n_margins}. "
                     "Use a buffer from the same env."
                 )
+            if kept:
+                # A new buffer takes the learner's names.
+                self._require_margins(vars(buffer).setdefault("margin_names", self._margin_names), "replay buffer")
             buffer._attach(self.env)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:

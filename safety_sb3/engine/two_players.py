@@ -13,7 +13,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
-from safety_sb3._observations import from_user, map_parts, to_device
+from safety_sb3._observations import map_parts, to_device
 from safety_sb3.controller import controls
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.controllers import PastActor
@@ -162,10 +162,10 @@ class TwoPlayers(Checkpointed):
             obs: One observation or a batch.
             deterministic: Whether to give the most likely one.
         """
-        if (fitted := self._fitted_action(1, obs)) is not None:
+        if (fitted := self._fitted_action(1, obs := self._as_deployed(obs))) is not None:
             return fitted
         actor = self._actors()[1]
-        return inside(actor.action_space, actor.predict(from_user(obs), deterministic=deterministic)[0])
+        return inside(actor.action_space, actor.predict(obs, deterministic=deterministic)[0])
 
     def _archived_disturbances(self) -> list[Act]:
         return [] if self.leaderboard is None else [self._revived(1, m.agent) for m in self.leaderboard._dstbs]

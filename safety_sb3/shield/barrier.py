@@ -39,6 +39,8 @@ class BarrierFilter(SafetyFilter):
                 f"BarrierFilter compares actions by Q, which {type(model).__name__} does not learn. "
                 "Use a SAC or DQN learner, or another filter."
             )
+        if not isinstance(self.controller.action_space, spaces.Box | spaces.Discrete):
+            raise ContractError(f"BarrierFilter cannot search {self.controller.action_space}. Use a ValueFilter.")
         if not 0 <= kappa <= 1:
             raise ContractError(f"kappa={kappa} is no share. Pass a number from 0 to 1.")
         self.kappa, space, device = kappa, self.controller.action_space, self.controller.device

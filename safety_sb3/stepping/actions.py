@@ -74,9 +74,16 @@ def _bounds(space: spaces.Box, rows: th.Tensor) -> list[th.Tensor]:
     return [th.tensor(np.ravel(bound).astype(np.float32), device=rows.device) for bound in (space.low, space.high)]
 
 
+def _counts(space: Any, rows: th.Tensor) -> th.Tensor:
+    counts = 2 if isinstance(space, spaces.MultiBinary) else np.ravel(getattr(space, "nvec", getattr(space, "n", 0)))
+    return th.tensor(counts, dtype=rows.dtype, device=rows.device)
+
+
 def clipped(space: spaces.Space, rows: th.Tensor) -> th.Tensor:
-    """Flat rows of floats, within the space if it is a Box."""
-    return rows.clamp(*_bounds(space, rows)) if isinstance(space, spaces.Box) else rows
+    """Flat rows of floats, as the nearest members of the space. NaN stays."""
+    if isinstance(space, spaces.Box):
+        return rows.clamp(*_bounds(space, rows))
+    return th.minimum(rows.round().clamp(min=0.0), _counts(space, rows) - 1)
 
 
 def members(space: Any, rows: th.Tensor) -> th.Tensor:
@@ -84,8 +91,7 @@ def members(space: Any, rows: th.Tensor) -> th.Tensor:
     if isinstance(space, spaces.Box):
         low, high = _bounds(space, rows)
         return ((rows >= low) & (rows <= high)).all(1)
-    counts = 2 if isinstance(space, spaces.MultiBinary) else np.ravel(getattr(space, "nvec", getattr(space, "n", 0)))
-    return ((rows >= 0) & (rows < th.tensor(counts, device=rows.device)) & (rows == rows.floor())).all(1)
+    return ((rows >= 0) & (rows < _counts(space, rows)) & (rows == rows.floor())).all(1)
 
 
 def as_actions(space: Any, rows: th.Tensor) -> th.Tensor:

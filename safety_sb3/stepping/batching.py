@@ -25,16 +25,28 @@ BatchedEnv: TypeAlias = VecEnv | TensorVecEnv
 AnyEnv: TypeAlias = BatchedEnv | gym.Env | gym.vector.VectorEnv | str
 
 
+def _channels_last(space: spaces.Space) -> list[str]:
+    return [
+        key for key, part in parts(space).items() if is_image_space(part) and not is_image_space_channels_first(part)
+    ]
+
+
+def channels_first(space: spaces.Space) -> spaces.Space:
+    """The space as networks see it."""
+    if not (keys := _channels_last(space)):
+        return space
+    turned = from_parts(
+        {**parts(space), **{key: VecTransposeImage.transpose_space(parts(space)[key]) for key in keys}}, space
+    )
+    return spaces.Dict(turned) if isinstance(turned, dict) else turned
+
+
 class _ChannelsFirst(TensorWrapper):
     """What SB3's `VecTransposeImage` does, for a tensor env."""
 
-    def __init__(self, venv: TensorVecEnv, keys: list[str]) -> None:
-        subspaces = dict(parts(venv.observation_space))
-        space = from_parts(
-            subspaces | {key: VecTransposeImage.transpose_space(subspaces[key]) for key in keys}, venv.observation_space
-        )
-        super().__init__(venv, spaces.Dict(space) if isinstance(space, dict) else space)
-        self._keys = keys
+    def __init__(self, venv: TensorVecEnv) -> None:
+        super().__init__(venv, channels_first(venv.observation_space))
+        self._keys = _channels_last(venv.observation_space)
 
     def _observe(self, obs: Obs) -> Obs:
         return from_parts({**parts(obs), **{key: parts(obs)[key].permute(0, 3, 1, 2) for key in self._keys}}, obs)
@@ -64,12 +76,7 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
     batch: BatchedEnv
     if isinstance(env, TensorVecEnv):
         _require_usable_observations(env.observation_space)
-        keys = [
-            key
-            for key, space in parts(env.observation_space).items()
-            if is_image_space(space) and not is_image_space_channels_first(space)
-        ]
-        batch = _ChannelsFirst(env, keys) if keys else env
+        batch = _ChannelsFirst(env) if _channels_last(env.observation_space) else env
     else:
         made = maybe_make_env(env, verbose)
         if not isinstance(made, gym.Env | VecEnv):
@@ -148,8 +155,16 @@ def attribute(env: BatchedEnv, name: str) -> Any:
 
 def margin_names_of(env: BatchedEnv) -> tuple[str, ...]:
     """The names of the margins whose minimum is the reward; empty if they have none."""
-    own = getattr(env, "margin_names", None)
-    return as_names(attribute(env, "margin_names") if own is None else own)
+    if (own := getattr(env, "margin_names", None)) is not None or isinstance(env, TensorVecEnv):
+        return as_names(own)
+    if not env.has_attr("margin_names"):
+        return ()
+    first, *others = {as_names(names) for names in env.get_attr("margin_names") or [None]}
+    if others:
+        raise ContractError(
+            f"The envs name their margins both {first} and {others[0]}. Give all the same, in one order."
+        )
+    return first
 
 
 def action_masks(env: Any) -> list[th.Tensor]:

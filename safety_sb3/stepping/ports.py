@@ -63,7 +63,7 @@ class Port(ABC):
         self.units = ActionUnits(env.action_space, device)
         self._action_shape = (self.n_envs, *(env.action_space.shape or ()))
         self.margin_names = margin_names_of(env) if mode.is_margin else ()
-        self.n_steps, self._largest_g = 0, 0.0
+        self.n_steps, self._sum_of_g = 0, 0.0
 
     def reset(self) -> Obs:
         """Start a new episode in every env."""
@@ -90,9 +90,9 @@ class Port(ABC):
             i, column = np.argwhere(~finite)[0]
             cause = f"the margin {self.margin_names[column]!r} is {margins[i, column]}"
             raise self._refusal(cause, i, "Return a finite number.")
-        lowest, self._largest_g = margins.min(1), max(self._largest_g, float(np.abs(g).max()))
+        lowest, self._sum_of_g = margins.min(1), self._sum_of_g + float(np.abs(g).mean())
         # An env may compute the two in different precisions.
-        if (differs := np.abs(lowest - g) > 1e-4 * self._largest_g).any():
+        if (differs := np.abs(lowest - g) > 1e-4 * np.abs(g) + 1e-5 * self._sum_of_g / self.n_steps).any():
             i = int(differs.argmax())
             name = self.margin_names[margins[i].argmin()]
             cause = f"the reward is {g[i]:.6g}, but the lowest named margin, {name!r}, is {lowest[i]:.6g}"

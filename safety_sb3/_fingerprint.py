@@ -1,0 +1,77 @@
+"""A hash of all the data that an object holds, by which a certificate names a user's own controller."""
+
+import hashlib
+import inspect
+import logging
+from collections.abc import Iterator, Mapping, Set
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
+
+from safety_sb3.tensor_env import TensorVecEnv
+
+_CHANGES_WITH_USE = (gym.Env, VecEnv, TensorVecEnv, th.optim.Optimizer, Distribution, logging.Logger)
+"""Only their classes count. Their state moves without changing what a controller answers."""
+_MODULE_PLUMBING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+
+
+def hash_of_data(thing: Any, roots: tuple[type, ...]) -> str:
+    """The SHA-256 of its attributes at any depth, and of those of its classes but for the `roots` and their bases."""
+    digest = hashlib.sha256()
+    for piece in _pieces(thing, {base for root in roots for base in root.__mro__}, ()):
+        digest.update(piece.encode() + b";" if isinstance(piece, str) else piece)
+    return digest.hexdigest()
+
+
+def _pieces(thing: Any, skipped: set[type], within: tuple[int, ...]) -> Iterator[str | bytes]:
+    if isinstance(thing, th.Tensor | np.ndarray):
+        array = thing.numpy(force=True) if isinstance(thing, th.Tensor) else thing
+        yield f"{array.dtype} {array.shape}"
+        yield repr(array.tolist()) if array.dtype == object else array.tobytes()
+    elif thing is None or isinstance(thing, int | float | str | bytes | np.generic | slice | range | np.dtype):
+        yield repr(thing)
+    elif inspect.isfunction(thing) or inspect.isbuiltin(thing) or inspect.isclass(thing) or inspect.ismodule(thing):
+        yield getattr(thing, "__qualname__", thing.__name__)
+    elif id(thing) not in within:
+        yield type(thing).__qualname__
+        for name, part in _parts(thing, skipped):
+            yield str(name)
+            yield from _pieces(part, skipped, (*within, id(thing)))
+
+
+def _parts(thing: Any, skipped: set[type]) -> list[tuple[Any, Any]]:
+    if isinstance(thing, Mapping):
+        return sorted(thing.items(), key=lambda item: str(item[0]))
+    if isinstance(thing, list | tuple | Set):
+        return list(enumerate(sorted(thing, key=repr) if isinstance(thing, Set) else thing))
+    if isinstance(thing, partial):
+        return [("call", (thing.func, thing.args, thing.keywords))]
+    if inspect.ismethod(thing):
+        return [(thing.__name__, thing.__self__)]
+    if hasattr(thing, "as_controller") and hasattr(controller := thing.as_controller(), "_weights"):
+        return [("weights", controller.fingerprint())]
+    if isinstance(thing, BaseAlgorithm):
+        return [("weights", thing.policy.state_dict())]
+    if isinstance(thing, _CHANGES_WITH_USE):
+        return []
+    found: dict[str, Any] = {}
+    for cls in reversed(type(thing).__mro__):
+        if cls not in skipped:
+            found |= {
+                name: one
+                for name, one in vars(cls).items()
+                if not name.startswith(("__", "_abc")) and not hasattr(one, "__get__")
+            }
+    found |= getattr(thing, "__dict__", {}) | {
+        name: getattr(thing, name, None) for name in getattr(thing, "__slots__", ())
+    }
+    # A space makes its generator when it is first sampled.
+    plumbing = _MODULE_PLUMBING if isinstance(thing, nn.Module) else {"_np_random"}
+    return sorted((name, one) for name, one in found.items() if name not in plumbing)
