@@ -3,13 +3,23 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-oldest check docs bench
+.PHONY: demo test test-quick test-oldest check docs bench
 
 demo: .venv/.installed ## Learn a safe set, check it, certify a filter and try it
 	$(BIN)/safety-sb3 demo
 
 test: .venv/.installed-dev ## Run the tests
 	$(BIN)/python -m pytest -n 2
+
+# The mathematics, the updates, the wrappers, the filters and the promises to users.
+QUICK_TESTS := tests/test_backups.py tests/test_buffers_replay.py tests/test_buffers_rollout.py tests/test_fast_updates.py \
+	tests/test_gamma_anneal.py tests/test_learners.py tests/test_released_surface.py tests/test_roster.py tests/test_sdf.py \
+	tests/test_tensor_env.py tests/test_two_players.py tests/engine/test_collection.py tests/engine/test_format1.py \
+	tests/engine/test_sharpened_units.py tests/envs tests/league tests/shield/test_certificate.py \
+	tests/shield/test_filters.py tests/verify/test_evaluation.py tests/verify/test_oracle.py tests/wrappers
+
+test-quick: .venv/.installed-dev ## Run the fast tests, for use while working
+	$(BIN)/python -m pytest -n 2 $(QUICK_TESTS)
 
 # Enough to use every dependency.
 OLDEST_TESTS := tests/cli/test_commands.py tests/engine/test_format1.py tests/engine/test_constant_entries.py \

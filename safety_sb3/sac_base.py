@@ -42,7 +42,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
     """
 
     algorithm = "SAC"
-    _players: list[SoftPlayer]
+    _players: list[SoftPlayer]  # type: ignore[assignment]
 
     def __init__(
         self,

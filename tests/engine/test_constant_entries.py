@@ -48,6 +48,9 @@ def test_it_is_ignored_behind_the_users_wrapper_too():
     model = quick("Safety", "PPO", VecNormalize(batch("numpy", [cart(0.0)]), norm_reward=False)).learn(64)
     same, shifted = (s3.evaluate(model, cart(third), 3, seed=0, max_ep_steps=20) for third in (0.0, 0.1))
     assert same.mean_return == shifted.mean_return
+    seen = model.get_env().normalize_obs(reading(0.1))
+    given = np.column_stack([model.value(seen), model.predict(seen, deterministic=True)[0]])
+    np.testing.assert_allclose(given, answers(model, reading(0.0)), atol=1e-6)
 
 
 def test_a_model_with_the_old_gain_keeps_its_tensors_and_exports_safely(tmp_path):
