@@ -21,6 +21,7 @@ nav:
       - Wrappers and checks: wrappers.md
       - "Many limits: named margins": named-margins.md
       - Games and the league: games.md
+      - Refining: refine.md
       - Evaluation: evaluation.md
       - Checking against the truth: truth.md
       - Certificates: certificates.md

@@ -1,10 +1,8 @@
 """`safety-sb3 certify`."""
 
-import itertools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
 import safety_sb3 as s3
@@ -49,32 +47,15 @@ def certify(
         confidence,
         seed,
         horizon=horizon or chosen.recipe.evaluation.max_ep_steps,
-        nominal=_random(chosen.model, seed) if nominal == "random" else driver,
+        nominal=driver,
         latch=latch,
         adversary=subject.adversary(adversary, trusted),
         n_episodes=episodes,
     )
     kept = ""
     if earlier is not None and earlier != certificate:
-        backup = next(file for i in itertools.count(1) if not (file := path.with_stem(f"{path.stem}.{i}")).exists())
+        backup = options.numbered(path)
         earlier.save(backup)
         kept = f". The earlier certificate is kept as {backup}"
     certificate.save(path)
     options.show(f"{certificate}\n\nWrote {path}{kept}", vars(certificate) | {"file": path}, as_json)
-
-
-def _random(model: Any, seed: int) -> Any:
-    from gymnasium.vector.utils import batch_space
-
-    from safety_sb3._observations import batch_length
-
-    space, rng = model.policy.action_space, np.random.default_rng(seed)
-    batches: dict[int, Any] = {}
-
-    def uniformly_random(obs: Any) -> np.ndarray:
-        if (n := batch_length(obs)) not in batches:
-            batches[n] = batch_space(space, n)
-            batches[n].seed(int(rng.integers(2**31)))
-        return batches[n].sample()
-
-    return uniformly_random

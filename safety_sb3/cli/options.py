@@ -1,6 +1,7 @@
 """The arguments that several commands share, and how results are printed."""
 
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -57,6 +58,11 @@ def require_replaceable(path: Path, suffix: str) -> None:
     """Refuse to write over a file of another kind."""
     if path.exists() and path.suffix.lower() != suffix:
         raise ContractError(f"{path} exists and is no {suffix} file. Choose another --out.")
+
+
+def numbered(path: Path) -> Path:
+    """The first free name of the form `STEM.N.SUFFIX`, under which to keep a file that is about to be replaced."""
+    return next(file for i in itertools.count(1) if not (file := path.with_stem(f"{path.stem}.{i}")).exists())
 
 
 def _plain(data: Any) -> Any:

@@ -54,8 +54,12 @@ def resumable(folder: Path) -> Iterator[None]:
 
 def print_run(run: Any, as_json: bool) -> None:
     """Where a run stands."""
-    text = f"Finished {run.steps:,} steps with seed {run.recipe.seed}. The model is {run.path / 'model.zip'}"
-    if not run.finished:
+    from safety_sb3.experiments.run import MODEL, REFINED
+
+    if run.finished:
+        name = REFINED if (run.path / REFINED).exists() else MODEL
+        text = f"Finished {run.steps:,} steps with seed {run.recipe.seed}. The model is {run.path / name}"
+    else:
         text = f"Stopped after {run.steps:,} steps. Go on with: {resume_command(run.path)}"
     show(text, {"run": run.path, "finished": run.finished, "steps": run.steps, "seed": run.recipe.seed}, as_json)
 

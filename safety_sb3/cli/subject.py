@@ -22,6 +22,7 @@ class Subject:
         env_kwargs: list[str] | None = None,
         best: bool = False,
         trusted: bool = False,
+        refined: bool = True,
     ) -> None:
         # Networks this small only lose time to more threads.
         th.set_num_threads(1)
@@ -32,12 +33,15 @@ class Subject:
         if best and not path.is_dir():
             raise s3.ContractError(f"--best chooses among a run's models, and {path} is a file. Leave it out.")
         self.run = s3.Run(path) if path.is_dir() else s3.Run(home) if (home / STATE).exists() else None
+        self._refined = refined
 
     @cached_property
     def model(self) -> Any:
         if self.run is None:
             return s3.load(self.path, trusted=self._trusted)
-        return self.run._load(self.run._model_file(self._best) if self.path.is_dir() else self.path, self._trusted)
+        return self.run._load(
+            self.run._model_file(self._best, self._refined) if self.path.is_dir() else self.path, self._trusted
+        )
 
     @cached_property
     def recipe(self) -> s3.Recipe:
@@ -55,8 +59,10 @@ class Subject:
         return building.user_env(self.recipe, None)
 
     def beside(self, name: str) -> Path:
-        """Where a file that belongs to the model goes: `name` for a run's latest, and else after the model's name."""
-        stem = ("best_model" if self._best else "model") if self.path.is_dir() else self.path.name.removesuffix(".zip")
+        """Where a file that belongs to the model goes: `name` for a run's model.zip, and else named after it."""
+        stem = self.path.name.removesuffix(".zip")
+        if self.run is not None and self.path.is_dir():
+            stem = self.run._model_file(self._best, self._refined).stem
         folder = self.path if self.path.is_dir() else self.path.parent
         return folder / (name if self.run is not None and stem == "model" else f"{stem}.{name}")
 

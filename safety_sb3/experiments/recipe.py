@@ -20,6 +20,8 @@ from safety_sb3.experiments import yaml_file
 from safety_sb3.registry import REGISTRY
 
 FORMAT_VERSION = 1
+REFINING_ENVS = 1024
+"""The copies on which a run is refined, if its env has a tensor form."""
 KEEP_DOUBTS = {"keep_doubts": True}
 
 
@@ -90,6 +92,16 @@ class WarmStart(Section):
     freeze: list[str] = []
 
 
+class Refine(Section):
+    """The keywords of `refine`, which then follows training."""
+
+    nominal: str | None = None
+    risk: Annotated[float, Field(gt=0, lt=1)] | None = None
+    effort: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
+    steps: Count | None = None
+    improve: bool = True
+
+
 class Stage(Section):
     """What one stage has of its own."""
 
@@ -128,6 +140,7 @@ class Recipe(Section):
     episode_metrics: dict[str, Reduction] = {}
     evaluation: Evaluation = Evaluation()
     warm_start: WarmStart | None = None
+    refine: Refine | None = None
     stages: Stages | None = None
     python_path: list[str] = []
     versions: dict[str, str] = {}
@@ -146,6 +159,11 @@ class Recipe(Section):
         is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
         return dict.fromkeys(names, "last") if is_list else names
 
+    @field_validator("refine", mode="before")
+    @classmethod
+    def _on_or_off(cls, section: Any) -> Any:
+        return {} if section is True else None if section is False else section
+
     @model_validator(mode="after")
     def _has_one_learner(self) -> Self:
         if self.stages is None and self.learner is None:
@@ -156,6 +174,8 @@ class Recipe(Section):
             raise ValueError(
                 "only one stage has 'steps'. Give them for both, or for neither to split the steps evenly."
             )
+        if self.stages is not None and self.refine is not None:
+            raise ValueError("'refine' is for one learner, not for 'stages'. Remove it.")
         if self.stages is not None and self.steps < 2:
             raise ValueError("two stages need at least 2 'steps'. Give more.")
         return self

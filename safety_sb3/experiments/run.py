@@ -27,6 +27,8 @@ RECIPE, STATE, MODEL, BEST, CHECKPOINTS, LOCK = (
     "checkpoints",
     ".lock",
 )
+REFINED = "refined_model.zip"
+"""A file of its own, so that the checkpoints, and any certificate for them, stay as they are."""
 
 
 class Mark(BaseModel):
@@ -124,7 +126,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """Whether it has trained for the recipe's steps."""
+        """Whether it has trained for the recipe's steps, and done any refining that the recipe asks for."""
         return self._state().finished
 
     @property
@@ -145,7 +147,7 @@ class Run:
         return {key: np.array([row.get(key, np.nan) for row in rows]) for key in keys}
 
     def model(self, best: bool = False, *, trusted: bool = False) -> Any:
-        """Its latest model.
+        """Its latest model: the refined one, if it has been refined.
 
         Args:
             best: Take the one with the best evaluation instead.
@@ -154,7 +156,9 @@ class Run:
         """
         return self._load(self._model_file(best), trusted)
 
-    def _model_file(self, best: bool = False) -> Path:
+    def _model_file(self, best: bool = False, refined: bool = True) -> Path:
+        if refined and not best and (self.path / REFINED).exists():
+            return self.path / REFINED
         if not (path := self.path / (BEST if best else MODEL)).exists():
             remedy = "It has had no evaluation." if self.finished else f"Go on with: {resume_command(self.path)}"
             raise ContractError(f"The run has no {path.name} yet. {remedy}")

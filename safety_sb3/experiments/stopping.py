@@ -18,6 +18,7 @@ class Stop:
             raise ContractError(f"time_budget={time_budget} leaves no time. Pass a positive number of seconds.")
         self._deadline = time.monotonic() + (time_budget or float("inf"))
         self._signal: int | None = None
+        self._usual_handlers: dict[Any, Any] = {}
 
     @property
     def is_due(self) -> bool:
@@ -39,10 +40,21 @@ class Stop:
                 raise KeyboardInterrupt
 
         earlier = {number: signal.signal(number, note) for number in numbers}
+        self._usual_handlers = {number: signal.SIG_DFL if one is None else one for number, one in earlier.items()}
         try:
             yield
         finally:
-            for number, handler in earlier.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            for number, handler in self._usual_handlers.items():
+                signal.signal(number, handler)
         if self._signal is not None:
             signal.raise_signal(self._signal)
+
+    @contextmanager
+    def passing_signals(self) -> Iterator[None]:
+        """Within `holding_signals`, a block that has nothing to save, and so is stopped at once."""
+        held = {number: signal.signal(number, handler) for number, handler in self._usual_handlers.items()}
+        try:
+            yield
+        finally:
+            for number, handler in held.items():
+                signal.signal(number, handler)

@@ -15,16 +15,17 @@ import torch as th
 
 from safety_sb3.engine.checkpoints import versions
 from safety_sb3.errors import ContractError
-from safety_sb3.experiments import building, edits
+from safety_sb3.experiments import building, edits, names
 from safety_sb3.experiments.hints import resume_command
 from safety_sb3.experiments.history import Row
 from safety_sb3.experiments.reading import Overrides, Source, blaming, load_recipe
-from safety_sb3.experiments.recipe import Recipe
+from safety_sb3.experiments.recipe import REFINING_ENVS, Recipe, Refine
 from safety_sb3.experiments.recorder import RunRecorder, best_of, restore_replay
-from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, RECIPE, Run, State, claimed, require_unused
+from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, RECIPE, REFINED, Run, State, claimed, require_unused
 from safety_sb3.experiments.stopping import Stop
 from safety_sb3.files.archive import DamagedError
 from safety_sb3.handover import compose_stages
+from safety_sb3.refinement.refining import refine, require_refinable
 from safety_sb3.registry import REGISTRY
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.tensor_env import TensorVecEnv
@@ -149,7 +150,11 @@ def _prepare(
         raise ContractError("episode_metrics are read from info, which a tensor env lacks. Set tensor: false.")
     episodes = part.evaluation.episodes
     eval_env = stack.enter_context(closing(building.evaluation_env(part, episodes, outer))) if episodes else None
-    return _Prepared(make(part, env), eval_env)
+    model = make(part, env)
+    if recipe.refine is not None:
+        # Now, and not after hours of training.
+        require_refinable(model)
+    return _Prepared(model, eval_env)
 
 
 def _go_on(run: Run, stop: Stop, watch: Watch | None, prepared: _Prepared | None) -> None:
@@ -165,6 +170,11 @@ def _go_on(run: Run, stop: Stop, watch: Watch | None, prepared: _Prepared | None
                     return
             prepared = None
             if stage >= len(run.recipe._parts()) - 1:
+                if run.recipe.refine is not None:
+                    if stop.is_due:
+                        return
+                    with stop.passing_signals():
+                        _refine(run, run.recipe.refine)
                 _finish(run, state)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -232,6 +242,17 @@ def _train_stage(run: Run, state: State, stage: int, stop: Stop, watch: Watch | 
     left = run.recipe._parts()[stage].steps - model.num_timesteps
     model.learn(left, callback=recorder, log_interval=None, reset_num_timesteps=False)
     return recorder.close()
+
+
+def _refine(run: Run, section: Refine) -> None:
+    recipe, keywords = run.recipe, section.model_dump()
+    if section.nominal not in (None, "random"):
+        keywords["nominal"] = names.imported(keywords["nominal"])
+    with closing(building.evaluation_env(recipe, REFINING_ENVS)) as env:
+        model = run._reopen(run._model_file(refined=False))
+        refine(model, env, seed=recipe.seed or 0, max_ep_steps=recipe.evaluation.max_ep_steps, **keywords)
+    if model.refinement.is_kept:
+        model.save(run.path / REFINED)
 
 
 def _finish(run: Run, state: State) -> None:

@@ -33,7 +33,8 @@ class Horizons:
         if len(times) < _ENOUGH:
             recovery, lookahead = min(episode / 3, 60), min(episode / 2, 200)
         else:
-            recovery = 2 * np.quantile(times, 0.9)
+            # A poor controller also drifts into late failures, which say nothing of the problem.
+            recovery = min(2 * np.quantile(times, 0.9), 5 * np.median(times))
             lookahead = max(np.quantile(trial.decided_at, 1 - _LATE), 0.8 * recovery)
         lookahead = min(max(lookahead, 12), episode * (0.75 if has_target else 0.5))
         recovery = min(max(recovery, 24), episode)

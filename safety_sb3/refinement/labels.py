@@ -17,18 +17,19 @@ class Labels(NamedTuple):
     outcomes: th.Tensor
     """In the columns and units of `Fit.outcomes`. The episode is won if none is negative."""
     age: th.Tensor
-    """The steps since the handover."""
+    """The steps since the controller took over."""
     episode: th.Tensor
     """The index of its episode in the round."""
 
 
 @th.no_grad()
 def label(fit: Fit, played: Round, lookahead: int, density: float) -> Labels:
-    """The states from the handover on whose outcome is known, undiscounted.
+    """The states from which only the controller acted, and whose undiscounted outcome is known.
 
     Neighbours on a trajectory say much the same, so a state of some age is kept with probability `density / (age + 1)`.
     """
-    after = slice(played.handover, None)
+    first = min(int(played.takeover.min()), len(played.counts) - 1)
+    after = slice(first, None)
     counts, ends, rows, actions = played.counts[after], played.ends[after], played.rows[after], played.actions[after]
     n_columns = len(fit.scales)
     states = fit.features.standardize(rows)
@@ -44,11 +45,11 @@ def label(fit: Fit, played: Round, lookahead: int, density: float) -> Labels:
     for time in reversed(range(len(counts))):
         outcomes[time] = later = fit.backup(outcomes[time], later)
 
-    age = th.arange(len(counts), device=counts.device)[:, None].expand_as(counts)
-    length = counts.sum(0)
+    age = th.arange(first, len(played.counts), device=counts.device)[:, None] - played.takeover
+    length = played.counts.sum(0) - played.takeover
     # An episode that was cut off may have been about to fail, or to arrive.
     is_known = (counts & ends).any(0) | (length - age >= lookahead)
     if fit.has_target:
         is_known = is_known | (outcomes[..., -1] >= 0) | (length >= lookahead)
-    kept = counts & is_known & (th.rand_like(rows[..., 0]) * (age + 1) < density)
+    kept = counts & (age >= 0) & is_known & (th.rand_like(rows[..., 0]) * (age + 1) < density)
     return Labels(states[kept], outcomes[kept], age[kept], kept.nonzero()[:, 1])

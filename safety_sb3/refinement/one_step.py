@@ -9,6 +9,8 @@ from safety_sb3.refinement.rollouts import Round
 
 MOST_PIECES = 128
 """An unnamed margin is first fitted as the minimum of up to this many pieces."""
+_GENTLY = 5e-4, 0.01
+"""The rate and the softness for pieces that have been found. Larger steps let one of them swallow the others."""
 
 
 class Transitions:
@@ -47,8 +49,10 @@ class Transitions:
     def learn(self, effort: float = 1.0) -> None:
         """Fit both networks, or go on fitting them to what has been added since."""
         self._learn_dynamics(self._budget.updates(1600 * effort))
-        if self._fit.margin_names or self._is_fitted:
-            self._learn_margins(self._budget.updates(800 * effort), softness=0.0)
+        if self._fit.margin_names:
+            self._learn_margins(self._budget.updates(800 * effort), 3e-3 if self._is_fitted else 1e-2)
+        elif self._is_fitted:
+            self._learn_margins(self._budget.updates(800 * effort), *_GENTLY)
         else:
             self._find_pieces()
         self._is_fitted = True
@@ -72,12 +76,12 @@ class Transitions:
             error = (dynamics(states[i], actions[i]) - arrivals[i]) / dynamics.spread
             descent.step(quantile_loss(error, 0.5, 0.1).mean(), update / n_updates)
 
-    def _learn_margins(self, n_updates: int, softness: float) -> None:
-        """With a `softness`, the minimum over an unnamed margin's pieces starts soft, so that all of them learn."""
+    def _learn_margins(self, n_updates: int, rate: float, softness: float = 0.0) -> None:
+        """The minimum over an unnamed margin's pieces starts with a `softness`, so that all of them learn."""
         fit, (_, actions, arrivals, margins) = self._fit, self.steps()
         n_pieces = fit.margins.n_pieces
         margins = margins / (fit.scales if fit.margin_names else fit.scales[[0, -1][: margins.shape[1]]])
-        descent = Descent(fit.margins.parameters(), 1e-2 if softness or not self._is_fitted else 3e-3)
+        descent = Descent(fit.margins.parameters(), rate)
         for update in self._budget.counted("Learning the margins", n_updates):
             i, progress = some_rows(arrivals), update / n_updates
             predicted = fit.margins(arrivals[i], actions[i])
@@ -92,7 +96,7 @@ class Transitions:
         skip = self._fit.margins.network.skip.weight
         with th.no_grad():
             skip[: self._fit.margins.n_pieces, : self._fit.features.size].normal_(0, 0.3 / self._fit.features.size**0.5)
-        self._learn_margins(self._budget.updates(2500), softness=0.3)
+        self._learn_margins(self._budget.updates(2500), 1e-2, 0.3)
         _, actions, arrivals, _ = self.steps()
         i = some_rows(arrivals, 8192)
         with th.no_grad():
@@ -100,12 +104,10 @@ class Transitions:
         needed = _needed(pieces)
         # The lowest of many margins is far smaller than a typical one, which is the unit that suits the pieces.
         self._fit.keep_pieces(needed, unit=max(float(pieces[:, needed].abs().median()), 1.0))
-        self._learn_margins(self._budget.updates(1000), softness=0.0)
+        self._learn_margins(self._budget.updates(500), *_GENTLY)
 
 
 def _soft_minimum(pieces: th.Tensor, softness: float) -> th.Tensor:
-    if not softness:
-        return pieces.amin(1, keepdim=True)
     lowest = pieces.detach().amin(1, keepdim=True)
     return lowest - softness * ((lowest - pieces) / softness).clamp(min=-20).exp().sum(1, keepdim=True).log()
 

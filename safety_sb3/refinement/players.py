@@ -1,5 +1,6 @@
 """Find the best controller, and on a game the strongest adversary for it. Only real episodes decide."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 
@@ -14,7 +15,7 @@ from safety_sb3.refinement.descent import some_rows
 from safety_sb3.refinement.horizons import Horizons
 from safety_sb3.refinement.imagination import Imagination, imitate
 from safety_sb3.refinement.one_step import Transitions
-from safety_sb3.refinement.rollouts import Rollouts, Trial
+from safety_sb3.refinement.rollouts import Plan, Rollouts, Trial
 from safety_sb3.stepping.game import Act
 
 _UPDATES = 1200
@@ -43,8 +44,8 @@ class Players:
         """Those of the present players."""
         return Horizons.of(self.trial, self._fit.has_target)
 
-    def _try(self, job: str, share: float, acts: list[Act]) -> Trial:
-        return self._rollouts.trial(job, share, acts, [partial(values, self._model)])
+    def _try(self, job: str, share: float, acts: list[Act], plans: Callable[[], Plan] = Plan) -> Trial:
+        return self._rollouts.trial(job, share, acts, [partial(values, self._model)], plans)
 
     def _gain(self, trial: Trial, other: Trial) -> tuple[float, float]:
         """How much more often one trial is won than another, and the standard error of that."""
@@ -81,11 +82,22 @@ class Players:
             adversary, trial = self._strongest(control, actors, starts)
         else:
             trial = self._try("Trying the new controller", 0.05, [control])
-        if self._gain(trial, self.trial)[0] > 0:
+        if self._is_better(trial, [control, *self.acts[1:]]):
             self.has_new_controller = True
             self._keep(0, actors[0], trial)
             if is_game:
                 self._keep(1, adversary, trial)
+
+    def _is_better(self, trial: Trial, acts: list[Act]) -> bool:
+        gain, error = self._gain(trial, self.trial)
+        horizons = self.horizons
+        if not horizons.has_few_losses or gain < 0 or gain > 2 * error:
+            return gain > 0
+        # Where nearly every start is won, the starts cannot tell two controllers apart. The same pushes can.
+        push = max(1, horizons.recovery // 3)
+        plan = Plan(horizons.lookahead, push, push, driver=self.own[0])
+        new, old = (self._try("Trying both after a push", 0.02, one, lambda: plan) for one in (acts, self.acts))
+        return bool(len(new.won) and len(old.won)) and self._gain(new, old)[0] > 0
 
     def _keep(self, player: int, actor: Actor | None, trial: Trial) -> None:
         self.trial, self.acts[player] = trial, self.own[player] if actor is None else self._acting(player, actor)

@@ -3,6 +3,7 @@
 import math
 import warnings
 from functools import partial
+from itertools import cycle
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -86,7 +87,8 @@ def refine(
     Returns:
         The model.
     """
-    learner = _checked(model, risk, effort)
+    learner = require_refinable(model)
+    _check_numbers(risk, effort)
     require_counts(steps=steps, max_ep_steps=max_ep_steps)
     if nominal is not None:
         proposing(nominal, learner.as_controller().action_space)
@@ -119,7 +121,8 @@ def refine(
     return model
 
 
-def _checked(model: Any, risk: Any, effort: Any) -> Refinable:
+def require_refinable(model: Any) -> Refinable:
+    """The model, if `refine` can work on it."""
     name = type(model).__name__
     if not isinstance(model, Refinable):
         raise ContractError(f"refine needs a safety_sb3 learner, not a {name}. Of two stages, refine each learner.")
@@ -134,11 +137,14 @@ def _checked(model: Any, risk: Any, effort: Any) -> Refinable:
             f"refine fits networks for states of up to {_MOST_STATES} numbers, not for images or {space}. "
             "Use the model as it is, and let certify choose its threshold."
         )
+    return model
+
+
+def _check_numbers(risk: Any, effort: Any) -> None:
     if risk is not None and not (isinstance(risk, Real) and 0 < float(risk) < 1):
         raise ContractError(f"risk={risk!r} is no probability. Pass a number between 0 and 1, or None.")
     if not (isinstance(effort, Real) and 0 < float(effort) < math.inf):
         raise ContractError(f"effort={effort!r} is not usable. Pass a positive number; 1 is the default budget.")
-    return model
 
 
 class _Refinement:
@@ -178,12 +184,14 @@ class _Refinement:
     def measure(self, nominal: Any, risk: float | None) -> None:
         """Fit V and Q. With `nominal`, each pass drives behind the last one's filter, and so finds where that errs."""
         labels, held_out = Table(_LABELS), Table(_LABELS)
-        shares = [1.0] if nominal is None else [0.4, 0.3, 0.3]
+        # The last fit is the one that stays, so it gets the most gradient steps.
+        shares = [1.0] if nominal is None else [0.15, 0.15, 0.15, 0.55]
         for index, share in enumerate(shares):
             pushed_share, pushed = self._plans(nominal if index else None)
-            self._gather(labels, held_out, 0.72 * share, pushed_share, pushed)
+            self._gather(labels, held_out, 0.72 / len(shares), pushed_share, pushed)
             if not (len(labels) and len(held_out)):
                 raise ContractError("Too few episodes were played to fit a value. Pass more steps, or a higher effort.")
+            self._transitions.learn(0.5 * share)
             n_updates = self._budget.updates(_VALUE_UPDATES * share)
             states, outcomes, weights = labels.columns()
             fit_value(self.fit, states, outcomes, weights, risk or 0.5, n_updates, self._budget)
@@ -209,7 +217,6 @@ class _Refinement:
             weights = (age + 1.0).clamp(max=density).rsqrt() * (1 + (age == 0))
             labels.add(states[~is_held_out], outcomes[~is_held_out], weights[~is_held_out])
             held_out.add(states[is_held_out & (age == 0)], outcomes[is_held_out & (age == 0)])
-        self._transitions.learn(0.5)
 
     def judge(self, nominal: Any, risk: float | None) -> RefinementReport:
         """Play the model as it was and as it would be on fresh episodes, and decide between them."""
@@ -237,8 +244,10 @@ class _Refinement:
             return self.fit.margin_values(obs).amin(1)
 
         def play(acts: list[Act]) -> Trial:
-            return self._rollouts.trial("Checking", share, acts, [partial(values, self._model), new_value], plans)
+            judges: list[Act] = [partial(values, self._model), new_value]
+            return self._rollouts.trial("Checking", share, acts, judges, cycle(same_for_both).__next__)
 
+        same_for_both = [plans() for _ in range(64)]
         after = play(self.players.acts)
         before = play([self.players.own[0], *self.players.acts[1:]]) if self.players.has_new_controller else after
         return [(trial.won, self._model.mode.certifies(trial.values[i])) for i, trial in enumerate((before, after))]

@@ -51,6 +51,8 @@ class Round:
     """Whether the env hid where the step arrived."""
     ends: th.Tensor
     """Whether the step fails, or the env ends there for another reason than time."""
+    takeover: th.Tensor
+    """For each env, the step from which all actions were the controller's. A filter can put it before the handover."""
     handover: int
 
 
@@ -81,14 +83,16 @@ class _Play(Watcher):
         self._strength = th.rand(n_envs, 1, device=device).sqrt() * 1.2
         self._change = max(plan.push, 1) ** -th.rand(n_envs, 1, device=device)
         self._noise: Any = None
+        self._takeover = np.zeros(n_envs, np.int64)
 
     def act(self, obs: Obs) -> th.Tensor:
         plan, seen = self._plan, to_device(obs, self._fit.level.device)
         is_early = self.time < plan.handover
         if self.time == plan.handover:
             self.at_handover = seen
-        first = plan.driver if is_early and plan.driver is not None else self._players[0]
-        actions = self._joint([first, *self._players[1:]], seen)
+        actions = own = self._joint(self._players, seen)
+        if is_early and plan.driver is not None:
+            actions = self._joint([plan.driver, *self._players[1:]], seen)
         if is_early and self.time >= plan.handover - plan.push:
             if plan.pusher is None:
                 pushed = self._disturbed(actions, batch_length(obs))
@@ -96,6 +100,9 @@ class _Play(Watcher):
                 pushed = self._joint([plan.pusher, *self._players[1:]], seen)
             actions = th.where((self.time >= self._push_starts.floor()) & pushed.isfinite(), pushed, actions)
         self._actions = self._units.clip(actions)
+        if is_early:
+            taken, usual = (self._units.to_unit(self._units.clip(one)) for one in (actions, own))
+            self._is_foreign = (taken - usual).abs().amax(1) > 1e-4
         return self._actions
 
     def _joint(self, players: list[Act], obs: Obs) -> th.Tensor:
@@ -112,6 +119,8 @@ class _Play(Watcher):
 
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         self.time += 1
+        if self.time <= self._plan.handover:
+            self._takeover[envs & self._is_foreign.cpu().numpy()] = self.time
         margins = step.g[:, None] if step.margins is None else step.margins
         if self._fit.has_target:
             margins = np.column_stack([margins, step.signals["l_x"]])
@@ -134,7 +143,8 @@ class _Play(Watcher):
             th.as_tensor(np.stack(column)[:, :n], device=device) for column in zip(*self.steps, strict=True)
         )
         encoded = self._fit.encode(actions.flatten(0, 1).split(self._widths, 1)).unflatten(0, actions.shape[:2])
-        return Round(rows, encoded, arrivals, margins, counts, lost, ends, self._plan.handover)
+        takeover = th.as_tensor(self._takeover[:n], device=device)
+        return Round(rows, encoded, arrivals, margins, counts, lost, ends, takeover, self._plan.handover)
 
     def outcome(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which envs reached the handover, which of all won from there, and at which step that was decided."""

@@ -67,6 +67,7 @@ def safety_sb3_commands() -> list[CommandSpec]:
         ("check-env", "check_env", "Say what is off in an env."),
         ("train", "train", "Train as a recipe says, in a new run folder."),
         ("resume", "resume", "Go on with a run or a sweep."),
+        ("refine", "refine", "Improve a controller, and fit its value to rollouts."),
         ("evaluate", "evaluate", "Say how often a controller wins, and was wrongly sure to."),
         ("certify", "certify", "Find a threshold above which few starts fail."),
         ("export", "export", "Write a filter or a controller as an ONNX graph."),

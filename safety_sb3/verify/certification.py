@@ -52,8 +52,8 @@ def certify(
             the best of several.
         seed: Makes the result repeatable.
         horizon: The steps within which failures count; by default the env's time limit, which it may not exceed.
-        nominal: The controller to be deployed: a model, or a function from a batch of NumPy observations to a batch of
-            controls, in the env's units. It must keep no memory between steps.
+        nominal: The controller to be deployed: a model, `"random"`, or a function from a batch of NumPy observations
+            to a batch of controls, in the env's units. It must keep no memory between steps.
         latch: Whether the filter in front of `nominal` latches.
         adversary: On a game, who plays the disturbance, as in `evaluate` but for `"worst"`. The certificate holds
             against this one only; `best_response_attack` trains a strong one.

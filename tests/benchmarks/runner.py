@@ -21,6 +21,7 @@ from tests.benchmarks import (
     named_margins,
     oracle,
     overheads,
+    refining,
     safe_sets,
     speed,
     store,
@@ -32,6 +33,7 @@ from tests.benchmarks.table import markdown
 DOCS = Path(__file__).parents[2] / "docs"
 MODULES = (
     safe_sets,
+    refining,
     named_margins,
     ablations,
     speed,

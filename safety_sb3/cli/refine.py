@@ -1,0 +1,64 @@
+"""`safety-sb3 refine`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import safety_sb3 as s3
+from safety_sb3.cli import options
+
+
+def refine(
+    target: options.Target,
+    nominal: Annotated[
+        str | None,
+        typer.Option(help="The controller that will drive behind a filter: random, module:function, a run or a model."),
+    ] = None,
+    risk: Annotated[float | None, typer.Option(help="In a random env, the chance of losing at the zero level.")] = None,
+    effort: Annotated[float, typer.Option(help="A factor on the default budget.")] = 1.0,
+    steps: Annotated[int | None, typer.Option(help="The env steps; by default from the problem's size.", min=1)] = None,
+    improve: Annotated[bool, typer.Option(help="Whether to look for a better controller.")] = True,
+    out: Annotated[
+        Path | None, typer.Option(help="The file to write; by default beside the model.", dir_okay=False)
+    ] = None,
+    env: options.EnvName = None,
+    env_kwargs: options.EnvKwargs = None,
+    best: options.Best = False,
+    seed: options.Seed = 0,
+    trusted: options.Trusted = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Improve a model's controller, fit its value to rollouts, and save the result as a new file."""
+    from safety_sb3.cli import subject
+    from safety_sb3.experiments.hints import resume_command
+    from safety_sb3.experiments.recipe import REFINING_ENVS
+    from safety_sb3.experiments.run import REFINED
+
+    chosen = subject.Subject(target, env, env_kwargs, best, trusted, refined=False)
+    if target.is_dir() and chosen.run is not None and not chosen.run.finished:
+        raise s3.ContractError(f"{target} has not finished. Pass a model file, or go on with: {resume_command(target)}")
+    path = out or (target / REFINED if target.is_dir() else chosen.beside("refined.zip"))
+    path = path if path.suffix else path.with_suffix(".zip")
+    options.require_replaceable(path, ".zip")
+    if not path.parent.is_dir():
+        raise s3.ContractError(f"There is no folder {path.parent}. Choose another --out.")
+    model = s3.refine(
+        chosen.model,
+        chosen.envs(REFINING_ENVS),
+        None if nominal is None else subject.player(nominal, ("random",), trusted),
+        risk,
+        seed,
+        effort=effort,
+        steps=steps,
+        improve=improve,
+        max_ep_steps=chosen.recipe.evaluation.max_ep_steps,
+    )
+    report, wrote = model.refinement, "Nothing was written."
+    if report.is_kept:
+        wrote = f"Wrote {path}"
+        if path.exists():
+            # A certificate may name the earlier weights.
+            wrote += f". The earlier file is kept as {path.replace(options.numbered(path))}"
+        model.save(path)
+    options.show(f"{report}\n\n{wrote}", vars(report) | {"file": path if report.is_kept else None}, as_json)

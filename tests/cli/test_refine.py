@@ -1,0 +1,60 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import safety_sb3 as s3
+from safety_sb3.experiments import training
+from safety_sb3.refinement import refining
+from tests.cli.test_commands import data, run
+from tests.experiments.plants import PPO
+
+RECIPE = PPO | {"evaluation": {"episodes": 0, "max_ep_steps": 5}}
+BRIEFLY = "--effort 0.01 --no-improve"
+
+
+@pytest.fixture(autouse=True)
+def _always_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(refining, "_NOISE", np.inf)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_other_commands_take_the_refined_model_and_an_earlier_certificate_stays_with_its_own(tmp_path):
+    folder = s3.train(RECIPE, "run").path
+    run("certify run --epsilon 0.5 --horizon 1 --nominal random")
+    before = {name: (folder / name).read_bytes() for name in ("model.zip", "certificate.json")}
+    assert data(f"refine run {BRIEFLY}")["file"] == "run/refined_model.zip"
+    assert hasattr(s3.Run("run").model(), "q_value")
+    assert data("certify run --epsilon 0.5 --horizon 1")["file"] == "run/refined_model.certificate.json"
+    assert before == {name: (folder / name).read_bytes() for name in before}
+    s3.Certificate.load(folder / "certificate.json", s3.load(folder / "model.zip"))
+    assert "kept as run/refined_model.1.zip" in run(f"refine run --seed 1 {BRIEFLY}").output
+    assert "weights" in run("export run", 1).output
+    shutil.copy(folder / "model.zip", "lone.zip")
+    assert data(f"refine lone.zip --env run/recipe.yaml {BRIEFLY}")["file"] == "lone.refined.zip"
+
+
+def test_a_recipe_refines_after_training_and_a_stopped_run_does_so_on_resuming(monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(training, "refine", interrupt)
+        s3.train(RECIPE | {"refine": {"effort": 0.01, "improve": False, "nominal": "random"}}, "run")
+    assert "has not finished" in run("refine run", 1).output
+    assert "refined_model.zip" in run("resume run").output
+    assert hasattr(s3.Run("run").model(), "q_value")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"refine": {"risk": 2}}, "risk"),
+        ({"refine": {"nominal": "nowhere:driver"}}, "cannot be imported"),
+        ({"refine": True, "learner": "CumulativePPO1P"}, "sum of rewards"),
+    ],
+)
+def test_a_recipe_that_cannot_be_refined_is_refused_before_training(keys, message, tmp_path):
+    with pytest.raises(s3.ContractError, match=message):
+        s3.train(RECIPE | keys, "run")
+    assert not (tmp_path / "run").exists()
