@@ -14,7 +14,7 @@ import safety_sb3 as s3
 from safety_sb3 import handover
 from safety_sb3.cli import app
 from safety_sb3.engine.collection import Collector
-from safety_sb3.refinement import budget, refining
+from safety_sb3.refinement import budget, procedure
 from safety_sb3.verify import certification
 from safety_sb3.verify.thresholds import Goal
 
@@ -51,7 +51,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
     monkeypatch.setattr(s3, "train", train_briefly, raising=False)
     monkeypatch.setattr(budget, "_FULL_SIZE", 2000)
-    monkeypatch.setattr(refining, "_NOISE", math.inf)
+    monkeypatch.setattr(procedure, "_NOISE", math.inf)
     monkeypatch.setattr(handover, "_UPDATES", 10)
     monkeypatch.setattr(sys, "path", [*sys.path])
     # So little training certifies nothing over a whole episode.

@@ -1,52 +1,32 @@
-"""`refine`, from first step to last."""
+"""`refine`: its checks, and the order of its stages."""
 
 import math
 import warnings
-from functools import partial
-from itertools import cycle
 from numbers import Real
 from typing import Any, TypeVar
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from tqdm.auto import tqdm
 
-from safety_sb3._observations import Obs, parts
-from safety_sb3._swap import swapped
+from safety_sb3._observations import parts
 from safety_sb3._torch import outside_inference_mode
-from safety_sb3.controller import Controller, as_controller, values
+from safety_sb3.controller import as_controller
 from safety_sb3.engine.refined import Refinable
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import REACH_AVOID, SAFETY
-from safety_sb3.networks.fitted import Fit
 from safety_sb3.refinement.budget import Budget
-from safety_sb3.refinement.descent import Table
-from safety_sb3.refinement.labels import label
-from safety_sb3.refinement.one_step import MOST_PIECES, Transitions
-from safety_sb3.refinement.players import Players
-from safety_sb3.refinement.report import RefinementReport, scores
-from safety_sb3.refinement.rollouts import Plan, Rollouts, Trial
-from safety_sb3.refinement.values import fit_q, fit_value, set_level
-from safety_sb3.shield.filter import ValueFilter
+from safety_sb3.refinement.procedure import Procedure
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv
-from safety_sb3.stepping.game import Act
-from safety_sb3.stepping.ports import Port, open_port
-from safety_sb3.stepping.user_normalizer import in_env_units
-from safety_sb3.verify.contests import Driver, contest, proposing
+from safety_sb3.stepping.ports import open_port
+from safety_sb3.verify.contests import contest, proposing
 
 Model = TypeVar("Model")
 
-_VALUE_UPDATES = 5000
-_LABELS = 1_500_000
 _MOST_STATES = 2048
 """The most entries of an observation, with categories one-hot."""
-_FALSE_SAFE_COST = 4.0
-"""In deciding whether refining helped, a state wrongly called safe cancels this many that are rightly called so."""
-_NOISE = 2.0
-"""Within this many standard errors the fit is kept, since its errors have been measured and the critic's have not."""
 
 
 def refine(
@@ -104,7 +84,7 @@ def refine(
         learner._check_players(match.env)
         port = open_port(match.env, match.controller.mode)
         budget = Budget.for_problem(spaces.flatdim(learner.observation_space), port.n_envs, steps, effort, bar)
-        run = _Refinement(learner, match.controller, port, budget, max_ep_steps)
+        run = Procedure(learner, match.controller, port, budget, max_ep_steps)
         if improve and all(isinstance(space, spaces.Box) for space in run.fit.player_spaces):
             run.players.improve()
         run.measure(nominal, risk)
@@ -145,109 +125,3 @@ def _check_numbers(risk: Any, effort: Any) -> None:
         raise ContractError(f"risk={risk!r} is no probability. Pass a number between 0 and 1, or None.")
     if not (isinstance(effort, Real) and 0 < float(effort) < math.inf):
         raise ContractError(f"effort={effort!r} is not usable. Pass a positive number; 1 is the default budget.")
-
-
-class _Refinement:
-    """One call of `refine`. It builds `fit`, and leaves the learner as it is."""
-
-    def __init__(
-        self, learner: Refinable, model: Controller, port: Port, budget: Budget, max_steps: int | None
-    ) -> None:
-        self._learner, self._model, self._port, self._budget = learner, model, port, budget
-        player_spaces = [space for space in (model.action_space, model.disturbance_space) if space is not None]
-        n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(model.observation_space) + 8, MOST_PIECES)
-        has_target, earlier = model.mode.arrived is not None, learner._refined
-        replaces = [earlier is not None and earlier.acts_for(i) for i in range(len(player_spaces))]
-        self.fit = Fit(model.observation_space, player_spaces, port.margin_names, n_pieces, has_target, replaces)
-        self.fit.to(learner.device)
-        if earlier is not None:
-            # The actors of an earlier refinement stay, unless better ones are found.
-            self.fit.actors.load_state_dict(earlier.actors.state_dict())
-            self.fit.features.load_state_dict(earlier.features.state_dict())
-        self._rollouts, self._transitions = Rollouts(port, self.fit, budget, max_steps), Transitions(self.fit, budget)
-        self.players = Players(model, self.fit, self._rollouts, self._transitions, budget)
-        self.players.explore(self.players.own, 0.02)
-        self._transitions.measure_units(keep_features=any(replaces))
-        self._transitions.learn()
-
-    def _plans(self, nominal: Any) -> tuple[float, Any]:
-        """The share of pushed rounds, and what plans one. With `nominal`, that drives behind the present filter."""
-        horizons = self.players.horizons
-        if nominal is None:
-            return 0.7 if horizons.has_few_losses else 0.15, horizons.pushed
-        with swapped(self._learner, _refined=self.fit):
-            shield = ValueFilter(self._learner.as_controller().snapshot())
-        propose, raw = proposing(nominal, self._model.action_space), in_env_units(self._port.env)
-        driver = Driver(nominal, shield, self._port.env)
-        return 0.8, partial(horizons.pushed, driver.act, lambda obs: propose(raw(obs)))
-
-    def measure(self, nominal: Any, risk: float | None) -> None:
-        """Fit V and Q. With `nominal`, each pass drives behind the last one's filter, and so finds where that errs."""
-        labels, held_out = Table(_LABELS), Table(_LABELS)
-        # The last fit is the one that stays, so it gets the most gradient steps.
-        shares = [1.0] if nominal is None else [0.15, 0.15, 0.15, 0.55]
-        for index, share in enumerate(shares):
-            pushed_share, pushed = self._plans(nominal if index else None)
-            self._gather(labels, held_out, 0.72 / len(shares), pushed_share, pushed)
-            if not (len(labels) and len(held_out)):
-                raise ContractError("Too few episodes were played to fit a value. Pass more steps, or a higher effort.")
-            self._transitions.learn(0.5 * share)
-            n_updates = self._budget.updates(_VALUE_UPDATES * share)
-            states, outcomes, weights = labels.columns()
-            fit_value(self.fit, states, outcomes, weights, risk or 0.5, n_updates, self._budget)
-            states, outcomes = held_out.columns()
-            set_level(self.fit, states, outcomes, risk)
-            fit_q(self.fit, self._transitions, self._budget)
-
-    def _gather(self, labels: Table, held_out: Table, share: float, pushed_share: float, pushed: Any) -> None:
-        horizons, n_episodes = self.players.horizons, 0
-
-        def plan() -> Plan:
-            return pushed() if np.random.rand() < pushed_share else horizons.from_start()
-
-        # The fewer the episodes, the more states of each are kept.
-        density = max(1.0, _LABELS / 4 * horizons.lookahead / self._budget.steps)
-        for played in self._rollouts.record("Rolling out", share, self.players.acts, plan):
-            if played.handover:
-                self._transitions.add(played)
-            states, outcomes, age, episode = label(self.fit, played, horizons.lookahead, density)
-            is_held_out = (episode + n_episodes) % 10 == 0
-            n_episodes += played.counts.shape[1]
-            # Early states weigh most, since they are the most varied.
-            weights = (age + 1.0).clamp(max=density).rsqrt() * (1 + (age == 0))
-            labels.add(states[~is_held_out], outcomes[~is_held_out], weights[~is_held_out])
-            held_out.add(states[is_held_out & (age == 0)], outcomes[is_held_out & (age == 0)])
-
-    def judge(self, nominal: Any, risk: float | None) -> RefinementReport:
-        """Play the model as it was and as it would be on fresh episodes, and decide between them."""
-        pushed_share, pushed = self._plans(nominal)
-        starts, pushes = self._before_and_after(0.04, Plan), self._before_and_after(0.01 + 0.02 * pushed_share, pushed)
-        cost = _FALSE_SAFE_COST if risk is None else (1 - risk) / risk
-        gain, variance = 0.0, 0.0
-        for weight, group in ((1 - pushed_share, starts), (pushed_share, pushes)):
-            for sign, (won, is_called_safe) in zip((-1, 1), group, strict=True):
-                if len(won):
-                    worth = is_called_safe * np.where(won, 1.0, -cost)
-                    gain += sign * weight * worth.mean()
-                    variance += weight**2 * worth.var() / len(worth)
-        is_kept = bool(gain >= -_NOISE * math.sqrt(variance + 1e-12))
-        before, after, pushed_before, pushed_after = (scores(*flags) for flags in (*starts, *pushes))
-        steps = self._port.n_steps * self._port.n_envs
-        return RefinementReport(
-            before, after, pushed_before, pushed_after, self.players.has_new_controller, is_kept, steps
-        )
-
-    def _before_and_after(self, share: float, plans: Any) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For the old model and the new: which episodes were won, and which its value called safe."""
-
-        def new_value(obs: Obs) -> th.Tensor:
-            return self.fit.margin_values(obs).amin(1)
-
-        def play(acts: list[Act]) -> Trial:
-            judges: list[Act] = [partial(values, self._model), new_value]
-            return self._rollouts.trial("Checking", share, acts, judges, cycle(same_for_both).__next__)
-
-        same_for_both = [plans() for _ in range(64)]
-        after = play(self.players.acts)
-        before = play([self.players.own[0], *self.players.acts[1:]]) if self.players.has_new_controller else after
-        return [(trial.won, self._model.mode.certifies(trial.values[i])) for i, trial in enumerate((before, after))]

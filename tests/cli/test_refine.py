@@ -5,7 +5,7 @@ import pytest
 
 import safety_sb3 as s3
 from safety_sb3.experiments import training
-from safety_sb3.refinement import refining
+from safety_sb3.refinement import procedure
 from tests.cli.test_commands import data, run
 from tests.experiments.plants import PPO
 
@@ -15,7 +15,7 @@ BRIEFLY = "--effort 0.01 --no-improve"
 
 @pytest.fixture(autouse=True)
 def _always_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(refining, "_NOISE", np.inf)
+    monkeypatch.setattr(procedure, "_NOISE", np.inf)
     monkeypatch.chdir(tmp_path)
 
 

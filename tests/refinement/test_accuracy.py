@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import safety_sb3 as s3
 from safety_sb3.envs import DoubleIntegrator
-from safety_sb3.refinement import refining
+from safety_sb3.refinement import procedure
 from tests.known import Formula, Lottery, brake, known
 from tests.toys import Graph, batch, quick, random_graph, winning_states
 
@@ -150,7 +150,7 @@ def test_discrete_states_and_actions_against_graph_search(prefix, kind, monkeypa
     taken = edges[np.arange(12), worth.argmax(1)]
     truth = winning_states(np.stack([taken, taken], 1), g, l)
     assert 0 < truth[alive].mean() < 1
-    monkeypatch.setattr(refining, "_NOISE", np.inf)
+    monkeypatch.setattr(procedure, "_NOISE", np.inf)
     s3.refine(model, env, "random", effort=0.15, steps=20_000)
     np.testing.assert_array_equal((model.value(obs) >= 0)[alive], truth[alive])
     for action, after in enumerate(edges.T):

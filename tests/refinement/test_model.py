@@ -13,7 +13,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 import safety_sb3 as s3
-from safety_sb3.refinement import refining
+from safety_sb3.refinement import procedure
 from safety_sb3.refinement.descent import Table
 from tests.known import perfect_cart
 from tests.toys import CART, quick, reference
@@ -125,7 +125,7 @@ def test_when_it_does_not_help_it_says_so_and_changes_nothing():
 
 
 def test_refining_again_keeps_the_controller_of_the_first_time(refined, tmp_path, monkeypatch):
-    monkeypatch.setattr(refining, "_NOISE", np.inf)
+    monkeypatch.setattr(procedure, "_NOISE", np.inf)
     model = reloaded(refined, tmp_path)
     s3.refine(model, cart(f"SAC{'2P' * (model.n_players - 1)}"), seed=1, improve=False, **TINY)
     np.testing.assert_array_equal(answers(model)[:, 0], answers(refined)[:, 0])
@@ -134,7 +134,7 @@ def test_refining_again_keeps_the_controller_of_the_first_time(refined, tmp_path
 
 @pytest.mark.parametrize("name", ["ReachAvoidPPO2P", "SafetyDQN1P"])
 def test_a_model_of_the_first_release_on_a_gymnasium_env(name, monkeypatch):
-    monkeypatch.setattr(refining, "_NOISE", np.inf)
+    monkeypatch.setattr(procedure, "_NOISE", np.inf)
     model = s3.load(Path(__file__).parents[1] / "data" / "format1" / name)
     env = reference(model.algorithm + "2P" * (model.n_players - 1), "numpy", 8, max_episode_steps=10)
     s3.refine(model, env, effort=0.01, steps=2000)
@@ -143,7 +143,7 @@ def test_a_model_of_the_first_release_on_a_gymnasium_env(name, monkeypatch):
 
 
 def test_behind_a_users_normaliser_its_controller_still_takes_the_envs_units(monkeypatch):
-    monkeypatch.setattr(refining, "_NOISE", np.inf)
+    monkeypatch.setattr(procedure, "_NOISE", np.inf)
     env = VecNormalize(cart(kind="numpy", n=8), norm_reward=False)
     model = quick("Safety", "PPO", env).learn(256)
     s3.refine(model, cart(), "random", **TINY)
