@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tqdm.auto import tqdm
 
 _FULL_SIZE = 12
-"""Problems with this many entries in an observation, or more, get the whole budget."""
+"""Problems with this many entries in an observation get the most steps."""
 _MOST_STEPS = 14_000_000
 _STEPS_PER_ENV, _FEWEST_STEPS = 40_000, 300_000
 """Few copies of an env are the sign of a slow simulator, so the default also depends on their number."""
@@ -23,7 +23,8 @@ class Budget:
     @classmethod
     def for_problem(cls, n_states: int, n_envs: int, steps: int | None, effort: float, bar: tqdm) -> "Budget":
         """The default budget times `effort`. `steps`, if given, replaces the env steps."""
-        size = min(max(n_states, 2) / _FULL_SIZE, 1.0)
+        # Beyond the full size every step costs more, so there are fewer, and the time stays about the same.
+        size = min(max(n_states, 2) / _FULL_SIZE, (_FULL_SIZE / n_states) ** 0.42)
         usual = min(_MOST_STEPS * size, max(_STEPS_PER_ENV * n_envs, _FEWEST_STEPS))
         return cls(steps or max(1, round(usual * effort)), size * effort, bar)
 
