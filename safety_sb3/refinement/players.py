@@ -18,7 +18,7 @@ from safety_sb3.refinement.one_step import Transitions
 from safety_sb3.refinement.rollouts import Plan, Rollouts, Trial
 from safety_sb3.stepping.game import Act
 
-_UPDATES = 1200
+_UPDATES = 1600
 _PAUSE = 0.35
 """At this share of its training, the new controller is tried, and the model learns where it goes."""
 _HOPELESS = 0.05
@@ -126,8 +126,9 @@ class Players:
             return None
         self.explore([self._acting(player, actor) for player, actor in enumerate(actors)], 0.015)
         self._transitions.learn(0.5)
-        # A learner that drifts into late failures suggests a longer horizon than the problem needs.
-        run.horizon = Horizons.of(trial, self._fit.has_target).recovery
+        # The new controller's failures show the horizon better. It shrinks only halfway, or late failures would return.
+        needed = Horizons.of(trial, self._fit.has_target).recovery
+        run.horizon = max(needed, (needed + run.horizon) // 2)
         run.train("Improving the controller", full, first=_PAUSE)
         return actors
 

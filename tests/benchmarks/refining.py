@@ -37,5 +37,5 @@ def dimension(states, seed):
 
 TABLES = {
     "dimension": Table(dimension, [{"states": states} for states in CARTS], (0,)),
-    "nonlinear": Table(nonlinear, [{"problem": problem} for problem in NONLINEAR]),
+    "nonlinear": Table(nonlinear, [{"problem": problem} for problem in NONLINEAR], (0,)),
 }
