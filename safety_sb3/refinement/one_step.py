@@ -88,16 +88,13 @@ class Transitions:
             if not fit.margin_names:
                 lowest = _soft_minimum(predicted[:, :n_pieces], softness * 0.03**progress)
                 predicted = th.cat([lowest, predicted[:, n_pieces:]], 1)
-            loss = quantile_loss(predicted - margins[i], 0.5, 0.05) * (nearness(margins[i], 1.0) + 0.1)
-            descent.step(loss.mean(), progress)
+            descent.step(_margin_loss(predicted, margins[i]), progress)
 
     def _find_pieces(self) -> None:
         """Split `g` into the limits that it is the minimum of. Each then teaches the controller and the value."""
-        skip = self._fit.margins.network.skip.weight
-        with th.no_grad():
-            skip[: self._fit.margins.n_pieces, : self._fit.features.size].normal_(0, 0.3 / self._fit.features.size**0.5)
-        self._learn_margins(self._budget.updates(2500), 1e-2, 0.3)
-        _, actions, arrivals, _ = self.steps()
+        _, actions, arrivals, margins = self.steps()
+        self._start_flat(arrivals, margins[:, :1] / self._fit.scales[0])
+        self._learn_margins(self._budget.updates(1200), 3e-3, 0.05)
         i = some_rows(arrivals, 8192)
         with th.no_grad():
             pieces = self._fit.margins(arrivals[i], actions[i])[:, : self._fit.margins.n_pieces]
@@ -105,6 +102,25 @@ class Transitions:
         # The lowest of many margins is far smaller than a typical one, which is the unit that suits the pieces.
         self._fit.keep_pieces(needed, unit=max(float(pieces[:, needed].abs().median()), 1.0))
         self._learn_margins(self._budget.updates(500), *_GENTLY)
+
+    def _start_flat(self, arrivals: th.Tensor, g: th.Tensor) -> None:
+        """Fit the pieces as planes first. A piece that could bend from the start would mimic the whole minimum."""
+        network, n_pieces, n_states = self._fit.margins.network, self._fit.margins.n_pieces, arrivals.shape[1]
+        planes = th.nn.Linear(n_states, n_pieces, device=arrivals.device)
+        th.nn.init.normal_(planes.weight, 0, n_states**-0.5)
+        th.nn.init.ones_(planes.bias)
+        descent, n_updates = Descent(planes.parameters(), 3e-2), self._budget.updates(160 * min(max(n_states, 12), 48))
+        for update in self._budget.counted("Finding the margin's pieces", n_updates):
+            i, progress = some_rows(arrivals), update / n_updates
+            descent.step(_margin_loss(_soft_minimum(planes(arrivals[i]), 0.03**progress), g[i]), progress)
+        with th.no_grad():
+            network.skip.weight[:n_pieces, :n_states] = planes.weight
+            network.last.bias[:n_pieces] = planes.bias
+            network.last.weight[:n_pieces] = 0
+
+
+def _margin_loss(predicted: th.Tensor, margins: th.Tensor) -> th.Tensor:
+    return (quantile_loss(predicted - margins, 0.5, 0.05) * (nearness(margins, 1.0) + 0.1)).mean()
 
 
 def _soft_minimum(pieces: th.Tensor, softness: float) -> th.Tensor:

@@ -56,7 +56,8 @@ class Procedure:
             self.fit.features.load_state_dict(earlier.features.state_dict())
         self._rollouts, self._transitions = Rollouts(port, self.fit, budget, max_steps), Transitions(self.fit, budget)
         self.players = Players(model, self.fit, self._rollouts, self._transitions, budget)
-        self.players.explore(self.players.own, 0.02)
+        # Telling the pieces of an unnamed margin apart takes more steps than learning named ones.
+        self.players.explore(self.players.own, 0.02 if port.margin_names else 0.04)
         self._transitions.measure_units(keep_features=any(replaces))
         self._transitions.learn()
 

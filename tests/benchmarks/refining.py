@@ -8,13 +8,17 @@ from tests.benchmarks.models import STEPS
 from tests.benchmarks.problems import Problem
 from tests.benchmarks.table import Table
 
-NONLINEAR = {"five pendulums": Pendulums(), "quadrotor": Quadrotor()}
-# The more carts, the slower they start, so that about 70% of the starts can be saved.
-CARTS = {4: Carts(2, 1.5), 10: Carts(5, 1.05), 20: Carts(10, 0.87), 40: Carts(20, 0.73)}
+PROBLEMS = {
+    # The more carts, the slower they start, so that about 70% of the starts can be saved.
+    "two carts": Carts(2, 1.5),
+    "five pendulums": Pendulums(),
+    "quadrotor": Quadrotor(),
+    "twenty carts": Carts(20, 0.73),
+}
 
 
-def before_and_after(system, seed):
-    problem = Problem(system, 100)
+def before_and_after(problem, states, seed):
+    problem = Problem(PROBLEMS[problem], 100)
 
     def graded(seconds):
         return problem.grade(model) | {"CPU seconds": (seconds, ".0f")}
@@ -27,15 +31,5 @@ def before_and_after(system, seed):
     return [({"after": "learn"}, learned), ({"after": "refine"}, graded(seconds + time.process_time() - start))]
 
 
-def nonlinear(problem, seed):
-    return before_and_after(NONLINEAR[problem], seed)
-
-
-def dimension(states, seed):
-    return before_and_after(CARTS[states], seed)
-
-
-TABLES = {
-    "dimension": Table(dimension, [{"states": states} for states in CARTS], (0,)),
-    "nonlinear": Table(nonlinear, [{"problem": problem} for problem in NONLINEAR], (0,)),
-}
+ROWS = [{"problem": name, "states": system.state_dim} for name, system in PROBLEMS.items()]
+TABLES = {"dimension": Table(before_and_after, ROWS, (0,))}
