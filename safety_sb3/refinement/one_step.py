@@ -93,6 +93,9 @@ class Transitions:
     def _find_pieces(self) -> None:
         """Split `g` into the limits that it is the minimum of. Each then teaches the controller and the value."""
         _, actions, arrivals, margins = self.steps()
+        if self._fit.has_target:
+            # This is for `l`, which the gentle steps below would leave unlearned. The pieces start afresh after it.
+            self._learn_margins(self._budget.updates(3000), 1e-2, 0.3)
         self._start_flat(arrivals, margins[:, :1] / self._fit.scales[0])
         self._learn_margins(self._budget.updates(1200), 3e-3, 0.05)
         i = some_rows(arrivals, 8192)
@@ -114,6 +117,7 @@ class Transitions:
             i, progress = some_rows(arrivals), update / n_updates
             descent.step(_margin_loss(_soft_minimum(planes(arrivals[i]), 0.03**progress), g[i]), progress)
         with th.no_grad():
+            network.skip.weight[:n_pieces] = 0
             network.skip.weight[:n_pieces, :n_states] = planes.weight
             network.last.bias[:n_pieces] = planes.bias
             network.last.weight[:n_pieces] = 0

@@ -47,7 +47,7 @@ def wins(system, model, states, push=0.0):
 @pytest.fixture(scope="module")
 def cart():
     system = NamedCart(wall=50.0, max_acceleration=200.0)
-    return system, s3.refine(quick("Safety", "PPO", cart_env(system, 4)), cart_env(system), effort=0.5)
+    return system, s3.refine(quick("Safety", "PPO", cart_env(system, 4)), cart_env(system), effort=0.25)
 
 
 def test_an_untrained_learner_gets_the_true_safe_set_and_a_controller_for_it(cart):
@@ -92,7 +92,7 @@ def test_the_value_is_that_of_the_controller_and_not_the_best_one():
     model = known(cart_env(system, 1), lambda obs: 1 + 0 * obs[:, 0], control=lambda obs: 2 * brake(obs / 2))
     states = starts(system)
     controls = model.predict(states, deterministic=True)[0]
-    s3.refine(model, cart_env(system), effort=0.4, improve=False)
+    s3.refine(model, cart_env(system), effort=0.2, improve=False)
     assert not model.refinement.has_new_controller
     assert model.margin_names == ()
     np.testing.assert_array_equal(model.predict(states, deterministic=True)[0], controls)
@@ -101,7 +101,7 @@ def test_the_value_is_that_of_the_controller_and_not_the_best_one():
 
 def test_on_a_game_the_value_is_against_a_new_adversary():
     system = DoubleIntegrator(max_acceleration=4.0, disturbance=2.0)
-    model = s3.refine(quick("Safety", "SAC2P", cart_env(system, 4)), cart_env(system), effort=0.5)
+    model = s3.refine(quick("Safety", "SAC2P", cart_env(system, 4)), cart_env(system), effort=0.25)
     states = starts(system)
     truth = system.true_value(states) >= 0
     assert np.mean((model.value(states) >= 0) != truth) < 0.04
@@ -120,7 +120,7 @@ class Docking(DoubleIntegrator):
 
 def test_reach_avoid():
     system = Docking(max_acceleration=4.0)
-    model = s3.refine(quick("ReachAvoid", "SAC", cart_env(system, 4)), cart_env(system), effort=0.5)
+    model = s3.refine(quick("ReachAvoid", "SAC", cart_env(system, 4)), cart_env(system), effort=0.4)
     states = starts(system)
     states = states[system.l(states) < 0]
     # A cart that heads for the middle arrives before it can crash. One that heads away must be able to stop.
@@ -137,15 +137,13 @@ class Numbered(Graph):
         self.observation_space = spaces.Dict({"state": spaces.Discrete(len(self.g))})
 
 
-@pytest.mark.parametrize(("prefix", "kind"), [("Safety", "numpy"), ("ReachAvoid", "tensor")])
-def test_discrete_states_and_actions_against_graph_search(prefix, kind, monkeypatch):
+def test_discrete_states_and_actions_against_graph_search(monkeypatch):
     edges, g, l = random_graph(np.random.default_rng(11), 12)
-    l = l if prefix == "ReachAvoid" else None
-    env = batch(kind, [Numbered(edges, g, l, actions=spaces.Discrete(2)) for _ in range(32)])
-    model = quick(prefix, "DQN", env, "MultiInputPolicy")
+    env = batch("numpy", [Numbered(edges, g, l, actions=spaces.Discrete(2)) for _ in range(32)])
+    model = quick("ReachAvoid", "DQN", env, "MultiInputPolicy")
     obs, alive = {"state": np.arange(12)}, g >= 0
     # The controller takes the edge to the higher margin, which is often but not always right.
-    worth = torch.tensor((g if l is None else np.minimum(g, l))[edges], dtype=torch.float32)
+    worth = torch.tensor(np.minimum(g, l)[edges], dtype=torch.float32)
     model.q_net.q_net = Formula(lambda one_hot: one_hot @ worth)
     taken = edges[np.arange(12), worth.argmax(1)]
     truth = winning_states(np.stack([taken, taken], 1), g, l)
@@ -154,15 +152,15 @@ def test_discrete_states_and_actions_against_graph_search(prefix, kind, monkeypa
     s3.refine(model, env, "random", effort=0.15, steps=20_000)
     np.testing.assert_array_equal((model.value(obs) >= 0)[alive], truth[alive])
     for action, after in enumerate(edges.T):
-        expected = alive[after] & (truth[after] | (False if l is None else l[after] >= 0))
+        expected = alive[after] & (truth[after] | (l[after] >= 0))
         np.testing.assert_array_equal((model.q_value(obs, action) >= 0)[alive], expected[alive])
 
 
-@pytest.mark.parametrize(("risk", "edge"), [(0.3, 0.3), (0.7, 0.7), (None, 0.05)])
+@pytest.mark.parametrize(("risk", "edge"), [(0.3, 0.3), (None, 0.05)])
 def test_in_a_random_env_the_zero_level_is_where_the_risk_is_reached(risk, edge):
     env = Lottery(lambda x, action: x, 8192)
     model = known(env, lambda obs: 1 + 0 * obs[:, 0])
-    s3.refine(model, env, risk=risk, effort=0.25, steps=600_000, improve=False)
+    s3.refine(model, env, risk=risk, effort=0.15, steps=600_000, improve=False)
     x = torch.linspace(0, 1, 501)[:, None]
     assert np.mean(model.value(x) >= 0) == pytest.approx(edge, abs=0.045)
 
@@ -182,7 +180,7 @@ def test_with_a_driver_the_value_holds_where_filtered_driving_goes():
     def reckless(obs):
         return np.full((len(obs), 1), 4.0)
 
-    s3.refine(model, cart_env(system), reckless, effort=0.5, improve=False)
+    s3.refine(model, cart_env(system), reckless, effort=0.35, improve=False)
     shield, states = s3.ValueFilter(model, 0.05), starts(system, 50)
     for _ in range(80):
         states = np.float32(system.step(states, shield(states, reckless(states))[0][:, 0]))

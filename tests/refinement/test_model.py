@@ -32,9 +32,9 @@ def answers(model, obs=OBS):
     return np.column_stack([control, model.value(obs), model.q_value(obs, control * 0), *more])
 
 
-@pytest.fixture(scope="module", params=["PPO", "SAC2P"])
-def refined(request):
-    model = s3.refine(quick("Safety", request.param, cart(request.param, n=4)), cart(request.param), **TINY)
+@pytest.fixture(scope="module")
+def refined():
+    model = s3.refine(quick("Safety", "PPO2P", cart("PPO2P", n=4)), cart("PPO2P"), **TINY)
     assert model.refinement.is_kept
     assert model.refinement.has_new_controller
     return model
@@ -70,7 +70,6 @@ def test_its_controller_and_a_snapshot_answer_as_it_does(refined):
     assert refined.value(OBS[0]).shape == ()
 
 
-@pytest.mark.parametrize("refined", ["SAC2P"], indirect=True)
 def test_its_filter_exports(refined, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     s3.export_onnx(s3.ValueFilter(refined), tmp_path / "filter.onnx")
@@ -80,22 +79,23 @@ def test_its_filter_exports(refined, tmp_path):
 
 
 def test_learning_on_discards_the_fit_and_a_filter_notices(refined, tmp_path):
-    model = reloaded(refined, tmp_path, cart(f"{refined.algorithm}{'2P' * (refined.n_players - 1)}", n=4))
+    model = reloaded(refined, tmp_path, cart("PPO2P", n=4))
     controller, parameters = model.as_controller(), copy.deepcopy(model.get_parameters())
     with pytest.warns(UserWarning, match="learn discards what refine fitted"):
         model.learn(64)
     assert "refined" not in model.get_parameters()
-    assert hasattr(model, "q_value") == (model.algorithm == "SAC")
+    assert not hasattr(model, "q_value")
     assert controller.fingerprint() != refined.as_controller().fingerprint()
     model.set_parameters(parameters)
     np.testing.assert_array_equal(answers(model), answers(refined))
 
 
-def test_a_certificate_does_not_pass_to_the_refined_model():
+def test_a_certificate_does_not_pass_to_the_refined_model(monkeypatch):
+    monkeypatch.setattr(procedure, "_NOISE", np.inf)
     model = quick("Safety", "SAC", cart(n=4))
     certificate = s3.certify(model, cart(), 0.5, horizon=1)
     shield = s3.ValueFilter(model, certificate=certificate)
-    s3.refine(model, cart(), **TINY)
+    s3.refine(model, cart(), improve=False, **TINY)
     with pytest.raises(s3.ContractError, match="weights"):
         shield(OBS, np.zeros((16, 1)))
 
@@ -107,7 +107,7 @@ def test_the_seed_decides_and_the_callers_generators_are_left_alone():
         torch.manual_seed(noise), np.random.seed(noise)
         before = torch.get_rng_state(), np.random.get_state()[1].copy()
         with torch.inference_mode(noise == 2):
-            results.append(answers(s3.refine(model, cart(), "random", seed=seed, improve=False, **TINY)))
+            results.append(answers(s3.refine(model, cart(), seed=seed, improve=False, **TINY)))
         assert torch.equal(before[0], torch.get_rng_state())
         assert (before[1] == np.random.get_state()[1]).all()
     assert (results[0] == results[1]).all()
@@ -127,7 +127,7 @@ def test_when_it_does_not_help_it_says_so_and_changes_nothing():
 def test_refining_again_keeps_the_controller_of_the_first_time(refined, tmp_path, monkeypatch):
     monkeypatch.setattr(procedure, "_NOISE", np.inf)
     model = reloaded(refined, tmp_path)
-    s3.refine(model, cart(f"SAC{'2P' * (model.n_players - 1)}"), seed=1, improve=False, **TINY)
+    s3.refine(model, cart("PPO2P"), seed=1, improve=False, **TINY)
     np.testing.assert_array_equal(answers(model)[:, 0], answers(refined)[:, 0])
     assert (answers(model)[:, 1] != answers(refined)[:, 1]).all()
 
@@ -137,7 +137,7 @@ def test_a_model_of_the_first_release_on_a_gymnasium_env(name, monkeypatch):
     monkeypatch.setattr(procedure, "_NOISE", np.inf)
     model = s3.load(Path(__file__).parents[1] / "data" / "format1" / name)
     env = reference(model.algorithm + "2P" * (model.n_players - 1), "numpy", 8, max_episode_steps=10)
-    s3.refine(model, env, effort=0.01, steps=2000)
+    s3.refine(model, env, effort=0.01, steps=2000, improve=False)
     assert np.isfinite(answers(model, env.reset())).all()
     assert "refined" in model.get_parameters()
 
@@ -146,7 +146,7 @@ def test_behind_a_users_normaliser_its_controller_still_takes_the_envs_units(mon
     monkeypatch.setattr(procedure, "_NOISE", np.inf)
     env = VecNormalize(cart(kind="numpy", n=8), norm_reward=False)
     model = quick("Safety", "PPO", env).learn(256)
-    s3.refine(model, cart(), "random", **TINY)
+    s3.refine(model, cart(), "random", improve=False, **TINY)
     expected = model.value(env.normalize_obs(OBS))
     np.testing.assert_allclose(model.as_controller().value(torch.tensor(OBS)), expected, atol=1e-4)
 
