@@ -1,6 +1,5 @@
 """`safety-sb3 certify`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -20,9 +19,7 @@ def certify(
     latch: Annotated[bool, typer.Option("--latch", help="That filter keeps control once it has intervened.")] = False,
     horizon: Annotated[int | None, typer.Option(help="The steps that count; by default the time limit.", min=1)] = None,
     episodes: Annotated[int | None, typer.Option(help="The starts drawn for the proof.", min=1)] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The file to write; by default beside the model.", dir_okay=False)
-    ] = None,
+    out: options.Beside = None,
     env: options.EnvName = None,
     env_kwargs: options.EnvKwargs = None,
     best: options.Best = False,

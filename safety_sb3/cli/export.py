@@ -12,9 +12,7 @@ from safety_sb3.cli import options
 
 def export(
     target: options.Target,
-    out: Annotated[
-        Path | None, typer.Option(help="The file to write; by default beside the model.", dir_okay=False)
-    ] = None,
+    out: options.Beside = None,
     certificate: Annotated[
         Path | None, typer.Option(help="By default the one that certify left beside the model.")
     ] = None,

@@ -29,6 +29,7 @@ EnvName = Annotated[
 EnvKwargs = Annotated[
     list[str] | None, typer.Option("--env-kwarg", metavar="KEY=VALUE", help="A keyword of the env. May be repeated.")
 ]
+Beside = Annotated[Path | None, typer.Option(help="The file to write; by default beside the model.", dir_okay=False)]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's best model, not its latest.")]
 Trusted = Annotated[bool, typer.Option("--trusted", help="Allow a model with code in it, which is opened with pickle.")]
 Seed = Annotated[int, typer.Option(help="The random seed.", min=0, max=2**30)]

@@ -1,6 +1,5 @@
 """`safety-sb3 refine`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,9 +18,7 @@ def refine(
     effort: Annotated[float, typer.Option(help="A factor on the default budget.")] = 1.0,
     steps: Annotated[int | None, typer.Option(help="The env steps; by default from the problem's size.", min=1)] = None,
     improve: Annotated[bool, typer.Option(help="Whether to look for a better controller.")] = True,
-    out: Annotated[
-        Path | None, typer.Option(help="The file to write; by default beside the model.", dir_okay=False)
-    ] = None,
+    out: options.Beside = None,
     env: options.EnvName = None,
     env_kwargs: options.EnvKwargs = None,
     best: options.Best = False,
