@@ -86,7 +86,11 @@ def drive(env_id, seed, n_episodes, session=None, accepts=lambda obs: True):
     return falls, interventions / steps
 
 
-ROBOTS = {"inverted-pendulum": (0.01, 0.99, 1200, 500), "hopper": (0.1, 0.99, 150, 100)}
+ROBOTS = {
+    "inverted-pendulum": (0.01, 0.99, 1200, 500),
+    "hopper": (0.1, 0.99, 150, 100),
+    "hopper-limits": (0.01, 0.99, 2000, 100),
+}
 """Epsilon, confidence, the starts of the proof, and the episodes of the test."""
 
 
@@ -167,6 +171,7 @@ TABLES = {
     ),
     "pendulum-filter": Table(robot, rows("inverted-pendulum")),
     "hopper-filter": Table(robot, rows("hopper")),
+    "hopper-limits": Table(robot, rows("hopper-limits"), (0,)),
     "crane": Table(crane, rows("crane")),
     "klotski": Table(klotski, rows("klotski")),
 }

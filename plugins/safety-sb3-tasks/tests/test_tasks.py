@@ -12,8 +12,8 @@ import safety_sb3 as s3
 from safety_sb3_tasks.crane import Crane
 from safety_sb3_tasks.puzzle import puzzle
 
-CRANE, KLOTSKI, PENDULUM, HOPPER = (
-    f"safety_sb3/{name}-v0" for name in ("Crane", "Klotski", "InvertedPendulum", "Hopper")
+CRANE, KLOTSKI, PENDULUM, HOPPER, LIMITS = (
+    f"safety_sb3/{name}-v0" for name in ("Crane", "Klotski", "InvertedPendulum", "Hopper", "HopperLimits")
 )
 
 
@@ -27,7 +27,7 @@ def test_importing_either_package_registers_the_envs_once_and_quietly(first):
 
 
 @pytest.mark.filterwarnings("ignore:.*(symmetric and normalized|infinity|different from the unwrapped)")
-@pytest.mark.parametrize("env_id", [CRANE, KLOTSKI, PENDULUM, HOPPER])
+@pytest.mark.parametrize("env_id", [CRANE, KLOTSKI, PENDULUM, HOPPER, LIMITS])
 def test_gymnasiums_checker_passes(env_id):
     check_env(env := gym.make(env_id), skip_render_check=True, skip_close_check=True)
     assert "rgb_array" in gym.make(env_id, render_mode="rgb_array").metadata["render_modes"]
@@ -157,7 +157,9 @@ def test_the_curriculum_moves_only_as_episodes_succeed(is_expert, frontier):
     assert (table.depths[far] + table.distances[far] == 116).all()
 
 
-@pytest.mark.parametrize(("env_id", "stock_id"), [(PENDULUM, "InvertedPendulum-v5"), (HOPPER, "Hopper-v5")])
+@pytest.mark.parametrize(
+    ("env_id", "stock_id"), [(PENDULUM, "InvertedPendulum-v5"), (HOPPER, "Hopper-v5"), (LIMITS, "Hopper-v5")]
+)
 def test_a_robot_fails_exactly_when_gymnasiums_falls(env_id, stock_id):
     ours, stock = gym.make(env_id, spread=0), gym.make(stock_id)
     ours.action_space.seed(0)
@@ -171,3 +173,11 @@ def test_a_robot_fails_exactly_when_gymnasiums_falls(env_id, stock_id):
             assert (g < 0) == terminated == fell
     wide = gym.make(env_id)
     assert 0.1 < np.abs([wide.reset(seed=seed)[0][1] for seed in range(50)]).max() < 0.2
+
+
+def test_the_hoppers_limits_have_no_other_term():
+    env = gym.make(LIMITS)
+    env.reset(seed=0)
+    (height, tilt, *_), *_, info = env.step(np.ones(3))
+    assert env.get_wrapper_attr("margin_names") == ("height", "forward tilt", "backward tilt")
+    np.testing.assert_allclose(info["margins"] * [0.55, 0.2, 0.2], [height - 0.7, 0.2 - tilt, 0.2 + tilt])
