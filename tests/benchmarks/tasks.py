@@ -86,11 +86,7 @@ def drive(env_id, seed, n_episodes, session=None, accepts=lambda obs: True):
     return falls, interventions / steps
 
 
-ROBOTS = {
-    "inverted-pendulum": (0.01, 0.99, 1200, 500),
-    "hopper": (0.1, 0.99, 150, 100),
-    "hopper-limits": (0.01, 0.99, 2000, 100),
-}
+ROBOTS = {"inverted-pendulum": (0.01, 0.99, 1200, 500), "hopper": (0.1, 0.99, 150, 100)}
 """Epsilon, confidence, the starts of the proof, and the episodes of the test."""
 
 
@@ -116,6 +112,33 @@ def robot(recipe, seed):
         "falls filtered": (filtered, "d"),
         "interventions, %": percent(rate, 0),
     } | minutes(run)
+
+
+def own_certificate(recipe, seed):
+    run = trained(recipe, seed)
+    certificate = s3.certify(run.model(), run.make_env(128), 0.01, 0.99, seed, n_episodes=800)
+    return {
+        "certificate covers, %": percent(certificate.coverage, 0),
+        "certified starts": (certificate.n_certified, "d"),
+        "falls among them": (certificate.n_failures, "d"),
+    }
+
+
+FILTERS = (0.3, False), (0.5, False), (0.3, True)
+
+
+def refined_filter(threshold, latch, seed):
+    run, rng = trained("hopper-limits", seed), np.random.default_rng(seed)
+    shield = s3.ValueFilter(model := run.model(), threshold, latch=latch)
+    starts = s3.record_trajectories(
+        lambda obs: rng.uniform(-1, 1, (len(obs), 3)), run.make_env(48), 48, UNSEEN + seed, shield=shield
+    )
+    episodes = [one for one in starts if model.value(one.observations[0]) >= threshold]
+    return {
+        "episodes": (len(episodes), "d"),
+        "falls": (sum(one.failed for one in episodes), "d"),
+        "interventions, %": percent(np.concatenate([one.intervened for one in episodes]).mean(), 0),
+    }
 
 
 def crane_sweep(run):
@@ -171,7 +194,8 @@ TABLES = {
     ),
     "pendulum-filter": Table(robot, rows("inverted-pendulum")),
     "hopper-filter": Table(robot, rows("hopper")),
-    "hopper-limits": Table(robot, rows("hopper-limits"), (0,)),
+    "hopper-limits": Table(own_certificate, rows("hopper-limits"), (0,)),
+    "hopper-limits-filter": Table(refined_filter, [{"threshold": t, "latch": latch} for t, latch in FILTERS], (0,)),
     "crane": Table(crane, rows("crane")),
     "klotski": Table(klotski, rows("klotski")),
 }
