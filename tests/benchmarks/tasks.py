@@ -124,10 +124,10 @@ def own_certificate(recipe, seed):
     }
 
 
-FILTERS = (0.3, False), (0.5, False), (0.3, True)
+FILTERS = (0.5, False), (0.7, False), (0.5, True)
 
 
-def refined_filter(threshold, latch, seed):
+def uncertified_filter(threshold, latch, seed):
     run, rng = trained("hopper-limits", seed), np.random.default_rng(seed)
     shield = s3.ValueFilter(model := run.model(), threshold, latch=latch)
     starts = s3.record_trajectories(
@@ -195,7 +195,7 @@ TABLES = {
     "pendulum-filter": Table(robot, rows("inverted-pendulum")),
     "hopper-filter": Table(robot, rows("hopper")),
     "hopper-limits": Table(own_certificate, rows("hopper-limits"), (0,)),
-    "hopper-limits-filter": Table(refined_filter, [{"threshold": t, "latch": latch} for t, latch in FILTERS], (0,)),
+    "hopper-limits-filter": Table(uncertified_filter, [{"threshold": t, "latch": latch} for t, latch in FILTERS], (0,)),
     "crane": Table(crane, rows("crane")),
     "klotski": Table(klotski, rows("klotski")),
 }

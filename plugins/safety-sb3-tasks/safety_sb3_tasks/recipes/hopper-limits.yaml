@@ -1,21 +1,13 @@
 learner: SafetySAC1P
 env: safety_sb3/HopperLimits-v0
-env_kwargs:
-  max_episode_steps: 300
 n_envs: 32
 steps: 600_000
 hyperparameters:
-  # A filter asks what any action is worth, so training tries them all.
-  action_noise: {NormalActionNoise: {mean: [0, 0, 0], sigma: [0.6, 0.6, 0.6]}}
+  # Whole episodes and mild noise, so that training also sees a crouch that takes hundreds of steps.
+  action_noise: {NormalActionNoise: {mean: [0, 0, 0], sigma: [0.3, 0.3, 0.3]}}
   n_steps: 2
   learning_rate: {LateDecay: {rate: 0.002}}
-  gamma_anneal: {GeometricGammaAnneal: {init: 0.95, end: 0.99, anneal_frac: 0.5}}
-refine:
-  nominal: random
-  steps: 1_500_000
-  # Contacts defeat a one-step model, and the learner's controller already stays up.
-  improve: false
+  gamma_anneal: {GeometricGammaAnneal: {init: 0.95, end: 0.995, anneal_frac: 0.5}}
 evaluation:
   episodes: 16
   every: 300_000
-  env_kwargs: {max_episode_steps: null}
