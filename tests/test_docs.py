@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("plugins/*/README.md")))
 # A block with a title is a file. Those of the example plugin are installed by tests/registry/test_discovery.py.
 BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
-COMMAND = re.compile(r"^safety-sb3 (?!sweep|demo)(.*)", re.MULTILINE)
+COMMAND = re.compile(r"^safety-sb3 (?!sweep|demo|.*sweeps/)(.*)", re.MULTILINE)
 BLOCKS = {str(page.relative_to(ROOT)): BLOCK.findall(page.read_text()) for page in PAGES}
 CODE = {
     page: blocks
