@@ -110,7 +110,7 @@ def klotski():
 
 
 def limits():
-    walls = {"left wall": lambda obs: 1 + obs[..., 0], "right wall": lambda obs: 1000 * (1 - obs[..., 0])}
+    walls = {"left wall": lambda obs: 1 + obs[..., 0], "right wall": lambda obs: 1 - obs[..., 0]}
     env = s3.make_tensor_env("safety_sb3/DoubleIntegrator-v0", 64)
     env = s3.with_margins(env, walls | {"speed": lambda obs: 2.5 - abs(obs[..., 1])})
     model = s3.SafetySAC1P("MlpPolicy", env, seed=0).learn(300_000)

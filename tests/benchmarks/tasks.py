@@ -114,33 +114,6 @@ def robot(recipe, seed):
     } | minutes(run)
 
 
-def own_certificate(recipe, seed):
-    run = trained(recipe, seed)
-    certificate = s3.certify(run.model(), run.make_env(128), 0.01, 0.99, seed, n_episodes=800)
-    return {
-        "certificate covers, %": percent(certificate.coverage, 0),
-        "certified starts": (certificate.n_certified, "d"),
-        "falls among them": (certificate.n_failures, "d"),
-    }
-
-
-FILTERS = (0.5, False), (0.7, False), (0.5, True)
-
-
-def uncertified_filter(threshold, latch, seed):
-    run, rng = trained("hopper-limits", seed), np.random.default_rng(seed)
-    shield = s3.ValueFilter(model := run.model(), threshold, latch=latch)
-    starts = s3.record_trajectories(
-        lambda obs: rng.uniform(-1, 1, (len(obs), 3)), run.make_env(48), 48, UNSEEN + seed, shield=shield
-    )
-    episodes = [one for one in starts if model.value(one.observations[0]) >= threshold]
-    return {
-        "episodes": (len(episodes), "d"),
-        "falls": (sum(one.failed for one in episodes), "d"),
-        "interventions, %": percent(np.concatenate([one.intervened for one in episodes]).mean(), 0),
-    }
-
-
 def crane_sweep(run):
     starts = [{"load_speed": speed} for speed in np.linspace(-1, 1, 100)]
     return s3.evaluate_starts(run.model(), run.make_env, starts)
@@ -194,8 +167,6 @@ TABLES = {
     ),
     "pendulum-filter": Table(robot, rows("inverted-pendulum")),
     "hopper-filter": Table(robot, rows("hopper")),
-    "hopper-limits": Table(own_certificate, rows("hopper-limits"), (0,)),
-    "hopper-limits-filter": Table(uncertified_filter, [{"threshold": t, "latch": latch} for t, latch in FILTERS], (0,)),
     "crane": Table(crane, rows("crane")),
     "klotski": Table(klotski, rows("klotski")),
 }
