@@ -5,7 +5,7 @@ PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
 .PHONY: demo test test-quick test-oldest check docs bench
 
-demo: .venv/.installed ## Learn a safe set, check it, certify a filter and try it
+demo: .venv/.installed ## Learn and refine a safe set, certify a filter, try it and export it
 	$(BIN)/safety-sb3 demo
 
 test: .venv/.installed-dev ## Run the tests
@@ -54,7 +54,7 @@ $(BIN)/python:
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[onnx]'
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml $(PLUGINS:=/pyproject.toml) constraints.txt | $(BIN)/python

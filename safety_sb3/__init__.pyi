@@ -123,6 +123,7 @@ from .verify.attack import AttackResult as AttackResult, best_response_attack as
 from .verify.certification import certify as certify
 from .verify.comparison import Comparison as Comparison, compare as compare
 from .verify.env_check import check_env as check_env
+from .verify.episode_plot import plot_episode as plot_episode
 from .verify.evaluation import EvaluationReport as EvaluationReport, evaluate as evaluate
 from .verify.fixed_starts import StartsReport as StartsReport, evaluate_starts as evaluate_starts
 from .verify.grid import Grid as Grid

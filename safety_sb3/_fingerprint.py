@@ -1,4 +1,4 @@
-"""A hash of all the data that an object holds, by which a certificate names a user's own controller."""
+"""Hashes of the data that an object holds, by which a certificate names a controller."""
 
 import hashlib
 import inspect
@@ -28,6 +28,31 @@ def hash_of_data(thing: Any, roots: tuple[type, ...]) -> str:
     for piece in _pieces(thing, {base for root in roots for base in root.__mro__}, ()):
         digest.update(piece.encode() + b";" if isinstance(piece, str) else piece)
     return digest.hexdigest()
+
+
+def space_as_data(space: gym.Space | None) -> Any:
+    """Its bounds or its counts."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: space_as_data(part) for key, part in space.items()}
+    return [np.asarray(getattr(space, name)).tolist() for name in ("low", "high", "n", "nvec") if hasattr(space, name)]
+
+
+def layers_of(network: nn.Module) -> list[tuple[str, str, dict[str, Any]]]:
+    """The place, class and settings of each layer whose weights do not tell what it does, such as an activation."""
+    return [
+        (place, type(layer).__name__, {name: one for name, one in vars(layer).items() if _is_setting(name, one)})
+        for place, layer in network.named_modules()
+        if not list(layer.children()) and type(layer) is not nn.Linear and not _is_ours(layer)
+    ]
+
+
+def _is_ours(layer: nn.Module) -> bool:
+    # What these do follows from their weights, and their names must stay free to change.
+    return type(layer).__module__.startswith("safety_sb3.")
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    return name[0] != "_" and name not in ("training", "inplace") and isinstance(value, int | float | str | tuple)
 
 
 def _pieces(thing: Any, skipped: set[type], within: tuple[int, ...]) -> Iterator[str | bytes]:

@@ -97,3 +97,8 @@ def from_user(obs: Any) -> Any:
         return obs.detach().cpu().numpy()
     # SB3 recognises the (obs, info) pair of Gymnasium's reset, and explains it.
     return obs if isinstance(obs, tuple) else np.asarray(obs)
+
+
+def each_row(batch: th.Tensor, times: int) -> th.Tensor:
+    """As `repeat_interleave`, in a form that exports to few nodes."""
+    return batch[:, None].expand(-1, times, *batch.shape[1:]).flatten(0, 1)

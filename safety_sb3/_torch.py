@@ -41,3 +41,11 @@ def may_have_hooks(owner: Any, *names: str) -> bool:
 def write_count(tensor: th.Tensor) -> Any:
     """It changes when the tensor is written to. Where torch does not count, it changes every time."""
     return object() if tensor.is_inference() or not hasattr(tensor, "_version") else tensor._version
+
+
+def write_stamp(tensors: Sequence[th.Tensor]) -> list[Any]:
+    """It changes when any is written to, also by SB3's `load_from_vector`, whose writes torch does not count."""
+    stamp = [(write_count(tensor), tensor.data_ptr()) for tensor in tensors]
+    # Reading from a GPU would make every step wait for it.
+    near = [tensor.detach() for tensor in tensors if tensor.is_cpu and tensor.is_floating_point()]
+    return [*stamp, th.stack(foreach("norm", near)).numpy().tobytes()] if near else stamp

@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from stable_baselines3.common.policies import BaseModel
 from torch import nn
 
 from safety_sb3 import backups
-from safety_sb3._fingerprint import hash_of_data
+from safety_sb3._fingerprint import hash_of_data, layers_of, space_as_data
 from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, parts, shapes_of
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
@@ -103,6 +103,23 @@ class Controller(nn.Module, ABC):
         """
         raise ContractError(f"{type(self).__name__} has a disturbance_space. Implement its method disturbance.")
 
+    def is_familiar(self, obs: Obs) -> th.Tensor:
+        """A bool for each observation: false far outside what it was trained on, where a filter then passes nothing.
+
+        By default, false for an entry that is outside its Box by more than the Box is wide.
+
+        Args:
+            obs: A batch of observations.
+        """
+        first = next(iter(parts(obs).values()))
+        checks = [th.ones_like(flat(first)[:, 0], dtype=th.bool)]
+        for key, space in parts(self.observation_space).items():
+            if isinstance(space, spaces.Box) and space.dtype != np.uint8:
+                low, high = (th.tensor(np.ravel(one), dtype=th.float32) for one in (space.low, space.high))
+                rows, width = flat(parts(obs)[key]), high - low
+                checks.append(((rows >= (low - width).to(rows)) & (rows <= (high + width).to(rows))).all(1))
+        return reduce(th.logical_and, checks)
+
     @property
     def has_q(self) -> bool:
         """Whether `q` is implemented."""
@@ -142,6 +159,25 @@ class Controller(nn.Module, ABC):
     def fingerprint(self) -> str:
         """The SHA-256 by which a certificate names it. It covers the data of all its attributes, but no code."""
         return hash_of_data(self, (Controller,))
+
+    def _q_at(self, obs: Obs) -> Callable[[th.Tensor], th.Tensor] | None:
+        """A shortcut for `shield.candidates.Candidates.q`, if it has one."""
+        return None
+
+    def _design(self) -> list[Any]:
+        """As plain data, what decides its answers and is not in `fingerprint`."""
+        return [
+            *map(space_as_data, (self.observation_space, self.action_space, self.disturbance_space)),
+            layers_of(self),
+        ]
+
+    def _design_fingerprint(self) -> str:
+        return hash_of_data(self._design(), ())
+
+    @property
+    def _ends_at_target(self) -> bool:
+        """Whether its value says nothing of what follows an arrival."""
+        return self.mode.arrived is not None and self.mode._ends_with_arrival
 
     def revision(self) -> Any:
         """A stamp that changes whenever the fingerprint does. A certified filter reads it at every step."""
@@ -193,14 +229,19 @@ def require_spaces(controller: Controller, env: BatchedEnv, control: spaces.Spac
         )
 
 
-def _ask(controller: Controller, method: str, width: int, obs: Obs, *more: th.Tensor) -> th.Tensor:
-    """Call a method on the tensors that it expects, and return its answer as flat rows."""
+def as_inputs(controller: Controller, obs: Obs) -> Obs:
+    """A batch in the types and on the device that the controller's methods expect."""
     device = controller.device
 
     def convert(space: spaces.Space, part: th.Tensor) -> th.Tensor:
         return th.as_tensor(part, dtype=th.float32 if np.issubdtype(space.dtype, np.floating) else None, device=device)
 
-    result = getattr(controller, method)(map_parts(convert, controller.observation_space, obs), *more)
+    return map_parts(convert, controller.observation_space, obs)
+
+
+def _ask(controller: Controller, method: str, width: int, obs: Obs, *more: th.Tensor) -> th.Tensor:
+    """Call a method on the tensors that it expects, and return its answer as flat rows."""
+    result = getattr(controller, method)(as_inputs(controller, obs), *more)
     n = next(iter(parts(obs).values())).shape[0]
     if not isinstance(result, th.Tensor) or result.shape[:1] != (n,) or result.numel() != n * width:
         got = f"the shape {tuple(result.shape)}" if isinstance(result, th.Tensor) else f"a {type(result).__name__}"
@@ -208,7 +249,7 @@ def _ask(controller: Controller, method: str, width: int, obs: Obs, *more: th.Te
             f"For {n} observations, {type(controller).__name__}.{method} gave {got}. "
             f"Return a tensor with a row of {width} for each."
         )
-    if result.dtype == th.bool and method != "control":
+    if result.dtype == th.bool and method not in ("control", "is_familiar"):
         raise ContractError(
             f"{type(controller).__name__}.{method} gave bools, and False would count as 0, which is on the safe side. "
             "Return a signed number."
@@ -249,6 +290,12 @@ def values(controller: Controller, obs: Obs) -> th.Tensor:
 def named_values(controller: Controller, obs: Obs) -> th.Tensor:
     """`margin_values`, of shape `(n, k)`."""
     return _ask(controller, "margin_values", len(controller.margin_names), obs)
+
+
+@th.no_grad()
+def familiar(controller: Controller, obs: Obs) -> th.Tensor:
+    """`is_familiar`, of shape `(n,)`."""
+    return _ask(controller, "is_familiar", 1, obs)[:, 0] > 0
 
 
 def q_values(controller: Controller, obs: Obs, actions: th.Tensor) -> th.Tensor:

@@ -79,6 +79,12 @@ class _Stages(Learned):
     def value(self, obs: Obs) -> th.Tensor:
         return values(self.second, obs)
 
+    def is_familiar(self, obs: Obs) -> th.Tensor:
+        return self.second.is_familiar(obs)
+
+    def _design(self) -> list[Any]:
+        return [self.first._design(), self.second._design()]
+
     def for_env(self, env: BatchedEnv, deterministic: bool = True) -> Controller:
         first, second = (stage.for_env(env, deterministic) for stage in (self.first, self.second))
         return _Stages(first, second, self.arrival, self.mode, float(self.threshold))

@@ -14,7 +14,7 @@ from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.loading import load
 from safety_sb3.networks.scales import last_layer
-from safety_sb3.verify.contests import statistics_behind
+from safety_sb3.verify.drivers import statistics_behind
 
 _PART_OF = {
     "obs_normalizer": "normalizer",

@@ -1,6 +1,7 @@
 """`safety-sb3 certify`."""
 
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 import typer
 
@@ -12,13 +13,14 @@ def certify(
     target: options.Target,
     epsilon: Annotated[float, typer.Option(help="The highest share of the certified starts that may fail.")] = 0.01,
     confidence: Annotated[float, typer.Option(help="The probability that the certificate is not wrong.")] = 0.999,
-    nominal: Annotated[
-        str | None,
-        typer.Option(help="Certify a filter in front of this controller: random, module:function, a run or a model."),
-    ] = None,
+    nominal: options.Nominal = None,
+    kind: options.FilterKind = None,
+    kappa: options.Kappa = None,
     latch: Annotated[bool, typer.Option("--latch", help="That filter keeps control once it has intervened.")] = False,
     horizon: Annotated[int | None, typer.Option(help="The steps that count; by default the time limit.", min=1)] = None,
     episodes: Annotated[int | None, typer.Option(help="The starts drawn for the proof.", min=1)] = None,
+    workers: Annotated[int | None, typer.Option(help="Play on this many Ray workers.", min=1)] = None,
+    address: options.Address = None,
     out: options.Beside = None,
     env: options.EnvName = None,
     env_kwargs: options.EnvKwargs = None,
@@ -30,16 +32,18 @@ def certify(
 ) -> None:
     """Find a threshold of the value above which few starts fail, and save the certificate."""
     from safety_sb3.cli import subject
+    from safety_sb3.experiments import building
 
     chosen = subject.Subject(target, env, env_kwargs, best, trusted)
     path = out or chosen.beside("certificate.json")
     if out is not None:
         options.require_replaceable(out, ".json")
     earlier = s3.Certificate.load(path) if path.exists() else None
-    driver = None if nominal is None else subject.player(nominal, ("random",), trusted)
+    driver = subject.driver(nominal, trusted, kind, kappa)
+    envs: Any = partial(building.evaluation_env, chosen.recipe, episodes or 2048)
     certificate = s3.certify(
-        chosen.model,
-        chosen.envs(episodes or 2048),
+        chosen.model if driver is None else subject.shield(chosen.model, kind, kappa, latch=latch),
+        envs,
         epsilon,
         confidence,
         seed,
@@ -48,6 +52,8 @@ def certify(
         latch=latch,
         adversary=subject.adversary(adversary, trusted),
         n_episodes=episodes,
+        workers=workers,
+        address=address,
     )
     kept = ""
     if earlier is not None and earlier != certificate:

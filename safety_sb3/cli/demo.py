@@ -1,5 +1,6 @@
 """`safety-sb3 demo`."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ import safety_sb3 as s3
 from safety_sb3.cli import options
 
 ENV_ID = "safety_sb3/DoubleIntegrator-v0"
+_STEPS = 300_000
 _SHOWN = np.array([[-0.9, 1.0], [-0.3, -1.0], [0.55, -1.55], [0.3, -0.3]])
 """The starts of the episodes in the picture."""
 
@@ -21,10 +23,10 @@ def full_throttle(obs: np.ndarray) -> np.ndarray:
 
 def demo(
     out: options.Picture = Path("safe_set.png"),
-    steps: Annotated[int, typer.Option(help="Env steps to train for.", min=1)] = 300_000,
+    steps: Annotated[int, typer.Option(help="Env steps to train for.", min=1)] = _STEPS,
     seed: Annotated[int, typer.Option(help="The random seed.", min=0, max=2**31)] = 0,
 ) -> None:
-    """Learn the safe set of a cart between two walls, check it, certify a filter, and try it on a reckless driver."""
+    """Learn and refine the safe set of a cart between two walls, certify a filter for a reckless driver, export it."""
     import torch
 
     from safety_sb3.verify.closed_form import compare_with_closed_form
@@ -33,21 +35,35 @@ def demo(
     torch.set_num_threads(1)
     typer.echo(f"1. Training SafetySAC1P with its defaults on {ENV_ID} for {steps:,} steps.")
     model = s3.SafetySAC1P("MlpPolicy", s3.make_tensor_env(ENV_ID, 64), seed=seed).learn(steps, progress_bar=True)
-    comparison = compare_with_closed_form(model.value, s3.envs.DoubleIntegrator())
-    typer.echo(f"\n2. Agreement with the closed form: {comparison}")
 
-    typer.echo("\n3. Certifying a filter for a driver who never lifts off the throttle.")
+    typer.echo("\n2. Refining it for a driver who never lifts off the throttle.")
+    env = s3.make_tensor_env(ENV_ID, 1024)
+    s3.refine(model, env, full_throttle, seed=seed, effort=min(steps / _STEPS, 1))
+    comparison = compare_with_closed_form(model.value, s3.envs.DoubleIntegrator())
+    typer.echo(f"Agreement with the closed form: {comparison}")
+
+    typer.echo("\n3. Certifying a barrier filter for that driver.")
     try:
-        certificate = s3.certify(model, s3.make_tensor_env(ENV_ID, 1600), 0.01, 0.999, seed, nominal=full_throttle)
+        certificate = s3.certify(shield := s3.BarrierFilter(model), env, 0.01, 0.999, seed, nominal=full_throttle)
     except s3.CertificationError as error:
         typer.echo(f"{error}\n\n4. That driver, behind a filter at 0 that nothing vouches for:")
-        shield = s3.ValueFilter(model)
     else:
         typer.echo(f"{certificate}\n\n4. That driver, from new certified starts:")
-        shield = s3.ValueFilter(model, certificate=certificate)
+        shield = s3.BarrierFilter(model, certificate=certificate)
     crashes = _drive(shield, seed)
     _draw(shield, comparison.agreement, crashes).savefig(out, dpi=130)
     typer.echo(f"\nWrote {out}")
+    if shield.is_certified:
+        _export(shield, out.with_suffix(".onnx"))
+
+
+def _export(shield: Any, path: Path) -> None:
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        typer.echo("To have the filter exported too, install the extra: pip install '.[onnx]'")
+        return
+    # A file of this name may be a filter that the user relies on.
+    s3.export_onnx(shield, path := options.numbered(path) if path.exists() else path)
+    typer.echo(f"Wrote {path}, the filter with its certificate, which runs with onnxruntime alone")
 
 
 def _drive(shield: Any, seed: int) -> list[str]:

@@ -26,6 +26,9 @@ def evaluate(
     picture: Annotated[
         Path | None, typer.Option("--plot", help="Draw the fixed starts' results.", callback=options.writable_picture)
     ] = None,
+    nominal: options.Nominal = None,
+    kind: options.FilterKind = None,
+    kappa: options.Kappa = None,
     env: options.EnvName = None,
     env_kwargs: options.EnvKwargs = None,
     best: options.Best = False,
@@ -35,7 +38,7 @@ def evaluate(
     trusted: options.Trusted = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Play the learned controller, from the env's own starts or from fixed ones, and say how often it wins."""
+    """Play the learned controller, or another behind the certified filter, and say how often it wins."""
     from safety_sb3.cli import subject
 
     if (sweep and starts) or (picture and not (sweep or starts)):
@@ -43,8 +46,15 @@ def evaluate(
     chosen = subject.Subject(target, env, env_kwargs, best, trusted)
     limit = max_steps or chosen.recipe.evaluation.max_ep_steps
     play: dict[str, Any] = {"adversary": subject.adversary(adversary, trusted), "max_ep_steps": limit}
+    if (driver := subject.driver(nominal, trusted, kind, kappa)) is not None and (sweep or starts):
+        raise s3.ContractError("Fixed starts are played by the learned controller. Leave --nominal out.")
     if not (sweep or starts):
-        report = s3.evaluate(chosen.model, chosen.envs(episodes), episodes, seed, **play)
+        played = (
+            chosen.model
+            if driver is None
+            else subject.shield(chosen.model, kind, kappa, certificate=chosen.certificate())
+        )
+        report = s3.evaluate(played, chosen.envs(episodes), episodes, seed, nominal=driver, **play)
         reward = "" if chosen.model.learning_mode.is_margin else f"\n{'mean return':<14}{report.mean_return:7.4g}"
         options.show(f"{report}{reward}", report, as_json)
         return

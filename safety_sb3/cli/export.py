@@ -17,6 +17,8 @@ def export(
         Path | None, typer.Option(help="By default the one that certify left beside the model.")
     ] = None,
     threshold: Annotated[float | None, typer.Option(help="A threshold of your own, without a certificate.")] = None,
+    kind: options.FilterKind = None,
+    kappa: options.Kappa = None,
     policy: Annotated[
         bool, typer.Option("--policy", help="Export the controller and its value, not a filter.")
     ] = False,
@@ -24,30 +26,28 @@ def export(
     trusted: options.Trusted = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a value filter, at its certified threshold, as an ONNX graph; or the controller, if it makes no filter."""
-    from safety_sb3.cli.subject import Subject
+    """Write a filter, as it was certified, as an ONNX graph; or the controller, if it makes no filter."""
+    from safety_sb3.cli import subject
 
     if threshold is not None and (certificate or policy):
         raise s3.ContractError(
             "--threshold is for a filter without a certificate. Leave --certificate and --policy out."
         )
-    chosen = Subject(target, best=best, trusted=trusted)
-    model, usual = chosen.model, chosen.beside("certificate.json")
-    file = certificate or (usual if usual.exists() and threshold is None else None)
-    proof = None if file is None else s3.Certificate.load(file, model)
+    chosen = subject.Subject(target, best=best, trusted=trusted)
+    model, proof = chosen.model, chosen.certificate(certificate, or_usual=threshold is None)
     makes_filter = model.learning_mode.is_margin and not isinstance(model, s3.TwoStageController)
     shield = (
-        s3.ValueFilter(model, threshold, certificate=proof)
+        subject.shield(model, kind, kappa, threshold, certificate=proof)
         if threshold is not None or (makes_filter and not policy)
         else None
     )
     path = out or chosen.beside("policy.onnx" if shield is None else "filter.onnx")
     options.require_replaceable(path, ".onnx")
-    s3.export_onnx(shield or model, path, certificate=proof)
     is_certified = proof is not None and (shield is None) == (proof.nominal is None)
+    s3.export_onnx(shield or model, path, certificate=proof)
     if shield is not None and not is_certified:
         warnings.warn("No certificate covers this filter. Make one with: safety-sb3 certify --nominal", stacklevel=1)
-    what = "the controller" if shield is None else f"a filter at the threshold {shield.threshold:.4g}"
+    what = "the controller" if shield is None else f"a {type(shield).__name__} at the threshold {shield.threshold:.4g}"
     data = {
         "file": path,
         "is_filter": shield is not None,

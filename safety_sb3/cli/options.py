@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +14,12 @@ import typer
 from safety_sb3.errors import ContractError
 
 _PICTURES = (".png", ".pdf", ".svg", ".jpg")
+
+
+class _Kind(StrEnum):
+    BARRIER = "barrier"
+    VALUE = "value"
+
 
 RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A YAML file, or a name that `safety-sb3 plugins` lists.")
@@ -34,6 +41,15 @@ Best = Annotated[bool, typer.Option("--best", help="Take the run's best model, n
 Trusted = Annotated[bool, typer.Option("--trusted", help="Allow a model with code in it, which is opened with pickle.")]
 Seed = Annotated[int, typer.Option(help="The random seed.", min=0, max=2**30)]
 Adversary = Annotated[str, typer.Option(help="On a game: auto, none, random, learned, worst, or a model or run.")]
+Nominal = Annotated[
+    str | None,
+    typer.Option(help="The controller behind the filter: random, hostile, module:function, a run or a model."),
+]
+FilterKind = Annotated[
+    _Kind | None,
+    typer.Option("--filter", help="The kind of filter; by default the certificate's, or value.", case_sensitive=False),
+]
+Kappa = Annotated[float | None, typer.Option(help="For a barrier filter: nearer to 1, it acts earlier.", min=0, max=1)]
 MaxSteps = Annotated[int | None, typer.Option(help="End episodes after this many steps.", min=1)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 TimeBudget = Annotated[float | None, typer.Option(metavar="SECONDS", help="Save and stop after this long.")]

@@ -62,7 +62,7 @@ def plot(
 
 def _slice(model: Any, batch: Any, played: list[Any], axes: tuple[int, int]) -> Any:
     """Through the first start, over the range that the episodes saw. A system adds what it knows."""
-    from safety_sb3.verify.provenance import attribute
+    from safety_sb3.stepping.batching import attribute
 
     seen, columns = np.concatenate([episode.observations for episode in played]), sorted(axes)
     low, high, known = seen[0].copy(), seen[0].copy(), dict[str, Any]()

@@ -10,10 +10,7 @@ from safety_sb3.cli import options
 
 def refine(
     target: options.Target,
-    nominal: Annotated[
-        str | None,
-        typer.Option(help="The controller that will drive behind a filter: random, module:function, a run or a model."),
-    ] = None,
+    nominal: options.Nominal = None,
     risk: Annotated[float | None, typer.Option(help="In a random env, the chance of losing at the zero level.")] = None,
     effort: Annotated[float, typer.Option(help="A factor on the default budget.")] = 1.0,
     steps: Annotated[int | None, typer.Option(help="The env steps; by default from the problem's size.", min=1)] = None,
@@ -43,7 +40,7 @@ def refine(
     model = s3.refine(
         chosen.model,
         chosen.envs(REFINING_ENVS),
-        None if nominal is None else subject.player(nominal, ("random",), trusted),
+        subject.driver(nominal, trusted),
         risk,
         seed,
         effort=effort,

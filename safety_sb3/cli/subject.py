@@ -58,6 +58,12 @@ class Subject:
         """One Gymnasium env."""
         return building.user_env(self.recipe, None)
 
+    def certificate(self, file: Path | None = None, or_usual: bool = True) -> s3.Certificate | None:
+        """The one in `file`, or else the one that `certify` left beside the model, if there is one."""
+        usual = self.beside("certificate.json")
+        file = file or (usual if or_usual and usual.exists() else None)
+        return None if file is None else s3.Certificate.load(file, self.model)
+
     def beside(self, name: str) -> Path:
         """Where a file that belongs to the model goes: `name` for a run's model.zip, and else named after it."""
         stem = self.path.name.removesuffix(".zip")
@@ -94,6 +100,25 @@ def player(name: str, own_names: tuple[str, ...], trusted: bool) -> Any:
             f"{name!r} is no player. Pass {', '.join(own_names)}, module:function, a run or a model."
         )
     return Subject(Path(name), trusted=trusted).model
+
+
+def driver(name: str | None, trusted: bool, *filter_options: Any) -> Any:
+    """What `--nominal` stands for. The options that describe a filter need it."""
+    if name is None and any(option is not None for option in filter_options):
+        raise s3.ContractError("A filter stands in front of a controller. Name that with --nominal.")
+    return None if name is None else player(name, ("random", "hostile"), trusted)
+
+
+def shield(
+    model: Any, kind: str | None, kappa: float | None, threshold: float | None = None, **settings: Any
+) -> s3.SafetyFilter:
+    """The filter that `--filter` and `--kappa` stand for. Without them, the certificate's, or else a value filter."""
+    certified = getattr(settings.get("certificate"), "filter", None)
+    if kind == "value" and kappa is not None:
+        raise s3.ContractError("--kappa is a setting of the barrier filter. Leave it out, or pass --filter barrier.")
+    if kind == "barrier" or kappa is not None or (kind is None and certified == "BarrierFilter"):
+        return s3.BarrierFilter(model, threshold, **settings, **({} if kappa is None else {"kappa": kappa}))
+    return s3.ValueFilter(model, threshold, **settings)
 
 
 def adversary(name: str, trusted: bool) -> Any:

@@ -1,13 +1,16 @@
 """A learner, and a past actor of its league, as a `Controller`."""
 
+from collections.abc import Callable
 from copy import copy
+from functools import reduce
 from typing import Any, Self
 
 import torch as th
 
+from safety_sb3._fingerprint import layers_of, space_as_data
 from safety_sb3._observations import Obs
-from safety_sb3._torch import write_count
-from safety_sb3.controller import Controller, Learned
+from safety_sb3._torch import write_stamp
+from safety_sb3.controller import Controller, Learned, as_inputs
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.actors import Player, frozen_copy
 from safety_sb3.stepping.actions import ActionUnits
@@ -16,6 +19,7 @@ from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.user_normalizer import (
     Statistics,
     find_normalizer,
+    ranges,
     standardized,
     statistics_of,
     without_constants,
@@ -56,6 +60,22 @@ class LearnerController(Learned):
 
     def q(self, obs: Obs, control: th.Tensor) -> th.Tensor:
         return self._learner._q_of_control(self._inputs(obs), control)
+
+    def _q_at(self, obs: Obs) -> Callable[[th.Tensor], th.Tensor] | None:
+        if (fit := self._learner._refined) is None:
+            return None
+        obs = as_inputs(self, obs)
+        return fit.q_at(self._inputs(obs), None if self.disturbance_space is None else self.disturbance(obs))
+
+    def is_familiar(self, obs: Obs) -> th.Tensor:
+        fit, checks = self._learner._refined, [] if self._env_normalizes else ranges(obs, self.statistics)
+        if (own := getattr(self.policy, "obs_normalizer", None) if fit is None else fit.features) is not None:
+            checks += own.ranges(self._inputs(obs))
+        return reduce(th.logical_and, checks) if checks else super().is_familiar(obs)
+
+    @property
+    def _ends_at_target(self) -> bool:
+        return super()._ends_at_target and not getattr(self._learner._refined, "runs_on", False)
 
     @property
     def has_q(self) -> bool:
@@ -110,10 +130,18 @@ class LearnerController(Learned):
         state, fit = self.policy.state_dict(), self._learner._refined
         return (state, []) if fit is None else (state | fit.state_dict(prefix="refined."), [str(fit.design)])
 
+    def _design(self) -> list[Any]:
+        policy, learner = self.policy, self._learner
+        boxes = [space_as_data(player.actor.action_space) for player in learner._players]
+        flags = policy.squash_output, policy.normalize_images, getattr(policy, "use_sde", False)
+        return [space_as_data(self.observation_space), boxes, layers_of(policy), flags, float(learner.failure_penalty)]
+
     def revision(self) -> Any:
+        fit = self._learner._refined
         # The fast updates write to the weights without counting a version.
-        counts = self._learner._steps_learned, self._learner._n_updates, self._learner._refined
-        return *counts, self.statistics, *map(write_count, self._tensors)
+        counts = self._learner._steps_learned, self._learner._n_updates, fit
+        tensors = self._tensors if fit is None else [*self._tensors, *fit.parameters(), *fit.buffers()]
+        return *counts, self.statistics, write_stamp(tensors)
 
 
 class PastActor(Controller):

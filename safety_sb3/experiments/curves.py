@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
+from safety_sb3._percent import exact_percent
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments.edits import flattened
 from safety_sb3.experiments.history import SECONDS, STEPS
@@ -128,7 +129,9 @@ def draw_groups(groups: list[dict[str, Any]], confidence: float) -> Figure:
         ax.set_xlabel(name)
         ax.grid(alpha=0.3)
     axes[0].set_ylabel(groups[0]["metric"], parse_math=False)
-    title = f"Means, with {100 * confidence:g}% intervals over seeds" if any(g["runs"][1:] for g in groups) else None
+    title = (
+        f"Means, with {exact_percent(confidence)} intervals over seeds" if any(g["runs"][1:] for g in groups) else None
+    )
     legend = figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", frameon=False, title=title)
     for text in legend.get_texts():
         text.set_parse_math(False)

@@ -244,7 +244,7 @@ def checked(recipe: Recipe) -> Recipe:
         env_maker(recipe.env)
     with at("evaluation", "env_kwargs"):
         recipe = with_evaluation_keywords(recipe, recipe.evaluation.env_kwargs)
-    if recipe.refine is not None and recipe.refine.nominal not in (None, "random"):
+    if recipe.refine is not None and recipe.refine.nominal not in (None, "random", "hostile"):
         with at("refine", "nominal"):
             imported(str(recipe.refine.nominal))
     recipe = _checked_section(recipe, recipe.env, {})

@@ -141,7 +141,8 @@ def _check(plan: Plan) -> None:
 def _go_on(
     folder: Path, plan: Plan, address: str | None, workers: int | None, watch: Watch | None, is_new: bool
 ) -> SweepResult:
-    from safety_sb3.experiments import cluster, tuning
+    from safety_sb3 import cluster
+    from safety_sb3.experiments import tuning
 
     require_counts(workers=workers)
     if is_new or tuning.has_work(folder, plan):

@@ -29,6 +29,7 @@ from safety_sb3.refinement.refining import refine, require_refinable
 from safety_sb3.registry import REGISTRY
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.verify.drivers import NAMED
 from safety_sb3.wrappers.stages import running_on, with_handover, within_target
 
 Watch = Callable[[Row], None]
@@ -246,7 +247,7 @@ def _train_stage(run: Run, state: State, stage: int, stop: Stop, watch: Watch | 
 
 def _refine(run: Run, section: Refine) -> None:
     recipe, keywords = run.recipe, section.model_dump()
-    if section.nominal not in (None, "random"):
+    if section.nominal not in (None, *NAMED):
         keywords["nominal"] = names.imported(keywords["nominal"])
     with closing(building.evaluation_env(recipe, REFINING_ENVS)) as env:
         model = run._reopen(run._model_file(refined=False))

@@ -17,10 +17,10 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
+from safety_sb3 import cluster
 from safety_sb3.errors import ContractError, one_line
 from safety_sb3.experiments.search_space import Plan
 from safety_sb3.experiments.trials import Trial, read_trials, run_trial
-from safety_sb3.registry import REGISTRY
 from safety_sb3.registry.plugin import Plugin
 
 _DISTRIBUTIONS: dict[str, Any] = {
@@ -87,10 +87,7 @@ def _searcher(folder: Path, plan: Plan) -> OptunaSearch:
 
 
 def _in_worker(config: dict[str, Any], folder: Path, plan: Plan, plugins: list[Plugin]) -> None:
-    REGISTRY.catalogue()
-    for plugin in plugins:
-        if plugin.name not in {known.name for known in REGISTRY.accepted}:
-            REGISTRY.accept(plugin)
+    cluster.adopt_plugins(plugins)
     trial = _trial_of(config, plan)
     if not folder.is_dir():
         raise ContractError(f"A worker cannot see {folder}. Put the sweep's folder where every node reaches it.")
@@ -138,7 +135,7 @@ def run(folder: Path, plan: Plan, workers: int | None, watch: Callable[[Trial], 
     """Run the trials that are left."""
     if plan.recipe.threads > (cpus := ray.cluster_resources().get("CPU", 0)) > 0:
         raise ContractError(f"A trial takes threads={plan.recipe.threads}, and Ray has {cpus:g} CPUs. Lower threads.")
-    trainable = tune.with_parameters(_in_worker, folder=folder, plan=plan, plugins=REGISTRY.accepted[1:])
+    trainable = tune.with_parameters(_in_worker, folder=folder, plan=plan, plugins=cluster.own_plugins())
     resources: dict[str, float] = {
         "cpu": plan.recipe.threads,
         "gpu": int("cuda" in str(plan.recipe.hyperparameters.get("device"))),
@@ -159,7 +156,11 @@ def run(folder: Path, plan: Plan, workers: int | None, watch: Callable[[Trial], 
         param_space=None if plan.search else space,
         tune_config=config,
         run_config=tune.RunConfig(
-            storage_path=str(folder / "ray"), verbose=0, callbacks=[_Records(folder, plan, watch)]
+            storage_path=str(folder / "ray"),
+            verbose=0,
+            callbacks=[_Records(folder, plan, watch)],
+            # A trial whose node dies goes on from its checkpoint on another.
+            failure_config=tune.FailureConfig(max_failures=1),
         ),
     )
     (folder / "ray").mkdir(exist_ok=True)

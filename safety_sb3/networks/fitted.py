@@ -1,6 +1,6 @@
 """The networks that `refine` fits, and that a refined model answers through."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,8 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from torch import nn
 from torch.nn import functional as F
 
-from safety_sb3._observations import Obs, flat, from_parts, map_parts, parts
+from safety_sb3._moments import within_range
+from safety_sb3._observations import Obs, each_row, flat, from_parts, map_parts, parts
 from safety_sb3.stepping.actions import ActionUnits
 
 _FARTHEST = 30.0
@@ -56,6 +57,15 @@ class Features(nn.Module):
         """States from rows as `as_rows` gives them."""
         return ((rows - self.centre) * self.gain).clamp(-_FARTHEST, _FARTHEST)
 
+    def ranges(self, obs: Obs) -> list[th.Tensor]:
+        """For each Box, which rows lie within the statistics."""
+        checks, end, var = [], 0, th.where(self.gain > 0, self.gain**-2, 0)
+        for key, space in parts(self.space).items():
+            own = slice(end, end := end + spaces.flatdim(space))
+            if isinstance(space, spaces.Box):
+                checks.append(within_range(parts(obs)[key], self.centre[own], var[own]))
+        return checks
+
     def observations(self, states: th.Tensor) -> Obs:
         """The inverse of `forward`."""
         rows = self.centre + th.where(self.gain > 0, states / self.gain, 0)
@@ -84,6 +94,9 @@ class Network(nn.Module):
         hidden = F.silu(self.first(inputs))
         for layer in self.hidden:
             hidden = hidden + F.silu(layer(hidden))
+        if inputs.ndim == 2:
+            # An exported graph has one node less for this.
+            return th.addmm(self.last(hidden), inputs, self.skip.weight.T)
         return self.last(hidden) + self.skip(inputs)
 
 
@@ -151,7 +164,8 @@ class Outcomes(nn.Module):
 class Fit(nn.Module):
     """All that `refine` adds to a learner. It takes the inputs of the learner's networks, and answers in env units.
 
-    The networks measure each margin in units of its entry of `scales`.
+    The networks measure each margin in units of its entry of `scales`. If it `runs_on`, a failure after the target is
+    reached still loses, as it does for a filter.
     """
 
     scales: th.Tensor
@@ -166,9 +180,11 @@ class Fit(nn.Module):
         n_pieces: int,
         has_target: bool,
         replaces: Sequence[bool],
+        runs_on: bool = False,
     ) -> None:
         super().__init__()
         self.player_spaces, self.margin_names, self.has_target = list(player_spaces), tuple(margin_names), has_target
+        self.runs_on = runs_on
         self.features = Features(observation_space)
         sizes, n_states = [spaces.flatdim(space) for space in player_spaces], self.features.size
         # The players that it acts for, by their index. The learner's own actors play the others.
@@ -205,6 +221,7 @@ class Fit(nn.Module):
             "margin_names": list(self.margin_names),
             "n_pieces": self.margins.n_pieces,
             "has_target": self.has_target,
+            "runs_on": self.runs_on,
             "replaces": [self.acts_for(i) for i in range(len(self.player_spaces))],
         }
 
@@ -237,8 +254,8 @@ class Fit(nn.Module):
         """The outcomes before a step, from its margins and the outcomes after it."""
         if not self.has_target:
             return th.minimum(margins, outcomes)
-        has_arrived = margins[:, -1:] >= 0
-        lowest = th.where(has_arrived, margins, th.minimum(margins, outcomes))
+        is_over = (margins[:, -1:] >= 0) & (not self.runs_on)
+        lowest = th.where(is_over, margins, th.minimum(margins, outcomes))
         return th.cat([lowest[:, :-1], th.maximum(lifted(margins[:, -1:]), outcomes[:, -1:])], 1)
 
     def predicted(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:
@@ -248,9 +265,23 @@ class Fit(nn.Module):
 
     def q(self, obs: Obs, actions: Sequence[th.Tensor]) -> th.Tensor:
         """The value of the players' taking these actions first, of shape `(n,)`."""
-        states, encoded = self.features(obs), self.encode(actions)
-        outcomes = self.predicted(states, encoded) + self.correction(th.cat([states, encoded], 1))
+        return self._q(self.features(obs), self.encode(actions))
+
+    def _q(self, states: th.Tensor, encoded: th.Tensor) -> th.Tensor:
+        outcomes = self.predicted(states, encoded) + self.correction(th.cat([states, encoded], -1))
         return (outcomes * self.scales).amin(1)
+
+    def q_at(self, obs: Obs, disturbance: th.Tensor | None) -> Callable[[th.Tensor], th.Tensor]:
+        """`q` as a function of `(n, k, width)` controls in the unit box, which reads the observations only once."""
+        states = self.features(obs)
+        others = [] if disturbance is None else [self.units(1).to_unit(disturbance)]
+
+        def q(controls: th.Tensor) -> th.Tensor:
+            k, own = controls.shape[1], as_rows(self.player_spaces[0], controls.flatten(0, 1))
+            encoded = th.cat([own, *(each_row(one, k) for one in others)], 1) if others else own
+            return self._q(each_row(states, k), encoded).reshape(-1, k)
+
+        return q
 
     def margin_values(self, obs: Obs) -> th.Tensor:
         """A column for each named margin, or one without names. The value is the lowest of a row."""

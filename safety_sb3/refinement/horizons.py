@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from safety_sb3.refinement.rollouts import Plan, Trial
-from safety_sb3.stepping.game import Act
+from safety_sb3.verify.drivers import Driver
 
 _LATE = 0.001
 """The share of episodes that may be decided after the lookahead."""
@@ -45,7 +45,7 @@ class Horizons:
         is_whole = np.random.rand() < 0.05
         return Plan(self.episode if is_whole else min(self.episode, round(1.4 * self.lookahead)))
 
-    def pushed(self, driver: Act | None = None, pusher: Act | None = None, length: int | None = None) -> Plan:
+    def pushed(self, driver: Driver | None = None, length: int | None = None) -> Plan:
         """A round with a push, after a stretch of driving of a random length."""
         length = length or round(1.4 * self.lookahead)
         room = max(self.episode - length, self.episode // 4)
@@ -53,4 +53,4 @@ class Horizons:
         longest = self.recovery * (np.random.rand() < 0.3) if driver is None else 3 * length
         drive = round(np.random.rand() * min(longest, room - push))
         # A driver's own actions do not reach all that a filter may be asked about, so random pushes remain.
-        return Plan(length, drive + push, push, driver, pusher if np.random.rand() < 0.5 else None)
+        return Plan(length, drive + push, push, driver, is_unfiltered=bool(np.random.rand() < 0.5 and driver))

@@ -73,13 +73,13 @@ class Imagination:
     def _deciding(self, margins: th.Tensor, width: float) -> th.Tensor:
         """The margins, with infinity in place of those that do not decide the outcome, which is then their minimum."""
         lowest = margins[..., : self._fit.margins.n_pieces].amin(2).cummin(0).values
+        # What follows a clear failure was never seen, and the model knows nothing of it.
+        is_over = th.cat([th.zeros_like(lowest[:1]), lowest[:-1]]) < -3 * width - 0.05
         if not self._fit.has_target:
-            # What follows a clear failure was never seen, and the model knows nothing of it.
-            is_over = th.cat([th.zeros_like(lowest[:1]), lowest[:-1]]) < -3 * width - 0.05
             return margins.masked_fill(is_over[..., None], math.inf)
         best = th.minimum(lowest, margins[..., -1]).argmax(0)
         time = th.arange(len(margins), device=margins.device)[:, None]
-        deciding = margins.masked_fill((time > best)[..., None], math.inf)
+        deciding = margins.masked_fill((is_over if self._fit.runs_on else time > best)[..., None], math.inf)
         deciding[..., -1].masked_fill_(time != best, math.inf)
         return deciding
 
@@ -88,7 +88,7 @@ class Imagination:
         """Starts, and how much each deserves to be drawn. Some continue earlier trajectories, which must stay safe."""
         n = 16 * _TRAJECTORIES
         candidates = self._starts[some_rows(self._starts, n)]
-        if not self._fit.has_target:
+        if self._fit.runs_on or not self._fit.has_target:
             candidates[: n // 10] = self._ends[some_rows(self._ends, n // 10)]
         outcomes, ends = [], []
         for batch in candidates.split(512):

@@ -50,6 +50,9 @@ def label(fit: Fit, played: Round, lookahead: int, density: float) -> Labels:
     # An episode that was cut off may have been about to fail, or to arrive.
     is_known = (counts & ends).any(0) | (length - age >= lookahead)
     if fit.has_target:
-        is_known = is_known | (outcomes[..., -1] >= 0) | (length >= lookahead)
+        has_arrived = outcomes[..., -1] >= 0
+        is_known = is_known | (
+            ~has_arrived & (length >= lookahead) if fit.runs_on else has_arrived | (length >= lookahead)
+        )
     kept = counts & (age >= 0) & is_known & (th.rand_like(rows[..., 0]) * (age + 1) < density)
     return Labels(states[kept], outcomes[kept], age[kept], kept.nonzero()[:, 1])

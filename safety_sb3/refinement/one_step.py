@@ -9,6 +9,8 @@ from safety_sb3.refinement.rollouts import Round
 
 MOST_PIECES = 128
 """An unnamed margin is first fitted as the minimum of up to this many pieces."""
+_SLIGHT = 0.03
+"""An effect of the action on the margins, in their scales, that is left to Q's correction."""
 _GENTLY = 5e-4, 0.01
 """The rate and the softness for pieces that have been found. Larger steps let one of them swallow the others."""
 
@@ -18,6 +20,7 @@ class Transitions:
 
     def __init__(self, fit: Fit, budget: Budget) -> None:
         self._fit, self._budget, self._table, self._is_fitted = fit, budget, Table(500_000), False
+        self._reads_actions = True
 
     def add(self, played: Round) -> None:
         """Keep a round's steps up to the handover, and ever fewer after it, where the states settle."""
@@ -55,7 +58,24 @@ class Transitions:
             self._learn_margins(self._budget.updates(800 * effort), *_GENTLY)
         else:
             self._find_pieces()
+        if not self._is_fitted and self._needs_no_actions():
+            self._reads_actions = False
+            self._learn_margins(self._budget.updates(300), *((3e-3,) if self._fit.margin_names else _GENTLY))
         self._is_fitted = True
+
+    @th.no_grad()
+    def _needs_no_actions(self) -> bool:
+        """Whether the margins follow from the state alone.
+
+        Near a limit, an action may change the real margin far less than this network errs. If it then reads the
+        action, its errors make Q's slope, and a filter that follows that slope chatters.
+        """
+        _, actions, arrivals, _ = self.steps()
+        # Of an unnamed margin's pieces, only the lowest has been fitted.
+        i, n_pieces = some_rows(arrivals, 8192), 1 if self._fit.margin_names else self._fit.margins.n_pieces
+        given, blind = (self._fit.margins(arrivals[i], taken) for taken in (actions[i], 0 * actions[i]))
+        changes = [given[:, :n_pieces].amin(1) - blind[:, :n_pieces].amin(1), *(given - blind)[:, n_pieces:].T]
+        return all(change.square().mean().sqrt() < _SLIGHT for change in changes)
 
     def _learn_dynamics(self, n_updates: int) -> None:
         rows, actions, arrivals, _, lost = self._table.columns()
@@ -81,7 +101,7 @@ class Transitions:
         fit, (_, actions, arrivals, margins) = self._fit, self.steps()
         n_pieces = fit.margins.n_pieces
         margins = margins / (fit.scales if fit.margin_names else fit.scales[[0, -1][: margins.shape[1]]])
-        descent = Descent(fit.margins.parameters(), rate)
+        descent, actions = Descent(fit.margins.parameters(), rate), actions * self._reads_actions
         for update in self._budget.counted("Learning the margins", n_updates):
             i, progress = some_rows(arrivals), update / n_updates
             predicted = fit.margins(arrivals[i], actions[i])
@@ -89,6 +109,9 @@ class Transitions:
                 lowest = _soft_minimum(predicted[:, :n_pieces], softness * 0.03**progress)
                 predicted = th.cat([lowest, predicted[:, n_pieces:]], 1)
             descent.step(_margin_loss(predicted, margins[i]), progress)
+        if not self._reads_actions:
+            for layer in (fit.margins.network.first, fit.margins.network.skip):
+                layer.weight.detach()[:, arrivals.shape[1] :] = 0
 
     def _find_pieces(self) -> None:
         """Split `g` into the limits that it is the minimum of. Each then teaches the controller and the value."""

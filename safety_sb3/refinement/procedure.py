@@ -23,11 +23,11 @@ from safety_sb3.refinement.players import Players
 from safety_sb3.refinement.report import RefinementReport, scores
 from safety_sb3.refinement.rollouts import Plan, Rollouts, Trial
 from safety_sb3.refinement.values import fit_q, fit_value, set_level
+from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.filter import ValueFilter
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import Port
-from safety_sb3.stepping.user_normalizer import in_env_units
-from safety_sb3.verify.contests import Driver, proposing
+from safety_sb3.verify.drivers import Driver
 
 _VALUE_UPDATES = 5000
 _LABELS = 1_500_000
@@ -41,14 +41,21 @@ class Procedure:
     """One call of `refine`. It builds `fit`, and leaves the learner as it is."""
 
     def __init__(
-        self, learner: Refinable, model: Controller, port: Port, budget: Budget, max_steps: int | None
+        self,
+        learner: Refinable,
+        model: Controller,
+        port: Port,
+        budget: Budget,
+        max_steps: int | None,
+        is_for_filter: bool,
     ) -> None:
         self._learner, self._model, self._port, self._budget = learner, model, port, budget
         player_spaces = [space for space in (model.action_space, model.disturbance_space) if space is not None]
         n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(model.observation_space) + 8, MOST_PIECES)
         has_target, earlier = model.mode.arrived is not None, learner._refined
         replaces = [earlier is not None and earlier.acts_for(i) for i in range(len(player_spaces))]
-        self.fit = Fit(model.observation_space, player_spaces, port.margin_names, n_pieces, has_target, replaces)
+        design = port.margin_names, n_pieces, has_target, replaces
+        self.fit = Fit(model.observation_space, player_spaces, *design, runs_on=has_target and is_for_filter)
         self.fit.to(learner.device)
         if earlier is not None:
             # The actors of an earlier refinement stay, unless better ones are found.
@@ -68,10 +75,9 @@ class Procedure:
             return 0.7 if horizons.has_few_losses else 0.15, horizons.pushed
         # The learner holds the fit only while it is copied, since the fit may yet be rejected.
         with swapped(self._learner, _refined=self.fit):
-            shield = ValueFilter(self._learner.as_controller().snapshot())
-        propose, raw = proposing(nominal, self._model.action_space), in_env_units(self._port.env)
-        driver = Driver(nominal, shield, self._port.env)
-        return 0.8, partial(horizons.pushed, driver.act, lambda obs: propose(raw(obs)))
+            frozen = self._learner.as_controller().snapshot()
+        kind = BarrierFilter if isinstance(frozen.action_space, spaces.Box | spaces.Discrete) else ValueFilter
+        return 0.8, partial(horizons.pushed, Driver(nominal, kind(frozen), self._port.env))
 
     def measure(self, nominal: Any, risk: float | None) -> None:
         """Fit V and Q. With `nominal`, each pass drives behind the last one's filter, and so finds where that errs."""

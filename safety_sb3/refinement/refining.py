@@ -21,7 +21,8 @@ from safety_sb3.refinement.procedure import Procedure
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.ports import open_port
-from safety_sb3.verify.contests import contest, proposing
+from safety_sb3.verify.contests import contest
+from safety_sb3.verify.drivers import require_driver
 
 Model = TypeVar("Model")
 
@@ -52,8 +53,8 @@ def refine(
         model: A Safety or ReachAvoid learner, of one or two players. Its observations must not be images.
         env: An env of any kind with the model's spaces, or its id. Many copies, such as 1,024, are much faster. If it
             names its margins, the refined model has a value for each.
-        nominal: The controller that will drive behind a filter: a model, a function from a batch of NumPy observations
-            to actions, or `"random"`. The value is then also fitted where that driving goes.
+        nominal: The controller that will drive behind a filter, as in `certify`. The value is then also fitted where
+            that driving goes. In reach-avoid, it then also requires that no failure follows the arrival.
         risk: For a random env. `V >= 0` then means that the controller wins with probability at least `1 - risk`. By
             default the zero level is set so that about 0.6% of the states that are called safe fail, but no higher
             than `risk=0.05` would set it, and no lower than `risk=0.5`.
@@ -71,7 +72,7 @@ def refine(
     _check_numbers(risk, effort)
     require_counts(steps=steps, max_ep_steps=max_ep_steps)
     if nominal is not None:
-        proposing(nominal, learner.as_controller().action_space)
+        require_driver(nominal)
     hidden = None if progress_bar is None else not progress_bar
     # A certificate or an evaluation with the same seed must not meet the starts that were fitted to.
     with (
@@ -84,7 +85,7 @@ def refine(
         learner._check_players(match.env)
         port = open_port(match.env, match.controller.mode)
         budget = Budget.for_problem(spaces.flatdim(learner.observation_space), port.n_envs, steps, effort, bar)
-        run = Procedure(learner, match.controller, port, budget, max_ep_steps)
+        run = Procedure(learner, match.controller, port, budget, max_ep_steps, is_for_filter=nominal is not None)
         if improve and all(isinstance(space, spaces.Box) for space in run.fit.player_spaces):
             run.players.improve()
         run.measure(nominal, risk)

@@ -15,6 +15,7 @@ from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.episodes import Watcher, run_episodes
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import Port, Step
+from safety_sb3.verify.drivers import Driver
 
 _MOST_ENTRIES = 2**26
 """The observations' numbers that one round may record. Beyond that, some envs sit it out."""
@@ -25,14 +26,15 @@ class Plan:
     """What happens in a round. At step `handover` the controller takes over, and it then plays for `length` steps.
 
     Before that, `driver` drives, or the controller if there is none. The last steps before the handover are a push, of
-    up to `push` steps: `pusher`'s actions, or random ones. It shows states that the controller would never go to.
+    up to `push` steps: random actions, or a `Driver`'s own if it `is_unfiltered`. It shows states that the controller
+    would never go to.
     """
 
     length: int | None = None
     handover: int = 0
     push: int = 0
-    driver: Act | None = None
-    pusher: Act | None = None
+    driver: Driver | Act | None = None
+    is_unfiltered: bool = False
 
 
 @dataclass
@@ -71,6 +73,7 @@ class _Play(Watcher):
     """Chooses the actions of one round as its plan says, and keeps the steps."""
 
     def __init__(self, fit: Fit, players: list[Act], plan: Plan, units: ActionUnits, n_envs: int) -> None:
+        super().__init__(plan.driver if isinstance(plan.driver, Driver) else None)
         self._fit, self._players, self._plan, self._units = fit, players, plan, units
         self._widths = [math.prod(space.shape or ()) for space in fit.player_spaces]
         self.time, self.keeps_observations = 0, True
@@ -92,12 +95,13 @@ class _Play(Watcher):
             self.at_handover = seen
         actions = own = self._joint(self._players, seen)
         if is_early and plan.driver is not None:
-            actions = self._joint([plan.driver, *self._players[1:]], seen)
+            drive = plan.driver.act if isinstance(plan.driver, Driver) else plan.driver
+            actions = self._joint([drive, *self._players[1:]], seen)
         if is_early and self.time >= plan.handover - plan.push:
-            if plan.pusher is None:
-                pushed = self._disturbed(actions, batch_length(obs))
+            if plan.is_unfiltered and isinstance(plan.driver, Driver):
+                pushed = th.cat([plan.driver.proposals.to(actions), actions[:, self._widths[0] :]], 1)
             else:
-                pushed = self._joint([plan.pusher, *self._players[1:]], seen)
+                pushed = self._disturbed(actions, batch_length(obs))
             actions = th.where((self.time >= self._push_starts.floor()) & pushed.isfinite(), pushed, actions)
         self._actions = self._units.clip(actions)
         if is_early:
@@ -118,6 +122,7 @@ class _Play(Watcher):
         return th.where(self._noise.isnan(), actions, self._noise)
 
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
+        # Not passed on: the driver's counts are of no use here, and in some rounds it never acts.
         self.time += 1
         if self.time <= self._plan.handover:
             self._takeover[envs & self._is_foreign.cpu().numpy()] = self.time
@@ -134,7 +139,7 @@ class _Play(Watcher):
 
     def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
         self.n_playing = int(envs.sum())
-        return envs
+        return super().starts(envs, values)
 
     def recorded(self) -> Round:
         device, n = self._fit.level.device, self.n_playing
@@ -153,8 +158,10 @@ class _Play(Watcher):
         )
         failed = counts & (margins[..., 0] < 0)
         arrived = counts & ~failed & (margins[..., 1] >= 0) & self._fit.has_target
-        decides = failed | arrived
         won = arrived.any(0) if self._fit.has_target else ~failed.any(0)
+        if self._fit.runs_on:
+            won &= ~failed.any(0)
+        decides = failed | (arrived & won)
         return counts[0], won, (decides.argmax(0) + 1) * decides.any(0)
 
 

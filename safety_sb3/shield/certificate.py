@@ -1,17 +1,20 @@
-"""What `certify` proved, tied to the weights that it was proved for."""
+"""What `certify` proved, tied to the one thing that it was proved for."""
 
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
+from decimal import ROUND_CEILING, Context, Decimal
 from pathlib import Path
 from typing import Any, Self
 
-from safety_sb3.controller import as_controller
+from safety_sb3._percent import exact_percent, percent
+from safety_sb3.controller import Controller, as_controller
 from safety_sb3.errors import ContractError
 from safety_sb3.files.atomic import write_atomically
+from safety_sb3.shield.provenance import describe_call
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_BYTES = 2**20
 
 
@@ -20,6 +23,7 @@ class Certificate:
     """With `confidence`, at most `failure_bound` of the starts valued at or above `threshold` fail within `horizon`.
 
     It is a statement about the simulator's start distribution, and about no single state. Print it for the full claim.
+    A certificate of format 1 has None in the attributes from `design_sha256` on.
 
     Attributes:
         threshold: The level of the value, in the margins' units.
@@ -29,7 +33,7 @@ class Certificate:
         confidence: The probability with which the procedure gives no wrong certificate.
         horizon: The steps within which failures were counted.
         failure: What was counted as one.
-        nominal: The name of the controller that drove behind the filter; None if the model's own controller drove.
+        nominal: The controller that drove behind the filter; None if the model's own controller drove.
         latch: Whether that filter latched.
         adversary: Who played the disturbance.
         starts: A description of the env whose `reset` gave the starts.
@@ -41,6 +45,13 @@ class Certificate:
         seed: The seed, if one was given.
         learner: The model's class.
         weights_sha256: The hash of its weights and statistics.
+        filter: The filter's class; None if there was none.
+        settings: The filter's arguments besides the threshold and the latch.
+        design_sha256: The hash of all else that decides the model's answers, such as activations and action bounds.
+        env: The simulator, its parameters and its wrappers, as `with_filter` compares them.
+        driver_share: The share of the steps on which the filter let `nominal` through unchanged.
+        n_late_failures: The episodes that reached `g < 0` in the second half of the horizon. If there are any, expect
+            more in a longer run.
     """
 
     threshold: float
@@ -62,32 +73,46 @@ class Certificate:
     seed: int | None
     learner: str
     weights_sha256: str
+    filter: str | None = None
+    settings: dict = field(default_factory=dict, hash=False)
+    design_sha256: str | None = None
+    env: str | None = None
+    driver_share: float | None = None
+    n_late_failures: int | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value, kind = getattr(self, field.name), int | float if field.type is float else field.type
-            is_usable = isinstance(value, kind) and isinstance(value, bool) == (field.type is bool)  # type: ignore[arg-type]
-            if not is_usable or (field.type is float and not math.isfinite(value)):
-                raise ContractError(f"A certificate's {field.name} cannot be {value!r}. Use one that certify made.")
+        for one in fields(self):
+            value, kind = getattr(self, one.name), one.type
+            is_usable = isinstance(value, kind) or (type(value) is int and isinstance(0.0, kind))  # type: ignore[arg-type]
+            is_usable &= isinstance(value, bool) == (kind is bool)
+            if not is_usable or (isinstance(value, float) and not math.isfinite(value)):
+                raise ContractError(f"A certificate's {one.name} cannot be {value!r}. Use one that certify made.")
+        if self.nominal is not None and self.filter is None:
+            # Format 1 knew no other.
+            object.__setattr__(self, "filter", "ValueFilter")
 
     def __str__(self) -> str:
-        filtered = f"{self.nominal}, behind a {'latching ' * self.latch}value filter at this threshold"
-        return "\n".join(
-            [
-                f"With {100 * self.confidence:g}% confidence, at most {100 * self.failure_bound:.3g}% of the starts "
-                f"valued >= {self.threshold:.4g} fail within {self.horizon} steps.",
-                f"  failure     {self.failure}",
-                f"  controller  {'the learned one' if self.nominal is None else filtered}",
-                f"  adversary   {self.adversary}",
-                f"  starts      {self.starts}",
-                f"  coverage    {self.coverage:.1%} of them",
-                f"  sample      {self.n_failures:,} of {self.n_certified:,} failed, out of {self.n_episodes:,} drawn; "
-                f"{self.n_selection:,} others chose the threshold",
-                *[f"  cut short   {self.n_ended_early:,} were ended early by the env, and count as safe"]
-                * bool(self.n_ended_early),
-                f"  weights     {self.learner}, sha256 {self.weights_sha256[:16]}",
-            ]
+        bound = Context(3, ROUND_CEILING).plus(Decimal(repr(float(self.failure_bound))))
+        drove = "" if self.driver_share is None else f"; it drove {percent(self.driver_share)} of the steps unchanged"
+        rows = {
+            "failure": self.failure,
+            "controller": "the learned one, with no filter" if self.nominal is None else f"{self.nominal}{drove}",
+            "filter": self.filter and "a latching " * self.latch + describe_call(self.filter, **self.settings),
+            "adversary": self.adversary,
+            "starts": self.starts,
+            "coverage": f"{percent(self.coverage)} of them",
+            "sample": f"{self.n_failures:,} of {self.n_certified:,} failed, out of {self.n_episodes:,} drawn; "
+            f"{self.n_selection:,} others chose the threshold",
+            "over time": self.n_late_failures is not None and trend(self.n_late_failures),
+            "cut short": self.n_ended_early
+            and f"{self.n_ended_early:,} were ended early by the env, and count as safe",
+            "weights": f"{self.learner}, sha256 {self.weights_sha256[:16]}",
+        }
+        claim = (
+            f"With {exact_percent(self.confidence)} confidence, at most {exact_percent(float(bound))} of the starts "
+            f"valued >= {self.threshold:.6g} fail within {self.horizon} steps."
         )
+        return "\n".join([claim, *(f"  {name:<12}{text}" for name, text in rows.items() if text)])
 
     def check(self, model: Any) -> None:
         """Raise a `ContractError` unless this certificate was made for the model as it is now.
@@ -95,10 +120,16 @@ class Certificate:
         Args:
             model: A learner or a `Controller`. Saving and loading keeps its weights; any further training changes them.
         """
-        if (found := as_controller(model, "A certificate").fingerprint()) != self.weights_sha256:
+        controller: Controller = as_controller(model, "A certificate")
+        if (found := controller.fingerprint()) != self.weights_sha256:
             raise ContractError(
                 f"The certificate is for other weights ({self.weights_sha256[:16]}) than this model's ({found[:16]}). "
                 "Load the model that was certified, or certify this one."
+            )
+        if self.design_sha256 not in (None, controller._design_fingerprint()):
+            raise ContractError(
+                "The certificate is for these weights, but with other activations, action bounds or settings than this "
+                "model has. Load the model as it was certified, or certify this one."
             )
 
     def to_json(self) -> str:
@@ -116,22 +147,22 @@ class Certificate:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Any = None) -> Self:
-        """Read a saved certificate.
+        """Read a saved certificate, of this format or an earlier one.
 
         Args:
             path: A file written by `save`.
-            model: If given, a certificate for other weights is refused.
+            model: If given, a certificate for another model is refused.
         """
         with Path(path).open("rb") as file:
             text = file.read(_MAX_BYTES)
         try:
             data: Any = json.loads(text)
-            if (version := data.pop("format_version")) != FORMAT_VERSION:
+            if (version := data.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
                 raise ContractError(
-                    f"{path} is in certificate format {version!r}, and this version reads format {FORMAT_VERSION}. "
-                    "Upgrade safety_sb3."
+                    f"{path} is in certificate format {version!r}, and this version reads up to format "
+                    f"{FORMAT_VERSION}. Upgrade safety_sb3."
                 )
-            certificate = cls(**data)
+            certificate = cls(**data) if version == 1 else cls(**{one.name: data[one.name] for one in fields(cls)})
         except ContractError:
             raise
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
@@ -139,3 +170,10 @@ class Certificate:
         if model is not None:
             certificate.check(model)
         return certificate
+
+
+def trend(n_late_failures: int) -> str:
+    """Whether failures had stopped, from those in the second half of the horizon."""
+    if not n_late_failures:
+        return "no failure came in the second half of the horizon"
+    return f"failures are still arriving: {n_late_failures:,} in the second half, so expect more in a longer run"

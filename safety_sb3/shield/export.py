@@ -1,4 +1,4 @@
-"""A model or a value filter as one ONNX graph."""
+"""A model or a filter as one ONNX graph."""
 
 import json
 import logging
@@ -17,13 +17,14 @@ from torch import nn
 from safety_sb3._observations import flat, from_parts, parts, storage_dtype
 from safety_sb3._swap import swapped
 from safety_sb3._version import __version__
-from safety_sb3.controller import Controller, as_controller, controls, values
+from safety_sb3.controller import Controller, as_controller, controls, familiar, values
 from safety_sb3.errors import ContractError, require_extra
 from safety_sb3.files.atomic import write_atomically
+from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
-from safety_sb3.shield.filter import SafetyFilter, ValueFilter, readable
+from safety_sb3.shield.filter import SafetyFilter, readable
 from safety_sb3.shield.probes import probes
-from safety_sb3.stepping.actions import as_actions
+from safety_sb3.stepping.actions import ActionUnits, as_actions
 
 _TOLERANCE = 1e-3
 """Of an output's range. The two runtimes round differently, by far less."""
@@ -32,7 +33,7 @@ _TOLERANCE = 1e-3
 class _Graph(nn.Module):
     """What is traced. Its arguments are the observation's parts, and for a filter the proposal and any latch."""
 
-    def __init__(self, model: Controller, shield: ValueFilter | None) -> None:
+    def __init__(self, model: Controller, shield: SafetyFilter | None) -> None:
         super().__init__()
         self.model, self.shield = model, shield
         self.keys = list(parts(model.observation_space))
@@ -47,7 +48,8 @@ class _Graph(nn.Module):
         obs = from_parts(dict(zip(self.keys, tensors, strict=False)), model.observation_space)
         if self.shield is None:
             obs, rows = readable(model.observation_space, obs)
-            return as_actions(model.action_space, controls(model, obs)), th.where(rows, values(model, obs), th.nan)
+            value = th.where(rows & familiar(model, obs), values(model, obs), th.nan)
+            return as_actions(model.action_space, controls(model, obs)), value
         decision = self.shield._decide(obs, flat(tensors[n]), tensors[n + 1] if self.shield.latch else None)
         return as_actions(model.action_space, decision.actions), decision.value, decision.intervened
 
@@ -58,21 +60,22 @@ def export_onnx(
     *,
     certificate: Certificate | None = None,
 ) -> None:
-    """Write a model or a value filter as a graph that onnxruntime runs alone, after checking it against torch.
+    """Write a model or a filter as a graph that onnxruntime runs alone, after checking it against torch.
 
     Normalisation, action scaling, the threshold and the fallback are inside. Every input and output has a free batch
     dimension first, and is in the env's units: float32, but int64 for discrete spaces and uint8 for images, whose
     channels come first. The observation is the input `obs`, or for a Dict one input `obs.KEY` for each key.
 
     A model gives `action` and `value`. A filter also takes `action`, and gives `safe_action`, `value` (what the
-    proposal was judged by; NaN for an unusable input) and `intervened`. A latching filter also takes `latched`:
-    feed it the last step's `intervened`, and false when an episode begins.
+    proposal was judged by) and `intervened`. A latching filter also takes `latched`: feed it the last step's
+    `intervened`, and false when an episode begins. `value` is NaN for an input that is unusable, or far outside the
+    training range.
 
     Args:
-        source: A learner, a `Controller`, a `TwoStageController` or a `ValueFilter`.
+        source: A learner, a `Controller`, a `TwoStageController`, a `BarrierFilter` or a `ValueFilter`.
         path: The file to write. Nothing is written if the check fails.
         certificate: Stored as JSON in the metadata, under `certificate`; by default the filter's own. It is refused
-            for other weights or another threshold.
+            for another model or other settings.
     """
     require_extra("Export", "onnx", "onnx", "onnxscript", "onnxruntime")
     graph, metadata = _prepare(source, certificate)
@@ -102,9 +105,9 @@ def export_onnx(
 
 
 def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict[str, str]]:
-    if isinstance(source, SafetyFilter) and not isinstance(source, ValueFilter):
-        raise ContractError(f"A {type(source).__name__} searches or simulates, which no graph does. Use a ValueFilter.")
-    shield = copy(source) if isinstance(source, ValueFilter) else None
+    shield = copy(source) if isinstance(source, SafetyFilter) else None
+    if shield is not None and not shield._can_be_traced:
+        raise ContractError(f"A {type(source).__name__} simulates, which no graph does. Use a BarrierFilter.")
     model: Any = source if shield is None else shield.model
     controller = as_controller(model, "export_onnx", alone=True)
     frozen = controller.snapshot()
@@ -112,11 +115,21 @@ def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict
     if shield is not None:
         shield.certificate = certificate = certificate or shield.certificate
         shield._check_certificate()
+        shield._warn_of_arrivals()
         shield.controller, shield._emergency = frozen, shield._emergency.cpu()
+        shield._units = ActionUnits(frozen.action_space, frozen.device)
         metadata["threshold"] = json.dumps(shield.threshold)
+        metadata["filter"] = json.dumps({"kind": shield._kind(), "latch": shield.latch, **shield._settings()})
     if certificate is not None:
         certificate.check(model)
-        metadata["certificate"] = certificate.to_json()
+        if (certificate.filter is None) == (shield is None):
+            metadata["certificate"] = certificate.to_json()
+        else:
+            covered = "the model's own controller, as it was made without nominal=" if shield else "a filter"
+            warnings.warn(
+                f"The certificate covers {covered}, and not what is being exported. It is left out of the graph.",
+                stacklevel=3,
+            )
     return _Graph(frozen, shield), metadata
 
 
@@ -148,14 +161,15 @@ def _compare(content: bytes, graph: _Graph, examples: list[th.Tensor], expected:
     slack = _TOLERANCE * np.abs(value[np.isfinite(value)]).max(initial=1e-30)
     # Rounding may decide a close call either way.
     is_clear = ~(np.abs(value - (np.inf if graph.shield is None else graph.shield.threshold)) <= slack)
+    has_ties = isinstance(graph.shield, BarrierFilter) or not isinstance(space, spaces.Box)
     limits = [_TOLERANCE * (space.high - space.low) if isinstance(space, spaces.Box) else 0, slack, 0]
     for rows in (slice(None), slice(1)):
         feed = {name: example[rows].numpy() for name, example in zip(graph.inputs, examples, strict=True)}
         for name, got, wanted, limit in zip(graph.outputs, session.run(None, feed), expected, limits, strict=False):
             close = np.isclose(got.astype(float), wanted[rows].astype(float), rtol=0, atol=limit, equal_nan=True)
             differs = ~close.reshape(len(got), -1).all(1) & (is_clear[rows] | (name == "value"))
-            # So may it a tie between discrete actions.
-            ties = len(value) // 100 if name.endswith("action") and not isinstance(space, spaces.Box) else 0
+            # So may it a tie between discrete actions, or among those that a search tries.
+            ties = len(value) // 50 if has_ties and name != "value" else 0
             if differs.sum() > ties:
                 i = int(differs.argmax())
                 raise ContractError(

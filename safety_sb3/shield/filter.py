@@ -11,11 +11,11 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, parts
-from safety_sb3.controller import Controller, as_controller, as_tensors, controls, q_values, values
+from safety_sb3.controller import Controller, as_controller, as_tensors, controls, familiar, q_values, values
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import TWO_STAGE_GOALS
 from safety_sb3.shield.certificate import Certificate
-from safety_sb3.stepping.actions import inside, members
+from safety_sb3.stepping.actions import ActionUnits, inside, members
 
 
 class Decision(NamedTuple):
@@ -24,9 +24,18 @@ class Decision(NamedTuple):
     actions: th.Tensor
     intervened: th.Tensor
     value: th.Tensor
-    """What the proposal was judged by. NaN where the observation or the proposal was unusable."""
+    """What the proposal was judged by. NaN where the observation was unfamiliar, or either was unusable."""
     blind: th.Tensor
     """Where not even the fallback could be computed."""
+    is_familiar: th.Tensor
+
+
+class DefaultFloat(float):
+    """A setting that was left out, so that a certificate's takes its place."""
+
+
+class DefaultInt(int):
+    """The same for a count."""
 
 
 class Case(NamedTuple):
@@ -58,31 +67,35 @@ class SafetyFilter(ABC):
 
     Observations are in the env's own units, also for a model that was trained behind a normalising wrapper. A
     proposal that is NaN or outside the action space is replaced by the fallback, which is the model's deterministic
-    controller, and so is one whose check gives NaN. An exception in the check is raised.
+    controller. So is one whose check gives NaN, and every one at an observation far outside the training range. An
+    exception in the check is raised.
 
     Args:
         model: A learner or a `Controller`, in Safety, ReachAvoid or another margin mode. With two players, the
             proposal is the control alone.
         threshold: The level of the value to stay at or above; by default the certificate's, and otherwise 0.
-        certificate: For a `ValueFilter`, what `certify` returned. It is refused for other weights, also if the model
-            trains on later. Only one that was made with `nominal=` speaks of the filter.
+        certificate: What `certify` returned for this kind of filter. It supplies the settings that are left out. It is
+            refused for other settings or another model, also if the model trains on later.
         latch: Whether the fallback keeps control after an intervention, until `reset`. By default as certified, and
             otherwise not.
         emergency_action: What is returned, with a warning, when the observation is not finite, so that there is no
-            fallback either. By default zero, or the nearest to it. Nothing says that it is safe.
+            fallback either. By default as certified, or zero, or the nearest to it. Nothing says that it is safe.
 
     Attributes:
         controller: The model as a `Controller`.
         n_decisions: The proposals seen. `reset` does not clear the counts.
     """
 
-    _is_certifiable = False
+    _can_be_traced = True
+    _has_warned = False
     model: Any
     controller: Controller
     threshold: float
     certificate: Certificate | None
     latch: bool
     _emergency: th.Tensor
+    _emergency_action: list[float]
+    _units: ActionUnits
     _checked: tuple[Any, ...]
 
     def __init__(
@@ -98,8 +111,7 @@ class SafetyFilter(ABC):
         self.controller = as_controller(model, name, claims=True, alone=True)
         if self.controller.mode in TWO_STAGE_GOALS.values():
             raise ContractError(f"{name} judges by one value. Pass the two-stage controller's `first` or `second`.")
-        if certificate is not None and not self._is_certifiable:
-            raise ContractError(f"A certificate covers no {type(self).__name__}. To borrow its level, pass threshold=.")
+        self._has_own_threshold = threshold is not None or certificate is not None
         if threshold is None:
             threshold = 0.0 if certificate is None else certificate.threshold
         if not (isinstance(threshold, Real | np.ndarray) and np.ndim(threshold) == 0 and math.isfinite(threshold)):
@@ -108,11 +120,51 @@ class SafetyFilter(ABC):
             )
         self.model, self.threshold, self.certificate = model, float(threshold), certificate
         self.latch = bool(certificate and certificate.latch) if latch is None else latch
-        self._checked = ()
-        self._emergency = self._emergency_row(emergency_action)
+        self._checked, self._units = (), ActionUnits(self.controller.action_space, self.controller.device)
+        self._emergency = self._emergency_row(self._certified("emergency_action", emergency_action, certificate))
+        self._emergency_action = self._emergency[0].tolist()
         self._check_certificate()
+        self._warn_of_gaps()
         self.reset()
         self.reset_counts()
+
+    @staticmethod
+    def _certified(name: str, given: Any, certificate: Certificate | None) -> Any:
+        """A setting as it was given, or if it was left out, as it was certified."""
+        is_left_out = given is None or isinstance(given, DefaultFloat | DefaultInt)
+        return certificate.settings.get(name, given) if is_left_out and certificate is not None else given
+
+    def _settings(self) -> dict[str, Any]:
+        """As plain data, all that decides an action besides the model, the threshold and the latch."""
+        return {"emergency_action": self._emergency_action}
+
+    @property
+    def is_certified(self) -> bool:
+        """Whether it has a certificate for a driver behind it, and not only for the model's own controller."""
+        return self.certificate is not None and self.certificate.filter is not None
+
+    def _warn_of_gaps(self) -> None:
+        if self.certificate is not None and not self.is_certified:
+            warnings.warn(
+                "This certificate was made without nominal=, so it covers the model's own controller and not this "
+                "filter, which only borrows its threshold. A driver behind it may crash every time. Use "
+                "certify(shield, env, nominal=driver).",
+                stacklevel=3,
+            )
+
+    def _warn_of_arrivals(self) -> None:
+        """Said where the filter is first put to use, and not where it is only being certified or evaluated."""
+        if self.controller._ends_at_target and not self.is_certified and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "A reach-avoid value says nothing of what follows an arrival, so this filter may let the system crash "
+                "after the target. refine(model, env, nominal=driver) fits a value that covers that too.",
+                stacklevel=3,
+            )
+
+    def _kind(self) -> str:
+        """The filter's class, as certificates name it."""
+        return next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("safety_sb3."))
 
     def _emergency_row(self, action: Any) -> th.Tensor:
         space = self.controller.action_space
@@ -128,6 +180,18 @@ class SafetyFilter(ABC):
             raise ContractError(
                 f"The certificate is for threshold={certificate.threshold} and latch={certificate.latch}, not "
                 f"{self.threshold} and {self.latch}. Leave those out, or leave the certificate out."
+            )
+        if (certificate.filter or "ValueFilter") != self._kind():
+            covered = f"a {certificate.filter}" if certificate.filter else "the model's own controller"
+            raise ContractError(
+                f"The certificate covers no {self._kind()}, but {covered}. Pass this filter to certify, or to borrow "
+                "the level, pass threshold=."
+            )
+        own = self._settings()
+        if others := {name: value for name, value in certificate.settings.items() if own.get(name) != value}:
+            raise ContractError(
+                f"The certificate is for {others}, not { ({name: own.get(name) for name in others}) }. Leave those "
+                "settings out, or certify this filter."
             )
         # Hashing is too slow for every step, so it waits for a sign that the weights were written to.
         if (stamp := (certificate, self.controller.revision())) != self._checked:
@@ -175,6 +239,7 @@ class SafetyFilter(ABC):
         Returns:
             The action to take, and whether it is another than the proposal's, for one observation or for each.
         """
+        self._warn_of_arrivals()
         action, intervened = self._filter(obs, proposal, self._latched)
         if self.latch:
             self._latched = np.array(intervened).reshape(-1)
@@ -191,6 +256,8 @@ class SafetyFilter(ABC):
         intervened = decision.intervened.cpu().numpy()
         if decision.blind.any():
             warnings.warn("An observation or the fallback is not finite. Using emergency_action.", stacklevel=3)
+        elif not decision.is_familiar.all():
+            warnings.warn("An observation is far outside the training range. The fallback acts there.", stacklevel=3)
         # What passes keeps its digits, which float32 would not.
         given = np.asarray(from_user(proposal), np.float64).reshape(n, -1)
         rows = np.where(intervened[:, None], decision.actions.cpu().numpy(), given)
@@ -223,12 +290,13 @@ class SafetyFilter(ABC):
         fallback = controls(self.controller, obs)
         blind = ~(is_readable & members(space, fallback))
         fallback = th.where(blind[:, None], self._emergency, fallback)
-        usable = members(space, proposals) & ~blind
+        is_familiar = familiar(self.controller, obs)
+        usable = members(space, proposals) & is_familiar & ~blind
         proposals = th.where(usable[:, None], proposals, fallback)
         passes, value, replacement = self._judge(Case(obs, proposals, fallback))
         is_open = usable if latched is None else usable & ~latched
         actions = th.where(is_open[:, None], th.where(passes[:, None], proposals, replacement), fallback)
-        return Decision(actions, ~(passes & is_open), th.where(usable, value, math.nan), blind)
+        return Decision(actions, ~(passes & is_open), th.where(usable, value, math.nan), blind, is_familiar)
 
     def _clears(self, value: th.Tensor, level: Any) -> th.Tensor:
         """False for NaN, and at the level itself in a strict mode."""
@@ -245,8 +313,6 @@ class ValueFilter(SafetyFilter):
     With a Q-function (SAC, DQN) it judges the proposal, by `Q(s, a) >= threshold`. Without (PPO, A2C) it judges the
     state, by `V(s) >= threshold`, and so acts one step later: the threshold must then leave room for one bad step.
     """
-
-    _is_certifiable = True
 
     def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         model = self.controller

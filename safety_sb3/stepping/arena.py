@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -10,15 +11,17 @@ import torch as th
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from safety_sb3._torch import outside_inference_mode
-from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, layers
+from safety_sb3.stepping.batching import BatchedEnv, as_batch, layers
 from safety_sb3.stepping.user_normalizer import Statistics, observed_with
 from safety_sb3.tensor_env import TensorVecEnv
 
 
 @contextmanager
-def arena(env: AnyEnv, n_episodes: int, statistics: Statistics | None, seed: int | None) -> Iterator[BatchedEnv]:
+def arena(env: Any, n_episodes: int, statistics: Statistics | None, seed: int | None) -> Iterator[BatchedEnv]:
     """The env as a batch that observes through `statistics`. With a seed, the global generators are restored after."""
     with ExitStack() as stack:
+        if callable(env):
+            env = stack.enter_context(closing(env()))
         # An env that was built in inference mode cannot be stepped outside it. Any other must stay usable there.
         if not (isinstance(env, TensorVecEnv) and _has_inference_tensors(env)):
             stack.enter_context(outside_inference_mode())
@@ -36,10 +39,10 @@ def _has_inference_tensors(env: TensorVecEnv) -> bool:
     return any(isinstance(x, th.Tensor) and x.is_inference() for layer in layers(env) for x in vars(layer).values())
 
 
-def reseed(env: BatchedEnv, seed: int) -> None:
-    """Seed the env, and the global generators that it may draw from."""
-    th.manual_seed(seed)
-    np.random.seed(seed)
+def reseed(env: BatchedEnv, seed: int, globally: int | None = None) -> None:
+    """Seed the env, and the global generators that it may draw from, by default with the same number."""
+    th.manual_seed(seed if globally is None else globally)
+    np.random.seed(seed if globally is None else globally)
     env.seed(seed)
 
 

@@ -91,18 +91,37 @@ class Tally:
         return episodes
 
 
+def failed_late(episodes: np.ndarray, horizon: int) -> np.ndarray:
+    """Which records reached `g < 0` in the second half of the horizon."""
+    return ~episodes["safe"] & (2 * episodes["length"] > horizon)
+
+
 class Watcher:
-    """Follows `run_episodes`, and may spare it work."""
+    """Follows `run_episodes`, and may spare it work. It passes all that it is told on to `inner`."""
 
     stops_on_arrival = False
     """Whether an episode that has met its goal is played no further."""
+    playing: np.ndarray
+    """The envs whose steps count. The runner keeps it up to date."""
+    _inner: "Watcher | None" = None
+
+    def __init__(self, inner: "Watcher | None" = None) -> None:
+        self._inner = inner
+
+    def follow(self, playing: np.ndarray) -> None:
+        """A run begins."""
+        self.playing = playing
+        if self._inner is not None:
+            self._inner.follow(playing)
 
     def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Episodes begin in `envs`. Returns those to play; the others are recorded with no steps."""
-        return envs
+        return envs if self._inner is None else self._inner.starts(envs, values)
 
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         """A step from `obs` counts in `envs`."""
+        if self._inner is not None:
+            self._inner.stepped(obs, step, envs)
 
 
 def run_episodes(
@@ -126,6 +145,7 @@ def run_episodes(
     owed = n_episodes // n_envs + (np.arange(n_envs) < n_episodes % n_envs)
     tally, records = Tally(n_envs, port.mode), []
     playing, watcher = np.zeros(n_envs, bool), watcher or Watcher()
+    watcher.follow(playing)
 
     def settle(envs: np.ndarray) -> None:
         if envs.any():

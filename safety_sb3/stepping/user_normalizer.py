@@ -12,7 +12,7 @@ import torch as th
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from safety_sb3._moments import RunningMoments, never_varied
+from safety_sb3._moments import RunningMoments, never_varied, within_range
 from safety_sb3._observations import WHOLE, Obs, device_of, from_parts, parts, to_device
 from safety_sb3._swap import swapped
 from safety_sb3._torch import widest_float
@@ -88,6 +88,20 @@ def without_constants(obs: Obs, statistics: Statistics | None) -> Obs:
         if (constant := never_varied(saved)).any():
             result[key] = result[key] * th.as_tensor(~constant, device=result[key].device)
     return from_parts(result, obs)
+
+
+def ranges(obs: Obs, statistics: Statistics | None) -> list[th.Tensor]:
+    """For each part that a wrapper's statistics have measured, which rows in the env's units lie within them."""
+    if statistics is None or not _fits(statistics, obs, 1):
+        return []
+    checks = []
+    for key, saved in statistics["moments"].items():
+        part, moments = parts(obs)[key], (saved["mean"], saved["var"] * ~never_varied(saved))
+        if saved["count"] > 1:
+            checks.append(
+                within_range(part, *(th.tensor(one, dtype=th.float32, device=part.device) for one in moments))
+            )
+    return checks
 
 
 def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:

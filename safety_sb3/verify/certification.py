@@ -1,32 +1,42 @@
 """Find the lowest threshold of a learned value that rollouts prove."""
 
 import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from copy import copy
+from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
+from tqdm.auto import tqdm
 
-from safety_sb3 import backups
+from safety_sb3._percent import exact_percent, percent
 from safety_sb3.controller import as_controller
-from safety_sb3.errors import CertificationError, ContractError, require_counts
+from safety_sb3.errors import CertificationError, ContractError, require_counts, require_extra
 from safety_sb3.modes import Mode
-from safety_sb3.registry import get_mode
+from safety_sb3.shield import provenance
 from safety_sb3.shield.certificate import Certificate
-from safety_sb3.shield.filter import ValueFilter
+from safety_sb3.shield.filter import SafetyFilter, ValueFilter
 from safety_sb3.stepping.arena import derived_seed
-from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
-from safety_sb3.stepping.episodes import Watcher, run_episodes
-from safety_sb3.stepping.ports import open_port
-from safety_sb3.verify import provenance
+from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.verify.binomial import trials_needed
-from safety_sb3.verify.contests import Contest, Driver, contest
-from safety_sb3.verify.thresholds import RISK_SHARES, Goal, lowest_for_closed_loop, lowest_for_fixed_play
+from safety_sb3.verify.rounds import Outcome, Setup
+from safety_sb3.verify.thresholds import (
+    RISK_SHARES,
+    Goal,
+    lowest_for_closed_loop,
+    lowest_for_fixed_play,
+    proof_at,
+)
 
-_LONGEST_HIDDEN_LIMIT = 5000
+_MOST_EPISODES = 250_000_000
+"""With more, the seeds of the rounds would repeat."""
 
 
 def certify(
     model: Any,
-    env: AnyEnv,
+    env: AnyEnv | Callable[[], AnyEnv],
     epsilon: float = 0.01,
     confidence: float = 0.999,
     seed: int | None = None,
@@ -37,74 +47,129 @@ def certify(
     adversary: Any = "auto",
     n_episodes: int | None = None,
     starts: str | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+    progress_bar: bool | None = None,
 ) -> Certificate:
     """Find a threshold for which, with `confidence`, at most `epsilon` of the starts valued at or above it fail.
 
-    Without `nominal`, the model's own deterministic controller drives, and to fail is not to win: in reach-avoid,
-    that includes not arriving within the horizon. With `nominal`, that controller drives behind a `ValueFilter` at
-    the threshold, and to fail is to reach `g < 0`. Only the second says anything about a filter.
+    Given a filter, `nominal` drives behind it, and to fail is to reach `g < 0`. The filter is left as it is: build the
+    one to deploy with `certificate=`. Given a model and no `nominal`, the model's own controller drives, and to fail is
+    not to win: in reach-avoid, that includes not arriving within the horizon. That says nothing about a filter.
 
     Args:
-        model: A learner or a `Controller` in a margin mode, or without `nominal` a `TwoStageController`.
-        env: An env of any kind, or its id. Its resets must be independent draws of the starts that matter to you.
+        model: A filter of any kind. If it was given a threshold, that one alone is tested. Or a learner, a `Controller`
+            or a `TwoStageController`; with `nominal`, a model stands for its `ValueFilter`.
+        env: An env of any kind, its id, or a function that builds it. Its resets must be independent draws of the
+            starts that matter to you.
         epsilon: The highest share of the certified starts that may fail.
         confidence: The probability that the result is not a wrong certificate. It holds for one call, and not for
             the best of several.
-        seed: Makes the result repeatable.
+        seed: Makes the result repeatable, with any number of workers.
         horizon: The steps within which failures count; by default the env's time limit, which it may not exceed.
-        nominal: The controller to be deployed: a model, `"random"`, or a function from a batch of NumPy observations
-            to a batch of controls, in the env's units. It must keep no memory between steps.
-        latch: Whether the filter in front of `nominal` latches.
+        nominal: The controller to be deployed: a model, or a function from a batch of NumPy observations to a batch of
+            controls, in the env's units. One with memory needs a method `reset(indices)`, which is called with the rows
+            whose episodes begin. Also `"random"`, or `"hostile"`, which tries to crash.
+        latch: Whether the `ValueFilter` that a model stands for latches.
         adversary: On a game, who plays the disturbance, as in `evaluate` but for `"worst"`. The certificate holds
             against this one only; `best_response_attack` trains a strong one.
-        n_episodes: The starts drawn for a proof. More prove a lower threshold. By default eight times what would do if
-            all were certified and none failed, and at least 1,000. Choosing the threshold draws others.
+        n_episodes: The starts drawn for a proof, up to 250 million. More prove a lower threshold. By default eight
+            times what would do if all were certified and none failed, but at least 1,000, and beyond two million only
+            twice. Choosing the threshold draws others.
         starts: Your own description of the start distribution, which is recorded beside the env's.
+        workers: Play on this many Ray workers, each with a copy of the env. It needs the `tune` extra.
+        address: A running Ray cluster to play on. By default `workers` starts a local one.
+        progress_bar: Whether to show progress; by default only on a terminal.
 
     Raises:
         CertificationError: If no threshold can be proved. It says what would suffice.
     """
-    controller = as_controller(model, "certify", claims=True)
-    require_counts(horizon=horizon, n_episodes=n_episodes)
-    if latch and nominal is None:
-        raise ContractError("latch=True concerns the filter in front of a controller. Pass that as nominal=.")
-    goal = _goal(epsilon, confidence, n_episodes, is_closed_loop=nominal is not None)
+    require_counts(horizon=horizon, n_episodes=n_episodes, workers=workers)
+    shield = _filter_of(model, nominal, latch)
+    model = model if shield is None else shield.model
+    controller, is_given = as_controller(model, "certify", claims=True), bool(shield and shield._has_own_threshold)
+    goal = _goal(epsilon, confidence, n_episodes, is_closed_loop=shield is not None and not is_given)
     # Not the seed itself, which training may have drawn its first starts with.
-    stream = None if seed is None else derived_seed(seed, 1)
-    with contest("certify", model, env, goal.n, stream) as match:
-        driver = None if nominal is None else Driver(nominal, ValueFilter(model, latch=latch), match.env)
-        described, trials = provenance.describe_env(match.env), _Trials(match, adversary, driver, horizon)
-        if nominal is None:
+    stream = derived_seed(np.random.randint(2**31) if seed is None else seed, 1)
+    # Described before they play, since a controller's memory is no part of what it is.
+    players = [provenance.describe_player(player) for player in (nominal, adversary)]
+    setup = Setup(model, env, shield, nominal, adversary, horizon, goal.n, stream)
+    with ExitStack() as stack:
+        rounds, is_shared = stack.enter_context(setup.opened()), workers is not None or address is not None
+        batch, (first, n_envs) = rounds.match.env, rounds.require_independence(is_shared)
+        described, identity = provenance.describe_env(batch), provenance.identify_env(batch)
+        play: Any = lambda jobs: starmap(rounds.play, jobs)  # noqa: E731
+        if is_shared:
+            require_extra("Playing on workers", "tune", "ray")
+            from safety_sb3.verify.workers import on_ray
+
+            play = stack.enter_context(on_ray(replace(setup, horizon=rounds.horizon), workers, address))
+        hidden = None if progress_bar is None else not progress_bar
+        bar = stack.enter_context(tqdm(disable=hidden, leave=False, unit=" starts", unit_scale=True))
+        trials = _Trials(play, first, n_envs, bar)
+        if shield is None:
             proof = lowest_for_fixed_play(trials.play, goal)
+        elif is_given:
+            proof = proof_at(shield.threshold, trials.play, goal)
         else:
-            proof = lowest_for_closed_loop(trials.play, goal, match.env.num_envs)
-    if ended_early := trials.n_ended_early(proof.threshold):
+            proof = lowest_for_closed_loop(trials.play, goal, n_envs)
+    n_late, n_ended_early = proof.others
+    if n_ended_early:
         warnings.warn(
-            f"The env ended {ended_early:,} of {proof.n_certified:,} certified episodes before step "
-            f"{trials.horizon}, with no failure and no time limit, so they count as safe. If those were failures, make "
+            f"The env ended {n_ended_early:,} of {proof.n_certified:,} certified episodes before step "
+            f"{rounds.horizon}, with no failure and no time limit, so they count as safe. If those were failures, make "
             "the reward a margin that is negative there. If they were time limits, report them as truncated.",
             stacklevel=2,
         )
-    if isinstance(adversary, str) and adversary == "auto":
-        adversary = "learned" if controller.disturbance_space and match.has_disturbance else "none"
+    if players[1] == "auto":
+        players[1] = "learned" if controller.disturbance_space and rounds.match.has_disturbance else "none"
+    if shield is not None:
+        shield.threshold = proof.threshold
     return Certificate(
-        **proof._asdict(),
+        *proof[:2],
         coverage=proof.n_certified / goal.n,
         epsilon=float(epsilon),
         confidence=float(confidence),
-        horizon=trials.horizon,
-        failure="g < 0" if nominal is not None else _failure_in(controller.mode),
-        nominal=None if nominal is None else provenance.describe_player(nominal),
-        latch=bool(latch),
-        adversary=provenance.describe_player(adversary),
+        horizon=rounds.horizon,
+        failure=_failure_in(controller.mode) if shield is None else "g < 0",
+        nominal=None if shield is None else players[0],
+        latch=bool(shield and shield.latch),
+        adversary=players[1],
         starts=described if starts is None else f"{starts} ({described})",
         n_episodes=goal.n,
-        n_ended_early=ended_early,
+        n_certified=proof.n_certified,
+        n_failures=proof.n_failures,
+        n_ended_early=n_ended_early,
         n_selection=trials.n_drawn - goal.n,
         seed=None if seed is None else int(seed),
         learner=type(model).__name__,
         weights_sha256=controller.fingerprint(),
+        filter=None if shield is None else shield._kind(),
+        settings={} if shield is None else shield._settings(),
+        design_sha256=controller._design_fingerprint(),
+        env=identity,
+        driver_share=None if shield is None else trials.driver_share(),
+        n_late_failures=n_late,
     )
+
+
+def _filter_of(model: Any, nominal: Any, latch: bool) -> SafetyFilter | None:
+    """A copy of the filter that is to be certified, if one is."""
+    if not isinstance(model, SafetyFilter):
+        if latch and nominal is None:
+            raise ContractError("latch=True concerns the filter in front of a controller. Pass that as nominal=.")
+        as_controller(model, "certify", claims=True)
+        return None if nominal is None else ValueFilter(model, latch=latch)
+    if nominal is None:
+        raise ContractError(
+            "A filter is certified for the controller that drives behind it. Pass that as nominal=, or "
+            "nominal='hostile' for one that tries to crash."
+        )
+    if latch and not model.latch:
+        raise ContractError("latch=True is a setting of the filter. Build the filter with it, and leave it out here.")
+    shield = copy(model)
+    shield.certificate, shield._has_own_threshold = None, model._has_own_threshold or model.threshold != 0
+    return shield
 
 
 def _failure_in(mode: Mode) -> str:
@@ -121,61 +186,54 @@ def _goal(epsilon: float, confidence: float, n_episodes: int | None, is_closed_l
     if not (0 < epsilon < 1 and 0 < confidence < 1):
         raise ContractError(f"Pass shares between 0 and 1 as epsilon and confidence, not {epsilon} and {confidence}.")
     fewest = trials_needed(epsilon, (1 - confidence) * (RISK_SHARES[0] if is_closed_loop else 1))
+    usual = max(min(8 * fewest, 2_000_000), 2 * fewest, 1000)
     if n_episodes is not None and n_episodes < fewest:
         raise CertificationError(
-            f"n_episodes={n_episodes} is too small a sample. epsilon={epsilon:g} at confidence={confidence:g} needs "
-            f"{fewest:,} certified starts even if none fails. Pass more; n_episodes={8 * fewest:_} usually suffices."
+            f"n_episodes={n_episodes} is too small a sample. epsilon={epsilon:g} at {exact_percent(confidence)} "
+            f"confidence needs {fewest:,} certified starts even if none fails. Pass more; n_episodes={usual:_} usually "
+            "suffices."
         )
-    return Goal(float(epsilon), 1 - confidence, int(n_episodes or max(8 * fewest, 1000)))
+    if (n := int(n_episodes or usual)) > _MOST_EPISODES:
+        raise ContractError(
+            f"A proof of {n:,} episodes is past the limit of {_MOST_EPISODES:,}. Pass a larger epsilon, or fewer."
+        )
+    return Goal(float(epsilon), 1 - confidence, n)
 
 
-class _Trials(Watcher):
-    """Plays the episodes that the searches ask for."""
+class _Trials:
+    """Cuts the samples that the searches ask for into rounds, and shows their progress."""
 
-    stops_on_arrival = True
+    def __init__(self, play: Callable[[Iterable[Any]], Iterator[Outcome]], first: int, n_envs: int, bar: tqdm) -> None:
+        self._play, self._next, self._n_envs, self._bar = play, first, n_envs, bar
+        self.n_drawn, self._steps = 0, np.zeros(3, int)
 
-    def __init__(self, match: Contest, adversary: Any, driver: Driver | None, horizon: int | None) -> None:
-        self._match, self._driver, self._threshold, self.n_drawn, env = match, driver, -np.inf, 0, match.env
-        (self._act,) = match.against(adversary, None if driver is None else driver.act, only_one=True)
-        self._port = open_port(env, match.controller.mode if driver is None else get_mode(backups.AVOID))
-        self.horizon = int(horizon or provenance.declared_time_limit(env) or self._observed_time_limit(env, adversary))
-
-    def _observed_time_limit(self, env: BatchedEnv, adversary: Any) -> int:
-        """For an env that cuts its episodes without saying when."""
-        (act,) = self._match.against(adversary)
-        port, steps = open_port(env, get_mode(backups.AVOID)), 0
-        while steps < 4 * _LONGEST_HIDDEN_LIMIT:
-            episodes = run_episodes(port, act, None, env.num_envs, _LONGEST_HIDDEN_LIMIT)
-            if episodes["timed_out"].any():
-                return int(episodes["length"][episodes["timed_out"]].min())
-            longest = int(episodes["length"].max())
-            steps += 4 * longest if longest == _LONGEST_HIDDEN_LIMIT else max(longest, 500)
-        raise ContractError("The env shows no time limit, and a certificate needs one. Pass horizon=, in steps.")
-
-    def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
-        if self._driver is not None:
-            self._driver.starts(envs, values)
-        return envs & (values >= self._threshold)
-
-    def n_ended_early(self, threshold: float) -> int:
-        """Of the latest episodes at or above the threshold, those that won only because the env ended them."""
-        episodes = self._latest[self._latest["start_value"] >= threshold]
-        return int((episodes["won"] & self._is_open(episodes) & (episodes["length"] < self.horizon)).sum())
-
-    def _is_open(self, episodes: np.ndarray) -> np.ndarray:
-        """Which could still have been lost, had they gone on."""
-        return ~(episodes["arrived"] & self._port.mode._ends_with_arrival)
-
-    def play(self, n: int, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+    def play(self, n: int, threshold: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """A `thresholds.Play`."""
-        self._threshold, self.n_drawn = threshold, self.n_drawn + n
-        if self._driver is not None and self._driver.shield is not None:
-            self._driver.shield.threshold = threshold
-        self._latest = episodes = run_episodes(self._port, self._act, self._match.value, n, self.horizon, watcher=self)
-        cut = episodes["length"][episodes["timed_out"] & self._is_open(episodes)]
-        if len(cut) and cut.min() < self.horizon:
-            raise ContractError(
-                f"The env cut an episode after {cut.min()} steps, so it cannot show what happens within "
-                f"{self.horizon}. Pass horizon={cut.min()}, or give the env a longer time limit."
+        offsets, first = range(0, n, self._n_envs), self._next
+        self._next, self.n_drawn, self._steps = first + len(offsets), self.n_drawn + n, np.zeros(3, int)
+        self._bar.set_description(f"Threshold {threshold:.3g}" if np.isfinite(threshold) else "Playing", refresh=False)
+        self._bar.reset(n)
+        for outcome in self._play((i, min(self._n_envs, n - done), threshold) for i, done in enumerate(offsets, first)):
+            self._steps += outcome.steps
+            if self._steps[2] == self._steps[0] > 0:
+                raise ContractError(
+                    "Every action of nominal was NaN or infinite, so only the fallback drove, and a certificate would "
+                    "say nothing of that controller. Mend it, or leave nominal out to certify the fallback."
+                )
+            self._bar.update(len(outcome.values))
+            yield outcome.values, outcome.flags
+
+    def driver_share(self) -> float:
+        """Of the steps of the last sample, the share that the filter left unchanged."""
+        steps, changed, not_finite = self._steps.tolist()
+        if not_finite:
+            warnings.warn(
+                f"On {percent(not_finite / steps)} of the steps, nominal's action was NaN or infinite, and the "
+                "fallback drove. If you mend that, certify anew.",
+                stacklevel=3,
             )
-        return episodes["start_value"], (episodes["length"] > 0) & ~episodes["won"]
+        elif changed == steps:
+            warnings.warn(
+                "The filter changed every action of nominal. Check that they lie in the action space.", stacklevel=3
+            )
+        return 1 - changed / steps

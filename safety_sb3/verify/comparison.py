@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from safety_sb3._observations import map_parts, to_device, to_numpy
+from safety_sb3._percent import percent
 from safety_sb3.controller import Controller, answer, values
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.user_normalizer import standardized
-from safety_sb3.verify.contests import statistics_behind
+from safety_sb3.verify.drivers import statistics_behind
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,9 @@ class Comparison:
 
     def __str__(self) -> str:
         return (
-            f"{self.agreement:.1%} of {self.truth.size:,} states\n"
-            f"  unsafe, but called safe: {self.falsely_safe.mean():.1%}\n"
-            f"  safe, but called unsafe: {self.falsely_unsafe.mean():.1%}"
+            f"{percent(self.agreement)} of {self.truth.size:,} states\n"
+            f"  unsafe, but called safe: {percent(self.falsely_safe.mean())}\n"
+            f"  safe, but called unsafe: {percent(self.falsely_unsafe.mean())}"
         )
 
 

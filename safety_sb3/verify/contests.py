@@ -5,22 +5,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch as th
-from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim
 
-from safety_sb3._observations import Obs, batch_length, from_user, to_numpy
 from safety_sb3.controller import Controller, as_controller, controls, disturbances, opponent, require_spaces, values
 from safety_sb3.errors import ContractError
-from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping import game
-from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
-from safety_sb3.stepping.episodes import Watcher
-from safety_sb3.stepping.user_normalizer import Statistics, in_env_units, standardized, statistics_of
 
 
 class Contest:
@@ -84,55 +75,3 @@ def with_adversary(control: game.Act, env: BatchedEnv, adversary: Any) -> game.A
     if is_idle and game.declared_control_dim(env) is None:
         return control
     return game.together(control, opponent(None if is_idle else adversary, env, game.control_dim(env, given)))
-
-
-def statistics_behind(model: Any) -> Statistics | None:
-    """Those of the normalising wrapper whose observations a learner's, or a stock SB3 model's, `predict` expects."""
-    if hasattr(model, "as_controller"):
-        return model.as_controller().statistics
-    return statistics_of(model.get_vec_normalize_env()) if isinstance(model, BaseAlgorithm) else None
-
-
-def proposing(nominal: Any, space: spaces.Space | None = None) -> game.Act:
-    """A user's controller, from observations in the env's units to flat proposals, which need not be in bounds.
-
-    Given the `space` of a control, `"random"` draws from it uniformly at each step.
-    """
-    if isinstance(nominal, str) and nominal == "random" and space is not None:
-        units = ActionUnits(space, th.device("cpu"))
-        return lambda obs: units.from_unit(units.uniform(batch_length(obs))).float()
-    if isinstance(nominal, Controller):
-        return partial(controls, nominal.eval())
-    if not (callable(nominal) or hasattr(nominal, "predict")):
-        raise ContractError(f"A {type(nominal).__name__} is no controller. Pass a model or a function of observations.")
-    statistics = statistics_behind(nominal)
-
-    def act(obs: Obs) -> th.Tensor:
-        given, n = to_numpy(standardized(obs, statistics)), batch_length(obs)
-        actions = nominal.predict(given, deterministic=True)[0] if hasattr(nominal, "predict") else nominal(given)
-        if np.shape(actions := from_user(actions))[:1] != (n,):
-            raise ContractError(f"{n} observations got actions of shape {np.shape(actions)}. Give a row for each.")
-        return th.tensor(np.reshape(actions, (n, -1)), dtype=th.float32)
-
-    return act
-
-
-class Driver(Watcher):
-    """A user's controller in an arena, behind a filter or not. It opens the latch when an episode begins."""
-
-    def __init__(self, nominal: Any, shield: SafetyFilter | None, env: BatchedEnv) -> None:
-        self._propose = proposing(nominal, None if shield is None else shield.controller.action_space)
-        self._raw, self.shield = in_env_units(env), shield
-        self.intervened = np.zeros(env.num_envs, bool)
-
-    def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
-        self.intervened[envs] = False
-        return envs
-
-    def act(self, obs: Obs) -> th.Tensor:
-        """The controls that get through."""
-        proposals = self._propose(raw := self._raw(obs))
-        if self.shield is None:
-            return proposals
-        actions, self.intervened = self.shield._filter(raw, proposals, self.intervened & self.shield.latch)
-        return th.as_tensor(actions, dtype=th.float32).reshape(len(actions), -1)

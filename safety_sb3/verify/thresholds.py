@@ -1,7 +1,7 @@
-"""The two searches for a threshold. Each chooses on one sample and proves on another, and is valid as a whole."""
+"""The searches for a threshold. Each chooses on one sample and proves on another, and is valid as a whole."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,8 +10,13 @@ import numpy as np
 from safety_sb3.errors import CertificationError
 from safety_sb3.verify.binomial import trials_needed, upper_bound
 
-Play = Callable[[int, float], tuple[np.ndarray, np.ndarray]]
-"""`play(n, threshold)` draws `n` new starts, and plays those at or above the threshold: their values, and failures."""
+Batch = tuple[np.ndarray, np.ndarray]
+"""The values of some starts, and a row of flags for each, of which the first is for failure."""
+Play = Callable[[int, float], Iterable[Batch]]
+"""`play(n, threshold)` draws `n` new starts, and plays those at or above the threshold."""
+
+_MOST_SELECTED = 250_000
+"""Only a sample that chooses is ever held whole, so this bounds the memory."""
 
 RISK_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 8)
 """What each proof of a closed loop may spend. They add up to 1, so the proofs hold together however they are chosen."""
@@ -24,6 +29,8 @@ class Proof(NamedTuple):
     failure_bound: float
     n_certified: int
     n_failures: int
+    others: list[int]
+    """The counts of the flags after the first."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Goal:
     @property
     def n_selection(self) -> int:
         """The size of a sample that only chooses."""
-        return max(self.n // 4, min(self.n, 100))
+        return min(max(self.n // 4, min(self.n, 100)), _MOST_SELECTED)
 
     def shortfall(self, thresholds: np.ndarray, counts: np.ndarray, failures: np.ndarray, drawn: int) -> Exception:
         """The error for samples of `drawn` starts that proved nothing, told by the threshold that came nearest."""
@@ -63,14 +70,40 @@ def _levels(values: np.ndarray) -> np.ndarray:
     return np.concatenate([[lowest], (distinct[1:] + distinct[:-1]) / 2]).astype(np.float32)
 
 
-def _counts(levels: np.ndarray, values: np.ndarray, failed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How many starts lie at or above each level, and how many of those failed."""
+def _counts(levels: np.ndarray, batches: Iterable[Batch]) -> np.ndarray:
+    """A row of how many starts lie at or above each level, and a row for each flag of how many of those have it."""
+    table = None
+    for values, flags in batches:
+        table = np.zeros((1 + flags.shape[1], len(levels) + 1), np.int64) if table is None else table
+        bins = np.where(np.isnan(values), 0, np.searchsorted(levels, values, "right"))
+        for row, chosen in zip(table, (bins, *(bins[flag] for flag in flags.T)), strict=True):
+            np.add.at(row, chosen, 1)
+    return np.asarray(table)[:, :0:-1].cumsum(1)[:, ::-1]
 
-    def above(sample: np.ndarray) -> np.ndarray:
-        ordered = np.sort(sample[~np.isnan(sample)])
-        return len(ordered) - np.searchsorted(ordered, levels)
 
-    return above(values), above(values[failed])
+def _whole(batches: Iterable[Batch]) -> Batch:
+    values, flags = map(np.concatenate, zip(*batches, strict=True))
+    return values, flags
+
+
+def _attempt(threshold: float, play: Play, n: int, risk: float) -> Proof:
+    count, failures, *others = _counts(np.array([threshold], np.float32), play(n, threshold))[:, 0].tolist()
+    return Proof(threshold, float(upper_bound(failures, count, risk)), count, failures, others)
+
+
+def _first_that_holds(attempts: Iterable[Proof], goal: Goal) -> Proof:
+    refuted = []
+    for proof in attempts:
+        if proof.failure_bound <= goal.epsilon:
+            return proof
+        refuted.append((proof.threshold, proof.n_certified, proof.n_failures))
+    thresholds, counts, lost = np.array(refuted).T
+    raise goal.shortfall(thresholds, counts, lost, goal.n)
+
+
+def proof_at(threshold: float, play: Play, goal: Goal) -> Proof:
+    """For a threshold that was chosen beforehand, so that one proof may spend all the risk."""
+    return _first_that_holds([_attempt(threshold, play, goal.n, goal.risk)], goal)
 
 
 def lowest_for_fixed_play(play: Play, goal: Goal) -> Proof:
@@ -79,35 +112,28 @@ def lowest_for_fixed_play(play: Play, goal: Goal) -> Proof:
     Levels are tested downwards, in an order that is fixed before the sample is seen, until one fails. A wrong result
     needs the first bad level in that order to pass, so all tests together spend the risk of one.
     """
-    values, failed = play(goal.n_selection, -math.inf)
-    levels = _levels(values)
-    counts, failures = (column * goal.n / goal.n_selection for column in _counts(levels, values, failed))
+    sample = _whole(play(goal.n_selection, -math.inf))
+    levels = _levels(sample[0])
+    counts, failures = _counts(levels, [sample])[:2] * goal.n / goal.n_selection
     forecasts = upper_bound(failures, counts, goal.risk)
     hopeful = np.flatnonzero(forecasts <= goal.epsilon)
     # The first test must pass, so it keeps clear both of the edge of the set and of levels with few starts.
     first = hopeful[len(hopeful) // 2] if len(hopeful) else np.argmin(forecasts)
-    counts, failures = _counts(levels, *play(goal.n, -math.inf))
+    counts, failures, *others = _counts(levels, play(goal.n, -math.inf))
     bounds = upper_bound(failures, counts, goal.risk)
     refuted = np.flatnonzero(bounds[: first + 1] > goal.epsilon)
     i = refuted[-1] + 1 if len(refuted) else 0
     if i > first:
         raise goal.shortfall(levels, counts, failures, goal.n)
     # Where the sample chose the stopping place, its own bound there may flatter. Only epsilon was tested.
-    return Proof(float(levels[i]), goal.epsilon if i else float(bounds[0]), int(counts[i]), int(failures[i]))
+    bound = goal.epsilon if i else float(bounds[0])
+    return Proof(float(levels[i]), bound, int(counts[i]), int(failures[i]), [int(row[i]) for row in others])
 
 
 def lowest_for_closed_loop(play: Play, goal: Goal, n_envs: int) -> Proof:
     """For episodes that the threshold changes, and not always for the better. Each level needs episodes of its own."""
-    looks = _Looks(play, goal, n_envs)
-    attempts = []
-    for share, threshold in zip(RISK_SHARES, looks.candidates(), strict=False):
-        values, failed = play(goal.n, threshold)
-        count, failures = int((values >= threshold).sum()), int(failed.sum())
-        if (bound := float(upper_bound(failures, count, goal.risk * share))) <= goal.epsilon:
-            return Proof(threshold, bound, count, failures)
-        attempts.append((threshold, count, failures))
-    thresholds, counts, lost = np.array(attempts).T
-    raise goal.shortfall(thresholds, counts, lost, goal.n)
+    shares = zip(RISK_SHARES, _Looks(play, goal, n_envs).candidates(), strict=False)
+    return _first_that_holds((_attempt(level, play, goal.n, goal.risk * share) for share, level in shares), goal)
 
 
 class _Looks:
@@ -118,11 +144,11 @@ class _Looks:
     def __init__(self, play: Play, goal: Goal, n_envs: int) -> None:
         self._play, self._goal, self._first_look = play, goal, max(n_envs, 32)
         self._rates: dict[float, float] = {}
-        self._values = play(goal.n_selection, math.inf)[0]
+        self._values, _ = self._sample = _whole(play(goal.n_selection, math.inf))
 
     def _ladder(self) -> list[float]:
         levels = _levels(self._values)
-        counts = _counts(levels, self._values, np.zeros(len(self._values), bool))[0]
+        counts = _counts(levels, [self._sample])[0]
         needed = trials_needed(self._goal.epsilon, self._goal.risk * RISK_SHARES[0]) * len(self._values) / self._goal.n
         levels = levels[: max(1, int((counts >= needed).sum()))]
         # Where all starts are valued highly, the filter's threshold can still lie far below them.
@@ -136,12 +162,8 @@ class _Looks:
         in_proof = goal.n * float(np.mean(self._values >= threshold))
         while drawn < goal.n_selection:
             size = min(max(drawn, self._first_look), goal.n_selection - drawn)
-            values, failed = self._play(size, threshold)
-            drawn, count, failures = (
-                drawn + size,
-                count + int((values >= threshold).sum()),
-                failures + int(failed.sum()),
-            )
+            look = _attempt(threshold, self._play, size, goal.risk)
+            drawn, count, failures = drawn + size, count + look.n_certified, failures + look.n_failures
             self._rates[threshold] = (failures + 1) / (count + 1)
             if (
                 upper_bound(2 * failures * goal.n / goal.n_selection, in_proof, goal.risk * RISK_SHARES[0])

@@ -15,7 +15,8 @@ from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.stepping.ports import Step, open_port
-from safety_sb3.verify.contests import Contest, Driver, with_adversary
+from safety_sb3.verify.contests import Contest, with_adversary
+from safety_sb3.verify.drivers import Driver
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Trajectory:
         intervened: Whether the filter replaced each step's proposal.
         l: The target margin after each step; None unless the env gives it on every one.
         terminated: Whether the env ended it, other than by a time limit.
+        proposals: `n` flat rows of what the controller asked for, before any filter.
     """
 
     observations: Any
@@ -38,6 +40,7 @@ class Trajectory:
     intervened: np.ndarray
     l: np.ndarray | None = None
     terminated: bool = False
+    proposals: np.ndarray | None = None
 
     @property
     def failed(self) -> bool:
@@ -56,8 +59,9 @@ class _Recorder(Driver):
         return super().starts(envs, values)
 
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
+        super().stepped(obs, step, envs)
         lost = th.as_tensor(step.lost, device=device_of(obs))
-        tensors = obs, choose_rows(lost, obs, step.next_obs), step.executed_action
+        tensors = obs, choose_rows(lost, obs, step.next_obs), step.executed_action, self.proposals
         self._steps.append(
             (
                 *map(to_numpy, tensors),
@@ -79,8 +83,8 @@ class _Recorder(Driver):
             span, ends[i] = slice(t, t + playing[t : ends[i], i].sum()), t
             path = map_parts(lambda a, b, span=span, i=i: np.concatenate([a[span, i][:1], b[span, i]]), before, after)
             own_l = None if np.isnan(l[span, i]).any() else l[span, i].copy()
-            actions, g, intervened = (column[span, i].copy() for column in columns)
-            episodes.append(Trajectory(path, actions, g, intervened, own_l, bool(terminated[span, i].any())))
+            actions, proposals, g, intervened = (column[span, i].copy() for column in columns)
+            episodes.append(Trajectory(path, actions, g, intervened, own_l, bool(terminated[span, i].any()), proposals))
         return episodes[::-1]
 
 
@@ -105,7 +109,7 @@ def record_trajectories(
     """Play a controller, behind a filter or not, and keep every step. The episodes come in the order they began in.
 
     Args:
-        controller: A model, or a function from a batch of NumPy observations to controls, in the env's units.
+        controller: What drives, as `nominal` in `certify`.
         env: An env of any kind whose reward is the margin, or its id. A normalising wrapper is bypassed.
         n_episodes: The number of episodes.
         seed: Seeds the env. With an env for each episode, the same seed gives every controller the same starts.

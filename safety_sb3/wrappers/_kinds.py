@@ -1,18 +1,23 @@
 """The two kinds of env that the wrapping functions take."""
 
-from typing import Any, TypeAlias
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeAlias
 
 import gymnasium as gym
 import torch as th
 
 from safety_sb3._observations import Obs, choose_rows, map_parts
 from safety_sb3.errors import ContractError
+from safety_sb3.shield.provenance import CHANGES, describe_call
 from safety_sb3.stepping.batching import layers
 from safety_sb3.stepping.margins import as_column, as_names, as_table
 from safety_sb3.stepping.reward_wrappers import gym_wrappers
 from safety_sb3.tensor_env import TensorVecEnv
 
 Wrappable: TypeAlias = gym.Env | TensorVecEnv | str
+_Arguments = ParamSpec("_Arguments")
 
 
 def opened(env: Wrappable) -> gym.Env | TensorVecEnv:
@@ -36,6 +41,20 @@ def _attribute(env: gym.Env | TensorVecEnv, name: str) -> Any:
         if isinstance(env, gym.Env) and env.has_wrapper_attr(name)
         else getattr(env, name, None)
     )
+
+
+def described(wrap: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
+    """Makes a wrapping function leave its call on the env, so that a certificate can tell one such env from another."""
+    signature = inspect.signature(wrap)
+
+    @wraps(wrap)
+    def wrap_and_describe(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Any:
+        env, given = wrap(*args, **kwargs), signature.bind(*args, **kwargs).arguments
+        del given["env"]
+        setattr(env, CHANGES, (*(_attribute(env, CHANGES) or ()), describe_call(wrap.__name__, **given)))
+        return env
+
+    return wrap_and_describe
 
 
 def control_dim_of(env: gym.Env | TensorVecEnv) -> int | None:

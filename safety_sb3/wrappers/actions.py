@@ -14,11 +14,12 @@ from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.stepping.actions import require_usable_actions
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.wrappers._action_map import ActionMap
-from safety_sb3.wrappers._kinds import Wrappable, opened
+from safety_sb3.wrappers._kinds import Wrappable, described, opened
 
 HELD = "held_action"
 
 
+@described
 def with_disturbance(env: Wrappable, bound: Any) -> Any:
     """Make an env a game: a second player adds to each entry of the control.
 
@@ -36,6 +37,7 @@ def with_disturbance(env: Wrappable, bound: Any) -> Any:
     return _Disturbed(opened(env), bound).wrapped()
 
 
+@described
 def flatten_actions(env: Wrappable, disturbance: Sequence[str] | str = ()) -> Any:
     """Turn a Dict or Tuple of Box actions, nested or not, into one flat Box, in the order of the space's keys.
 
@@ -49,6 +51,7 @@ def flatten_actions(env: Wrappable, disturbance: Sequence[str] | str = ()) -> An
     return _Flattened(opened(env), [disturbance] if isinstance(disturbance, str) else list(disturbance)).wrapped()
 
 
+@described
 def incremental_actions(env: Wrappable, max_change: Any, initial: Any = None) -> Any:
     """Let the action be a change to the held control, as with an actuator whose rate is limited.
 

@@ -1,6 +1,7 @@
 """An env behind a safety filter, so that a task policy can learn while it is shielded."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 from safety_sb3._observations import Obs, flat, map_parts, to_device
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import SafetyFilter
-from safety_sb3.stepping.batching import Wrapper, layers
+from safety_sb3.shield.provenance import identify_env, simulator_name
+from safety_sb3.stepping.batching import Wrapper, as_batch, layers
 from safety_sb3.stepping.game import has_disturbance, split_box
 from safety_sb3.stepping.user_normalizer import statistics_of
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
-from safety_sb3.wrappers._kinds import Wrappable, control_dim_of, flags, opened
+from safety_sb3.wrappers._kinds import Wrappable, control_dim_of, described, flags, opened
 
 
+@described
 def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
     """Pass every action through a filter. The reward, which may be any task's, is left as it is.
 
@@ -27,7 +30,7 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
     Args:
         env: A Gymnasium env, its id, or a `TensorVecEnv`, which observes and acts as the filter's model was trained
             to. Put any normalising wrapper outside.
-        shield: A `ValueFilter`, `BarrierFilter` or `RolloutFilter`.
+        shield: A filter of any kind. If its certificate was made on another env, you get a warning.
 
     Returns:
         An env of the same kind. A Gymnasium one sets `info["intervened"]`. A tensor one has the attribute
@@ -46,6 +49,8 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
             f"The filter's model observes {model.observation_space} and controls {own}, but the env has "
             f"{env.observation_space} and {control}. Build the env as it was built for that model."
         )
+    shield._warn_of_arrivals()
+    _warn_of_another_env(env, shield)
     if not isinstance(env, TensorVecEnv):
         return Filtered(env, shield, dim)
     if any(isinstance(layer, TensorVecNormalize) and statistics_of(layer) for layer in layers(env)):
@@ -53,6 +58,21 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
             "A filter reads the env's own units. Apply with_filter first, and TensorVecNormalize to that."
         )
     return TensorFiltered(env, shield, dim)
+
+
+def _warn_of_another_env(env: Any, shield: SafetyFilter) -> None:
+    if (certificate := shield.certificate) is None:
+        return
+    batch = as_batch(env, monitor_wrapper=False)
+    here = identify_env(batch)
+    # Format 1 has only words for its env, which name a System with its parameters, and any other by its class.
+    is_same = here == certificate.env if certificate.env else simulator_name(batch) in certificate.starts
+    if not is_same:
+        warnings.warn(
+            f"The filter's certificate is for {certificate.env or certificate.starts}. It says nothing of this env, "
+            f"{here}. Certify the filter on this one, or build it with threshold= in place of the certificate.",
+            stacklevel=4,
+        )
 
 
 def _channels_first(space: spaces.Space, axes: tuple[int, ...]) -> tuple[int, ...]:

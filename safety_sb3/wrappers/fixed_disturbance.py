@@ -8,8 +8,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from safety_sb3._observations import to_device
 from safety_sb3.controller import opponent
+from safety_sb3.shield.provenance import CHANGES, describe_call
 from safety_sb3.stepping import game
-from safety_sb3.stepping.batching import AnyEnv, as_batch
+from safety_sb3.stepping.batching import AnyEnv, as_batch, attribute
 from safety_sb3.tensor_env import TensorVecEnv
 
 
@@ -30,6 +31,7 @@ class FixedDisturbance(VecEnvWrapper):
         self._dim = game.control_dim(batch, given)
         control = game.split_box(batch.action_space, self._dim)[0]
         self._disturb = opponent(disturbance, batch, self._dim)
+        self._changes = (*(attribute(batch, CHANGES) or ()), describe_call(type(self).__name__, disturbance))
         super().__init__(batch.as_numpy() if isinstance(batch, TensorVecEnv) else batch, action_space=control)
 
     def reset(self) -> VecEnvObs:
@@ -62,6 +64,6 @@ class FixedDisturbance(VecEnvWrapper):
             attr_name: Its name.
             indices: Which envs; by default all.
         """
-        if attr_name == "ctrl_action_dim":
-            return [None for _ in self._get_indices(indices)]
+        if attr_name in (own := {"ctrl_action_dim": None, CHANGES: self._changes}):
+            return [own[attr_name] for _ in self._get_indices(indices)]
         return super().get_attr(attr_name, indices)

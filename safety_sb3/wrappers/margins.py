@@ -15,7 +15,16 @@ from safety_sb3.stepping.batching import Wrapper
 from safety_sb3.stepping.margins import as_column, as_names, as_number, as_row
 from safety_sb3.stepping.reward_wrappers import FRAME_SKIPS, RUNNING_NORMALIZERS
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
-from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, named_margins, names_of, opened, wrappers_of
+from safety_sb3.wrappers._kinds import (
+    Wrappable,
+    arrived_in,
+    described,
+    flags,
+    named_margins,
+    names_of,
+    opened,
+    wrappers_of,
+)
 from safety_sb3.wrappers.repeat import REPEATS
 
 Margin = Callable[[Any], Any]
@@ -39,6 +48,7 @@ class Margins(NamedTuple):
         return [(f"The margin {name}", function) for name, function in own]
 
 
+@described
 def with_margins(
     env: Wrappable,
     g: Margin | Mapping[str, Margin],

@@ -11,9 +11,10 @@ from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.stepping.batching import Wrapper
 from safety_sb3.stepping.margins import as_column, as_number, as_row
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
-from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, named_margins, names_of, opened
+from safety_sb3.wrappers._kinds import Wrappable, arrived_in, described, flags, named_margins, names_of, opened
 
 
+@described
 def repeat_actions(env: Wrappable, times: int) -> Any:
     """Take each action for several steps. `g` is their lowest, and `l` their highest before any failure.
 

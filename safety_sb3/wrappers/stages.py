@@ -13,10 +13,11 @@ from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.episodes import require_running_on
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv
-from safety_sb3.wrappers._kinds import Wrappable, names_of, opened
+from safety_sb3.wrappers._kinds import Wrappable, described, names_of, opened
 from safety_sb3.wrappers.margins import Margins, Rewrite, TensorMargins, WithMargins
 
 
+@described
 def within_target(env: Wrappable) -> Any:
     """For the first stage of reach-and-stay: the safety margin becomes `min(g, l)`, so leaving the target is failing.
 
@@ -32,6 +33,7 @@ def within_target(env: Wrappable) -> Any:
     return _rewritten(env, {"inside the target": lambda _obs, l: _given(l)}, None, terminate=True)
 
 
+@described
 def with_handover(env: Wrappable, first: Learner, threshold: float = 0.0) -> Any:
     """For the second stage: the target margin becomes `min(l, V - threshold)`, where `V` is the first stage's value.
 

@@ -12,9 +12,10 @@ from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.batching import Wrapper
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
-from safety_sb3.wrappers._kinds import Wrappable, arrived_in, flags, named_margins, opened, wrappers_of
+from safety_sb3.wrappers._kinds import Wrappable, arrived_in, described, flags, named_margins, opened, wrappers_of
 
 
+@described
 def with_starts(env: Wrappable, starts: Any, place: Callable[..., Any] | None = None) -> Any:
     """Start every episode from a drawn state. A value is learned only where episodes go, so start widely.
 

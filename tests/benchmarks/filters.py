@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,27 +15,36 @@ from safety_sb3.cli.demo import full_throttle
 from safety_sb3.tensor_env import TensorWrapper
 from safety_sb3.verify.closed_form import compare_with_closed_form
 from tests.benchmarks.models import trained
+from tests.benchmarks.store import path_of
 from tests.benchmarks.table import Table
 from tests.toys import CART
 
 EPISODES = 10_000
 
 
+def refined(algorithm, push, seed):
+    file = path_of("refined cart", algorithm, push, seed).with_suffix(".zip")
+    if not file.exists():
+        model = trained("cart, pushed" if push else "cart", algorithm, seed)[0]
+        s3.refine(model, s3.make_tensor_env(CART, 1024, disturbance=push), full_throttle, seed=seed).save(file)
+    return s3.load(file)
+
+
 class Chain:
-    """A trained model, and the certificate for a full-throttle driver behind its filter."""
+    """A refined model, and the certificate for a full-throttle driver behind its barrier filter."""
 
     def __init__(self, algorithm, push, seed):
         self.system, self.seed = s3.envs.DoubleIntegrator(disturbance=push), seed
-        self.model = trained("cart, pushed" if push else "cart", algorithm, seed)[0]
+        self.model = refined(algorithm, push, seed)
         # The optimal disturbance pushes the way that the cart is going.
         self.adversary = (lambda obs: push * np.sign(obs[:, 1:])) if push else "none"
-        self.certificate = self.certify(nominal=full_throttle)
+        self.certificate = self.certify(s3.BarrierFilter(self.model), nominal=full_throttle)
 
     def env(self, n):
         return s3.make_tensor_env(CART, n, disturbance=self.system.disturbance)
 
-    def certify(self, **kwargs):
-        return s3.certify(self.model, self.env(1600), 0.01, 0.999, self.seed, adversary=self.adversary, **kwargs)
+    def certify(self, what, **kwargs):
+        return s3.certify(what, self.env(1600), 0.01, 0.999, self.seed, adversary=self.adversary, **kwargs)
 
     def from_certified_starts(self, n):
         states = self.system.start(np.random.default_rng(self.seed).random((200_000, 2)))
@@ -78,9 +88,9 @@ def failures_in_training(chain, shield):
 def certificates(algorithm, push, seed):
     chain = Chain(algorithm, push, seed)
     comparison = compare_with_closed_form(chain.model.value, chain.system)
-    shield = s3.ValueFilter(chain.model, certificate=chain.certificate)
+    shield = s3.BarrierFilter(chain.model, certificate=chain.certificate)
     return {
-        "true set kept, own controller %": (100 * comparison.kept(chain.certify().threshold), ".1f"),
+        "true set kept, own controller %": (100 * comparison.kept(chain.certify(chain.model).threshold), ".1f"),
         "kept, filtered driver %": (100 * comparison.kept(shield.threshold), ".1f"),
         "driver fails alone": (chain.failures(None)[0], ",.0f"),
         "filtered": (chain.failures(shield)[0], ",.0f"),
@@ -99,13 +109,14 @@ def median_milliseconds(call, repeats):
 
 
 WITHOUT_TORCH = """
-import sys, time, numpy as np, onnxruntime
+import json, sys, time, numpy as np, onnxruntime
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
 session, seconds = onnxruntime.InferenceSession(sys.argv[1], options), []
+feed = {name: np.float32([row]) for name, row in json.loads(sys.argv[2]).items()}
 for _ in range(5000):
     start = time.perf_counter()
-    session.run(None, {"obs": np.float32([[0.5, 0.9]]), "action": np.float32([[1]])})
+    session.run(None, feed)
     seconds.append(time.perf_counter() - start)
 assert "torch" not in sys.modules
 print((1000 * np.quantile(seconds, [0.5, 0.99])).tolist())
@@ -127,23 +138,40 @@ def filters(push, seed):
             "failures in 500": (failures, ".0f"),
             "intervenes %": (100 * shield.intervention_rate, ".0f"),
             "change of action a step": (change, ".2f"),
-            "ms, passing": (median_milliseconds(lambda shield=shield: shield([0.0, -0.5], [1.0]), 50), ".1f"),
-            "ms, intervening": (median_milliseconds(lambda shield=shield: shield([0.5, 1.0], [1.0]), 50), ".1f"),
+            "ms a step": (median_milliseconds(lambda shield=shield: shield([0.5, 1.0], [1.0]), 50), ".1f"),
         }
     return [({"filter": name}, row) for name, row in figures.items()]
 
 
-def export(algorithm, push, seed):
+def graph_milliseconds(shield, obs, action):
+    """The median and the 99th percentile of a step through the exported filter, on one thread."""
     with tempfile.TemporaryDirectory() as folder:
-        model = trained("cart, pushed" if push else "cart", algorithm, seed)[0]
-        s3.export_onnx(s3.ValueFilter(model), path := f"{folder}/shield.onnx")
-        median, slow = json.loads(subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, path]))
+        s3.export_onnx(shield, path := f"{folder}/shield.onnx")
+        feed = json.dumps({"obs": obs, "action": action})
+        return json.loads(subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, path, feed]))
+
+
+def export(kind, seed):
+    median, slow = graph_milliseconds(getattr(s3, kind)(refined("SAC", 0.5, seed)), [0.5, 0.9], [1])
     return {"ms, median": (median, ".3f"), "ms, 99th percentile": (slow, ".3f")}
+
+
+def one_in_a_million(seed):
+    model, start = refined("SAC", 0.0, seed), time.perf_counter()
+    certificate = s3.certify(model, partial(s3.make_tensor_env, CART, 8192), 1e-6, 0.999, seed, workers=2)
+    kept = compare_with_closed_form(model.value, s3.envs.DoubleIntegrator()).kept(certificate.threshold)
+    return {
+        "starts drawn": (certificate.n_episodes, ",d"),
+        "failures": (certificate.n_failures, "d"),
+        "true set kept %": (100 * kept, ".1f"),
+        "minutes": ((time.perf_counter() - start) / 60, ".1f"),
+    }
 
 
 CHAINS = [{"algorithm": algorithm, "push": push} for algorithm in ("SAC", "PPO") for push in (0.0, 0.5)]
 TABLES = {
     "certificates": Table(certificates, CHAINS),
+    "one-in-a-million": Table(one_in_a_million, [{}], (0,)),
     "filters": Table(filters, [{"push": 0.0}, {"push": 0.5}]),
-    "export": Table(export, CHAINS[1::2], (0,)),
+    "export": Table(export, [{"kind": "BarrierFilter"}, {"kind": "ValueFilter"}], (0,)),
 }

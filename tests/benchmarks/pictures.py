@@ -8,6 +8,7 @@ import onnxruntime
 from matplotlib.figure import Figure
 
 import safety_sb3 as s3
+from tests.benchmarks import quadrotor
 from tests.benchmarks.tasks import crane_sweep, trained
 
 
@@ -122,6 +123,7 @@ PICTURES = {
     "bicycle": {"bicycle": bicycle, "compare": compare},
     "pendulum-filter": {"inverted-pendulum": lambda: robot("inverted-pendulum")},
     "hopper-filter": {"hopper": lambda: robot("hopper")},
+    "planar-quadrotor": {"quadrotor": quadrotor.flights, "episode": quadrotor.one_episode},
     "crane": {"crane": crane, "crane_sweep": lambda: crane_sweep(trained("crane", 0)).plot()},
     "klotski": {"klotski": klotski},
 }

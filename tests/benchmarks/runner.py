@@ -21,6 +21,7 @@ from tests.benchmarks import (
     named_margins,
     oracle,
     overheads,
+    quadrotor,
     refining,
     safe_sets,
     speed,
@@ -44,6 +45,7 @@ MODULES = (
     cumulative,
     overheads,
     tasks,
+    quadrotor,
     from_logs,
 )
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}

@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -13,13 +12,14 @@ import pytest
 import safety_sb3 as s3
 from safety_sb3.experiments.trials import read_trials
 from safety_sb3.experiments.yaml_file import MaybeThousands
-from tests.experiments.plants import COUNTER, PPO, ROOT, command, wait_for
+from tests.clusters import ray_environment
+from tests.experiments.plants import COUNTER, PPO, command, wait_for
 from tests.toys import same_weights
 
 HEAD = """
 import sys
 from ray.scripts.scripts import cli
-from safety_sb3.experiments.cluster import on_this_machine
+from safety_sb3.cluster import on_this_machine
 with on_this_machine():
     cli(sys.argv[1:])
 """
@@ -27,12 +27,7 @@ with on_this_machine():
 
 @pytest.fixture
 def environment():
-    return os.environ | {
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "PYTHONPATH": str(ROOT),
-    }
+    return ray_environment()
 
 
 def free_port():

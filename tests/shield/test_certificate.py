@@ -67,7 +67,7 @@ def test_another_threshold_is_refused(certified):
     [
         (lambda data: json.dumps(data)[:-20], "damaged"),
         (lambda data: "[1]", "damaged"),
-        (lambda data: json.dumps(data | {"format_version": 2}), "Upgrade"),
+        (lambda data: json.dumps(data | {"format_version": 3}), "Upgrade"),
         (lambda data: json.dumps(data | {"threshold": float("nan")}), "threshold cannot be"),
         (lambda data: json.dumps(data | {"threshold": "0.3"}), "threshold cannot be"),
         (lambda data: json.dumps({key: data[key] for key in data if key != "horizon"}), "horizon"),

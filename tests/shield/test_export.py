@@ -74,8 +74,10 @@ def test_a_model_gives_its_action_and_value(name, tmp_path):
 
 
 def test_a_latching_filter_runs_without_torch_and_carries_its_certificate(certified, tmp_path):
-    model, certificate = certified
-    session = export(s3.ValueFilter(model, certificate=certificate, latch=True, emergency_action=[0.5]), tmp_path)
+    model, env = certified[0], s3.with_starts(s3.make_tensor_env(CART, 16), [[0.0, 0.0]])
+    shield = s3.BarrierFilter(model, latch=True, emergency_action=[0.5])
+    certificate = s3.certify(shield, env, 0.1, 0.9, 0, horizon=1, nominal="random")
+    session = export(s3.BarrierFilter(model, certificate=certificate), tmp_path)
     stored = json.loads(session.get_modelmeta().custom_metadata_map["certificate"])
     assert stored == json.loads(certificate.to_json())
     assert b"site-packages" not in (tmp_path / "graph.onnx").read_bytes()
@@ -89,6 +91,27 @@ print(safe[1, 0], intervened.all(), "torch" in sys.modules)
     assert result.stdout.split() == ["0.5", "True", "False"]
 
 
+def test_a_certificate_without_a_driver_stays_out_of_a_filters_graph(certified, tmp_path):
+    with pytest.warns(UserWarning, match="made without nominal"):
+        session = export(s3.ValueFilter(certified[0], certificate=certified[1]), tmp_path)
+    assert "certificate" not in session.get_modelmeta().custom_metadata_map
+
+
+@pytest.mark.parametrize("family", ["PPO2P", "DQN"])
+def test_a_refined_models_barrier_filter_exports(family, tmp_path):
+    env = reference(family, "tensor", 256, CART)
+    model = s3.refine(quick("Safety", family, env), env, effort=0.05, max_ep_steps=20)
+    shield, obs, proposals = (
+        s3.BarrierFilter(model, kappa=0.95),
+        env.reset().numpy(),
+        draw(model.policy.action_space, 256),
+    )
+    safe, _, intervened = export(shield, tmp_path).run(None, {"obs": obs, "action": proposals})
+    expected = shield(obs, proposals)
+    assert np.isclose(safe, expected[0], atol=1e-3).mean() > 0.98
+    assert 0 < intervened.sum() == expected[1].sum() < 256
+
+
 def test_a_graph_that_disagrees_is_not_written(tmp_path):
     model = quick("Safety", "PPO", reference("PPO", "tensor", env_id=CART), policy_kwargs=SMALL)
     model.policy.value_net = Formula(lambda latent: latent[:, :1] + (1 if torch.compiler.is_exporting() else 2))
@@ -99,8 +122,8 @@ def test_a_graph_that_disagrees_is_not_written(tmp_path):
 
 def test_what_cannot_be_exported_is_refused(certified, tmp_path, monkeypatch):
     model, certificate = certified
-    with pytest.raises(s3.ContractError, match="Use a ValueFilter"):
-        export(s3.BarrierFilter(model), tmp_path)
+    with pytest.raises(s3.ContractError, match="simulates"):
+        export(s3.RolloutFilter(model, lambda obs, _: (obs, obs[:, 0])), tmp_path)
     with pytest.raises(s3.ContractError, match="certificate is for threshold"):
         export(s3.ValueFilter(model, -5.0), tmp_path, certificate=certificate)
     monkeypatch.setitem(sys.modules, "onnxscript", None)

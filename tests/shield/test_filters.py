@@ -211,3 +211,50 @@ def test_what_cannot_be_filtered_is_refused():
     ]:
         with pytest.raises(s3.ContractError, match=message):
             attempt()
+
+
+def test_the_barrier_filter_projects_onto_a_plane_with_twenty_controls_and_no_gradients():
+    normal, rows = torch.linspace(0.5, 1.5, 20), []
+
+    def q(_, actions):
+        rows.append(len(actions))
+        return actions @ normal
+
+    env = Noise(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (20,)))
+    model = known(env, q=q, control=lambda obs: torch.full((len(obs), 20), 0.5))
+    proposals = np.random.default_rng(0).uniform(-0.4, 0.4, (50, 20))
+    with torch.inference_mode():
+        actions, intervened = s3.BarrierFilter(model, kappa=0.5)(np.zeros((50, 1)), proposals)
+    lack = 5 - proposals @ normal.numpy()
+    np.testing.assert_allclose(actions, proposals + lack[:, None] * (normal / normal.square().sum()).numpy(), atol=2e-3)
+    assert intervened.all()
+    assert sum(rows) == 50 * (20 + 8)
+
+
+@pytest.mark.parametrize("algorithm", ["PPO", "PPO2P", "DQN"])
+def test_on_a_refined_model_each_action_meets_the_barrier_condition_or_is_the_fallback(algorithm):
+    env = reference(algorithm, "tensor", 256, CART)
+    model = s3.refine(quick("Safety", algorithm, env), env, effort=0.05, max_ep_steps=20)
+    fallback = model.predict(STATES, deterministic=True)[0]
+    actions, intervened = s3.BarrierFilter(model, kappa=0.95)(STATES, 2 - fallback if algorithm == "DQN" else -fallback)
+    meets = model.q_value(STATES, actions) >= 0.95 * model.q_value(STATES, fallback) - 1e-5
+    assert (meets | np.isclose(actions, fallback).reshape(-1)).all()
+    assert (meets & intervened).any()
+
+
+def test_a_reach_avoid_filter_stays_safe_after_the_target_once_refined_for_its_driver():
+    def env(n):
+        # Every start that moves right fast arrives, and then hits the wall.
+        return s3.with_margins(s3.make_tensor_env(CART, n, max_episode_steps=80), SYSTEM.g, lambda s: s[..., 0] - 0.3)
+
+    def throttle(obs):
+        return np.ones((len(obs), 1))
+
+    model = s3.ReachAvoidPPO1P("MlpPolicy", env(64), seed=0).learn(60_000)
+    with pytest.warns(UserWarning, match="after the target"):
+        s3.ValueFilter(model)([0, 0], [0])
+    assert s3.evaluate(s3.ValueFilter(model, 0.03), env(200), 200, 0, nominal=throttle).false_safe_rate > 0.5
+    s3.refine(model, env(512), throttle, effort=0.5)
+    report = s3.evaluate(s3.BarrierFilter(model, 0.03), env(200), 200, 0, nominal=throttle)
+    assert report.n_certified > 60
+    assert report.false_safe_rate < 0.05

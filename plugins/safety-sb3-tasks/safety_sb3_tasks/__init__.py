@@ -1,4 +1,4 @@
-"""Tasks for safety_sb3: two MuJoCo robots, a crane and a sliding puzzle, each with a recipe."""
+"""Tasks for safety_sb3: two MuJoCo robots, a quadrotor, a crane and a sliding puzzle, each with a recipe."""
 
 import sys
 from pathlib import Path
@@ -15,6 +15,9 @@ def safety_sb3_envs() -> list[s3.EnvSpec]:
         s3.EnvSpec("safety_sb3/InvertedPendulum-v0", f"{__name__}.robots:inverted_pendulum", 1000),
         s3.EnvSpec("safety_sb3/Hopper-v0", f"{__name__}.robots:hopper", 1000),
         s3.EnvSpec("safety_sb3/HopperLimits-v0", f"{__name__}.robots:hopper_limits", 1000),
+        s3.EnvSpec(
+            "safety_sb3/PlanarQuadrotor-v0", f"{__name__}.quadrotor:make", 150, f"{__name__}.quadrotor:make_tensors"
+        ),
         s3.EnvSpec("safety_sb3/Crane-v0", f"{__name__}.crane:make", 200, f"{__name__}.crane:make_tensors"),
         s3.EnvSpec("safety_sb3/Klotski-v0", f"{__name__}.klotski:Klotski", 300, f"{__name__}.klotski_batch:Klotskis"),
     ]

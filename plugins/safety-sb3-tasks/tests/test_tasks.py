@@ -11,6 +11,7 @@ from scipy.integrate import solve_ivp
 import safety_sb3 as s3
 from safety_sb3_tasks.crane import Crane
 from safety_sb3_tasks.puzzle import puzzle
+from safety_sb3_tasks.quadrotor import PlanarQuadrotor, pd_driver
 
 CRANE, KLOTSKI, PENDULUM, HOPPER, LIMITS = (
     f"safety_sb3/{name}-v0" for name in ("Crane", "Klotski", "InvertedPendulum", "Hopper", "HopperLimits")
@@ -49,6 +50,31 @@ def test_the_largest_action_gives_exactly_a_tenth_of_a_metre_per_second_squared(
     for t in (1, 2, 3):
         _, g, *_ = env.step(largest)
         np.testing.assert_allclose([*env.state[:2], g], [0.05 * t**2, 0.1 * t, 2 - 0.05 * t**2], rtol=1e-14)
+
+
+def test_the_quadrotor_follows_newtons_laws():
+    def slope(_, s):
+        thrust = 0.5 * 9.81 + 1.5 - 0.5
+        return [
+            *s[3:],
+            (thrust * np.sin(s[2]) + 0.3) / 0.5,
+            (thrust * np.cos(s[2]) - 0.2) / 0.5 - 9.81,
+            2 * 0.15 / 0.01,
+        ]
+
+    state = np.array([1.0, 2.0, 0.3, -1.0, 0.5, 1.5])
+    exact = solve_ivp(slope, (0, 0.02), state, rtol=1e-11, atol=1e-11).y[:, -1]
+    np.testing.assert_allclose(
+        PlanarQuadrotor().step(state, np.array([1.5, -0.5]), np.array([0.3, -0.2])), exact, atol=2e-4
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*(symmetric and normalized|infinity|different from the unwrapped)")
+def test_the_quadrotors_driver_flies_from_clear_starts_into_the_obstacle():
+    check_env(gym.make(name := "safety_sb3/PlanarQuadrotor-v0"), skip_render_check=True, skip_close_check=True)
+    assert PlanarQuadrotor().margins((env := s3.make_tensor_env(name, 500)).reset()).min() > 0.099
+    report = s3.evaluate(pd_driver, env, 500, 0)
+    assert (report.safe_rate, next(iter(report.failures_by_margin))) == (0, "obstacle")
 
 
 def test_the_load_follows_the_pendulums_equation():

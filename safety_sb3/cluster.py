@@ -16,6 +16,8 @@ from ray._private.node import Node
 
 from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
+from safety_sb3.registry import REGISTRY
+from safety_sb3.registry.plugin import Plugin
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -60,6 +62,19 @@ def connected(address: str | None, cpus: int | None) -> Iterator[None]:
                 _require_answer(address)
                 ray.init(address, **quiet)
         yield
+
+
+def own_plugins() -> list[Plugin]:
+    """The plugins of this process, to send to workers, which may lack those that were registered by hand."""
+    return REGISTRY.accepted[1:]
+
+
+def adopt_plugins(plugins: list[Plugin]) -> None:
+    """In a worker, take those of them that are not there."""
+    REGISTRY.catalogue()
+    for plugin in plugins:
+        if plugin.name not in {known.name for known in REGISTRY.accepted}:
+            REGISTRY.accept(plugin)
 
 
 def _require_answer(address: str) -> None:

@@ -1,0 +1,41 @@
+"""Q for several actions at each observation, in one pass through the networks."""
+
+from typing import Any
+
+import torch as th
+
+from safety_sb3._observations import Obs, each_row, map_parts
+from safety_sb3.controller import Controller, q_values
+from safety_sb3.stepping.actions import ActionUnits
+
+_NUDGE = 0.1
+"""The step of a finite difference, in the unit box. A learned Q is too rough for a much smaller one."""
+
+
+class Candidates:
+    """Actions have the shape `(n, k, width)`, in the unit box if they are a Box's. Values have the shape `(n, k)`."""
+
+    def __init__(self, controller: Controller, obs: Obs, units: ActionUnits) -> None:
+        self._controller, self._obs, self._units = controller, obs, units
+        self._shortcut = controller._q_at(obs)
+
+    def q(self, actions: th.Tensor) -> th.Tensor:
+        """The value of each."""
+        if self._shortcut is not None:
+            return self._shortcut(actions)
+        k = actions.shape[1]
+        repeated = map_parts(lambda part: each_row(part, k), self._obs)
+        return q_values(self._controller, repeated, self._units.from_unit(actions.flatten(0, 1))).reshape(-1, k)
+
+    def with_slope(self, other: th.Tensor, actions: th.Tensor) -> tuple[tuple[th.Tensor, th.Tensor], th.Tensor]:
+        """The values of two single actions, and Q's slope at the second, by differences towards the box's middle."""
+        nudges = th.where(actions > 0, -_NUDGE, _NUDGE)
+        around = actions + nudges * th.eye(actions.shape[2], device=actions.device)
+        first, second, others = self.q(th.cat([other, actions, around], 1)).split([1, 1, actions.shape[2]], 1)
+        return (first, second), (others - second)[:, None] / nudges
+
+    def every_discrete(self) -> th.Tensor:
+        """All actions of a Discrete space."""
+        space: Any = self._units.space
+        first = next(iter(self._obs.values())) if isinstance(self._obs, dict) else self._obs
+        return th.arange(float(space.n), device=first.device)[None, :, None].expand(first.shape[0], -1, -1)

@@ -1,0 +1,169 @@
+"""The episodes behind a certificate, in rounds: all envs are seeded and reset, and each plays one episode.
+
+A round depends on its seed alone, so any process can play it. No episode starts from an env's automatic reset, which
+in some simulators only returns to the first state.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+
+from safety_sb3 import backups
+from safety_sb3._observations import Obs, flat, parts, take_rows
+from safety_sb3.controller import controls
+from safety_sb3.errors import ContractError
+from safety_sb3.registry import get_mode
+from safety_sb3.shield import provenance
+from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.stepping.arena import reseed
+from safety_sb3.stepping.episodes import Watcher, failed_late, run_episodes
+from safety_sb3.stepping.ports import open_port
+from safety_sb3.verify import independence
+from safety_sb3.verify.contests import Contest, contest
+from safety_sb3.verify.drivers import Driver
+
+_LONGEST_HIDDEN_LIMIT = 5000
+_SEEDS = 2**31
+_MOST_WASTED = 200_000
+"""The episodes that may be played in vain, where all copies of the env play the same ones."""
+
+
+class Outcome(NamedTuple):
+    """What a round yields."""
+
+    values: np.ndarray
+    flags: np.ndarray
+    """For each start: whether it failed, whether it failed late, and whether only an early end saved it."""
+    steps: np.ndarray
+    """The driver's steps in all, those that the filter changed, and those whose proposal was not finite."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a process needs to play rounds."""
+
+    model: Any
+    env: Any
+    shield: SafetyFilter | None
+    nominal: Any
+    adversary: Any
+    horizon: int | None
+    n_episodes: int
+    seed: int
+
+    @contextmanager
+    def opened(self) -> Iterator["Rounds"]:
+        """Its rounds, on the env, which is given back as it was."""
+        with contest("certify", self.model, self.env, self.n_episodes, self.seed) as match:
+            yield Rounds(self, match)
+
+
+class Rounds(Watcher):
+    """Plays any round of a setup."""
+
+    stops_on_arrival = True
+
+    def __init__(self, setup: Setup, match: Contest) -> None:
+        self.match, self._setup, self._threshold, env = match, setup, -math.inf, match.env
+        self._driver = None if setup.shield is None else Driver(setup.nominal, copy(setup.shield), env)
+        super().__init__(self._driver)
+        control = self._control if self._driver is None else self._driver.act
+        (self._act,) = match.against(setup.adversary, control, only_one=True)
+        self._port = open_port(env, match.controller.mode if self._driver is None else get_mode(backups.AVOID))
+        self.horizon = int(setup.horizon or provenance.declared_time_limit(env) or self._observed_time_limit())
+
+    def _observed_time_limit(self) -> int:
+        """For an env that cuts its episodes without saying when."""
+        (act,) = self.match.against(self._setup.adversary)
+        port, steps = open_port(self.match.env, get_mode(backups.AVOID)), 0
+        while steps < 4 * _LONGEST_HIDDEN_LIMIT:
+            episodes = run_episodes(port, act, None, port.n_envs, _LONGEST_HIDDEN_LIMIT)
+            if episodes["timed_out"].any():
+                return int(episodes["length"][episodes["timed_out"]].min())
+            longest = int(episodes["length"].max())
+            steps += 4 * longest if longest == _LONGEST_HIDDEN_LIMIT else max(longest, 500)
+        raise ContractError("The env shows no time limit, and a certificate needs one. Pass horizon=, in steps.")
+
+    def _control(self, obs: Obs) -> th.Tensor:
+        """The model's own, computed only where an episode is being played."""
+        model, rows = self.match.controller, np.flatnonzero(self.playing)
+        if model.needs_env or len(rows) == len(self.playing):
+            return controls(model, obs)
+        actions = controls(model, take_rows(obs, rows))
+        return actions[:1].repeat(len(self.playing), 1).index_put([th.as_tensor(rows)], actions)
+
+    def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return super().starts(envs, values) & (values >= self._threshold)
+
+    def _seed(self, index: int) -> None:
+        # A batch gives its copies consecutive seeds, so the rounds' lie that far apart.
+        seed = (self._setup.seed + index * self._port.n_envs) % _SEEDS
+        # With the env's own seed, a random driver would draw the very numbers that made its start.
+        reseed(self.match.env, seed, globally=seed + _SEEDS)
+
+    def _driven(self) -> np.ndarray:
+        driver = self._driver
+        return np.array([0] * 3 if driver is None else [driver.n_steps, driver.n_interventions, driver.n_not_finite])
+
+    def play(self, index: int, n: int, threshold: float) -> Outcome:
+        """Draw the first `n` starts of a round, and play those that are valued at or above the threshold."""
+        self._threshold, port, before = threshold, self._port, self._driven()
+        if self._driver is not None and self._driver.shield is not None:
+            self._driver.shield.threshold = threshold
+        self._seed(index)
+        episodes = run_episodes(port, self._act, self.match.value, n, self.horizon, watcher=self)
+        # These could still have been lost, had they gone on.
+        is_open = ~(episodes["arrived"] & port.mode._ends_with_arrival)
+        cut = episodes["length"][episodes["timed_out"] & is_open]
+        if len(cut) and cut.min() < self.horizon:
+            raise ContractError(
+                f"The env cut an episode after {cut.min()} steps, so it cannot show what happens within "
+                f"{self.horizon}. Pass horizon={cut.min()}, or give the env a longer time limit."
+            )
+        played = episodes["length"] > 0
+        ended_early = played & episodes["won"] & is_open & (episodes["length"] < self.horizon)
+        flags = np.column_stack([played & ~episodes["won"], failed_late(episodes, self.horizon), ended_early])
+        return Outcome(episodes["start_value"].copy(), flags, self._driven() - before)
+
+    def _marks(self, index: int) -> np.ndarray:
+        """For each env, a number that tells its start, and one that tells where a step of the fallback took it."""
+        (act,) = self.match.against(self._setup.adversary)
+        self._seed(index)
+        obs = self._port.reset()
+        step = self._port.step(act(obs))
+        return np.array([_mark(obs), _mark(step.next_obs) + step.g])
+
+    def require_independence(self, is_shared: bool) -> tuple[int, int]:
+        """Refuse an env whose first rounds repeat each other. Returns the rounds that took, and the copies to count."""
+        n_envs = n_counted = self._port.n_envs
+        n_rounds = min(max(512 // n_envs, 4), 24)
+        starts, steps = np.concatenate([self._marks(index) for index in range(n_rounds)], axis=1)
+        rounds, envs = np.divmod(np.arange(len(starts)), n_envs)
+        for marks, what in ((starts, "starts"), (steps, "random numbers")):
+            if not (cause := independence.repeats(marks, envs, rounds, what)):
+                continue
+            if cause != independence.SHARED.format(what=what) or n_envs * self._setup.n_episodes > _MOST_WASTED:
+                raise ContractError(cause)
+            warnings.warn(f"{cause} Only the first copy is counted, which is slow.", stacklevel=3)
+            n_counted = 1
+            break
+        if n_counted > 1 and (cause := independence.resemblance(starts, envs, rounds, "starts")):
+            warnings.warn(f"{cause} The certificate holds for these copies at most.", stacklevel=3)
+        if is_shared and not np.allclose(self._marks(0), [starts[:n_envs], steps[:n_envs]], rtol=1e-5):
+            raise ContractError(
+                "The env does not repeat itself under one seed, so the workers' copies of it might all draw the same "
+                "episodes. Let its seed decide all its random numbers, or leave workers and address out."
+            )
+        return n_rounds, n_counted
+
+
+def _mark(obs: Obs) -> np.ndarray:
+    rows = th.cat([flat(part) for part in parts(obs).values()], 1).cpu().numpy().astype(float)
+    return (rows * np.sin(np.arange(rows.shape[1]) + 1.0)).sum(1)
