@@ -38,6 +38,7 @@ nav:
       - Coming from safety-stable-baselines: migrating.md
   - Tasks:
       - Overview: tasks/index.md
+      - Quadrotor: tasks/planar-quadrotor.md
       - Car: tasks/bicycle.md
       - Inverted pendulum: tasks/inverted-pendulum.md
       - Hopper: tasks/hopper.md

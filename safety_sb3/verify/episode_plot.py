@@ -42,7 +42,7 @@ def plot_episode(trajectory: Trajectory, shield: SafetyFilter | None = None) -> 
     for ax in (top, *others) if trajectory.intervened.any() else ():
         band = {"transform": ax.get_xaxis_transform(), "color": _FILTERED, "alpha": 0.15, "linewidth": 0}
         ax.stairs(trajectory.intervened, edges, fill=True, label="filter intervenes" if ax is top else None, **band)
-    top.set_ylabel("margin")
+    top.set(ylabel="margin", ylim=(min(top.get_ylim()[0], -0.08 * top.get_ylim()[1]), None))
     others[-1].set(xlabel="step", xlim=(0, edges[-1]))
     handles = [handle for ax in (top, others[0]) for handle in ax.get_legend_handles_labels()[0]]
     figure.legend(handles=handles, loc="outside upper center", ncols=4, frameon=False)

@@ -170,8 +170,8 @@ def one_in_a_million(seed):
 
 CHAINS = [{"algorithm": algorithm, "push": push} for algorithm in ("SAC", "PPO") for push in (0.0, 0.5)]
 TABLES = {
-    "certificates": Table(certificates, CHAINS),
+    "certificates": Table(certificates, CHAINS, (0,)),
     "one-in-a-million": Table(one_in_a_million, [{}], (0,)),
-    "filters": Table(filters, [{"push": 0.0}, {"push": 0.5}]),
+    "filters": Table(filters, [{"push": 0.0}, {"push": 0.5}], (0,)),
     "export": Table(export, [{"kind": "BarrierFilter"}, {"kind": "ValueFilter"}], (0,)),
 }

@@ -67,4 +67,4 @@ def one_episode():
     return s3.plot_episode(_episodes(shield, shield)[1], shield)
 
 
-TABLES = {"planar-quadrotor": Table(chain, [{}])}
+TABLES = {"planar-quadrotor": Table(chain, [{}], (0,))}

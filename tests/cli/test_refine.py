@@ -34,6 +34,17 @@ def test_the_other_commands_take_the_refined_model_and_an_earlier_certificate_st
     assert data(f"refine lone.zip --env run/recipe.yaml {BRIEFLY}")["file"] == "lone.refined.zip"
 
 
+def test_the_filter_that_was_certified_is_the_one_that_is_evaluated_and_exported():
+    s3.train(RECIPE | {"refine": {"effort": 0.01, "improve": False, "nominal": "hostile"}}, "run")
+    proof = data("certify run --epsilon 0.5 --horizon 1 --nominal hostile --kappa 0.5")
+    assert (proof["filter"], proof["settings"]["kappa"], proof["nominal"]) == ("BarrierFilter", 0.5, "hostile")
+    assert 0 <= data("evaluate run --episodes 8 --nominal random")["intervention_rate"] <= 1
+    assert "a BarrierFilter" in run("export run").output
+    assert "covers no ValueFilter" in run("export run --filter value", 1).output
+    assert "kappa" in run("export run --kappa 0.9", 1).output
+    assert "--nominal" in run("certify run --filter barrier", 1).output
+
+
 def test_a_recipe_refines_after_training_and_a_stopped_run_does_so_on_resuming(monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
