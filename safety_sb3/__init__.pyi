@@ -35,6 +35,7 @@ from .buffers_tensor import (
 )
 from .callbacks import StdCapCallback as StdCapCallback
 from .controller import Controller as Controller
+from .diagnosis import Finding as Finding, diagnose as diagnose
 from .dqn import (
     AbstractDQN as AbstractDQN,
     CumulativeDQN1P as CumulativeDQN1P,
@@ -145,10 +146,12 @@ from .wrappers import (
     flatten_actions as flatten_actions,
     incremental_actions as incremental_actions,
     repeat_actions as repeat_actions,
+    with_delay as with_delay,
     with_disturbance as with_disturbance,
     with_filter as with_filter,
     with_handover as with_handover,
     with_margins as with_margins,
+    with_noise as with_noise,
     with_starts as with_starts,
     within_target as within_target,
 )

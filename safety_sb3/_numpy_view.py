@@ -64,7 +64,10 @@ class NumpyView(BatchView):
         obs, g, dones, timeouts, l_x = env.step_tensor(actions)
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": bool(flag)} for flag in timeouts.tolist()]
         margins = getattr(env, "margins", None) if getattr(env, "margin_names", None) else None
-        for key, column in (("l_x", l_x), ("executed_action", env.executed_action), ("margins", margins)):
+        columns = {"l_x": l_x, "executed_action": env.executed_action, "margins": margins}
+        if isinstance(mask := getattr(env, "policy_mask", None), th.Tensor):
+            columns["policy_mask"] = mask
+        for key, column in columns.items():
             if column is not None:
                 for info, value in zip(infos, to_numpy(column), strict=True):
                     info[key] = value

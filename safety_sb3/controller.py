@@ -4,8 +4,9 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -20,10 +21,12 @@ from safety_sb3._observations import Obs, batch_length, flat, from_user, map_par
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.networks.actors import frozen_copy
+from safety_sb3.networks.privileged import without
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import clipped, require_usable_actions
 from safety_sb3.stepping.batching import BatchedEnv, channels_first
 from safety_sb3.stepping.game import Act, scripted, split_box
+from safety_sb3.stepping.memory import PAST, Memory, forgotten, newest
 from safety_sb3.stepping.user_normalizer import Statistics, in_env_units
 
 
@@ -49,6 +52,10 @@ class Controller(nn.Module, ABC):
     margin_names: tuple[str, ...] = ()
     needs_env = False
     steps_learned = 0
+    _memory: Memory | None = None
+    """With one, its `observation_space` is that of the memory's windows."""
+    _critic_only: tuple[str, ...] = ()
+    """Keys that its control does not read. Unless its value does, they are not in its `observation_space`."""
 
     def __init__(
         self,
@@ -175,6 +182,11 @@ class Controller(nn.Module, ABC):
         return hash_of_data(self._design(), ())
 
     @property
+    def _risk(self) -> float | None:
+        """The probability of losing that a value of 0 was fitted to stand for, if it was."""
+        return None
+
+    @property
     def _ends_at_target(self) -> bool:
         """Whether its value says nothing of what follows an arrival."""
         return self.mode.arrived is not None and self.mode._ends_with_arrival
@@ -200,8 +212,13 @@ class Learned(Controller):
         return digest.hexdigest()
 
 
-def as_controller(source: Any, user: str, *, claims: bool = False, alone: bool = False) -> Controller:
-    """What the tool named `user` works with. It may need a value that `claims` safety, or to act `alone`."""
+def as_controller(
+    source: Any, user: str, *, claims: bool = False, alone: bool = False, observed: bool = False
+) -> Controller:
+    """What the tool named `user` works with.
+
+    It may need a value that `claims` safety, to act `alone`, or a value of what is `observed` by the actor.
+    """
     name = type(source).__name__
     if not hasattr(source, "as_controller"):
         raise ContractError(f"{user} needs a safety_sb3 learner or a safety_sb3.Controller, not a {name}.")
@@ -211,6 +228,11 @@ def as_controller(source: Any, user: str, *, claims: bool = False, alone: bool =
             f"{user} gives a controller only the observation, and {name} needs more from its env, such as action "
             "masks. Use another algorithm."
         )
+    if observed and (keys := [key for key in controller._critic_only if key in parts(controller.observation_space)]):
+        raise ContractError(
+            f"{user} sees only what the actor sees, and this {name}'s value reads {keys} too. Fit a value on the "
+            "actor's view first, with safety_sb3.refine(model, env)."
+        )
     if claims and not controller.mode.is_margin:
         raise ContractError(
             f"{user} needs a value whose sign means safe, and {name}'s is a sum of rewards. "
@@ -219,10 +241,27 @@ def as_controller(source: Any, user: str, *, claims: bool = False, alone: bool =
     return controller
 
 
+def memory_of(player: Any) -> Memory | None:
+    """That of a learner, a controller or a trained adversary. Nothing else has one."""
+    return memory if isinstance(memory := getattr(player, "_memory", None), Memory) else None
+
+
+def observed_space(owner: Any) -> spaces.Space:
+    """What the env must give a learner or a controller, which is its `observation_space` without any past."""
+    space, memory = owner.observation_space, memory_of(owner)
+    return space if memory is None else without(space, [PAST]) if isinstance(space, spaces.Dict) else memory.space
+
+
+def unread_keys(owner: Any) -> list[str]:
+    """The keys that the env may give too, and that nothing in a controller reads."""
+    return [key for key in getattr(owner, "_critic_only", ()) if key not in parts(owner.observation_space)]
+
+
 def require_spaces(controller: Controller, env: BatchedEnv, control: spaces.Space) -> None:
     """Refuse an env whose observations, or whose part `control` of the action, have other shapes."""
-    own = controller.observation_space, controller.action_space
-    if list(map(shapes_of, own)) != [shapes_of(env.observation_space), shapes_of(control)]:
+    own = observed_space(controller), controller.action_space
+    given = without(env.observation_space, unread_keys(controller)), control
+    if list(map(shapes_of, own)) != list(map(shapes_of, given)):
         raise ContractError(
             f"The model observes {own[0]} and controls {own[1]}, but the env has {env.observation_space} and "
             f"{control}. Build the env as it was built for training."
@@ -236,7 +275,8 @@ def as_inputs(controller: Controller, obs: Obs) -> Obs:
     def convert(space: spaces.Space, part: th.Tensor) -> th.Tensor:
         return th.as_tensor(part, dtype=th.float32 if np.issubdtype(space.dtype, np.floating) else None, device=device)
 
-    return map_parts(convert, controller.observation_space, obs)
+    absent = [key for key in controller._critic_only if key not in obs]
+    return map_parts(convert, without(controller.observation_space, absent), obs)
 
 
 def _ask(controller: Controller, method: str, width: int, obs: Obs, *more: th.Tensor) -> th.Tensor:
@@ -272,12 +312,36 @@ def disturbances(controller: Any, obs: Obs) -> th.Tensor:
 
 def opponent(choice: Any, env: BatchedEnv, dim: int) -> Act:
     """As `game.scripted`, or a two-player model's disturbance, for the entries after `dim`. It sees the env's units."""
+    box, raw, memory = split_box(env.action_space, dim)[1], as_observed(env), memory_of(choice)
     if hasattr(choice, "as_controller"):
         if (model := choice.as_controller()).disturbance_space is None:
             raise ContractError(f"A {type(choice).__name__} has no disturbance. Pass a two-player model or a function.")
-        choice = partial(answer, model, function=partial(disturbances, model))
-    act, raw = scripted(choice, split_box(env.action_space, dim)[1]), in_env_units(env)
-    return lambda obs: act(raw(obs))
+        choice = TrainedPlayer(model, disturbances)
+    if memory is None:
+        act = scripted(choice, box)
+        return lambda obs: act(raw(obs))
+    act = scripted(lambda window: choice.act(window).cpu(), box)
+    return lambda window: act(memory.narrowed(window))
+
+
+def as_observed(env: BatchedEnv) -> Callable[[Obs], Obs]:
+    """From what a port on this env last gave to the simulator's own observations."""
+    raw, space = in_env_units(env), env.observation_space
+    return lambda obs: raw(newest(space, obs))
+
+
+class TrainedPlayer:
+    """A controller's `controls` or `disturbances`, as a function of what a user hands in."""
+
+    def __init__(self, controller: Controller, method: Callable[[Any, Obs], th.Tensor]) -> None:
+        self._controller, self._method, self._memory = controller, method, controller._memory
+
+    def act(self, obs: Obs) -> th.Tensor:
+        """For a batch of the controller's own inputs."""
+        return self._method(self._controller, obs)
+
+    def __call__(self, obs: Any) -> np.ndarray:
+        return answer(self._controller, obs, self.act)
 
 
 @th.no_grad()
@@ -303,15 +367,40 @@ def q_values(controller: Controller, obs: Obs, actions: th.Tensor) -> th.Tensor:
     return _ask(controller, "q", 1, obs, actions)[:, 0]
 
 
-def as_tensors(owner: Any, obs: Any) -> tuple[Obs, bool]:
-    """What a user hands in, as a batch for the `observation_space` and `device` of `owner`, and whether it was one."""
-    return BaseModel.obs_to_tensor(owner, from_user(obs))
+def as_tensors(owner: Any, obs: Any, state: Any = None, episode_start: Any = None) -> tuple[Obs, bool]:
+    """What a user hands in, as a batch for `owner`, and whether it was one. With a memory, the batch is of windows."""
+    obs, memory = from_user(obs), memory_of(owner)
+    if (unread := unread_keys(owner)) and isinstance(obs, dict):
+        obs = {key: part for key, part in obs.items() if key not in unread}
+    reader: Any = SimpleNamespace(observation_space=observed_space(owner), device=owner.device)
+    batch, is_batch = BaseModel.obs_to_tensor(reader, obs)
+    if memory is None:
+        return batch, is_batch
+    n = batch_length(batch)
+    if state is not None:
+        state = as_state(memory, state, n).to(owner.device)
+        if episode_start is not None:
+            if (flags := np.ravel(from_user(episode_start))).size not in (1, n):
+                raise ContractError(f"{n} observations got {flags.size} flags as episode_start. Pass one for each.")
+            state = forgotten(state, flags.copy())
+    return memory.window(batch, state), is_batch
+
+
+def as_state(memory: Memory, state: Any, n: int) -> th.Tensor:
+    """A state that a user hands back, which SB3's convention puts in a tuple."""
+    rows = from_user(state[0] if isinstance(state, tuple | list) and len(state) == 1 else state)
+    if np.shape(rows) != (n, memory.size):
+        raise ContractError(
+            f"The state has the shape {np.shape(rows)}, and {n} observations need {(n, memory.size)}. Pass the one "
+            "that the last call of predict gave for these envs, or None as their episodes begin."
+        )
+    return th.tensor(rows, dtype=th.float32)
 
 
 @th.no_grad()
-def answer(owner: Any, obs: Any, function: Callable[[Obs], th.Tensor]) -> np.ndarray:
+def answer(owner: Any, obs: Any, function: Callable[[Obs], th.Tensor], state: Any = None) -> np.ndarray:
     """Apply a function of batches of tensors to one observation or a batch. What is not finite gets NaN."""
-    batch, is_batch = as_tensors(owner, obs)
+    batch, is_batch = as_tensors(owner, obs, state)
     result = function(batch).numpy(force=True).copy()
     for part in parts(batch).values():
         # Clipping would turn an infinite observation into an ordinary one.

@@ -101,6 +101,8 @@ class GammaAnnealMixin:
     gamma: float
     gamma_anneal: bool | GammaSchedule
     _gamma_fraction: float = 0.0
+    _time_scale: int = 1
+    """How many of the env's steps count as one step of the default settings."""
 
     def _setup_gamma(self) -> None:
         if not 0 <= self.gamma <= 1:
@@ -122,7 +124,7 @@ class GammaAnnealMixin:
                 f"The gamma_anneal schedule gave γ={gamma} at {self._gamma_fraction:.1%} of training. "
                 "Make it return a number in [0, 1]."
             )
-        return gamma
+        return gamma ** (1 / self._time_scale)
 
     def _anneal_gamma(self, fraction: float) -> None:
         if not callable(self.gamma_anneal):

@@ -10,19 +10,23 @@ from safety_sb3.networks.actors import Player
 from safety_sb3.ppo_base import AbstractPPO
 from safety_sb3.stepping import game
 from safety_sb3.stepping.batching import BatchedEnv, policy_for
+from safety_sb3.stepping.memory import Memory
 from safety_sb3.stepping.ports import Port, Step
 
 
 class Adversary(AbstractPPO):
     """It learns the value of `control`, the first `dim` entries of the action, and descends it."""
 
-    def __init__(self, control: game.Act, dim: int, env: BatchedEnv, **settings: Any) -> None:
-        self._control, self._dim = control, dim
+    def __init__(self, control: game.Act, dim: int, env: BatchedEnv, memory: Memory | None, **settings: Any) -> None:
+        self._control, self._dim, self._memory = control, dim, memory
         super().__init__(policy_for(env), env, **settings)
 
     def _setup_model(self) -> None:
         self.action_space = game.split_box(self.action_space, self._dim)[1]
         super()._setup_model()
+
+    def _setup_inputs(self) -> None:
+        """It sees what the controller remembers."""
 
     def _check_players(self, env: BatchedEnv) -> None:
         """The frozen controller is the game's other player."""

@@ -14,7 +14,7 @@ from safety_sb3.gamma_anneal import GammaSchedule, up_to
 from safety_sb3.networks.actors import Player
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.ports import Port
-from safety_sb3.storage.rollout import Minibatch
+from safety_sb3.storage.rollout import Minibatch, with_final_advantages
 from safety_sb3.updates.ppo import FIGURES, PPOUpdate
 from safety_sb3.updates.ppo_fast import ActorsAndValue, FastPPOUpdate
 
@@ -75,6 +75,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
             )
         self.value_lambda, self.prior_coef, self.focus_on_boundary = value_lambda, prior_coef, focus_on_boundary
         super().__init__(policy, env, *args, **kwargs)
+        self._finds_time_scale &= value_lambda is None
 
     def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         settings, is_avoid = super().margin_defaults(env, given), self._mode.keeps_pessimism
@@ -95,7 +96,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
         return up_to(0.999, start, 0.5) if self._mode.keeps_pessimism else super()._default_schedule(start)
 
     def _start_rollout(self) -> Port:
-        self.rollout_buffer.value_lambda = self.value_lambda
+        self.rollout_buffer.value_lambda = self.value_lambda and self.value_lambda ** (1 / self._time_scale)
         self.rollout_buffer.focus_on_boundary = bool(self.focus_on_boundary)
         return super()._start_rollout()
 
@@ -104,7 +105,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
 
     def _sampler(self, n_steps: int) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
         if self._has_plain_networks():
-            return ActorsAndValue(self._players).sampler(n_steps, self.n_envs)
+            return ActorsAndValue(self._players).sampler(n_steps, self.n_envs, self._time_scale)
         return super()._sampler(n_steps)
 
     def _make_update(self) -> PPOUpdate:
@@ -144,14 +145,10 @@ class AbstractPPO(OnPolicyLearner, PPO):
 
     def _normalized(self, batch: Any) -> Minibatch:
         """With standardised advantages, and with `live` as weights whose mean is 1."""
-        advantages, live = batch.advantages, batch.live
-        if self.normalize_advantage and len(advantages) > 1:
-            std, mean = th.std_mean(advantages)
-            advantages = (advantages - mean).div_(std.add_(1e-8))
-        live = None if live is None else live / live.mean().clamp(min=1e-8)
-        return Minibatch(
-            batch.observations, batch.actions, batch.old_values, batch.old_log_prob, advantages, batch.returns, live
-        )
+        batch = with_final_advantages(batch, self.normalize_advantage)
+        live = None if batch.live is None else batch.live / batch.live.mean().clamp(min=1e-8)
+        played = batch.observations, batch.actions, batch.old_values, batch.old_log_prob
+        return Minibatch(*played, batch.advantages, batch.returns, live, batch.policy_mask)
 
     def _entropy_weights(self) -> dict[Player, float]:
         """For each player whose actor learns from this rollout."""

@@ -39,6 +39,8 @@ class TensorVecEnv(ABC):
         margin_names: A tuple with a name for each limit, if `g` is the minimum of several.
         margins: With `margin_names`, set it in `step_tensor` to a row of those margins for each env. Like `g`,
             they belong to the states arrived in, before any reset.
+        policy_mask: Set it in `step_tensor` to 0 for each env in which another controller drove, and to 1 elsewhere.
+            Such a step trains an on-policy learner's value, but not its actor.
     """
 
     final_obs: Obs | None = None

@@ -59,9 +59,11 @@ def print_run(run: Any, as_json: bool) -> None:
     if run.finished:
         name = REFINED if (run.path / REFINED).exists() else MODEL
         text = f"Finished {run.steps:,} steps with seed {run.recipe.seed}. The model is {run.path / name}"
+        text += "".join(f"\n\n{finding.text}\n  {finding.remedy}" for finding in run.findings)
     else:
         text = f"Stopped after {run.steps:,} steps. Go on with: {resume_command(run.path)}"
-    show(text, {"run": run.path, "finished": run.finished, "steps": run.steps, "seed": run.recipe.seed}, as_json)
+    data = {"run": run.path, "finished": run.finished, "steps": run.steps, "seed": run.recipe.seed}
+    show(text, data | {"findings": run.findings}, as_json)
 
 
 def print_sweep(result: Any, folder: Path, as_json: bool) -> None:

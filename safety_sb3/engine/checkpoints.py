@@ -49,11 +49,17 @@ class Checkpointed(Refinable):
         "progress_remaining": "_current_progress_remaining",
         "gamma_fraction": "_gamma_fraction",
         "wrapper_statistics": "_saved_statistics",
+        "time_scale": "_time_scale",
+        "finds_time_scale": "_finds_time_scale",
+        "record": "_episode_record",
     }
     """What training changes besides tensors: the manifest's keys, which are fixed, and the attributes behind them.
 
     Each subclass lists only what it adds.
     """
+
+    _LATER_STATE = ("time_scale", "finds_time_scale", "record")
+    """The keys that format 1 may lack."""
 
     _needs_buffer = True
     """False for a model that is loaded without an env. It gets its buffer from `set_env`."""
@@ -64,7 +70,15 @@ class Checkpointed(Refinable):
 
     def _excluded_save_params(self) -> list[str]:
         derived = ["_mode", "_port", "_players", "_units", "_recent", "_in_failure", "_unlogged"]
-        derived += ["_env_adopted", "_is_learning", "_needs_buffer", "_awaits_seed"]
+        derived += [
+            "_env_adopted",
+            "_is_learning",
+            "_needs_buffer",
+            "_awaits_seed",
+            "_memory",
+            "_episode_lengths",
+            "_held",
+        ]
         # Observations from a tensor env would tie the file to its device.
         episode: list[str] = ["_last_obs", "_last_original_obs"] if isinstance(self.env, TensorVecEnv) else []
         return [*super()._excluded_save_params(), *derived, *episode]
@@ -80,7 +94,9 @@ class Checkpointed(Refinable):
         sb3_zip = io.BytesIO()
         self._saved_statistics = self._wrapper_statistics()
         super().save(sb3_zip, exclude, include)
-        write_checkpoint(path, sb3_zip, self._manifest(), 2 if self._margin_names or self._refined else 1)
+        # An earlier release would misread any of these.
+        is_later = self._margin_names or self._refined or self.history or self.critic_only or self._time_scale > 1
+        write_checkpoint(path, sb3_zip, self._manifest(), 2 if is_later else 1)
 
     def _settings(self) -> dict[str, Any]:
         aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
@@ -88,7 +104,7 @@ class Checkpointed(Refinable):
         for name in (*self._keywords(), *self._mode.options):
             if name not in self._NOT_SETTINGS:
                 values[name] = getattr(self, self._SETTING_ATTRIBUTES.get(name, name), _Unknown)
-        return values
+        return {name: value for name, value in values.items() if name not in ("history", "critic_only") or value}
 
     def _manifest(self) -> dict[str, Any]:
         settings, custom = {}, []
@@ -218,7 +234,9 @@ class Checkpointed(Refinable):
         model.env, model.n_envs, model._awaits_seed = env, n_envs, True  # type: ignore[assignment]
         model._margin_names = as_names(manifest.get("margin_names"))
         for key, attribute in cls._state().items():
-            setattr(model, attribute, decode(manifest["state"][key]))
+            if key in manifest["state"] or key not in cls._LATER_STATE:
+                setattr(model, attribute, decode(manifest["state"][key]))
+        limits.require_within("its time scale less 1", model._time_scale - 1, limits.TIME_SCALE)
         stored = {"policy": checkpoint.tensors("policy", device)}
         model._needs_buffer = env is not None
         with limits.networks_within(checkpoint.size_of("policy.pth")):

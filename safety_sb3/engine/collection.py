@@ -11,8 +11,11 @@ from stable_baselines3.common.utils import set_random_seed
 from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
 from safety_sb3.engine.learner import Learner
+from safety_sb3.engine.record import count_episodes, new_record
+from safety_sb3.engine.time_scale import TimeScale
 from safety_sb3.errors import ContractError
-from safety_sb3.stepping.batching import margin_names_of
+from safety_sb3.stepping.batching import declared_time_limit, margin_names_of
+from safety_sb3.stepping.memory import newest
 from safety_sb3.stepping.ports import Port, Step, open_port
 from safety_sb3.stepping.recent import RecentEpisodes
 from safety_sb3.stepping.user_normalizer import undone_on_refusal
@@ -24,10 +27,13 @@ class Collector(Learner):
     """A learner that steps its env through a port."""
 
     _port: Port | None
+    _episode_lengths: TimeScale | None
+    _episode_record: dict[str, Any] | None = None
+    """What training's episodes have shown. None if the model began its training in a release that kept none."""
 
     def _adopt_env(self) -> None:
         super()._adopt_env()
-        self._port = None
+        self._port, self._episode_lengths = None, None
         # An update's figures stay on the device until the log is written.
         self._unlogged: dict[str, th.Tensor] = {}
 
@@ -53,8 +59,8 @@ class Collector(Learner):
         with undone_on_refusal(self._vec_normalize_env):
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
             if restarts or self._port is None:
-                obs, self._last_obs, self._port = self._last_obs, None, open_port(self.env, self._mode)
-                self._on_new_episodes(self._port, self._port.adopt(obs))
+                obs, self._last_obs, self._port = self._last_obs, None, open_port(self.env, self._mode, self._memory)
+                self._on_new_episodes(self._port, self._port.adopt(newest(self.observation_space, obs)))
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         return result
 
@@ -89,6 +95,10 @@ class Collector(Learner):
         """Collection starts afresh from `obs`."""
         self._recent = RecentEpisodes(port.n_envs, self._mode, self._stats_window_size)
         self._in_failure = np.zeros(port.n_envs, bool)
+        if not self._steps_learned:
+            self._episode_record = new_record()
+        if self._finds_time_scale and self._episode_lengths is None:
+            self._episode_lengths = TimeScale(port.n_envs, declared_time_limit(port.env))
         self._arrive_at(port, obs)
 
     def _arrive_at(self, port: Port, obs: Obs) -> None:
@@ -110,6 +120,8 @@ class Collector(Learner):
         # An env that runs on after a failure must teach the same as one that stops there.
         usable, self._in_failure = ~self._in_failure, self._mode.failed(step.g) & ~step.dones
         self._recent.add(step)
+        if step.dones.any():
+            self._count_endings(step, self._recent.newest)
         if not isinstance(port.env, TensorVecEnv):
             self._update_info_buffer(step.infos, step.dones)
         elif self.ep_info_buffer is not None and step.dones.any():
@@ -122,6 +134,13 @@ class Collector(Learner):
         if self._mode.is_margin:
             self.policy.margin_scale.observe(self._mode, step, usable)  # type: ignore[operator, union-attr]
         return step, usable
+
+    def _count_endings(self, step: Step, episodes: np.ndarray) -> None:
+        if self._episode_record is not None:
+            count_episodes(self._episode_record, self._steps_learned, episodes)
+        if self._finds_time_scale and (lengths := self._episode_lengths) is not None:
+            lengths.add(np.flatnonzero(step.dones), episodes["length"], step.timeouts)
+            self._time_scale, self._finds_time_scale = max(self._time_scale, lengths.factor), not lengths.is_settled
 
     def _buffer_options(self) -> dict[str, Any]:
         return {**self._mode.options, **({"n_margins": self._n_margins} if self._n_margins else {})}
@@ -144,10 +163,10 @@ class Collector(Learner):
         periodic = self.sde_sample_freq > 0 and steps_into_rollout % self.sde_sample_freq == 0
         return self.use_sde and (steps_into_rollout == 0 or periodic)
 
-    @staticmethod
-    def _step_locals(port: Port, step: Step) -> dict[str, Any]:
+    def _step_locals(self, port: Port, step: Step) -> dict[str, Any]:
         """A step under the names that SB3's callbacks look for in `locals`."""
-        return {"new_obs": port.native(step.obs), "rewards": step.g, "infos": step.infos, **port.endings(step)}
+        obs = step.obs if self._memory is None else newest(self.observation_space, step.obs)
+        return {"new_obs": port.native(obs), "rewards": step.g, "infos": step.infos, **port.endings(step)}
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         done = (
@@ -163,6 +182,8 @@ class Collector(Learner):
         for name, figure in self._recent.summary().items():
             self.logger.record(f"rollout/{name}", figure)
         self.logger.record("train/gamma", self.gamma)
+        if self._time_scale > 1:
+            self.logger.record("train/time_scale", self._time_scale)
         for name in list(self._unlogged):
             self.logger.record(f"train/{name}", self._unlogged.pop(name).item())
         if isinstance(self.env, TensorVecEnv):

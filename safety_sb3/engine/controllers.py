@@ -13,6 +13,7 @@ from safety_sb3._torch import write_stamp
 from safety_sb3.controller import Controller, Learned, as_inputs
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.actors import Player, frozen_copy
+from safety_sb3.networks.privileged import without
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv, simulator
 from safety_sb3.stepping.game import Act
@@ -31,7 +32,9 @@ class LearnerController(Learned):
 
     def __init__(self, learner: Any, env: BatchedEnv | None = None, deterministic: bool = True) -> None:
         control, *others = (player.actor.action_space for player in learner._players)
-        super().__init__(learner.observation_space, control, learner.learning_mode, next(iter(others), None))
+        space = without(learner._input_space, () if learner._refined is None else learner.critic_only)
+        super().__init__(space, control, learner.learning_mode, next(iter(others), None))
+        self._memory, self._critic_only = learner._memory, learner.critic_only
         self._learner, self.policy, self._env, self._deterministic = learner, learner.policy, env, deterministic
         self._env_normalizes = statistics_of(find_normalizer(env)) is not None
         self._tensors = [*self.parameters(), *self.buffers()]
@@ -72,6 +75,10 @@ class LearnerController(Learned):
         if (own := getattr(self.policy, "obs_normalizer", None) if fit is None else fit.features) is not None:
             checks += own.ranges(self._inputs(obs))
         return reduce(th.logical_and, checks) if checks else super().is_familiar(obs)
+
+    @property
+    def _risk(self) -> float | None:
+        return getattr(self._learner._refined, "risk", None)
 
     @property
     def _ends_at_target(self) -> bool:
@@ -134,7 +141,14 @@ class LearnerController(Learned):
         policy, learner = self.policy, self._learner
         boxes = [space_as_data(player.actor.action_space) for player in learner._players]
         flags = policy.squash_output, policy.normalize_images, getattr(policy, "use_sde", False)
-        return [space_as_data(self.observation_space), boxes, layers_of(policy), flags, float(learner.failure_penalty)]
+        design = [
+            space_as_data(self.observation_space),
+            boxes,
+            layers_of(policy),
+            flags,
+            float(learner.failure_penalty),
+        ]
+        return [*design, *self._critic_only]
 
     def revision(self) -> Any:
         fit = self._learner._refined

@@ -2,6 +2,7 @@
 
 import inspect
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import partial, update_wrapper
 from typing import Any, ClassVar
 
@@ -16,18 +17,20 @@ from safety_sb3._swap import swapped
 from safety_sb3._torch import outside_inference_mode
 from safety_sb3.engine.answers import Answering
 from safety_sb3.engine.keywords import keywords_of, with_defaults
-from safety_sb3.errors import ContractError, did_you_mean
+from safety_sb3.errors import ContractError, did_you_mean, require_counts
 from safety_sb3.gamma_anneal import GammaAnnealMixin, GammaSchedule, up_to
 from safety_sb3.modes import Mode
 from safety_sb3.networks.actors import Player, join
 from safety_sb3.networks.named_margins import NamedMarginScale, widen
 from safety_sb3.networks.normalizer import ObsNormalizer
+from safety_sb3.networks.privileged import as_keys, hide_from
 from safety_sb3.networks.scales import MarginScale, start_at
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, device_for, margin_names_of
 from safety_sb3.stepping.game import Act, refuse_game
+from safety_sb3.stepping.memory import LONGEST, Memory
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
 from safety_sb3.stepping.user_normalizer import find_normalizer, restore_statistics, statistics_of
 from safety_sb3.tensor_env import TensorVecEnv
@@ -54,6 +57,10 @@ class Learner(GammaAnnealMixin, Answering):
             it, γ is annealed and there is a failure penalty.
         schedule_steps: The env steps that all schedules span, over any number of `learn` calls. By default each
             call's total.
+        history: How many past observations and executed controls the networks also see, up to 256. Use it with delays,
+            noisy sensors, or parameters that the observation does not show. `predict` then carries a state.
+        critic_only: Keys of a Dict observation that the actors never see, such as a simulator's true state. A filter
+            cannot see them either, so it needs `refine` first. Not for DQN.
         kwargs: The SB3 parent's keywords. For margin learners, those left out get defaults that suit the env.
     """
 
@@ -68,6 +75,10 @@ class Learner(GammaAnnealMixin, Answering):
     """Whether it was loaded, and has not seeded the global generators since."""
     _margin_names: tuple[str, ...] = ()
     """Those whose values the networks learn."""
+    _finds_time_scale = False
+    """Whether training is still reading `_time_scale` from its episodes."""
+    _COUNTED_IN_STEPS: ClassVar[set[str]] = {"gamma", "use_sde"}
+    """The keywords whose defaults follow the time scale. A user who passes one has chosen the scale."""
     _WITHOUT_BUFFER: ClassVar[dict[str, Any]]
     """The attributes with which SB3 builds no buffer of its own."""
 
@@ -83,6 +94,8 @@ class Learner(GammaAnnealMixin, Answering):
         failure_penalty: float = 0.1,
         sharpen_margins: bool | None = None,
         schedule_steps: int | None = None,
+        history: int = 0,
+        critic_only: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
         self._choose_mode(mode, kwargs)
@@ -97,11 +110,16 @@ class Learner(GammaAnnealMixin, Answering):
         self.normalize_obs = is_margin and unwrapped if normalize_obs is None else normalize_obs
         self.bootstrap_on_timeout, self.failure_penalty = bootstrap_on_timeout, failure_penalty
         self.sharpen_margins, self.schedule_steps = sharpen_margins, schedule_steps
+        self.history, self.critic_only = history, critic_only  # type: ignore[assignment]
 
         given = inspect.signature(super().__init__).bind(policy, batch, *args, **kwargs).arguments
         given["policy_kwargs"] = dict(given.get("policy_kwargs") or {})
         given["device"] = device_for(batch, given.get("device", "auto"))
+        if critic_only:
+            given["policy_kwargs"] = self._with_own_extractors(given["policy_kwargs"])
         if batch is not None and is_margin:
+            is_open = gamma_anneal is None and not given.keys() & self._COUNTED_IN_STEPS
+            self._finds_time_scale = is_open and given.get("_init_setup_model", True)
             # SB3's `load` builds without set-up, and the file then says what its networks learned.
             if given.get("_init_setup_model", True) and self._mode.edge and self._can_learn_each_margin(given):
                 self._margin_names = margin_names_of(batch)
@@ -141,6 +159,24 @@ class Learner(GammaAnnealMixin, Answering):
         for keyword in kwargs.keys() - self._keywords():
             known = [*self._keywords(), *self._mode.options]
             raise ContractError(f"{name} has no keyword {keyword!r}.{did_you_mean(keyword, known)}")
+
+    def _with_own_extractors(self, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+        """For `critic_only`, the actor and the critic must read the observation apart."""
+        if policy_kwargs.get("share_features_extractor"):
+            raise ContractError("critic_only needs an extractor for each network. Leave share_features_extractor out.")
+        return policy_kwargs | {"share_features_extractor": False}
+
+    def _control_space(self) -> Any:
+        return self.action_space
+
+    def _setup_inputs(self) -> None:
+        """What the networks see besides the observation, and what the actors do not."""
+        require_counts(0, history=self.history)
+        if (self.history or 0) > LONGEST:
+            raise ContractError(f"history={self.history} is past the limit of {LONGEST}. Lower it.")
+        self.history, self.critic_only = int(self.history or 0), as_keys(self.critic_only, self.observation_space)
+        design = self.observation_space, self._control_space(), self.history, self.critic_only
+        self._memory = Memory(*design) if self.history else None
 
     def _can_learn_each_margin(self, given: dict[str, Any]) -> bool:
         """Whether the algorithm, with these arguments, takes named margins. If not, it learns their minimum."""
@@ -199,6 +235,7 @@ class Learner(GammaAnnealMixin, Answering):
         self._margin_names = tuple(self._margin_names)
         self._setup_gamma()
         self._adopt_env()
+        self._setup_inputs()
         self._setup_networks()
         if self.normalize_obs:
             self.policy.obs_normalizer = ObsNormalizer(self.policy, self.device).to(self.device)
@@ -215,6 +252,8 @@ class Learner(GammaAnnealMixin, Answering):
                 start_at(head, float(self._value_units().to_network(np.array(start)).mean()))
         self._units = ActionUnits(self.action_space, self.device)
         self._players = self._make_players()
+        for player in self._players if self.critic_only else ():
+            hide_from(player.actor, self.critic_only)
 
     def _default_schedule(self, start: float) -> GammaSchedule | bool:
         """The schedule of a learner with sharpened units, if `gamma_anneal` is left out."""
@@ -235,7 +274,8 @@ class Learner(GammaAnnealMixin, Answering):
         """SB3's own set-up, with our policy and no buffer."""
         # It builds both in one method, from attributes that it then saves, and offers no other way in.
         make: Any = update_wrapper(partial(self._make_policy, self.policy_class), self.policy_class, updated=())
-        with swapped(self, policy_class=make, seed=None if self._awaits_seed else self.seed, **self._WITHOUT_BUFFER):
+        seed = None if self._awaits_seed else self.seed
+        with swapped(self, policy_class=make, seed=seed, observation_space=self._input_space, **self._WITHOUT_BUFFER):
             super()._setup_model()  # type: ignore[safe-super]
         if self._awaits_seed and self.seed is not None and self.env is not None:
             self.env.seed(self._seed_to_go_on_with())
@@ -275,6 +315,11 @@ class Learner(GammaAnnealMixin, Answering):
         if self._mode.is_margin:
             refuse_reward_wrappers(env)
             warn_of_unsaved_statistics(env)
+        if (self.history or self.critic_only) and statistics_of(find_normalizer(env)):
+            raise ContractError(
+                "history and critic_only need observations in the env's units. Take the normalising wrapper off, and "
+                "leave that job to normalize_obs=True."
+            )
         if self._steps_learned and self._wrapper_statistics() is None and statistics_of(find_normalizer(env)):
             raise ContractError(
                 "This model learned from observations in the env's units, which the env's normalising wrapper would "

@@ -1,5 +1,6 @@
 """The collection loop of SAC and DQN, for both kinds of env and any number of players."""
 
+import inspect
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3._observations import Obs, choose_rows, from_user, to_device, to_numpy
+from safety_sb3.buffers_history import HistoryReplayBuffer
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
 from safety_sb3.engine import defaults
 from safety_sb3.engine.checkpoints import Checkpointed
@@ -44,6 +46,13 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
 
     replay_buffer: Any
     _WITHOUT_BUFFER: ClassVar[dict[str, Any]] = {"replay_buffer": "ours", "replay_buffer_class": None, "n_steps": 1}
+    _COUNTED_IN_STEPS: ClassVar[set[str]] = Checkpointed._COUNTED_IN_STEPS | {
+        "n_steps",
+        "action_noise",
+        "replay_buffer_class",
+    }
+    _held: th.Tensor
+    """In a fast loop, the action that each env keeps for some steps; NaN where it has none."""
 
     def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         """The defaults in a margin mode: DQN's for discrete actions, and otherwise SAC's but for the temperature.
@@ -85,19 +94,28 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         if self.replay_buffer is None and self._needs_buffer:
             self.replay_buffer = self._make_buffer()
 
+    def _with_own_extractors(self, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+        if "n_critics" not in inspect.signature(self.policy_aliases["MultiInputPolicy"]).parameters:
+            raise ContractError(f"{type(self).__name__} acts by its critic, so critic_only cannot be. Use PPO or SAC.")
+        return super()._with_own_extractors(policy_kwargs)
+
     def _make_buffer(self) -> Any:
-        default = TensorReplayBuffer if isinstance(self.env, TensorVecEnv) else ReachAvoidReplayBuffer
-        cls: Any = self.replay_buffer_class or default
+        is_tensor = isinstance(self.env, TensorVecEnv)
+        cls: Any = self.replay_buffer_class or (TensorReplayBuffer if is_tensor else ReachAvoidReplayBuffer)
         settings: dict[str, Any] = {}
+        if self._memory is not None and issubclass(cls, HerReplayBuffer | HindsightReplayBuffer):
+            raise ContractError(f"{cls.__name__} cannot relabel the goals in a history. Leave one of the two out.")
+        if self._memory is not None and cls in (TensorReplayBuffer, ReachAvoidReplayBuffer):
+            cls, settings = HistoryReplayBuffer, {"memory": self._memory, "on_device": cls.on_device}
         if issubclass(cls, ReachAvoidReplayBuffer):
-            settings = {"n_steps": self.n_steps, "mode": self.mode, **self._buffer_options()}
+            settings |= {"n_steps": self.n_steps, "mode": self.mode, **self._buffer_options()}
         elif self.n_steps > 1:
             warnings.warn(f"{cls.__name__} is not told of n_steps={self.n_steps}. Leave the class out.", stacklevel=2)
         if issubclass(cls, HerReplayBuffer):
             settings["env"] = self.env
         buffer = cls(
             self.buffer_size,
-            self.observation_space,
+            self._input_space,
             self.action_space,
             device=self.device,
             n_envs=self.n_envs,
@@ -114,10 +132,11 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
                 f"The replay buffer is for the {mode or 'stock SB3'} backup and {buffer.n_envs} envs, but this learner "
                 f"has the {self.mode} backup and {self.n_envs} envs. Use a buffer from a learner like it."
             )
-        if (buffer.observation_space, buffer.action_space) != (self.observation_space, self.action_space):
+        space = buffer.memory.window_space if isinstance(buffer, HistoryReplayBuffer) else buffer.observation_space
+        if (space, buffer.action_space) != (self._input_space, self.action_space):
             raise ContractError(
-                f"The replay buffer is for {buffer.observation_space} and {buffer.action_space}, but this learner has "
-                f"{self.observation_space} and {self.action_space}. Use a buffer from the same env."
+                f"The replay buffer is for {space} and {buffer.action_space}, but this learner has "
+                f"{self._input_space} and {self.action_space}. Use a buffer from the same env and history."
             )
         if isinstance(buffer, ReachAvoidReplayBuffer):
             if (kept := buffer._n_margins) != self._n_margins:
@@ -147,6 +166,9 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         if isinstance(loaded, ReachAvoidReplayBuffer):
             loaded.n_steps, loaded.options = self.n_steps, dict(self._mode.options)
             loaded.interrupt()
+        if self._memory is not None:
+            # The running episodes' past is in the other buffer.
+            self._last_obs = None
 
     def save_replay_buffer(self, path: Any) -> None:
         """SB3's `save_replay_buffer`. A file of that name stays whole until the new one is.
@@ -168,6 +190,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
 
     def _on_new_episodes(self, port: Port, obs: Obs) -> None:
         super()._on_new_episodes(port, obs)
+        self._held = th.full((port.n_envs, 1), th.nan, device=self.device)
         if isinstance(self.replay_buffer, ReachAvoidReplayBuffer):
             self.replay_buffer.interrupt()
 
@@ -196,6 +219,8 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             buffer_actions = self._explore(learning_starts, action_noise)
             actions = self._env_actions(buffer_actions)
             step, usable = self._step_envs(port, actions)
+            if self._time_scale > 1:
+                self._hold(buffer_actions, step.dones, replay_buffer)
             num_collected_steps += 1
             callback.update_locals(locals() | self._step_locals(port, step))
             keep_going = callback.on_step()
@@ -228,7 +253,14 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         if action_noise is not None:
             noise = th.as_tensor(action_noise()).to(actions).reshape(actions.shape)
             actions = (actions + noise).clamp(-1, 1)
+        if self._time_scale > 1 and self._steps_learned // self.n_envs % self._time_scale:
+            actions = th.where(self._held.isnan(), actions, self._held).to(actions)
         return actions
+
+    def _hold(self, actions: th.Tensor, dones: np.ndarray, buffer: Any) -> None:
+        """In a fast loop one step's action hardly changes Q. So it is kept for several, and a target spans those."""
+        self._held = th.where(th.as_tensor(dones, device=self.device)[:, None], th.nan, actions)
+        buffer.n_steps = max(self.n_steps, 2) * self._time_scale
 
     def _store(self, buffer: Any, port: Port, step: Step, usable: np.ndarray) -> None:
         obs, next_obs, g = self._last_obs, step.next_obs, step.g
@@ -333,7 +365,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         view = SimpleNamespace(sample=lambda size, env=None, own=self.replay_buffer: self.sample_targets(own, size))
         stock_update(self, partial(super().train, gradient_steps, batch_size), replay_buffer=view)
 
-    def q_value(self, obs: Any, control: Any) -> np.ndarray:
+    def q_value(self, obs: Any, control: Any, state: Any = None) -> np.ndarray:
         """The value of taking `control` now and following the learned controller afterwards, in the margins' units.
 
         With two players, it is the value against the learned disturbance.
@@ -341,8 +373,9 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         Args:
             obs: One observation or a batch.
             control: One action for each observation, or one for all, in the env's units.
+            state: As in `value`.
 
         Returns:
             An array of shape `(n,)`, or `()` for one observation.
         """
-        return self._answer_q(obs, control)
+        return self._answer_q(obs, control, state)

@@ -19,7 +19,7 @@ from safety_sb3.networks.actors import fit_to_action_box, join
 from safety_sb3.networks.named_margins import per_margin
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.batching import BatchedEnv
-from safety_sb3.storage.rollout import ModeRolloutBuffer
+from safety_sb3.storage.rollout import ModeRolloutBuffer, with_final_advantages
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.updates.stock import stock_update
 
@@ -32,6 +32,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
 
     rollout_buffer: ModeRolloutBuffer
     _WITHOUT_BUFFER: ClassVar[dict[str, Any]] = {"rollout_buffer_class": lambda *_args, **_kwargs: None}
+    _COUNTED_IN_STEPS: ClassVar[set[str]] = Checkpointed._COUNTED_IN_STEPS | {"gae_lambda"}
 
     def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         """The defaults in a margin mode: PPO's, as far as the algorithm takes them.
@@ -85,7 +86,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             )
         return cls(
             self.n_steps,
-            self.observation_space,
+            self._input_space,
             self.action_space,
             device=self.device,
             gae_lambda=self.gae_lambda,
@@ -112,6 +113,9 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
     def collect_rollouts(self, env: Any, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Fill the rollout buffer and compute its returns. Called by `learn`, with the arguments of SB3's method."""
         port = self._start_rollout()
+        port.reads_policy_mask = True
+        if self._time_scale > 1:
+            rollout_buffer.gae_lambda = self.gae_lambda ** (1 / self._time_scale)
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         callback.on_rollout_start()
@@ -142,6 +146,8 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
                 timeouts=cut,
                 **self._signals(step),
             )
+            if step.policy_mask is not None:
+                rollout_buffer.policy_mask[n_steps] = step.policy_mask
             self._last_episode_starts = step.dones
             self._arrive_at(port, step.obs)
             if not keep_going:
@@ -191,12 +197,16 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
         # SB3's `explained_variance` wants NumPy.
         buffer = self.rollout_buffer
         values, returns = (th.as_tensor(column).cpu().numpy() for column in (buffer.values, buffer.returns))
-        stock_update(
-            self, super().train, rollout_buffer=SimpleNamespace(get=buffer.get, values=values, returns=returns)
-        )
+        view, settings = SimpleNamespace(get=buffer.get, values=values, returns=returns), {}
+        if not buffer.policy_mask.all():
+            # The stock update knows no mask, so it gets advantages that are finished, and 0 where another drove.
+            if is_asked := getattr(self, "normalize_advantage", False):
+                settings = {"normalize_advantage": False}
+            view.get = lambda batch_size=None: (with_final_advantages(one, is_asked) for one in buffer.get(batch_size))
+        stock_update(self, super().train, rollout_buffer=view, **settings)
 
     @property
-    def q_value(self) -> Callable[[Any, Any], np.ndarray]:
+    def q_value(self) -> Callable[..., np.ndarray]:
         """Once the model is refined, `q_value(obs, control)` as SAC and DQN have it."""
         if self._refined is None:
             raise AttributeError(f"A {type(self).__name__} has no q_value until safety_sb3.refine has fitted one.")

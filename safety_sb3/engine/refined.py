@@ -13,6 +13,7 @@ from safety_sb3.errors import ContractError
 from safety_sb3.files import limits
 from safety_sb3.networks.actors import join
 from safety_sb3.networks.fitted import Fit
+from safety_sb3.networks.privileged import without
 from safety_sb3.stepping.actions import members
 from safety_sb3.stepping.margins import as_names
 
@@ -37,6 +38,11 @@ class Refinable(Collector):
         parameters, fit = super().get_parameters(), self._refined
         return parameters if fit is None else parameters | {ENTRY: {"design": fit.design, "weights": fit.state_dict()}}
 
+    @property
+    def _deployed_space(self) -> spaces.Space:
+        """What a fit sees."""
+        return without(self._input_space, self.critic_only)
+
     def _rebuilt_fit(self, stored: Any) -> Fit:
         design, weights = stored["design"], stored["weights"]
         design = design | {"margin_names": as_names(design["margin_names"])}
@@ -45,7 +51,7 @@ class Refinable(Collector):
         size = sum(100 + tensor.numel() * tensor.element_size() for tensor in weights.values())
         # Building networks draws their first weights, which must not move the caller's generator.
         with limits.networks_within(size), th.random.fork_rng(devices=[]):
-            fit = Fit(self.observation_space, [player.actor.action_space for player in self._players], **design)
+            fit = Fit(self._deployed_space, [player.actor.action_space for player in self._players], **design)
         fit.load_state_dict(weights)
         return fit.to(self.device).frozen()
 
@@ -62,16 +68,17 @@ class Refinable(Collector):
         self._discard_fit("learn")
         return result
 
-    def _answer_q(self, obs: Any, control: Any) -> np.ndarray:
+    def _answer_q(self, obs: Any, control: Any, state: Any = None) -> np.ndarray:
         def q(batch: Obs) -> th.Tensor:
             return self._q_of_control(batch, self._checked_controls(from_user(control), batch_length(batch)))
 
-        return self._answer(obs, q)
+        return self._answer(obs, q, state)
 
     def _q_of_control(self, obs: Obs, controls: th.Tensor) -> th.Tensor:
         own, *others = self._players
         if self._refined is not None:
             return self._refined.q(obs, [controls, *(self._deployed(1, obs) for _ in others)])
+        obs = self._for_critic(obs)
         actions = join([own.units.to_unit(controls), *(player.act(obs, deterministic=True) for player in others)])
         return self._margin_values(self.network_q(obs, actions)).amin(1)  # type: ignore[attr-defined]
 
@@ -80,7 +87,7 @@ class Refinable(Collector):
         if self._refined is not None and self._refined.acts_for(index):
             return self._refined.act(index, obs)
         player = self._players[index]
-        return player.to_env(self._choose(player, obs, deterministic, **inputs))
+        return player.to_env(self._choose(player, self._for_actor(obs), deterministic, **inputs))
 
     def _checked_controls(self, control: Any, n: int) -> th.Tensor:
         space = self.policy.action_space

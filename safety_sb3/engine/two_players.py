@@ -23,7 +23,7 @@ from safety_sb3.league.evaluator import LeagueEvaluator
 from safety_sb3.networks.actors import Player
 from safety_sb3.stepping.actions import inside
 from safety_sb3.stepping.batching import AnyEnv, as_batch, simulator
-from safety_sb3.stepping.game import Act, control_dim, declared_control_dim
+from safety_sb3.stepping.game import Act, control_dim, declared_control_dim, split_box
 from safety_sb3.stepping.ports import Port, Step, open_port
 from safety_sb3.stepping.user_normalizer import observed_with
 
@@ -114,6 +114,9 @@ class TwoPlayers(Checkpointed):
     def _archived_slices(self) -> list[slice] | None:
         """The groups of envs that meet archived opponents from now on; None to go on with those they have."""
 
+    def _control_space(self) -> Any:
+        return split_box(self.action_space, self.ctrl_action_dim)[0]
+
     def _make_players(self) -> list[Player]:
         (ctrl, dstb), dim = self._actors(), self.ctrl_action_dim
         return [Player("ctrl", ctrl, slice(dim), 1.0), Player("dstb", dstb, slice(dim, None), -1.0)]
@@ -155,14 +158,15 @@ class TwoPlayers(Checkpointed):
         """The present value of a learning rate keyword."""
         return otherwise if own is None else FloatSchedule(own)(self._current_progress_remaining)
 
-    def predict_disturbance(self, obs: Any, deterministic: bool = True) -> np.ndarray:
+    def predict_disturbance(self, obs: Any, deterministic: bool = True, state: Any = None) -> np.ndarray:
         """The learned disturbance, in the env's units, as a bare array.
 
         Args:
             obs: One observation or a batch.
             deterministic: Whether to give the most likely one.
+            state: With `history`, the state that `predict` takes with these observations.
         """
-        if (fitted := self._fitted_action(1, obs := self._as_deployed(obs))) is not None:
+        if (fitted := self._fitted_action(1, obs := self._as_deployed(obs, state))) is not None:
             return fitted
         actor = self._actors()[1]
         return inside(actor.action_space, actor.predict(obs, deterministic=deterministic)[0])
@@ -215,7 +219,7 @@ class TwoPlayers(Checkpointed):
         evaluator = self._evaluator
         self.policy.set_training_mode(False)
         ctrl, dstb = (PastActor(player, self.policy).state_dict() for player in self._players)
-        with evaluator._opened(self.mode, self._wrapper_statistics()) as port:
+        with evaluator._opened(self.mode, self._wrapper_statistics(), self._memory) as port:
 
             def play(ctrl: Any, dstb: Any) -> float:
                 opponent = None if dstb is None else self._revived(1, dstb)

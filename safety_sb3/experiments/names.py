@@ -27,8 +27,10 @@ _WRAPPERS = (
     "flatten_actions",
     "incremental_actions",
     "repeat_actions",
+    "with_delay",
     "with_disturbance",
     "with_margins",
+    "with_noise",
     "with_starts",
 )
 _SET_BY_THE_RUN = {

@@ -11,6 +11,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from safety_sb3.diagnosis import Finding
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building, names, yaml_file
 from safety_sb3.experiments.hints import resume_command
@@ -54,6 +55,8 @@ class State(BaseModel):
     """For each stage, the rank of the best evaluation."""
     recipe: dict[str, Any] | None = None
     """The recipe that the checkpoints were trained by. Runs of the first release lack it."""
+    findings: list[Finding] = []
+    """What `diagnose` found as the run finished."""
 
     def save(self, folder: Path) -> None:
         with write_atomically(folder / STATE) as file:
@@ -128,6 +131,11 @@ class Run:
     def finished(self) -> bool:
         """Whether it has trained for the recipe's steps, and done any refining that the recipe asks for."""
         return self._state().finished
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What `diagnose` found in its model as it finished. A later `refine` does not change them."""
+        return self._state().findings
 
     @property
     def steps(self) -> int:

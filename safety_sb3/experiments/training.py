@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch as th
 
+from safety_sb3.diagnosis import diagnose, from_training
 from safety_sb3.engine.checkpoints import versions
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building, edits, names
@@ -177,6 +178,8 @@ def _go_on(run: Run, stop: Stop, watch: Watch | None, prepared: _Prepared | None
                     with stop.passing_signals():
                         _refine(run, run.recipe.refine)
                 _finish(run, state)
+                with stop.passing_signals():
+                    _diagnose(run, state)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -260,6 +263,19 @@ def _finish(run: Run, state: State) -> None:
     if run.recipe.stages is not None:
         _compose(run, state)
     state.finished = True
+    state.save(run.path)
+
+
+def _diagnose(run: Run, state: State) -> None:
+    """The run has finished by now, so that stopping this loses nothing else."""
+    recipe, model = run.recipe, run._reopen(run._model_file())
+    if episodes := recipe.evaluation.episodes:
+        # A long run can afford more episodes than it plays at each evaluation.
+        episodes = max(episodes, min(run.steps // 5000, 200))
+        with closing(building.evaluation_env(recipe, episodes)) as env:
+            state.findings = diagnose(model, env, episodes, recipe.seed, max_ep_steps=recipe.evaluation.max_ep_steps)
+    else:
+        state.findings = list(from_training(model))
     state.save(run.path)
 
 

@@ -25,6 +25,7 @@ ENTRIES = 2**26
 ENVS = 2**20
 BUFFER_STEPS = 10**9
 ROLLOUT_STEPS = 10**8
+TIME_SCALE = 1000
 
 
 def require_within(what: str, size: float, limit: int, remedy: str = "Use another copy of the checkpoint.") -> None:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import torch as th
 
 from safety_sb3._observations import Obs, parts
-from safety_sb3.controller import as_controller, controls, disturbances, require_spaces
+from safety_sb3.controller import Controller, as_controller, controls, disturbances, require_spaces
 from safety_sb3.errors import ContractError
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.loading import load
@@ -21,8 +21,13 @@ from safety_sb3.stepping.arena import arena, reseed
 from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.stepping.game import Act, control_dim, declared_control_dim, scripted, split_box, together
+from safety_sb3.stepping.memory import Memory, longest, seen_with
 from safety_sb3.stepping.ports import Port, open_port
 from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer
+
+
+def _play_on(port: Port, model: Controller, method: Callable[[Controller, Obs], th.Tensor], obs: Obs) -> th.Tensor:
+    return method(model, obs if port.memory is None else seen_with(model._memory, port.env.observation_space, obs))
 
 
 class LeagueEvaluator:
@@ -67,20 +72,27 @@ class LeagueEvaluator:
         if len(modes) != 1:
             raise ContractError(f"Ranking needs agents of one mode, but got {sorted(modes)}. Pass some, and mode=.")
         board = Leaderboard(len(models), len(models))
-        with self._opened(modes.popitem()[1], None) as port:
+        memory = longest(*(model._memory for model in models.values()))
+        with self._opened(modes.popitem()[1], None, memory) as port:
             width = int(np.prod(next(iter(models.values())).action_space.shape or ()))
             dim = control_dim(port.env, declared_control_dim(port.env) or width)
             for name, model in models.items():
                 require_spaces(model, port.env, split_box(port.env.action_space, dim)[0])
                 ready = model.for_env(port.env)
-                dstb = None if model.disturbance_space is None else partial(disturbances, ready)
-                board.admit(model.steps_learned, partial(controls, ready), dstb, partial(self._play, port, dim), name)
+                ctrl, dstb = (partial(_play_on, port, ready, method) for method in (controls, disturbances))
+                board.admit(
+                    model.steps_learned,
+                    ctrl,
+                    None if model.disturbance_space is None else dstb,
+                    partial(self._play, port, dim),
+                    name,
+                )
         return board
 
     @contextmanager
-    def _opened(self, mode: str | Mode, statistics: Statistics | None) -> Iterator[Port]:
+    def _opened(self, mode: str | Mode, statistics: Statistics | None, memory: Memory | None = None) -> Iterator[Port]:
         with arena(self.env, self.n_eval_episodes, statistics, self.seed) as batch:
-            yield open_port(batch, get_mode(mode))
+            yield open_port(batch, get_mode(mode), memory)
 
     def _play(self, port: Port, dim: int, ctrl: Act, dstb: Act | None) -> float:
         act = together(ctrl, dstb or scripted(None, split_box(port.env.action_space, dim)[1]))

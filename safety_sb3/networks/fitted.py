@@ -165,7 +165,7 @@ class Fit(nn.Module):
     """All that `refine` adds to a learner. It takes the inputs of the learner's networks, and answers in env units.
 
     The networks measure each margin in units of its entry of `scales`. If it `runs_on`, a failure after the target is
-    reached still loses, as it does for a filter.
+    reached still loses, as it does for a filter. With a `risk`, the outcomes are that quantile.
     """
 
     scales: th.Tensor
@@ -181,10 +181,11 @@ class Fit(nn.Module):
         has_target: bool,
         replaces: Sequence[bool],
         runs_on: bool = False,
+        risk: float | None = None,
     ) -> None:
         super().__init__()
         self.player_spaces, self.margin_names, self.has_target = list(player_spaces), tuple(margin_names), has_target
-        self.runs_on = runs_on
+        self.runs_on, self.risk = runs_on, None if risk is None else float(risk)
         self.features = Features(observation_space)
         sizes, n_states = [spaces.flatdim(space) for space in player_spaces], self.features.size
         # The players that it acts for, by their index. The learner's own actors play the others.
@@ -222,6 +223,7 @@ class Fit(nn.Module):
             "n_pieces": self.margins.n_pieces,
             "has_target": self.has_target,
             "runs_on": self.runs_on,
+            **({} if self.risk is None else {"risk": self.risk}),
             "replaces": [self.acts_for(i) for i in range(len(self.player_spaces))],
         }
 

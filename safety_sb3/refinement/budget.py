@@ -21,12 +21,15 @@ class Budget:
     bar: tqdm
 
     @classmethod
-    def for_problem(cls, n_states: int, n_envs: int, steps: int | None, effort: float, bar: tqdm) -> "Budget":
+    def for_problem(
+        cls, n_states: int, n_envs: int, steps: int | None, effort: float, bar: tqdm, time_scale: int = 1
+    ) -> "Budget":
         """The default budget times `effort`. `steps`, if given, replaces the env steps."""
         # Beyond the full size every step costs more, so there are fewer, and the time stays about the same.
         size = min(max(n_states, 2) / _FULL_SIZE, (_FULL_SIZE / n_states) ** 0.42)
         usual = min(_MOST_STEPS * size, max(_STEPS_PER_ENV * n_envs, _FEWEST_STEPS))
-        return cls(steps or max(1, round(usual * effort)), size * effort, bar)
+        # What counts is the number of episodes, and a fast loop takes more steps for each.
+        return cls(steps or max(1, round(usual * effort * time_scale)), size * effort, bar)
 
     def updates(self, full: float) -> int:
         """The gradient steps for a job that gets `full` of them on a large problem."""

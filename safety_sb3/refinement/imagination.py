@@ -30,19 +30,26 @@ class Imagination:
     """One run of training for the actors of `movers`, which can be paused. Player 0 maximises, and 1 minimises."""
 
     def __init__(
-        self, fit: Fit, actors: list[Actor], movers: list[int], starts: th.Tensor, horizon: int, budget: Budget
+        self,
+        fit: Fit,
+        actors: list[Actor],
+        movers: list[int],
+        starts: th.Tensor,
+        horizon: int,
+        budget: Budget,
+        may_skip: bool,
     ) -> None:
         self._fit, self._actors, self._starts, self._budget = fit, actors, starts, budget
         self._descents = {i: Descent(actors[i].parameters(), 1e-2, momentum=0.9) for i in movers}
         self._widths = [actor.unclipped.last.out_features for actor in actors]
         self._bounds = 1.5 * starts.amin(0) - 1, 1.5 * starts.amax(0) + 1
         self._ends = starts[:1]
-        self.horizon = horizon
+        self.horizon, self._may_skip = horizon, may_skip
 
     def train(self, job: str, full: float, first: float = 0.0, last: float = 1.0) -> None:
         """Do the part from `first` to `last` of a run that has `full` updates on a large problem."""
-        self._stride = math.ceil(self.horizon / _MOST_STEPS)
-        self._n_steps = math.ceil(self.horizon / self._stride)
+        self._stride = math.ceil(self.horizon / _MOST_STEPS) if self._may_skip else 1
+        self._n_steps = min(math.ceil(self.horizon / self._stride), 3 * _MOST_STEPS)
         n_updates = self._budget.updates(full * (last - first) * 30 / max(self._n_steps, 30))
         for update in self._budget.counted(job, n_updates):
             progress = first + (last - first) * update / n_updates

@@ -32,7 +32,8 @@ class Players:
         self, model: Controller, fit: Fit, rollouts: Rollouts, transitions: Transitions, budget: Budget
     ) -> None:
         self._model, self._fit, self._rollouts, self._budget = model, fit, rollouts, budget
-        self._transitions = transitions
+        # A window shifts by whole steps, so it cannot be extrapolated over several.
+        self._transitions, self._may_skip = transitions, rollouts.port.memory is None
         both: list[Act] = [partial(controls, model), partial(disturbances, model)]
         self.own = both[: len(fit.player_spaces)]
         self.acts, self._earlier = list(self.own), dict(fit.actors)
@@ -117,7 +118,9 @@ class Players:
 
     def _new_controller(self, actors: list[Actor], starts: th.Tensor, full: float) -> list[Actor] | None:
         """The actors after training against each other, or None if that leads nowhere."""
-        run = Imagination(self._fit, actors, list(range(len(actors))), starts, self.horizons.recovery, self._budget)
+        run = Imagination(
+            self._fit, actors, list(range(len(actors))), starts, self.horizons.recovery, self._budget, self._may_skip
+        )
         run.train("Improving the controller", full, last=_PAUSE)
         acts = [self._acting(0, actors[0]), *self.own[1:]]
         trial = self._try("Trying the new controller", 0.02, acts)
@@ -139,7 +142,9 @@ class Players:
         """
         usual = self._try("Trying the learner's adversary", 0.03, [control, self.own[1]])
         adversary = deepcopy(actors[1])
-        run = Imagination(self._fit, [actors[0], adversary], [1], starts, self.horizons.recovery, self._budget)
+        run = Imagination(
+            self._fit, [actors[0], adversary], [1], starts, self.horizons.recovery, self._budget, self._may_skip
+        )
         run.train("Training a new adversary", _UPDATES / 4)
         trial = self._try("Trying the new adversary", 0.03, [control, self._acting(1, adversary)])
         gain, error = self._gain(trial, usual)
@@ -154,6 +159,6 @@ class Players:
         port, dim = self._rollouts.port, self._model.action_space.shape[0]
         self._budget.begin("Training a new adversary with PPO", 1)
         settings = {"mode": self._model.mode.name, "seed": int(np.random.randint(2**30)), "normalize_obs": True}
-        attacker = Adversary(control, dim, port.env, device=self._fit.level.device, **settings)
+        attacker = Adversary(control, dim, port.env, port.memory, device=self._fit.level.device, **settings)
         attacker.learn(min(self._budget.steps // 8, 500_000))
         return partial(controls, attacker.as_controller().for_env(port.env))

@@ -48,14 +48,15 @@ class Procedure:
         budget: Budget,
         max_steps: int | None,
         is_for_filter: bool,
+        risk: float | None,
     ) -> None:
         self._learner, self._model, self._port, self._budget = learner, model, port, budget
         player_spaces = [space for space in (model.action_space, model.disturbance_space) if space is not None]
-        n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(model.observation_space) + 8, MOST_PIECES)
+        n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(learner.observation_space) + 8, MOST_PIECES)
         has_target, earlier = model.mode.arrived is not None, learner._refined
         replaces = [earlier is not None and earlier.acts_for(i) for i in range(len(player_spaces))]
         design = port.margin_names, n_pieces, has_target, replaces
-        self.fit = Fit(model.observation_space, player_spaces, *design, runs_on=has_target and is_for_filter)
+        self.fit = Fit(learner._deployed_space, player_spaces, *design, runs_on=has_target and is_for_filter, risk=risk)
         self.fit.to(learner.device)
         if earlier is not None:
             # The actors of an earlier refinement stay, unless better ones are found.
@@ -79,9 +80,9 @@ class Procedure:
         kind = BarrierFilter if isinstance(frozen.action_space, spaces.Box | spaces.Discrete) else ValueFilter
         return 0.8, partial(horizons.pushed, Driver(nominal, kind(frozen), self._port.env))
 
-    def measure(self, nominal: Any, risk: float | None) -> None:
+    def measure(self, nominal: Any) -> None:
         """Fit V and Q. With `nominal`, each pass drives behind the last one's filter, and so finds where that errs."""
-        labels, held_out = Table(_LABELS), Table(_LABELS)
+        labels, held_out, risk = Table(_LABELS), Table(_LABELS), self.fit.risk
         # The last fit is the one that stays, so it gets the most gradient steps.
         shares = [1.0] if nominal is None else [0.15, 0.15, 0.15, 0.55]
         for index, share in enumerate(shares):
@@ -116,11 +117,11 @@ class Procedure:
             labels.add(states[~is_held_out], outcomes[~is_held_out], weights[~is_held_out])
             held_out.add(states[is_held_out & (age == 0)], outcomes[is_held_out & (age == 0)])
 
-    def judge(self, nominal: Any, risk: float | None) -> RefinementReport:
+    def judge(self, nominal: Any) -> RefinementReport:
         """Play the model as it was and as it would be on fresh episodes, and decide between them."""
         pushed_share, pushed = self._plans(nominal)
         starts, pushes = self._before_and_after(0.04, Plan), self._before_and_after(0.01 + 0.02 * pushed_share, pushed)
-        cost = _FALSE_SAFE_COST if risk is None else (1 - risk) / risk
+        cost = _FALSE_SAFE_COST if (risk := self.fit.risk) is None else (1 - risk) / risk
         gain, variance = 0.0, 0.0
         for weight, group in ((1 - pushed_share, starts), (pushed_share, pushes)):
             for sign, (won, is_called_safe) in zip((-1, 1), group, strict=True):

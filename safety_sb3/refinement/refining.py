@@ -16,11 +16,11 @@ from safety_sb3.controller import as_controller
 from safety_sb3.engine.refined import Refinable
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import REACH_AVOID, SAFETY
+from safety_sb3.networks.privileged import without
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.procedure import Procedure
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv
-from safety_sb3.stepping.ports import open_port
 from safety_sb3.verify.contests import contest
 from safety_sb3.verify.drivers import require_driver
 
@@ -83,13 +83,16 @@ def refine(
     ):
         learner._check_spaces(match.env)
         learner._check_players(match.env)
-        port = open_port(match.env, match.controller.mode)
-        budget = Budget.for_problem(spaces.flatdim(learner.observation_space), port.n_envs, steps, effort, bar)
-        run = Procedure(learner, match.controller, port, budget, max_ep_steps, is_for_filter=nominal is not None)
+        port = match.open_port(match.controller.mode)
+        # Past observations repeat much of the present one, but each past control adds to what must be told apart.
+        n_states = spaces.flatdim(without(learner.observation_space, learner.critic_only))
+        n_states += learner.history * spaces.flatdim(match.controller.action_space)
+        budget = Budget.for_problem(n_states, port.n_envs, steps, effort, bar, learner._time_scale)
+        run = Procedure(learner, match.controller, port, budget, max_ep_steps, nominal is not None, risk)
         if improve and all(isinstance(space, spaces.Box) for space in run.fit.player_spaces):
             run.players.improve()
-        run.measure(nominal, risk)
-        report, is_shown = run.judge(nominal, risk), not bar.disable
+        run.measure(nominal)
+        report, is_shown = run.judge(nominal), not bar.disable
     if report.is_kept:
         learner._refined = run.fit.frozen()
     else:
@@ -112,7 +115,7 @@ def require_refinable(model: Any) -> Refinable:
         raise ContractError(
             f"refine knows the outcomes of Safety and ReachAvoid, not of {mode.name}. Use {name} as it is."
         )
-    space = model.observation_space
+    space = model._deployed_space
     if any(map(is_image_space, parts(space).values())) or spaces.flatdim(space) > _MOST_STATES:
         raise ContractError(
             f"refine fits networks for states of up to {_MOST_STATES} numbers, not for images or {space}. "

@@ -124,6 +124,8 @@ class _Play(Watcher):
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         # Not passed on: the driver's counts are of no use here, and in some rounds it never acts.
         self.time += 1
+        if self.time <= self._plan.handover and isinstance(self._plan.driver, Driver):
+            self._plan.driver.remember(step)
         if self.time <= self._plan.handover:
             self._takeover[envs & self._is_foreign.cpu().numpy()] = self.time
         margins = step.g[:, None] if step.margins is None else step.margins

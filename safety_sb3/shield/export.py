@@ -17,7 +17,7 @@ from torch import nn
 from safety_sb3._observations import flat, from_parts, parts, storage_dtype
 from safety_sb3._swap import swapped
 from safety_sb3._version import __version__
-from safety_sb3.controller import Controller, as_controller, controls, familiar, values
+from safety_sb3.controller import Controller, as_controller, controls, familiar, observed_space, values
 from safety_sb3.errors import ContractError, require_extra
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.shield.barrier import BarrierFilter
@@ -25,33 +25,41 @@ from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import SafetyFilter, readable
 from safety_sb3.shield.probes import probes
 from safety_sb3.stepping.actions import ActionUnits, as_actions
+from safety_sb3.stepping.memory import newest
 
 _TOLERANCE = 1e-3
 """Of an output's range. The two runtimes round differently, by far less."""
 
 
 class _Graph(nn.Module):
-    """What is traced. Its arguments are the observation's parts, and for a filter the proposal and any latch."""
+    """What is traced. Its arguments are the observation's parts, a filter's proposal and latch, and any state."""
 
     def __init__(self, model: Controller, shield: SafetyFilter | None) -> None:
         super().__init__()
-        self.model, self.shield = model, shield
-        self.keys = list(parts(model.observation_space))
+        self.model, self.shield, self.space = model, shield, observed_space(model)
+        self.keys = list(parts(self.space))
         self.inputs = [f"obs.{key}" if key else "obs" for key in self.keys]
         self.outputs = ["action", "value"]
         if shield is not None:
             self.inputs += ["action", "latched"] if shield.latch else ["action"]
             self.outputs = ["safe_action", "value", "intervened"]
+        if model._memory is not None:
+            self.inputs.append("state")
+            self.outputs.append("next_state")
 
     def forward(self, *tensors: th.Tensor) -> tuple[th.Tensor, ...]:
-        model, n = self.model, len(self.keys)
-        obs = from_parts(dict(zip(self.keys, tensors, strict=False)), model.observation_space)
+        model, n, memory = self.model, len(self.keys), self.model._memory
+        obs = from_parts(dict(zip(self.keys, tensors, strict=False)), self.space)
+        obs = obs if memory is None else memory.window(obs, tensors[-1])
         if self.shield is None:
-            obs, rows = readable(model.observation_space, obs)
-            value = th.where(rows & familiar(model, obs), values(model, obs), th.nan)
-            return as_actions(model.action_space, controls(model, obs)), value
-        decision = self.shield._decide(obs, flat(tensors[n]), tensors[n + 1] if self.shield.latch else None)
-        return as_actions(model.action_space, decision.actions), decision.value, decision.intervened
+            clean, rows = readable(model.observation_space, obs)
+            value = th.where(rows & familiar(model, clean), values(model, clean), th.nan)
+            actions, others = controls(model, clean), [value]
+        else:
+            decision = self.shield._decide(obs, flat(tensors[n]), tensors[n + 1] if self.shield.latch else None)
+            actions, others = decision.actions, [decision.value, decision.intervened]
+        others += [] if memory is None else [memory.after(obs, actions)]
+        return as_actions(model.action_space, actions), *others
 
 
 def export_onnx(
@@ -69,7 +77,8 @@ def export_onnx(
     A model gives `action` and `value`. A filter also takes `action`, and gives `safe_action`, `value` (what the
     proposal was judged by) and `intervened`. A latching filter also takes `latched`: feed it the last step's
     `intervened`, and false when an episode begins. `value` is NaN for an input that is unusable, or far outside the
-    training range.
+    training range. With `history`, the graph also takes `state` and gives `next_state`: feed it zeros when an episode
+    begins, and then the last step's `next_state`.
 
     Args:
         source: A learner, a `Controller`, a `TwoStageController`, a `BarrierFilter` or a `ValueFilter`.
@@ -109,7 +118,7 @@ def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict
     if shield is not None and not shield._can_be_traced:
         raise ContractError(f"A {type(source).__name__} simulates, which no graph does. Use a BarrierFilter.")
     model: Any = source if shield is None else shield.model
-    controller = as_controller(model, "export_onnx", alone=True)
+    controller = as_controller(model, "export_onnx", alone=True, observed=True)
     frozen = controller.snapshot()
     metadata = {"safety_sb3": __version__, "learner": type(model).__name__, "weights_sha256": controller.fingerprint()}
     if shield is not None:
@@ -136,7 +145,10 @@ def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict
 def _examples(graph: _Graph) -> list[th.Tensor]:
     obs, actions = probes(graph.model, unusable=graph.shield is not None)
     extras = [actions.to(storage_dtype(graph.model.action_space)), th.arange(len(actions)) % 4 == 3]
-    return [*parts(obs).values(), *extras][: len(graph.inputs)]
+    if (memory := graph.model._memory) is None:
+        return [*parts(obs).values(), *extras][: len(graph.inputs)]
+    state = th.cat([(th.arange(len(actions)) % 5 > 0)[:, None], memory.past(obs).nan_to_num(0, 0, 0)], 1)
+    return [*[*parts(newest(memory.space, obs)).values(), *extras][: len(graph.inputs) - 1], state]
 
 
 @contextmanager
@@ -162,10 +174,14 @@ def _compare(content: bytes, graph: _Graph, examples: list[th.Tensor], expected:
     # Rounding may decide a close call either way.
     is_clear = ~(np.abs(value - (np.inf if graph.shield is None else graph.shield.threshold)) <= slack)
     has_ties = isinstance(graph.shield, BarrierFilter) or not isinstance(space, spaces.Box)
-    limits = [_TOLERANCE * (space.high - space.low) if isinstance(space, spaces.Box) else 0, slack, 0]
+    limits = [_TOLERANCE * (space.high - space.low) if isinstance(space, spaces.Box) else 0, slack]
+    limits += [0] * (graph.shield is not None)
+    if graph.model._memory is not None:
+        # Of a state, only the newest action is computed. The rest is copied.
+        limits.append(np.max(limits[0]) + 1e-6)
     for rows in (slice(None), slice(1)):
         feed = {name: example[rows].numpy() for name, example in zip(graph.inputs, examples, strict=True)}
-        for name, got, wanted, limit in zip(graph.outputs, session.run(None, feed), expected, limits, strict=False):
+        for name, got, wanted, limit in zip(graph.outputs, session.run(None, feed), expected, limits, strict=True):
             close = np.isclose(got.astype(float), wanted[rows].astype(float), rtol=0, atol=limit, equal_nan=True)
             differs = ~close.reshape(len(got), -1).all(1) & (is_clear[rows] | (name == "value"))
             # So may it a tie between discrete actions, or among those that a search tries.

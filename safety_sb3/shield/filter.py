@@ -16,6 +16,7 @@ from safety_sb3.errors import ContractError
 from safety_sb3.modes import TWO_STAGE_GOALS
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.stepping.actions import ActionUnits, inside, members
+from safety_sb3.stepping.memory import forgotten, newest
 
 
 class Decision(NamedTuple):
@@ -28,6 +29,23 @@ class Decision(NamedTuple):
     blind: th.Tensor
     """Where not even the fallback could be computed."""
     is_familiar: th.Tensor
+
+
+class Carried(NamedTuple):
+    """What a filter keeps from one step to the next, with a row for each env. It has neither as episodes begin."""
+
+    latched: th.Tensor | None = None
+    state: th.Tensor | None = None
+
+    @property
+    def n_envs(self) -> int | None:
+        """How many rows it holds, if any."""
+        return next((len(rows) for rows in self if rows is not None), None)
+
+    def cleared(self, envs: th.Tensor) -> "Carried":
+        """With new episodes where `envs` is true."""
+        latched = None if self.latched is None else self.latched & ~envs.to(self.latched.device)
+        return Carried(latched, None if self.state is None else forgotten(self.state, envs))
 
 
 class DefaultFloat(float):
@@ -70,6 +88,9 @@ class SafetyFilter(ABC):
     controller. So is one whose check gives NaN, and every one at an observation far outside the training range. An
     exception in the check is raised.
 
+    If the model has `history`, the filter remembers what it saw and returned. Call it once for each step, with the same
+    envs in the same order, and call `reset` as an episode begins.
+
     Args:
         model: A learner or a `Controller`, in Safety, ReachAvoid or another margin mode. With two players, the
             proposal is the control alone.
@@ -108,7 +129,7 @@ class SafetyFilter(ABC):
         emergency_action: Any = None,
     ) -> None:
         name = type(self).__name__
-        self.controller = as_controller(model, name, claims=True, alone=True)
+        self.controller = as_controller(model, name, claims=True, alone=True, observed=True)
         if self.controller.mode in TWO_STAGE_GOALS.values():
             raise ContractError(f"{name} judges by one value. Pass the two-stage controller's `first` or `second`.")
         self._has_own_threshold = threshold is not None or certificate is not None
@@ -214,20 +235,18 @@ class SafetyFilter(ABC):
         self._n_interventions: Any = 0
 
     def reset(self, envs: Any = None) -> None:
-        """Open the latch, as a new episode begins.
+        """Open the latch and clear the memory, as a new episode begins.
 
         Args:
-            envs: The rows of the batch to open it for, as a flag for each (such as `dones`); by default all.
+            envs: The rows of the batch to do so for, as a flag for each (such as `dones`); by default all.
         """
         if envs is None:
-            self._latched: np.ndarray | None = None
-        elif self._latched is not None:
+            self._carried = Carried()
+        elif (n := self._carried.n_envs) is not None:
             flags = np.ravel(from_user(envs))
-            if flags.shape != self._latched.shape or not np.isin(flags, (0, 1)).all():
-                raise ContractError(
-                    f"reset got {flags}. Pass a flag for each of the {len(self._latched)} envs, or nothing."
-                )
-            self._latched &= flags == 0
+            if flags.shape != (n,) or not np.isin(flags, (0, 1)).all():
+                raise ContractError(f"reset got {flags}. Pass a flag for each of the {n} envs, or nothing.")
+            self._carried = self._carried.cleared(th.tensor(flags != 0, device=self.controller.device))
 
     def __call__(self, obs: Any, proposal: Any) -> tuple[np.ndarray, np.ndarray]:
         """Filter a proposal.
@@ -240,19 +259,17 @@ class SafetyFilter(ABC):
             The action to take, and whether it is another than the proposal's, for one observation or for each.
         """
         self._warn_of_arrivals()
-        action, intervened = self._filter(obs, proposal, self._latched)
-        if self.latch:
-            self._latched = np.array(intervened).reshape(-1)
+        action, intervened, self._carried = self._filter(obs, proposal, self._carried)
         return action, intervened
 
-    def _filter(self, obs: Any, proposal: Any, latched: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """`__call__` with the caller's latch."""
+    def _filter(self, obs: Any, proposal: Any, carried: Carried) -> tuple[np.ndarray, np.ndarray, Carried]:
+        """`__call__` with the caller's latch and memory."""
         batch, is_batch = as_tensors(self.controller, obs)
         n, space = batch_length(batch), self.controller.action_space
-        if latched is not None and len(latched) != n:
-            raise ContractError(f"The latch holds {len(latched)} envs, and this batch {n}. Call reset() first.")
-        held = None if latched is None else th.as_tensor(latched, device=self.controller.device)
-        decision = self._step(batch, self._rows(proposal, n), held)
+        if carried.n_envs not in (None, n):
+            held = "latch" if carried.state is None else "memory"
+            raise ContractError(f"The {held} holds {carried.n_envs} envs, and this batch {n}. Call reset() first.")
+        decision, carried = self._advance(batch, self._rows(proposal, n), carried)
         intervened = decision.intervened.cpu().numpy()
         if decision.blind.any():
             warnings.warn("An observation or the fallback is not finite. Using emergency_action.", stacklevel=3)
@@ -262,7 +279,21 @@ class SafetyFilter(ABC):
         given = np.asarray(from_user(proposal), np.float64).reshape(n, -1)
         rows = np.where(intervened[:, None], decision.actions.cpu().numpy(), given)
         actions = inside(space, rows.reshape(n, *space.shape).astype(space.dtype))
-        return (actions, intervened) if is_batch else (actions[0], intervened[0])
+        return (actions, intervened, carried) if is_batch else (actions[0], intervened[0], carried)
+
+    def _advance(self, obs: Obs, proposals: th.Tensor, carried: Carried) -> tuple[Decision, Carried]:
+        """`_step` for an episode's next observations, and what the step after it needs."""
+        if (memory := self.controller._memory) is not None:
+            obs = memory.window(newest(memory.space, obs), carried.state)
+        decision = self._step(obs, proposals, carried.latched)
+        state = None if memory is None else memory.after(obs, decision.actions)
+        return decision, Carried(decision.intervened.clone() if self.latch else None, state)
+
+    def _amended(self, carried: Carried, executed: th.Tensor) -> Carried:
+        """For an env that ran other actions than the filter's."""
+        if (memory := self.controller._memory) is None or carried.state is None:
+            return carried
+        return carried._replace(state=memory.amended(carried.state, executed.to(carried.state.device)))
 
     def _rows(self, actions: Any, n: int) -> th.Tensor:
         space, given = self.controller.action_space, np.asarray(from_user(actions), np.float64)

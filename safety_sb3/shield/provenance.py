@@ -16,7 +16,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from safety_sb3._fingerprint import hash_of_data
 from safety_sb3._observations import from_user
 from safety_sb3.envs.system import System
-from safety_sb3.stepping.batching import BatchedEnv, attribute, has_attribute, layers
+from safety_sb3.stepping.batching import BatchedEnv, attribute, layers
 from safety_sb3.stepping.reward_wrappers import gym_wrappers
 
 CHANGES = "described_changes"
@@ -24,16 +24,6 @@ CHANGES = "described_changes"
 _NOT_PHYSICS = {"num_envs", "n_envs", "n", "device", "seed", "render_mode", "max_episode_steps"}
 _ACTION_AND_OBSERVATION_WRAPPERS = gym.ActionWrapper, gym.ObservationWrapper
 _LONGEST = 500
-
-
-def declared_time_limit(env: BatchedEnv) -> int | None:
-    """The steps after which the env says that it cuts an episode."""
-    if has_attribute(env, "repeats_actions"):
-        # The limit then counts the steps underneath.
-        return None
-    limits = [attribute(env, name) for name in ("max_episode_steps", "_max_episode_steps")]
-    limits.append(getattr(attribute(env, "spec"), "max_episode_steps", None))
-    return min((int(limit) for limit in limits if limit), default=None)
 
 
 def _stack(env: BatchedEnv) -> list[Any]:

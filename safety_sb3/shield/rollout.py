@@ -61,6 +61,8 @@ class RolloutFilter(SafetyFilter):
         self.dynamics, self.horizon, self._clearance = dynamics, int(horizon), clearance
         self._described = {"dynamics": describe(dynamics), "adversary": describe_player(adversary)}
         super().__init__(model, threshold, **kwargs)
+        if self.controller._memory is not None:
+            raise ContractError("dynamics steps one observation, and this model reads a history. Use a BarrierFilter.")
         self._disturb: game.Act | None = None
         is_learned = isinstance(adversary, str) and adversary == "learned"
         if (box := self.controller.disturbance_space) is not None:

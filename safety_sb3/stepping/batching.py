@@ -153,6 +153,16 @@ def attribute(env: BatchedEnv, name: str) -> Any:
     return next(iter(env.get_attr(name, 0) or ()), None) if env.has_attr(name) else None
 
 
+def declared_time_limit(env: BatchedEnv) -> int | None:
+    """The steps after which the env says that it cuts an episode."""
+    if has_attribute(env, "repeats_actions"):
+        # The limit then counts the steps underneath.
+        return None
+    limits = [attribute(env, name) for name in ("max_episode_steps", "_max_episode_steps")]
+    limits.append(getattr(attribute(env, "spec"), "max_episode_steps", None))
+    return min((int(limit) for limit in limits if limit), default=None)
+
+
 def margin_names_of(env: BatchedEnv) -> tuple[str, ...]:
     """The names of the margins whose minimum is the reward; empty if they have none."""
     if (own := getattr(env, "margin_names", None)) is not None or isinstance(env, TensorVecEnv):

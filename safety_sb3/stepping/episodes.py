@@ -35,6 +35,8 @@ With named margins, `limit` is the index of the lowest one at its last step.
 _FRESH = np.zeros((), EPISODE)
 _FRESH["lowest"] = np.inf
 
+USUAL_EPISODE = 100
+"""The time limit that the defaults were chosen for, roughly."""
 ENDLESS = 100_000
 """An episode of this many steps, with no `max_ep_steps` given, is taken as a missing time limit."""
 

@@ -18,6 +18,7 @@ from safety_sb3.stepping.batching import BatchedEnv, has_attribute, margin_names
 from safety_sb3.stepping.final_steps import keeping_final_steps
 from safety_sb3.stepping.flags import Flags
 from safety_sb3.stepping.margins import as_column, as_number, as_row, as_table
+from safety_sb3.stepping.memory import Memory, forgotten
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.tensor_env import TensorVecEnv
 
@@ -52,10 +53,16 @@ class Step:
     """A tensor env's own `l_x`, whether or not the mode needs it. Unlike the rest, it is neither checked nor copied."""
     flags_on_device: Any = None
     """A tensor env's `dones` and `timeouts`, as two columns of numbers."""
+    policy_mask: np.ndarray | None = None
+    """False where another controller drove. None if the port does not read it, or the env gives none."""
 
 
 class Port(ABC):
     """The part of stepping that both kinds of env share."""
+
+    memory: Memory | None = None
+    """With one, all observations that it gives are windows."""
+    reads_policy_mask = False
 
     def __init__(self, env: BatchedEnv, mode: Mode, device: th.device) -> None:
         self.env, self.mode, self.device = env, mode, device
@@ -73,7 +80,8 @@ class Port(ABC):
         """A checked copy of observations that the env returned from `reset`."""
         obs = self.copy(obs)
         self._require_finite_obs(obs)
-        return obs
+        self._window = obs if self.memory is None else self.memory.window(obs)
+        return self._window
 
     def step(self, actions: th.Tensor) -> Step:
         """Step with actions in the env's units, which are clipped to its bounds."""
@@ -83,7 +91,19 @@ class Port(ABC):
             self._require_finite(step)
         if step.margins is not None:
             self._require_minimum(step.margins, step.g)
+        if (memory := self.memory) is not None:
+            state, obs = memory.after(self._window, step.executed_action), step.obs
+            step.obs = step.next_obs = memory.window(step.next_obs, state)
+            if step.dones.any():
+                step.obs = memory.window(obs, forgotten(state, step.dones))
+            self._window = step.obs
         return step
+
+    def _as_mask(self, column: np.ndarray) -> np.ndarray:
+        if (wrong := (column != 0) & (column != 1)).any():
+            remedy = "Give 1 where the learner's action ran, and 0 where another controller drove."
+            raise self._refusal(f"policy_mask is {column[wrong][0]}", int(wrong.argmax()), remedy)
+        return column != 0
 
     def _require_minimum(self, margins: np.ndarray, g: np.ndarray) -> None:
         if not (finite := np.isfinite(margins)).all():
@@ -186,7 +206,14 @@ class NumpyPort(Port):
         g = np.array(rewards, np.float32).reshape(self.n_envs)
         signals = {name: self._signal(infos, name) for name in self.mode.signals}
         step = Step(obs, next_obs, actions, g, signals, dones, timeouts, lost, infos, self._margins(infos))
+        if self.reads_policy_mask and any("policy_mask" in info for info in infos):
+            step.policy_mask = self._as_mask(np.array([self._flag(info.get("policy_mask")) for info in infos]))
         return step, self._is_finite(step, bool(replaced))
+
+    def _flag(self, given: Any) -> float:
+        if given is None or isinstance(given, bool | np.bool_):
+            return float(given is None or given)
+        return as_number(f"At step {self.n_steps}, info['policy_mask']", given)
 
     @staticmethod
     def _is_finite(step: Step, with_actions: bool) -> bool:
@@ -253,6 +280,8 @@ class TensorPort(Port):
                 )
             actions = executed.detach().to(actions, copy=True).reshape(actions.shape)
         total = self._total(obs, next_obs, *[actions] * (executed is not None))
+        if (mask := getattr(env, "policy_mask", None) if self.reads_policy_mask else None) is not None:
+            columns.append(self._column("policy_mask", mask))
         stacked, margins = th.stack([*columns, total]), None
         if self.margin_names:
             given = f"At step {self.n_steps}, the attribute margins", getattr(env, "margins", None), self.margin_names
@@ -266,10 +295,12 @@ class TensorPort(Port):
             i = int(np.argmax(timed_out & ~ended))
             raise self._refusal("timeouts is set but dones is not", i, "Return dones = terminated | timeouts.")
         lost = ended & (env.final_obs is None)
+        driven = None if mask is None else self._as_mask(host.pop())
         signals = dict(zip(self.mode.signals, host[3:], strict=True))
         step = Step(
             obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos, margins, l_x, columns[1:3]
         )
+        step.policy_mask = driven
         return step, math.isfinite(np.vdot(table, table))
 
     def _column(self, name: str, value: Any) -> th.Tensor:
@@ -278,7 +309,7 @@ class TensorPort(Port):
                 f"At step {self.n_steps}, step_tensor returned None as {name}, which the {self.mode.name} mode needs. "
                 "Return it on every step, or use a Safety learner if there is no target."
             )
-        is_margin = self.mode.is_margin and name not in ("dones", "timeouts")
+        is_margin = self.mode.is_margin and name not in ("dones", "timeouts", "policy_mask")
         return as_column(f"At step {self.n_steps}, step_tensor's {name}", value, self.n_envs, self.device, is_margin)
 
     def _total(self, *batches: Obs) -> th.Tensor:
@@ -296,10 +327,12 @@ def _axes(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def open_port(env: BatchedEnv, mode: Mode) -> Port:
+def open_port(env: BatchedEnv, mode: Mode, memory: Memory | None = None) -> Port:
     """The port for this kind of env, reading the signals that `mode` needs."""
     if mode.is_margin:
         refuse_reward_wrappers(env)
     if (others := set(mode.signals) - {"l_x"}) and has_attribute(env, "repeats_actions"):
         raise ContractError(f"repeat_actions cannot combine the signals {sorted(others)}. Repeat actions in the env.")
-    return TensorPort(env, mode) if isinstance(env, TensorVecEnv) else NumpyPort(env, mode)
+    port = TensorPort(env, mode) if isinstance(env, TensorVecEnv) else NumpyPort(env, mode)
+    port.memory = memory
+    return port

@@ -21,7 +21,7 @@ class RecentEpisodes:
         """Count a step."""
         self._tally.add(step)
         if step.dones.any():
-            self._ended.append(self._tally.running.take(envs := np.flatnonzero(step.dones)))
+            self._ended.append(self._tally.judged(self._tally.running.take(envs := np.flatnonzero(step.dones))))
             self._count += len(envs)
             while self._count - len(self._ended[0]) >= max(self._window, 1):
                 self._count -= len(self._ended.popleft())
@@ -38,7 +38,7 @@ class RecentEpisodes:
             return {}
         # Joined as bytes: NumPy would compare the records' types in Python, pair by pair.
         joined = np.frombuffer(bytearray().join(part.tobytes() for part in self._ended), EPISODE)
-        episodes = self._tally.judged(joined[-max(self._window, len(self._ended[-1])) :])
+        episodes = joined[-max(self._window, len(self._ended[-1])) :]
         return {
             "safe_rate": float(episodes["safe"].mean()),
             "success_rate": float(episodes["won"].mean()),

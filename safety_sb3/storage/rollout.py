@@ -35,6 +35,30 @@ class Minibatch(NamedTuple):
     returns: th.Tensor
     live: th.Tensor | None
     """1 or 0 for each row; None if all were."""
+    policy_mask: th.Tensor | None = None
+    """0 where another controller drove, and otherwise the weight that makes their mean 1. None if none did."""
+
+
+def with_final_advantages(batch: Any, standardizes: bool) -> Any:
+    """A minibatch whose advantages are standardised, if that is asked for, over the rows that the policy drove.
+
+    They are then multiplied by the mask, so that a plain mean over the batch is the mean over those rows.
+    """
+    advantages, mask = batch.advantages, batch.policy_mask
+    if mask is None:
+        if standardizes and len(advantages) > 1:
+            std, mean = th.std_mean(advantages)
+            advantages = (advantages - mean).div_(std.add_(1e-8))
+    else:
+        n = mask.count_nonzero()
+        if standardizes:
+            centred = (advantages - (advantages * mask).mean()) * (mask > 0)
+            std = (centred.square().sum() / (n - 1).clamp(min=1)).sqrt()
+            advantages = th.where(n > 1, centred / (std + 1e-8), advantages)
+        advantages = advantages * mask
+    if isinstance(batch, Minibatch):
+        return batch._replace(advantages=advantages)
+    return SimpleNamespace(**vars(batch) | {"advantages": advantages})
 
 
 class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
@@ -57,6 +81,7 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
     Attributes:
         rewards: The margins `g`, as the env gave them.
         signals: A column for each signal of the mode, such as `signals["l_x"]`.
+        policy_mask: False where another controller drove.
         returns: `G[t] = backup(g[t], l[t], (1-λ) V(s[t+1]) + λ G[t+1])`.
     """
 
@@ -99,7 +124,7 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
         self.log_probs = self._column(() if self._n_players == 1 else (self._n_players,))
         self.signals = self._signal_columns(self._mode.signals)
         self._inputs: list[dict[str, th.Tensor | None]] = []
-        self.usable = np.ones((self.buffer_size, self.n_envs), bool)
+        self.usable, self.policy_mask = np.ones((2, self.buffer_size, self.n_envs), bool)
         self.pos, self.full = 0, False
 
     def _value_column(self) -> Array:
@@ -208,7 +233,10 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
         pieces = [repeat(None) if c is None else c.index_select(0, order).split(size) for c in columns.values()]
         # Observations can be large, so they alone are gathered a minibatch at a time.
         for index, *fields in zip(rows.index_select(0, order).split(size), *pieces, strict=False):
-            yield kind(observations=self._gather(self.observations, index), **dict(zip(columns, fields, strict=True)))
+            named = dict(zip(columns, fields, strict=True))
+            if (mask := named["policy_mask"]) is not None:
+                named["policy_mask"] = mask / mask.mean().clamp(min=1e-8)
+            yield kind(observations=self._gather(self.observations, index), **named)
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:
@@ -231,6 +259,9 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
             "advantages": self._gather(self.advantages, rows) / calibration.scale,
             "returns": calibration.to_network(self._gather(self.returns, rows)),
             "live": None if self.live is None else th.as_tensor(self.live, device=self.device)[rows % self.n_envs],
+            "policy_mask": None
+            if self.policy_mask[self.usable].all()
+            else self._gather(self.policy_mask, rows).float(),
         }
         for name, first in self._inputs[0].items():
             inputs: list[Any] = [row[name] for row in self._inputs]

@@ -35,6 +35,7 @@ class PPOUpdate:
     def differentiate(self, batch: Minibatch, with_figures: bool) -> th.Tensor | None:
         """Set the gradients. Returns `FIGURES`, at least if they are asked for."""
         policy, values, terms, priors = self.players[0].actor, None, {}, []
+        mask = batch.policy_mask
         for player in self.entropy_weights:
             actions = batch.actions[:, player.columns]
             if isinstance(player.actor.action_space, spaces.Discrete):
@@ -42,9 +43,9 @@ class PPOUpdate:
             estimate, log_prob, entropy = player.actor.evaluate_actions(batch.observations, actions)
             values = estimate if player.actor is policy else values
             log_ratio, _, surrogate = self._surrogate(player, batch, log_prob)
-            terms[player] = self._terms(surrogate, -log_prob if entropy is None else entropy, log_ratio)
+            terms[player] = self._terms(surrogate, -log_prob if entropy is None else entropy, log_ratio, mask)
             if self.prior_weight and type(player.actor.action_dist) is DiagGaussianDistribution:
-                priors.append(self.prior_weight * prior_divergence(player.actor))
+                priors.append(self.prior_weight * prior_divergence(player.actor, mask))
         values = policy.predict_values(batch.observations) if values is None else values
         loss, figures = self._loss(terms, self._clipped(values, batch), batch)
         self._forget_gradients()
@@ -76,11 +77,12 @@ class PPOUpdate:
             return flat(values)
         return flat(batch.old_values) + (flat(values) - flat(batch.old_values)).clamp(-self.value_clip, self.value_clip)
 
-    def _terms(self, surrogate: th.Tensor, entropy: th.Tensor, log_ratio: th.Tensor) -> th.Tensor:
+    def _terms(self, surrogate: th.Tensor, entropy: th.Tensor, log_ratio: th.Tensor, mask: Any) -> th.Tensor:
         """One player's share of the last four `FIGURES`."""
         change = log_ratio.detach().exp() - 1
         rows = [-surrogate, -entropy.expand(len(change)), change - log_ratio.detach(), change.abs() > self.clip]
-        return th.stack(rows).mean(1)
+        # The surrogate has the mask already, in its advantages.
+        return th.stack(rows if mask is None else [rows[0], *(row * mask for row in rows[1:])]).mean(1)
 
     def _loss(self, terms: dict[Player, th.Tensor], values: th.Tensor, batch: Minibatch) -> tuple[th.Tensor, th.Tensor]:
         """The loss without the priors, and `FIGURES`."""
@@ -91,9 +93,10 @@ class PPOUpdate:
         return loss, th.cat([th.stack([loss, value_loss]), th.stack(list(terms.values())).mean(0)]).detach()
 
 
-def prior_divergence(policy: Any) -> th.Tensor:
+def prior_divergence(policy: Any, mask: th.Tensor | None = None) -> th.Tensor:
     """The mean KL divergence of a policy's latest Gaussians from N(0, 1) in the unit box, but for a constant."""
     normal, box = policy.action_dist.distribution, getattr(policy, "action_box", None)
     centre, half_width = (0, 1) if box is None else (box.centre, box.half_width)
     mean, std = (normal.mean - centre) / half_width, normal.stddev / half_width
-    return ((mean.square() + std.square()) / 2 - std.log()).sum(1).mean()
+    each = ((mean.square() + std.square()) / 2 - std.log()).sum(1)
+    return (each if mask is None else each * mask).mean()

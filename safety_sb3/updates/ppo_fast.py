@@ -59,10 +59,14 @@ class Gaussian:
     def _log_density(self, noise: th.Tensor) -> th.Tensor:
         return th.addcmul(self._log_std, noise, noise, value=0.5).sum(-1).add_(self._constant).neg_()
 
-    def deviations(self, n_steps: int, n_envs: int) -> tuple[th.Tensor, th.Tensor]:
-        """What a rollout adds to the means, and the log-densities, which do not depend on those."""
+    def deviations(self, n_steps: int, n_envs: int, hold: int) -> tuple[th.Tensor, th.Tensor]:
+        """What a rollout adds to the means, and the log-densities, which do not depend on those.
+
+        Each draw is kept for `hold` steps, since in a fast loop noise that changes at every step averages out.
+        """
         # Step by step, so that a seed gives the noise that it gives in SB3.
-        noise = th.stack([th.randn(n_envs, len(self._log_std), device=self._log_std.device) for _ in range(n_steps)])
+        draws = [th.randn(n_envs, len(self._log_std), device=self._log_std.device) for _ in range(0, n_steps, hold)]
+        noise = th.stack([draws[step // hold] for step in range(n_steps)])
         return noise * self._log_std.exp(), self._log_density(noise)
 
     def evaluate(self, features: th.Tensor, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
@@ -71,13 +75,14 @@ class Gaussian:
         self._noise = (actions - self.mean(features)).mul_(self._precision)
         return self._log_density(self._noise), self._log_std.sum() + (self._constant + len(self._log_std) / 2)
 
-    def backward(self, log_density_grad: th.Tensor, entropy_grad: float, prior_grad: float) -> None:
+    def backward(self, log_density_grad: th.Tensor, entropy_grad: float, prior_grad: float, mask: Any) -> None:
         """Set the gradients, given those at the two results of the last `evaluate` and at its `prior_divergence`."""
         precision = self._precision if self._box is None else self._precision * self._box[1]
         pull = self._noise * log_density_grad.unsqueeze(1)
-        spread = (pull * self._noise).sum(0).sub_(log_density_grad.sum()).add_(entropy_grad - prior_grad)
-        self._parameter.grad = spread.add_(precision.pow(-2), alpha=prior_grad)
-        self._net.backward(pull.mul_(precision).add_(self._unit_mean, alpha=prior_grad / len(pull)))
+        means, share = (self._unit_mean, 1.0) if mask is None else (self._unit_mean * mask[:, None], mask.mean())
+        spread = (pull * self._noise).sum(0).sub_(log_density_grad.sum()).add_((entropy_grad - prior_grad) * share)
+        self._parameter.grad = spread.add_(precision.pow(-2) * share, alpha=prior_grad)
+        self._net.backward(pull.mul_(precision).add_(means, alpha=prior_grad / len(pull)))
 
 
 class ActorsAndValue:
@@ -102,9 +107,13 @@ class ActorsAndValue:
             for policy in (player.actor for player in players)
         )
 
-    def sampler(self, n_steps: int, n_envs: int) -> Callable[[Obs], tuple[th.Tensor, th.Tensor, th.Tensor]]:
+    def sampler(
+        self, n_steps: int, n_envs: int, hold: int = 1
+    ) -> Callable[[Obs], tuple[th.Tensor, th.Tensor, th.Tensor]]:
         """For each step of one rollout: the joint action, the values, and a column of log-densities for each player."""
-        deviations, log_densities = zip(*(actor.deviations(n_steps, n_envs) for actor in self.actors), strict=True)
+        deviations, log_densities = zip(
+            *(actor.deviations(n_steps, n_envs, hold) for actor in self.actors), strict=True
+        )
         draws = zip(th.cat(deviations, dim=2), th.stack(log_densities, dim=2), strict=True)
 
         def sample(obs: Obs) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
@@ -137,9 +146,11 @@ class FastPPOUpdate(PPOUpdate):
             actor = networks.actors[self.players.index(player)]
             log_prob, entropy = actor.evaluate(features, batch.actions[:, player.columns])
             log_ratio, unclipped, surrogate = self._surrogate(player, batch, log_prob)
-            actor.backward(unclipped.mul_(unclipped == surrogate).div_(-n), -entropy_weight, self.prior_weight)
+            actor.backward(
+                unclipped.mul_(unclipped == surrogate).div_(-n), -entropy_weight, self.prior_weight, batch.policy_mask
+            )
             if with_figures:
-                terms[player] = self._terms(surrogate, entropy, log_ratio)
+                terms[player] = self._terms(surrogate, entropy, log_ratio, batch.policy_mask)
         (values,) = networks.value(features)
         clipped, weights = self._clipped(values, batch), 1.0 if batch.live is None else batch.live[:, None]
         if self.value_clip is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from safety_sb3 import backups
-from safety_sb3.controller import answer, controls, require_spaces
+from safety_sb3.controller import TrainedPlayer, controls, memory_of, require_spaces
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import TWO_STAGE_GOALS
 from safety_sb3.ppo_adversary import Adversary
@@ -80,12 +80,11 @@ def best_response_attack(
         if ctrl_action_dim is None and game.declared_control_dim(batch) is None and own_space is not None:
             ctrl_action_dim = int(np.prod(own_space.shape))
         dim = game.control_dim(batch, ctrl_action_dim)
-        controlled, value = game.split_box(batch.action_space, dim)[0], None
+        controlled, value, memory = game.split_box(batch.action_space, dim)[0], None, memory_of(model)
         if model is not None:
             require_spaces(model, batch, controlled)
             match = Contest(model, batch)
-            control: game.Act = partial(controls, match.controller)
-            value = match.value
+            control, value = match.control, match.value
         elif hasattr(controller, "predict"):
             control = game.scripted(lambda obs: controller.predict(obs, deterministic=True)[0], controlled)
         else:
@@ -93,13 +92,11 @@ def best_response_attack(
         # Nothing learns in a two-stage goal. Keeping the controller from a safe arrival spoils it.
         goal = backups.REACH_AVOID if judge.name in TWO_STAGE_GOALS else judge.name
         settings = {"mode": goal, "seed": seed, "normalize_obs": True, **ppo_kwargs}
-        attacker = Adversary(control, dim, batch, **settings).learn(steps, progress_bar=progress_bar).as_controller()
+        attacker = (
+            Adversary(control, dim, batch, memory, **settings).learn(steps, progress_bar=progress_bar).as_controller()
+        )
         reseed(batch, seed + 1_000_003)
         act = game.together(control, partial(controls, attacker.for_env(batch)))
-        episodes = run_episodes(port := open_port(batch, judge), act, value, n_episodes, max_ep_steps)
-        frozen = attacker.snapshot()
-
-    def adversary(obs: Any) -> np.ndarray:
-        return answer(frozen, obs, partial(controls, frozen))
-
+        episodes = run_episodes(port := open_port(batch, judge, memory), act, value, n_episodes, max_ep_steps)
+        adversary = TrainedPlayer(attacker.snapshot(), controls)
     return AttackResult(summarize(episodes, 0.95, model.mode if model else judge, port.margin_names), adversary)

@@ -7,11 +7,24 @@ from typing import Any
 
 from stable_baselines3.common.preprocessing import get_action_dim
 
-from safety_sb3.controller import Controller, as_controller, controls, disturbances, opponent, require_spaces, values
+from safety_sb3._observations import Obs
+from safety_sb3.controller import (
+    Controller,
+    as_controller,
+    controls,
+    disturbances,
+    memory_of,
+    opponent,
+    require_spaces,
+    values,
+)
 from safety_sb3.errors import ContractError
+from safety_sb3.modes import Mode
 from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
+from safety_sb3.stepping.memory import longest, seen_with
+from safety_sb3.stepping.ports import Port, open_port
 
 
 class Contest:
@@ -22,7 +35,19 @@ class Contest:
         self.controller: Controller = model.as_controller().for_env(env, deterministic)
         self.has_disturbance = game.has_disturbance(self.controller.action_space, env.action_space)
         # Only in a margin mode does the value's sign claim anything.
-        self.value = partial(values, self.controller) if self.controller.mode.is_margin else None
+        self.value = self._through(partial(values, self.controller)) if self.controller.mode.is_margin else None
+        self.control, self._memory = self._through(partial(controls, self.controller)), self.controller._memory
+
+    def seen(self, obs: Obs) -> Obs:
+        """What the controller takes of the observations of `open_port`."""
+        return obs if self._memory is None else seen_with(self.controller._memory, self.env.observation_space, obs)
+
+    def _through(self, act: game.Act) -> game.Act:
+        return lambda obs: act(self.seen(obs))
+
+    def open_port(self, mode: Mode) -> Port:
+        """A port that remembers enough for the model, and for the adversaries that `against` has been given."""
+        return open_port(self.env, mode, self._memory)
 
     def against(self, adversary: Any, control: game.Act | None = None, only_one: bool = False) -> list[game.Act]:
         """The joint policies to play: `control`, or the model's, with each disturbance that `adversary` stands for."""
@@ -32,7 +57,7 @@ class Contest:
                 "This is played against one adversary, not 'worst'. Pass 'learned', a model or a function."
             )
         model, env, own = self.controller, self.env, self.controller.disturbance_space
-        control = control or partial(controls, model)
+        control = control or self.control
         if not (self.has_disturbance and (own or name != "auto" or game.declared_control_dim(env) is not None)):
             require_spaces(model, env, env.action_space)
             if own is None:
@@ -46,6 +71,12 @@ class Contest:
         controlled, here = game.split_box(env.action_space, dim)
         require_spaces(model, env, controlled)
         if name not in ("learned", "worst") and not (name == "auto" and own):
+            self._memory = longest(self._memory, memory_of(adversary))
+            if self._memory is not None and model.statistics is not None:
+                raise ContractError(
+                    "An adversary with history cannot meet a model that was trained behind a normalising wrapper. "
+                    "Train that with normalize_obs=True instead."
+                )
             return [game.together(control, opponent(None if name == "auto" else adversary, env, dim))]
         opponents = model.past_disturbances() if name == "worst" else [partial(disturbances, model)]
         if not (own and opponents):
@@ -56,7 +87,7 @@ class Contest:
                 f"The model's disturbance acts in {own}, and this game's in {here}, so it would not test this "
                 "game. Use best_response_attack, or pass adversary=model to play it as it is."
             )
-        return [game.together(control, one) for one in opponents]
+        return [game.together(control, self._through(one)) for one in opponents]
 
 
 @contextmanager

@@ -10,16 +10,17 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from safety_sb3._observations import Obs, batch_length, from_user, take_rows, to_device, to_numpy
-from safety_sb3.controller import Controller, controls
+from safety_sb3._observations import Obs, batch_length, device_of, from_user, take_rows, to_device, to_numpy
+from safety_sb3.controller import Controller, as_observed, controls, memory_of
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.shield.provenance import describe
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.episodes import Watcher
+from safety_sb3.stepping.memory import forgotten
 from safety_sb3.stepping.ports import Step
-from safety_sb3.stepping.user_normalizer import Statistics, in_env_units, standardized, statistics_of
+from safety_sb3.stepping.user_normalizer import Statistics, standardized, statistics_of
 from safety_sb3.verify.hostile import Hostile
 
 NAMED = "random", "hostile"
@@ -48,7 +49,10 @@ class _Given:
 
     def __init__(self, nominal: Any, n_envs: int) -> None:
         self._nominal, self._statistics = nominal, statistics_behind(nominal)
-        self._state, self._is_new = None, np.ones(n_envs, bool)
+        self._state: Any = None
+        self._is_new, self._memory = np.ones(n_envs, bool), memory_of(nominal)
+        if self._memory is not None:
+            self._nominal = nominal.as_controller()
         self._reset: Callable[..., Any] | None = getattr(nominal, "reset", None)
         is_watched = self._reset is None and not hasattr(nominal, "predict")
         self._as_it_was, self._n_calls = describe(nominal) if is_watched else None, 0
@@ -69,7 +73,16 @@ class _Given:
         remedy = "If it has memory, give it a method reset(indices) that clears those rows of the batch."
         warnings.warn(f"The controller {name} {cause}. {remedy}", stacklevel=2)
 
+    def remember(self, executed: th.Tensor) -> None:
+        if self._memory is not None:
+            self._state = self._memory.after(self._window, executed.to(device_of(self._window)))
+
     def __call__(self, obs: Obs) -> th.Tensor:
+        if self._memory is not None:
+            obs = self._window = self._memory.window(
+                obs, None if self._state is None else forgotten(self._state, self._is_new)
+            )
+            self._is_new[:] = False
         if isinstance(self._nominal, Controller):
             return controls(self._nominal.eval(), obs)
         given, n = to_numpy(standardized(obs, self._statistics)), batch_length(obs)
@@ -118,7 +131,7 @@ class Driver(Watcher):
         if isinstance(nominal, str) and shield is not None:
             is_random = nominal == "random"
             self._propose = _Random(shield.controller.action_space) if is_random else Hostile(shield, env.num_envs)
-        self._raw, self.shield = in_env_units(env), shield
+        self._raw, self.shield = as_observed(env), shield
         self.intervened, self._had_intervened, self._is_first = np.zeros((3, env.num_envs), bool)
         self.n_steps = self.n_interventions = self.n_switches = self.n_not_finite = 0
 
@@ -129,17 +142,26 @@ class Driver(Watcher):
 
     def act(self, obs: Obs) -> th.Tensor:
         """The controls that get through."""
-        self.proposals = self._propose(raw := self._raw(obs))
-        if (shield := self.shield) is None:
+        raw, shield = self._raw(obs), self.shield
+        memory = None if shield is None else shield.controller._memory
+        seen = raw if memory is None else memory.narrowed(obs)
+        self.proposals = self._propose(seen if isinstance(self._propose, Hostile) else raw)
+        if shield is None:
             return self.proposals
         proposals, rows = shield._rows(self.proposals, len(self.playing)), np.flatnonzero(self.playing)
         latched = th.as_tensor(self.intervened[rows], device=proposals.device) if shield.latch else None
         # Episodes that are over, or were left out, are not worth the filter's time.
-        decision = shield._step(to_device(take_rows(raw, rows), proposals.device), take_rows(proposals, rows), latched)
+        decision = shield._step(to_device(take_rows(seen, rows), proposals.device), take_rows(proposals, rows), latched)
         self.intervened[rows] = decision.intervened.cpu().numpy()
         return shield._emergency.repeat(len(proposals), 1).index_put([th.as_tensor(rows)], decision.actions)
 
+    def remember(self, step: Step) -> None:
+        """Tell `nominal` what really ran after the last `act`."""
+        if isinstance(self._propose, _Given):
+            self._propose.remember(step.executed_action)
+
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
+        self.remember(step)
         self.n_steps += int(envs.sum())
         self.n_interventions += int(self.intervened[envs].sum())
         self.n_switches += int(((self.intervened != self._had_intervened) & envs & ~self._is_first).sum())

@@ -1,15 +1,31 @@
 """One episode against time."""
 
+from functools import partial
+from operator import itemgetter
+
 import numpy as np
+import torch as th
 from matplotlib.figure import Figure
 
-from safety_sb3.controller import answer, values
+from safety_sb3._observations import map_parts
+from safety_sb3.controller import Controller, answer, as_tensors, values
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.verify.trajectories import Trajectory
 
 _MOST_CONTROLS = 6
 _PROPOSED, _TAKEN, _FILTERED, _VALUE, _CRASH = "#969696", "#252525", "#ff7f00", "#2166ac", "#d7191c"
+
+
+def _states(model: Controller, trajectory: Trajectory) -> th.Tensor | None:
+    """What a model with memory held at each observation."""
+    if (memory := model._memory) is None:
+        return None
+    states = [th.zeros(1, memory.size)]
+    for time, action in enumerate(trajectory.actions):
+        window, _ = as_tensors(model, map_parts(itemgetter(time), trajectory.observations), states[-1])
+        states.append(memory.after(window, th.tensor(action[None], device=model.device)).cpu())
+    return th.cat(states)
 
 
 def plot_episode(trajectory: Trajectory, shield: SafetyFilter | None = None) -> Figure:
@@ -32,7 +48,7 @@ def plot_episode(trajectory: Trajectory, shield: SafetyFilter | None = None) -> 
     top.axhline(0, color=_CRASH, linewidth=0.8, label="failure")
     if shield is not None:
         model = shield.controller
-        said = answer(model, trajectory.observations, lambda obs: values(model, obs))
+        said = answer(model, trajectory.observations, partial(values, model), _states(model, trajectory))
         top.plot(edges, said, color=_VALUE, label="value")
         top.axhline(shield.threshold, color=_VALUE, linestyle=":", linewidth=1, label="threshold")
     for ax, i in zip(others, shown, strict=True):

@@ -2,9 +2,10 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from stable_baselines3.common.preprocessing import get_action_dim
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, flat
 from safety_sb3._percent import exact_percent, percent
+from safety_sb3.controller import memory_of
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
@@ -22,7 +24,7 @@ from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena, reseed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.episodes import Watcher, failed_late, run_episodes
-from safety_sb3.stepping.ports import Step, open_port
+from safety_sb3.stepping.ports import Port, Step, open_port
 from safety_sb3.verify import independence
 from safety_sb3.verify.binomial import upper_bound
 from safety_sb3.verify.contests import contest, with_adversary
@@ -163,7 +165,7 @@ def evaluate(
         for act in players.acts:
             if seed is not None:
                 reseed(players.env, seed)
-            port, meter = open_port(players.env, judge), _Meter(players.driver, players.n_controls)
+            port, meter = players.open_port(judge), _Meter(players.driver, players.n_controls)
             episodes = run_episodes(port, act, players.value, n_episodes, max_ep_steps, watcher=meter)
             report = summarize(episodes, confidence, players.valued_in, port.margin_names, level)
             reports.append(replace(report, **meter.figures()))
@@ -174,6 +176,7 @@ def evaluate(
 @dataclass(frozen=True)
 class _Players:
     env: BatchedEnv
+    open_port: Callable[[Mode], Port]
     acts: list[game.Act]
     """The joint policies, one for each adversary."""
     n_controls: int
@@ -191,12 +194,15 @@ def _players(
         with contest("evaluate", model, env, n_episodes, seed, deterministic) as match:
             driver = None if shield is None else Driver(nominal, shield, match.env)
             acts, own = match.against(adversary, None if driver is None else driver.act), match.controller
-            yield _Players(match.env, acts, get_action_dim(own.action_space), driver, match.value, own.mode)
+            yield _Players(
+                match.env, match.open_port, acts, get_action_dim(own.action_space), driver, match.value, own.mode
+            )
     else:
         with arena(env, n_episodes, None, seed) as batch:
             driver = Driver(model, None, batch)
             n_controls = game.declared_control_dim(batch) or get_action_dim(batch.action_space)
-            yield _Players(batch, [with_adversary(driver.act, batch, adversary)], n_controls, driver)
+            opener = partial(open_port, batch, memory=memory_of(adversary))
+            yield _Players(batch, opener, [with_adversary(driver.act, batch, adversary)], n_controls, driver)
 
 
 class _Meter(Watcher):

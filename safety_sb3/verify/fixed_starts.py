@@ -17,7 +17,6 @@ from safety_sb3.envs.system import System
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.stepping.batching import PlainReward
 from safety_sb3.stepping.episodes import run_episodes
-from safety_sb3.stepping.ports import open_port
 from safety_sb3.stepping.reward_wrappers import gym_wrappers
 from safety_sb3.verify.contests import contest
 
@@ -125,7 +124,7 @@ def evaluate_starts(
             if copies[0].start_margin(start) < 0:
                 raise ContractError(f"The start {start} has already failed, with g < 0. Leave it out.")
         with contest("evaluate_starts", model, vector, len(options), seed) as match:
-            (act,), port = match.against(adversary, only_one=True), open_port(match.env, match.controller.mode)
+            (act,), port = match.against(adversary, only_one=True), match.open_port(match.controller.mode)
             rounds = []
             for first in range(0, len(options), len(copies)):
                 for one, start in zip(copies, options[first:] + options[: len(copies)], strict=False):

@@ -17,7 +17,6 @@ from safety_sb3.controller import answer, as_controller, named_values
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
-from safety_sb3.stepping.ports import open_port
 from safety_sb3.verify.comparison import values_at
 from safety_sb3.verify.contests import contest
 from safety_sb3.verify.evaluation import rate
@@ -140,6 +139,8 @@ def plot_reliability(
 ) -> Figure:
     """Draw how often the learned controller wins against the value of its start. A perfect value gives a step at 0.
 
+    For a model that was refined with `risk`, a line marks `1 - risk`. If it is calibrated, the curve crosses that at 0.
+
     Args:
         model: A learner in a margin mode.
         env: An env of any kind, or its id.
@@ -151,10 +152,10 @@ def plot_reliability(
         bins: The number of points, each from equally many episodes, with its exact 95% interval.
         ax: Matplotlib axes to draw into.
     """
-    mode = as_controller(model, "plot_reliability", claims=True).mode
+    controller = as_controller(model, "plot_reliability", claims=True)
     require_counts(n_episodes=n_episodes, max_ep_steps=max_ep_steps, bins=bins)
     with contest("plot_reliability", model, env, n_episodes, seed) as match:
-        port, acts = open_port(match.env, mode), match.against(adversary)
+        acts, port = match.against(adversary), match.open_port(controller.mode)
         episodes = np.concatenate([run_episodes(port, act, match.value, n_episodes, max_ep_steps) for act in acts])
     groups = np.array_split(episodes[episodes["start_value"].argsort()], min(bins, len(episodes)))
     shares, intervals = (
@@ -165,6 +166,8 @@ def plot_reliability(
     ax.vlines(centres, *intervals.T, color=_BLUE, alpha=0.5)
     handles: list[Artist] = [*ax.plot(centres, shares, "o-", color=_BLUE, markersize=4, label="won, with 95% interval")]
     handles.append(ax.axvline(0, color="black", linestyle="dashed", linewidth=1, label="value = 0"))
+    if (risk := controller._risk) is not None:
+        handles.append(ax.axhline(1 - risk, color=_GREEN, linewidth=1, label=f"1 - risk = {1 - risk:g}"))
     if threshold is not None:
         handles.append(ax.axvline(threshold, color=_PURPLE, label=f"value = {threshold:.3g}"))
     ax.set(xlabel="value of the start", ylabel="share of episodes won", ylim=(-0.03, 1.03))

@@ -20,11 +20,10 @@ from safety_sb3._observations import Obs, flat, parts, take_rows
 from safety_sb3.controller import controls
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_mode
-from safety_sb3.shield import provenance
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.arena import reseed
+from safety_sb3.stepping.batching import declared_time_limit
 from safety_sb3.stepping.episodes import Watcher, failed_late, run_episodes
-from safety_sb3.stepping.ports import open_port
 from safety_sb3.verify import independence
 from safety_sb3.verify.contests import Contest, contest
 from safety_sb3.verify.drivers import Driver
@@ -76,13 +75,13 @@ class Rounds(Watcher):
         super().__init__(self._driver)
         control = self._control if self._driver is None else self._driver.act
         (self._act,) = match.against(setup.adversary, control, only_one=True)
-        self._port = open_port(env, match.controller.mode if self._driver is None else get_mode(backups.AVOID))
-        self.horizon = int(setup.horizon or provenance.declared_time_limit(env) or self._observed_time_limit())
+        self._port = match.open_port(match.controller.mode if self._driver is None else get_mode(backups.AVOID))
+        self.horizon = int(setup.horizon or declared_time_limit(env) or self._observed_time_limit())
 
     def _observed_time_limit(self) -> int:
         """For an env that cuts its episodes without saying when."""
         (act,) = self.match.against(self._setup.adversary)
-        port, steps = open_port(self.match.env, get_mode(backups.AVOID)), 0
+        port, steps = self.match.open_port(get_mode(backups.AVOID)), 0
         while steps < 4 * _LONGEST_HIDDEN_LIMIT:
             episodes = run_episodes(port, act, None, port.n_envs, _LONGEST_HIDDEN_LIMIT)
             if episodes["timed_out"].any():
@@ -93,7 +92,7 @@ class Rounds(Watcher):
 
     def _control(self, obs: Obs) -> th.Tensor:
         """The model's own, computed only where an episode is being played."""
-        model, rows = self.match.controller, np.flatnonzero(self.playing)
+        model, rows, obs = self.match.controller, np.flatnonzero(self.playing), self.match.seen(obs)
         if model.needs_env or len(rows) == len(self.playing):
             return controls(model, obs)
         actions = controls(model, take_rows(obs, rows))

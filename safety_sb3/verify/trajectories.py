@@ -8,6 +8,7 @@ import torch as th
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, choose_rows, device_of, from_user, map_parts, to_numpy
+from safety_sb3.controller import memory_of
 from safety_sb3.errors import require_counts
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
@@ -60,8 +61,8 @@ class _Recorder(Driver):
 
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         super().stepped(obs, step, envs)
-        lost = th.as_tensor(step.lost, device=device_of(obs))
-        tensors = obs, choose_rows(lost, obs, step.next_obs), step.executed_action, self.proposals
+        lost, obs = th.as_tensor(step.lost, device=device_of(obs)), self._raw(obs)
+        tensors = obs, choose_rows(lost, obs, self._raw(step.next_obs)), step.executed_action, self.proposals
         self._steps.append(
             (
                 *map(to_numpy, tensors),
@@ -119,12 +120,13 @@ def record_trajectories(
         max_ep_steps: Ends episodes earlier than the env would.
     """
     require_counts(n_episodes=n_episodes, max_ep_steps=max_ep_steps)
-    model = controller if shield is None else shield.model
+    model, mode = controller if shield is None else shield.model, get_mode(backups.AVOID)
     with arena(env, n_episodes, None, seed) as batch:
         recorder = _Recorder(controller, shield, batch)
         if hasattr(model, "as_controller"):
-            (act,) = Contest(model, batch).against(adversary, recorder.act, only_one=True)
+            (act,) = (match := Contest(model, batch)).against(adversary, recorder.act, only_one=True)
+            port = match.open_port(mode)
         else:
-            act = with_adversary(recorder.act, batch, adversary)
-        run_episodes(open_port(batch, get_mode(backups.AVOID)), act, None, n_episodes, max_ep_steps, watcher=recorder)
+            act, port = with_adversary(recorder.act, batch, adversary), open_port(batch, mode, memory_of(adversary))
+        run_episodes(port, act, None, n_episodes, max_ep_steps, watcher=recorder)
     return recorder.trajectories()

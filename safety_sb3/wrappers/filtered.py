@@ -10,8 +10,10 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
 from safety_sb3._observations import Obs, flat, map_parts, to_device
+from safety_sb3.controller import observed_space, unread_keys
 from safety_sb3.errors import ContractError
-from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.networks.privileged import without
+from safety_sb3.shield.filter import Carried, SafetyFilter
 from safety_sb3.shield.provenance import identify_env, simulator_name
 from safety_sb3.stepping.batching import Wrapper, as_batch, layers
 from safety_sb3.stepping.game import has_disturbance, split_box
@@ -24,8 +26,9 @@ from safety_sb3.wrappers._kinds import Wrappable, control_dim_of, described, fla
 def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
     """Pass every action through a filter. The reward, which may be any task's, is left as it is.
 
-    What ran is reported as `executed_action`, which this library's replay stores. Each env has a latch of its own, so
-    many may share one filter, which then counts for all in its process. On a game, only the control is filtered.
+    What ran is reported as `executed_action`, which this library's replay stores. Each env has a latch and a memory
+    of its own, so many may share one filter, which then counts for all in its process. On a game, only the control is
+    filtered.
 
     Args:
         env: A Gymnasium env, its id, or a `TensorVecEnv`, which observes and acts as the filter's model was trained
@@ -43,10 +46,12 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
     is_game = model.disturbance_space is not None and has_disturbance(own, env.action_space)
     dim = control_dim_of(env) or (spaces.flatdim(own) if is_game else None)
     control = env.action_space if dim is None else split_box(env.action_space, dim)[0]
-    shapes = map_parts(lambda space: _channels_first(space, space.shape), env.observation_space)
-    if control != own or shapes != map_parts(lambda space: space.shape, model.observation_space):
+    shapes = map_parts(
+        lambda space: _channels_first(space, space.shape), without(env.observation_space, unread_keys(model))
+    )
+    if control != own or shapes != map_parts(lambda space: space.shape, observed_space(model)):
         raise ContractError(
-            f"The filter's model observes {model.observation_space} and controls {own}, but the env has "
+            f"The filter's model observes {observed_space(model)} and controls {own}, but the env has "
             f"{env.observation_space} and {control}. Build the env as it was built for that model."
         )
     shield._warn_of_arrivals()
@@ -89,17 +94,20 @@ class Filtered(Wrapper):
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
-        self._obs, self._latched = map_parts(np.array, obs), False
+        self._obs, self._carried = map_parts(np.array, obs), Carried()
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         control = action if self._dim is None else np.asarray(action)[: self._dim]
-        safe, intervened = self.shield._filter(self._obs, control, np.array([self._latched]))
+        safe, intervened, self._carried = self.shield._filter(self._obs, control, self._carried)
         if self._dim is not None:
             safe = np.concatenate([safe, np.asarray(action, safe.dtype)[self._dim :]])
         obs, reward, terminated, truncated, info = self.env.step(safe)
-        self._obs, self._latched = map_parts(np.array, obs), bool(self.shield.latch and intervened)
-        executed = safe if info.get("executed_action") is None else info["executed_action"]
+        self._obs, executed = map_parts(np.array, obs), info.get("executed_action")
+        if executed is None:
+            executed = safe
+        else:
+            self._carried = self.shield._amended(self._carried, th.tensor(np.reshape(executed, (1, -1))))
         return obs, reward, terminated, truncated, info | {"executed_action": executed, "intervened": bool(intervened)}
 
 
@@ -109,7 +117,8 @@ class TensorFiltered(TensorWrapper):
     def __init__(self, venv: TensorVecEnv, shield: SafetyFilter, dim: int | None) -> None:
         super().__init__(venv)
         self.shield, self._dim = shield, dim or math.prod(venv.action_space.shape or ())
-        self.intervened = self._latched = th.zeros(self.num_envs, dtype=th.bool, device=shield.controller.device)
+        self.intervened = th.zeros(self.num_envs, dtype=th.bool, device=shield.controller.device)
+        self._carried = Carried()
 
     def _on_obs(self, obs: Obs) -> None:
         def copy(space: spaces.Space, part: th.Tensor) -> th.Tensor:
@@ -119,24 +128,25 @@ class TensorFiltered(TensorWrapper):
         self._obs = map_parts(copy, self.observation_space, to_device(obs, self.shield.controller.device))
 
     def reset(self) -> Obs:
-        self._latched = th.zeros_like(self._latched)
+        self._carried = Carried()
         return super().reset()
 
     def reset_where(self, envs: th.Tensor) -> Obs:
-        self._latched = self._latched & ~envs.to(self._latched.device)
+        self._carried = self._carried.cleared(envs)
         return super().reset_where(envs)
 
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
-        rows = flat(actions).to(self._latched.device)
-        decision = self.shield._step(self._obs, rows[:, : self._dim], self._latched)
+        rows = flat(actions).to(self.intervened.device)
+        decision, carried = self.shield._advance(self._obs, rows[:, : self._dim], self._carried)
         rows = th.cat([decision.actions, rows[:, self._dim :]], dim=1)
         dtype = th.float32 if isinstance(self.action_space, spaces.Box) else actions.dtype
         safe = rows.to(self.device, dtype).reshape(actions.shape)
         result = super().step_tensor(safe.clone())
-        self.executed_action = safe if self.executed_action is None else self.executed_action
-        self.intervened = decision.intervened
-        if self.shield.latch:
-            self._latched = decision.intervened & ~flags(self, "dones", result[2]).to(self._latched.device)
+        if self.executed_action is None:
+            self.executed_action = safe
+        else:
+            carried = self.shield._amended(carried, flat(self.executed_action))
+        self.intervened, self._carried = decision.intervened, carried.cleared(flags(self, "dones", result[2]))
         return result
 
     def metrics(self) -> dict[str, Any]:

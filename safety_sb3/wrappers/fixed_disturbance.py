@@ -7,10 +7,11 @@ import torch as th
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
 from safety_sb3._observations import to_device
-from safety_sb3.controller import opponent
+from safety_sb3.controller import memory_of, opponent
 from safety_sb3.shield.provenance import CHANGES, describe_call
 from safety_sb3.stepping import game
 from safety_sb3.stepping.batching import AnyEnv, as_batch, attribute
+from safety_sb3.stepping.memory import forgotten
 from safety_sb3.tensor_env import TensorVecEnv
 
 
@@ -30,13 +31,14 @@ class FixedDisturbance(VecEnvWrapper):
         given = getattr(disturbance, "ctrl_action_dim", None) if ctrl_action_dim is None else ctrl_action_dim
         self._dim = game.control_dim(batch, given)
         control = game.split_box(batch.action_space, self._dim)[0]
-        self._disturb = opponent(disturbance, batch, self._dim)
+        self._disturb, self._memory = opponent(disturbance, batch, self._dim), memory_of(disturbance)
         self._changes = (*(attribute(batch, CHANGES) or ()), describe_call(type(self).__name__, disturbance))
         super().__init__(batch.as_numpy() if isinstance(batch, TensorVecEnv) else batch, action_space=control)
 
     def reset(self) -> VecEnvObs:
         """Start new episodes."""
         self._obs = self.venv.reset()
+        self._state: th.Tensor | None = None
         return self._obs
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -45,16 +47,20 @@ class FixedDisturbance(VecEnvWrapper):
         Args:
             actions: The controls, one row for each env.
         """
-        disturbances = self._disturb(to_device(self._obs, th.device("cpu"))).numpy()
-        joint = np.hstack([np.reshape(actions, (self.num_envs, self._dim)), disturbances])
+        obs = to_device(self._obs, th.device("cpu"))
+        self._seen = obs if self._memory is None else self._memory.window(obs, self._state)
+        self._controls = np.array(actions, np.float32).reshape(self.num_envs, self._dim)
+        joint = np.hstack([np.reshape(actions, (self.num_envs, self._dim)), self._disturb(self._seen).numpy()])
         self.venv.step_async(joint.astype(self.action_space.dtype))
 
     def step_wait(self) -> VecEnvStepReturn:
         """Finish the step."""
         self._obs, rewards, dones, infos = self.venv.step_wait()
-        for info in infos:
+        for i, info in enumerate(infos):
             if info.get("executed_action") is not None:
-                info["executed_action"] = info["executed_action"][: self._dim]
+                self._controls[i] = info["executed_action"] = info["executed_action"][: self._dim]
+        if self._memory is not None:
+            self._state = forgotten(self._memory.after(self._seen, th.from_numpy(self._controls)), dones)
         return self._obs, rewards, dones, infos
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:

@@ -25,6 +25,7 @@ from safety_sb3.wrappers._kinds import (
     opened,
     wrappers_of,
 )
+from safety_sb3.wrappers.noise import has_noisy_sensors
 from safety_sb3.wrappers.repeat import REPEATS
 
 Margin = Callable[[Any], Any]
@@ -94,6 +95,11 @@ def with_margins(
             raise ContractError(
                 f"Margins outside {inner} would be computed from standardised observations, so that their zero level "
                 "would drift. Apply with_margins first."
+            )
+        if of == "observation" and has_noisy_sensors(wrapper):
+            raise ContractError(
+                "Margins outside with_noise would be computed from noisy observations, and miss true failures. Apply "
+                "with_margins first."
             )
     margins = Margins(
         {name: partial(_of_subject, one) for name, one in limits.items()},

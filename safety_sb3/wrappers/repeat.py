@@ -18,7 +18,7 @@ from safety_sb3.wrappers._kinds import Wrappable, arrived_in, described, flags, 
 def repeat_actions(env: Wrappable, times: int) -> Any:
     """Take each action for several steps. `g` is their lowest, and `l` their highest before any failure.
 
-    Each named margin is the lowest of its own values.
+    Each named margin is the lowest of its own values, and so is `policy_mask`.
     The end of an episode cuts the repeats short. A tensor env must step all its rows, so a row that has ended is
     reset once more afterwards; without `reset_where`, its next episode begins up to `times - 1` steps after its start.
     `executed_action` is dropped, as no single action ran: put a filter outside this wrapper.
@@ -62,7 +62,7 @@ class RepeatActions(Wrapper):
         self._times, self._names = times, names_of(env)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        margins, task_rewards, named = _Margins(), [], []
+        margins, task_rewards, named, masks = _Margins(), [], [], []
         for _ in range(self._times):
             obs, g, terminated, truncated, info = self.env.step(action)
             l = None if info.get("l_x") is None else as_number("info['l_x']", info["l_x"])
@@ -70,6 +70,7 @@ class RepeatActions(Wrapper):
             if self._names:
                 named.append(as_row("info['margins']", info.get("margins"), self._names).copy())
             task_rewards += [info["task_reward"]] if "task_reward" in info else []
+            masks += [] if info.get("policy_mask") is None else [info["policy_mask"]]
             if terminated or truncated:
                 break
         info = {key: value for key, value in info.items() if key != "executed_action"}
@@ -77,6 +78,8 @@ class RepeatActions(Wrapper):
             info["l_x"] = float(margins.l)
         if named:
             info["margins"] = np.min(named, axis=0)
+        if masks:
+            info["policy_mask"] = min(masks)
         if task_rewards:
             info["task_reward"] = sum(task_rewards)
         return obs, float(margins.g), terminated, truncated, info
@@ -86,6 +89,7 @@ class TensorRepeatActions(TensorWrapper):
     """`repeat_actions` on a tensor env."""
 
     repeats_actions = True
+    policy_mask: th.Tensor | None = None
 
     def __init__(self, venv: Any, times: int) -> None:
         super().__init__(venv)
@@ -93,7 +97,7 @@ class TensorRepeatActions(TensorWrapper):
 
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
         margins, size, task_reward = _Margins(), (self.num_envs, self.device), 0
-        has_final_obs, has_lost_one = False, False
+        has_final_obs, has_lost_one, self.policy_mask = False, False, None
         dones = timeouts = ended_early = th.zeros(self.num_envs, dtype=th.bool, device=self.device)
         for i in range(self._times):
             obs, g, raw_dones, raw_timeouts, l_x = self.venv.step_tensor(actions.clone())
@@ -105,6 +109,9 @@ class TensorRepeatActions(TensorWrapper):
                 )
             if hasattr(self.venv, "task_reward"):
                 self.task_reward = task_reward = task_reward + self.venv.task_reward.reshape(-1) * ~dones
+            if isinstance(mask := getattr(self.venv, "policy_mask", None), th.Tensor):
+                drove = flags(self, "policy_mask", mask) | dones
+                self.policy_mask = drove if self.policy_mask is None else drove & self.policy_mask
             ends = flags(self, "dones", raw_dones)
             # An env may set it only on steps that end an episode.
             has_final_obs |= self.venv.final_obs is not None

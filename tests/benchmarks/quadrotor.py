@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 from matplotlib.figure import Figure
-from safety_sb3_tasks.quadrotor import PlanarQuadrotor, pd_driver
 
 import safety_sb3 as s3
+from safety_sb3_tasks.quadrotor import PlanarQuadrotor, pd_driver
 from tests.benchmarks.filters import graph_milliseconds
 from tests.benchmarks.store import once
 from tests.benchmarks.table import Table

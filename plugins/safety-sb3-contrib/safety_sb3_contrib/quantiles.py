@@ -33,7 +33,7 @@ class QuantileLearner(s3.OnePlayer, s3.OffPolicyLearner):
     def network_q(self, obs: Any, actions: th.Tensor) -> th.Tensor:
         return self.quantiles(obs, actions).mean(dim=1)
 
-    def value(self, obs: Any, quantile: float | None = None) -> np.ndarray:
+    def value(self, obs: Any, quantile: float | None = None, state: Any = None) -> np.ndarray:  # type: ignore[override]
         """The learned value of following the controller, in the margins' units.
 
         Args:
@@ -41,12 +41,13 @@ class QuantileLearner(s3.OnePlayer, s3.OffPolicyLearner):
             quantile: A level from 0 to 1; by default the mean is given. At 0.05, the outcome is estimated to be at
                 least this in 95% of the runs. It speaks of the env's randomness, and does not bound the critic's own
                 error. Levels beyond the outermost learned ones give those.
+            state: With `history`, the state that `predict` takes with these observations. Pass it by name.
 
         Returns:
             An array of shape `(n,)`, or `()` for one observation.
         """
         if quantile is None:
-            return super().value(obs)
+            return super().value(obs, state)
         if not 0 <= quantile <= 1:
             raise s3.ContractError(f"quantile={quantile} is no level. Pass a number from 0 to 1, such as 0.05.")
 
@@ -56,7 +57,7 @@ class QuantileLearner(s3.OnePlayer, s3.OffPolicyLearner):
             k = atoms.shape[1]
             return atoms.quantile(float(np.clip((quantile * k - 0.5) / max(k - 1, 1), 0, 1)), dim=1)
 
-        return self.value_from(obs, at_level)
+        return self.value_from(obs, at_level, state)
 
     def greedy_actions(self, obs: Any) -> th.Tensor:
         """The controller's actions, as the replay buffer stores them.

@@ -61,13 +61,16 @@ class PlanarQuadrotor(s3.envs.System):
         return xp.stack([_OBSTACLE[0] + across, _OBSTACLE[1] + up, *others], -1)
 
     def step(self, state: Any, control: Any, disturbance: Any = 0.0) -> Any:
+        return self._flown(state, control, disturbance, self.mass)
+
+    def _flown(self, state: Any, control: Any, disturbance: Any, mass: Any) -> Any:
         xp, gust = self.namespace(state), disturbance + 0 * control
         thrust = self.mass * GRAVITY + control[..., 0] + control[..., 1]
         # The tilt halfway through the step, which makes the method one of second order.
         tilt = state[..., 2] + self.dt / 2 * state[..., 5]
         accelerations = [
-            (thrust * xp.sin(tilt) + gust[..., 0]) / self.mass,
-            (thrust * xp.cos(tilt) + gust[..., 1]) / self.mass - GRAVITY,
+            (thrust * xp.sin(tilt) + gust[..., 0]) / mass,
+            (thrust * xp.cos(tilt) + gust[..., 1]) / mass - GRAVITY,
             (control[..., 0] - control[..., 1]) * self.arm / self.inertia,
         ]
         rates = state[..., 3:] + self.dt * xp.stack(accelerations, -1)
@@ -102,6 +105,41 @@ class PlanarQuadrotor(s3.envs.System):
         ax.set(xlim=(-_HALF_WIDTH, _HALF_WIDTH), ylim=(0, _HEIGHT), aspect="equal")
 
 
+@dataclass(frozen=True)
+class LoadedQuadrotor(PlanarQuadrotor):
+    """The same with a mass that is drawn for each episode. It is the seventh entry of the state, and is not observed.
+
+    A control of 0 still gives the thrust at which `mass` would hover.
+
+    Args:
+        mass_spread: The mass is uniform within this share of `mass`, to either side. It is below 1.
+    """
+
+    mass_spread: float = 0.15
+
+    state_dim = 7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mass_spread >= 1:
+            raise s3.ContractError(f"mass_spread={self.mass_spread} allows a mass of 0. Pass a share below 1.")
+
+    def start(self, uniform: Any) -> Any:
+        mass = self.mass * (1 + self.mass_spread * (2 * uniform[..., 6:] - 1))
+        return self.namespace(uniform).concatenate([super().start(uniform), mass], -1)
+
+    def step(self, state: Any, control: Any, disturbance: Any = 0.0) -> Any:
+        flown = self._flown(state[..., :6], control, disturbance, state[..., 6])
+        return self.namespace(state).concatenate([flown, state[..., 6:]], -1)
+
+    def observe(self, state: Any) -> Any:
+        return state[..., :6]
+
+
+def _system(mass_spread: float = 0.0, **parameters: Any) -> PlanarQuadrotor:
+    return LoadedQuadrotor(mass_spread=mass_spread, **parameters) if mass_spread else PlanarQuadrotor(**parameters)
+
+
 def pd_driver(obs: np.ndarray) -> np.ndarray:
     """The default quadrotor's PD controller, aimed at the obstacle, under a name that a recipe or a command can give.
 
@@ -116,9 +154,9 @@ def make(render_mode: str | None = None, **parameters: Any) -> Any:
 
     Args:
         render_mode: `"rgb_array"` or None.
-        parameters: Those of `PlanarQuadrotor`.
+        parameters: Those of `PlanarQuadrotor`, or with `mass_spread` those of `LoadedQuadrotor`.
     """
-    return PlanarQuadrotor(**parameters).as_env(render_mode=render_mode)
+    return _system(**parameters).as_env(render_mode=render_mode)
 
 
 def make_tensors(num_envs: int, device: Any, max_episode_steps: int, **parameters: Any) -> Any:
@@ -128,6 +166,6 @@ def make_tensors(num_envs: int, device: Any, max_episode_steps: int, **parameter
         num_envs: The number of copies.
         device: Where they run.
         max_episode_steps: The time limit.
-        parameters: Those of `PlanarQuadrotor`.
+        parameters: As in `make`.
     """
-    return PlanarQuadrotor(**parameters).as_tensor_env(num_envs, device, max_episode_steps)
+    return _system(**parameters).as_tensor_env(num_envs, device, max_episode_steps)

@@ -72,7 +72,8 @@ def test_the_quadrotor_follows_newtons_laws():
 @pytest.mark.filterwarnings("ignore:.*(symmetric and normalized|infinity|different from the unwrapped)")
 def test_the_quadrotors_driver_flies_from_clear_starts_into_the_obstacle():
     check_env(gym.make(name := "safety_sb3/PlanarQuadrotor-v0"), skip_render_check=True, skip_close_check=True)
-    assert PlanarQuadrotor().margins((env := s3.make_tensor_env(name, 500)).reset()).min() > 0.099
+    env = s3.make_tensor_env(name, 500)
+    assert PlanarQuadrotor().margins(env.reset()).min() > 0.099
     report = s3.evaluate(pd_driver, env, 500, 0)
     assert (report.safe_rate, next(iter(report.failures_by_margin))) == (0, "obstacle")
 

@@ -1,0 +1,98 @@
+"""Whether an observation and an action decide what follows, judged without any way to set the env's state."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from safety_sb3._observations import Obs, batch_length
+from safety_sb3.networks.fitted import Features, Network, as_rows
+from safety_sb3.refinement.descent import Descent, quantile_loss, some_rows
+from safety_sb3.stepping.episodes import Watcher, run_episodes
+from safety_sb3.stepping.memory import PAST, newest
+from safety_sb3.stepping.ports import Port, Step
+
+_LONGEST = 40
+"""Episodes are cut short, so that the steps come from many of them."""
+_UPDATES = 600
+_NOTICEABLE = 0.08
+"""The share of an entry's usual change that may stay unexplained."""
+_PLATEAU = 0.85
+"""If four times the data and training leave this much of the error, then it is not the network's."""
+
+
+class RandomSteps(NamedTuple):
+    """Steps under uniformly random actions, each a row."""
+
+    inputs: th.Tensor
+    """The observation with any past, and the action."""
+    changes: th.Tensor
+    """Of the observation."""
+    episodes: th.Tensor
+
+
+class _Gatherer(Watcher):
+    def __init__(self, port: Port, space: spaces.Space) -> None:
+        super().__init__()
+        self._port, self._space, self._episodes = port, space, np.zeros(port.n_envs, int)
+        self.steps: list[RandomSteps] = []
+
+    def act(self, obs: Obs) -> th.Tensor:
+        self._actions = self._port.units.uniform(batch_length(obs))
+        return self._port.units.from_unit(self._actions)
+
+    def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
+        self._episodes[envs] = self._episodes.max() + 1 + np.arange(envs.sum())
+        return envs
+
+    def _present(self, obs: Obs) -> th.Tensor:
+        if isinstance(self._space, spaces.Dict):
+            return as_rows(spaces.Dict({key: own for key, own in self._space.items() if key != PAST}), obs)
+        return as_rows(self._space, newest(self._port.env.observation_space, obs))
+
+    def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
+        inputs = th.cat([as_rows(self._space, obs), as_rows(self._port.env.action_space, self._actions)], 1)
+        changes, kept = self._present(step.next_obs) - self._present(obs), th.as_tensor(envs & ~step.lost)
+        self.steps.append(RandomSteps(inputs.cpu()[kept], changes.cpu()[kept], th.tensor(self._episodes)[kept]))
+
+
+def random_steps(port: Port, space: spaces.Space, n_steps: int) -> RandomSteps:
+    """About so many steps, of which the inputs are those of `space`."""
+    gatherer = _Gatherer(port, space)
+    while len(gatherer.steps) * port.n_envs < 8 * n_steps and sum(len(one.inputs) for one in gatherer.steps) < n_steps:
+        longest = min(_LONGEST, max(8, n_steps // port.n_envs))
+        run_episodes(port, gatherer.act, None, port.n_envs, longest, watcher=gatherer)
+    return RandomSteps(*map(th.cat, zip(*gatherer.steps, strict=True)))
+
+
+def unexplained_share(steps: RandomSteps) -> float:
+    """Of the entry that is least predictable, the share of its usual change that no fit explains; 0 if each is.
+
+    Medians are taken, since the rare jumps of contacts are hard to fit and yet not random.
+    """
+    sizes = (
+        (steps.changes - steps.changes.median(0).values).abs().median(0).values if len(steps.inputs) else th.zeros(0)
+    )
+    # A change that is lost in the rounding of its entry looks random.
+    moves = sizes > 1e-5 * steps.inputs.abs().median(0).values.max() if len(sizes) else sizes > 0
+    is_held_out, is_few = steps.episodes % 5 == 0, steps.episodes % 5 == 1
+    if not moves.any() or min(is_held_out.sum(), is_few.sum()) < 200:
+        return 0.0
+    features = Features(spaces.Box(-np.inf, np.inf, steps.inputs.shape[1:]))
+    features.measure(steps.inputs)
+    inputs, targets = features(steps.inputs), (steps.changes - steps.changes.mean(0))[:, moves] / sizes[moves]
+
+    def errors(rows: th.Tensor, n_updates: int) -> th.Tensor:
+        network, given, wanted = Network(inputs.shape[1], targets.shape[1], 64, 3), inputs[rows], targets[rows]
+        descent = Descent(network.parameters(), 1e-2)
+        for update in range(n_updates):
+            i = some_rows(given, 256)
+            descent.step(quantile_loss(network(given[i]) - wanted[i], 0.5, 0.1).mean(), update / n_updates)
+        return (network(inputs[is_held_out]).detach() - targets[is_held_out]).abs().median(0).values
+
+    rough = errors(is_few, _UPDATES // 4)
+    if rough.max() < _NOTICEABLE:
+        return 0.0
+    fine = errors(~is_held_out, _UPDATES)
+    return float((fine * ((fine > _NOTICEABLE) & (fine > _PLATEAU * rough))).max().clamp(max=1))
