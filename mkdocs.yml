@@ -27,6 +27,7 @@ nav:
       - Certificates: certificates.md
       - Filters and export: filters.md
       - Your own controller: controllers.md
+      - Delay, noise and unknown parameters: hardware.md
       - Two-stage problems: stages.md
       - Any goal: goals.md
       - Warm starts: warm-starts.md

@@ -53,7 +53,7 @@ def demo(
     crashes = _drive(shield, seed)
     _draw(shield, comparison.agreement, crashes).savefig(out, dpi=130)
     typer.echo(f"\nWrote {out}")
-    if shield.is_certified:
+    if shield.is_certified and out is not None:
         _export(shield, out.with_suffix(".onnx"))
 
 

@@ -13,7 +13,7 @@ from safety_sb3._torch import write_stamp
 from safety_sb3.controller import Controller, Learned, as_inputs
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.actors import Player, frozen_copy
-from safety_sb3.networks.privileged import without
+from safety_sb3.networks.privileged import require_present, without
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv, simulator
 from safety_sb3.stepping.game import Act
@@ -72,6 +72,8 @@ class LearnerController(Learned):
 
     def is_familiar(self, obs: Obs) -> th.Tensor:
         fit, checks = self._learner._refined, [] if self._env_normalizes else ranges(obs, self.statistics)
+        if fit is None:
+            require_present(obs, self._critic_only)
         if (own := getattr(self.policy, "obs_normalizer", None) if fit is None else fit.features) is not None:
             checks += own.ranges(self._inputs(obs))
         return reduce(th.logical_and, checks) if checks else super().is_familiar(obs)

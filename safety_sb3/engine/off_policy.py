@@ -1,6 +1,5 @@
 """The collection loop of SAC and DQN, for both kinds of env and any number of players."""
 
-import inspect
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -95,7 +94,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             self.replay_buffer = self._make_buffer()
 
     def _with_own_extractors(self, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
-        if "n_critics" not in inspect.signature(self.policy_aliases["MultiInputPolicy"]).parameters:
+        if not hasattr(self.policy_aliases["MultiInputPolicy"], "make_actor"):
             raise ContractError(f"{type(self).__name__} acts by its critic, so critic_only cannot be. Use PPO or SAC.")
         return super()._with_own_extractors(policy_kwargs)
 

@@ -8,7 +8,7 @@ import onnxruntime
 from matplotlib.figure import Figure
 
 import safety_sb3 as s3
-from tests.benchmarks import quadrotor
+from tests.benchmarks import quadrotor, rough
 from tests.benchmarks.tasks import crane_sweep, trained
 
 
@@ -124,6 +124,7 @@ PICTURES = {
     "pendulum-filter": {"inverted-pendulum": lambda: robot("inverted-pendulum")},
     "hopper-filter": {"hopper": lambda: robot("hopper")},
     "planar-quadrotor": {"quadrotor": quadrotor.flights, "episode": quadrotor.one_episode},
+    "risk": {"risk": rough.reliability},
     "crane": {"crane": crane, "crane_sweep": lambda: crane_sweep(trained("crane", 0)).plot()},
     "klotski": {"klotski": klotski},
 }

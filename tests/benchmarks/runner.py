@@ -23,6 +23,7 @@ from tests.benchmarks import (
     overheads,
     quadrotor,
     refining,
+    rough,
     safe_sets,
     speed,
     store,
@@ -46,6 +47,7 @@ MODULES = (
     overheads,
     tasks,
     quadrotor,
+    rough,
     from_logs,
 )
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}

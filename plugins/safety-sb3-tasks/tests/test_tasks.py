@@ -11,7 +11,7 @@ from scipy.integrate import solve_ivp
 import safety_sb3 as s3
 from safety_sb3_tasks.crane import Crane
 from safety_sb3_tasks.puzzle import puzzle
-from safety_sb3_tasks.quadrotor import PlanarQuadrotor, pd_driver
+from safety_sb3_tasks.quadrotor import LoadedQuadrotor, PlanarQuadrotor, pd_driver
 
 CRANE, KLOTSKI, PENDULUM, HOPPER, LIMITS = (
     f"safety_sb3/{name}-v0" for name in ("Crane", "Klotski", "InvertedPendulum", "Hopper", "HopperLimits")
@@ -76,6 +76,17 @@ def test_the_quadrotors_driver_flies_from_clear_starts_into_the_obstacle():
     assert PlanarQuadrotor().margins(env.reset()).min() > 0.099
     report = s3.evaluate(pd_driver, env, 500, 0)
     assert (report.safe_rate, next(iter(report.failures_by_margin))) == (0, "obstacle")
+
+
+def test_a_drawn_mass_is_hidden_and_decides_the_climb():
+    system = LoadedQuadrotor()
+    states = system.start(np.random.default_rng(0).uniform(size=(2000, 7)))
+    states[:, 2:6], masses = 0, states[:, 6]
+    np.testing.assert_allclose(np.quantile(masses, [0, 0.5, 1]), [0.425, 0.5, 0.575], atol=0.005)
+    after = system.step(states, np.zeros((2000, 2)))
+    np.testing.assert_allclose(after[:, 4], 0.02 * 9.81 * (0.5 / masses - 1), atol=1e-12)
+    assert (after[:, 6] == masses).all()
+    assert gym.make("safety_sb3/PlanarQuadrotor-v0", mass_spread=0.15).reset(seed=0)[0].shape == (6,)
 
 
 def test_the_load_follows_the_pendulums_equation():
