@@ -132,6 +132,7 @@ def test_what_cannot_be_fitted_is_refused(tmp_path):
         (lambda: gym.make(LEARNED), "keyword simulator"),
         (lambda: gym.make(LEARNED, simulator=tmp_path / "log.npz"), "no simulator"),
         (lambda: logs.clone(s3.SafetyDQN1P("MlpPolicy", gym.make(CART, discrete=True)), log), "needs an actor"),
+        (lambda: logs.clone(s3.SafetyPPO1P("MlpPolicy", CART, history=2), log), "without history"),
         (lambda: logs.clone(s3.SafetyPPO1P("MlpPolicy", CAR), log), "2 obs columns"),
         (lambda: logs.clone(s3.SafetyPPO1P("MlpPolicy", gym.make(CART, max_acceleration=0.1)), log), "its units"),
     ]:
