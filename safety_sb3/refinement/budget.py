@@ -22,11 +22,20 @@ class Budget:
 
     @classmethod
     def for_problem(
-        cls, n_states: int, n_envs: int, steps: int | None, effort: float, bar: tqdm, time_scale: int = 1
+        cls,
+        n_states: int,
+        n_envs: int,
+        steps: int | None,
+        effort: float,
+        bar: tqdm,
+        time_scale: int = 1,
+        risk: float | None = None,
     ) -> "Budget":
         """The default budget times `effort`. `steps`, if given, replaces the env steps."""
+        # A quantile is fitted to the few outcomes beyond it.
+        rarity = 1 if risk is None else min(1 / (4 * risk * (1 - risk)), 3.5)
         # Beyond the full size every step costs more, so there are fewer, and the time stays about the same.
-        size = min(max(n_states, 2) / _FULL_SIZE, (_FULL_SIZE / n_states) ** 0.42)
+        size = min(max(n_states, 2) / _FULL_SIZE * rarity, 1, (_FULL_SIZE / n_states) ** 0.42)
         usual = min(_MOST_STEPS * size, max(_STEPS_PER_ENV * n_envs, _FEWEST_STEPS))
         # What counts is the number of episodes, and a fast loop takes more steps for each.
         return cls(steps or max(1, round(usual * effort * time_scale)), size * effort, bar)

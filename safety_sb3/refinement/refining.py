@@ -87,7 +87,7 @@ def refine(
         # Past observations repeat much of the present one, but each past control adds to what must be told apart.
         n_states = spaces.flatdim(without(learner.observation_space, learner.critic_only))
         n_states += learner.history * spaces.flatdim(match.controller.action_space)
-        budget = Budget.for_problem(n_states, port.n_envs, steps, effort, bar, learner._time_scale)
+        budget = Budget.for_problem(n_states, port.n_envs, steps, effort, bar, learner._time_scale, risk)
         run = Procedure(learner, match.controller, port, budget, max_ep_steps, nominal is not None, risk)
         if improve and all(isinstance(space, spaces.Box) for space in run.fit.player_spaces):
             run.players.improve()

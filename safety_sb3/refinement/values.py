@@ -18,6 +18,9 @@ _RESCORE = 250
 """Updates between two searches for states near the safe set's edge."""
 _SHARPNESS = 0.02
 """The value, in units of a margin's scale, at which the odds of winning are e to 1."""
+_FLATNESS = 0.4
+"""The price on Q's correction changing with the action. One action changes Q so little that a correction's own
+wiggles would rival that, and make a barrier filter chatter. It is too low to hide a real drop in value."""
 
 
 @th.no_grad()
@@ -104,7 +107,9 @@ def fit_q(fit: Fit, transitions: Transitions, budget: Budget) -> None:
     batches = th.multinomial(priority, BATCH * min(n_updates, 1000), replacement=True).view(-1, BATCH)
     for update in budget.counted("Fitting Q", n_updates):
         i = batches[update % len(batches)]
-        q = predicted[i] + fit.correction(inputs[i])
+        other_actions = th.cat([states[i], actions[i].roll(1, 0)], 1)
+        own, other = fit.correction(th.cat([inputs[i], other_actions])).chunk(2)
+        q = predicted[i] + own
         # A low quantile, so that Q errs towards unsafe where the next state is random or hard to predict.
-        loss = quantile_loss(q - real[i], 0.25, 0.005) * (_emphasis(q, real[i]) + 0.05)
-        descent.step(loss.sum(1).mean(), update / n_updates)
+        loss = quantile_loss(q - real[i], 0.25, 0.005) + _FLATNESS * (own - other).abs()
+        descent.step((loss * (_emphasis(q, real[i]) + 0.05)).sum(1).mean(), update / n_updates)
