@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-quick test-oldest check docs bench
+.PHONY: demo test test-quick test-oldest test-sims check docs bench
 
 demo: .venv/.installed ## Learn and refine a safe set, certify a filter, try it and export it
 	$(BIN)/safety-sb3 demo
@@ -35,6 +35,9 @@ OLDEST_TESTS := tests/cli/test_commands.py tests/engine/test_format1.py tests/en
 test-oldest: .venv-oldest/.installed ## Run some tests with each dependency at its lower bound
 	.venv-oldest/bin/python -m pytest $(OLDEST_TESTS)
 
+test-sims: .venv-sims/.installed ## Test the simulators' adapters against the real packages
+	SAFETY_SB3_ALL_SIMS=1 .venv-sims/bin/python -m pytest -rP --show-capture=stdout plugins/safety-sb3-sims
+
 check: .venv/.installed-dev ## Lint, check types and imports, and build the docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -59,8 +62,17 @@ $(BIN)/python:
 
 .venv/.installed-dev: pyproject.toml $(PLUGINS:=/pyproject.toml) constraints.txt | $(BIN)/python
 	@echo "Installing into .venv with the development tools; the first time takes a few minutes."
-	$(INSTALL) --editable '.[dev,docs,onnx,tune]' $(addprefix --editable ,$(PLUGINS))
+	$(INSTALL) --editable '.[dev,docs,onnx,tune]' $(addprefix --editable ,$(PLUGINS)) \
+		--editable 'plugins/safety-sb3-sims[vmas]' --editable 'plugins/safety-sb3-tasks[go1]'
 	@touch .venv/.installed $@
+
+# mjlab pins MuJoCo, and MJX must be of the same release.
+.venv-sims/.installed: pyproject.toml plugins/safety-sb3-sims/pyproject.toml constraints.txt
+	@echo "Installing six simulators into .venv-sims, which takes about 4 GB."
+	$(PYTHON) -m venv .venv-sims
+	.venv-sims/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable . pytest \
+		--editable 'plugins/safety-sb3-sims[brax,envpool,maniskill,mjlab,playground,vmas]' 'mjlab==1.6.*' 'mujoco-mjx==3.11.*'
+	@touch $@
 
 .venv-oldest/.installed: pyproject.toml $(PLUGINS:=/pyproject.toml)
 	@echo "Installing the lower bounds into .venv-oldest. On Linux, that torch is a CUDA build of several GB."

@@ -91,7 +91,7 @@ def device_of(obs: Obs) -> th.device:
 
 def from_user(obs: Any) -> Any:
     """Observations or actions in NumPy, however they were handed in."""
-    if isinstance(obs, dict):
+    if isinstance(obs, Mapping):
         return {key: from_user(part) for key, part in obs.items()}
     if isinstance(obs, th.Tensor):
         return obs.detach().cpu().numpy()

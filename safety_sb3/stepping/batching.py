@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 from safety_sb3._observations import Obs, from_parts, parts
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.actions import require_usable_actions
+from safety_sb3.stepping.foreign import refuse_bare_simulator
 from safety_sb3.stepping.gym_vector import GymVectorView
 from safety_sb3.stepping.margins import as_names, as_number
 from safety_sb3.tensor_env import TensorVecEnv, TensorWrapper
@@ -71,6 +72,7 @@ class PlainReward(Wrapper):
 
 def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> BatchedEnv:
     """A `VecEnv` or a `TensorVecEnv` whose images have their channels first."""
+    refuse_bare_simulator(env)
     if isinstance(env, gym.vector.VectorEnv):
         env = GymVectorView(env)
     batch: BatchedEnv
@@ -78,7 +80,7 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
         _require_usable_observations(env.observation_space)
         batch = _ChannelsFirst(env) if _channels_last(env.observation_space) else env
     else:
-        made = maybe_make_env(env, verbose)
+        refuse_bare_simulator(made := maybe_make_env(env, verbose))
         if not isinstance(made, gym.Env | VecEnv):
             raise ContractError(
                 f"{env!r} is no env. Pass a Gymnasium env or its id, a vector env, an SB3 VecEnv or a TensorVecEnv."

@@ -12,6 +12,7 @@ from safety_sb3._observations import Obs, choose_rows, map_parts
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.provenance import CHANGES, describe_call
 from safety_sb3.stepping.batching import layers
+from safety_sb3.stepping.foreign import refuse_bare_simulator
 from safety_sb3.stepping.game import split_box
 from safety_sb3.stepping.margins import as_column, as_names, as_table
 from safety_sb3.stepping.reward_wrappers import gym_wrappers
@@ -23,12 +24,13 @@ _Arguments = ParamSpec("_Arguments")
 
 def opened(env: Wrappable) -> gym.Env | TensorVecEnv:
     """The env, which is built if it is an id."""
+    refuse_bare_simulator(env := gym.make(env) if isinstance(env, str) else env)
     if not isinstance(env, Wrappable):
         raise ContractError(
             f"A {type(env).__name__} cannot be wrapped. Pass a Gymnasium env, its id or a TensorVecEnv; for a vector "
             "env, wrap each env before it is vectorised."
         )
-    return gym.make(env) if isinstance(env, str) else env
+    return env
 
 
 def wrappers_of(env: gym.Env | TensorVecEnv) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Tasks for safety_sb3: two MuJoCo robots, a quadrotor, a crane and a sliding puzzle, each with a recipe."""
+"""Tasks for safety_sb3: three MuJoCo robots, two quadrotors, a crane and a sliding puzzle, each with a recipe."""
 
 import sys
 from pathlib import Path
@@ -18,6 +18,10 @@ def safety_sb3_envs() -> list[s3.EnvSpec]:
         s3.EnvSpec(
             "safety_sb3/PlanarQuadrotor-v0", f"{__name__}.quadrotor:make", 150, f"{__name__}.quadrotor:make_tensors"
         ),
+        s3.EnvSpec(
+            "safety_sb3/Quadrotor13-v0", f"{__name__}.quadrotor13:make", 50, f"{__name__}.quadrotor13:make_tensors"
+        ),
+        s3.EnvSpec("safety_sb3/Go1-v0", f"{__name__}.go1:make", 500, f"{__name__}.go1:make_tensors"),
         s3.EnvSpec("safety_sb3/Crane-v0", f"{__name__}.crane:make", 200, f"{__name__}.crane:make_tensors"),
         s3.EnvSpec("safety_sb3/Klotski-v0", f"{__name__}.klotski:Klotski", 300, f"{__name__}.klotski_batch:Klotskis"),
     ]

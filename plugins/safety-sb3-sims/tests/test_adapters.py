@@ -1,0 +1,123 @@
+import os
+
+import pytest
+import torch
+from stock_tasks import TASKS, mjlab, needs, vmas
+
+import safety_sb3 as s3
+import safety_sb3_sims as sims
+from safety_sb3.testing import check_adapter
+
+RUNNABLE = [name for name in TASKS if name != "isaac interface"]
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_it_conforms(name):
+    task = TASKS[name]
+    check_adapter(task.env(8), task.margin, 25 * task.limit if task.most_envs == 1 else 8 * task.limit)
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_a_bare_simulator_is_told_its_adapter(name):
+    bare = TASKS[name].bare(2)
+    for use in (
+        lambda: s3.SafetyPPO1P("MlpPolicy", bare),
+        lambda: s3.with_margins(bare, abs),
+        lambda: s3.check_env(bare),
+    ):
+        with pytest.raises(s3.ContractError, match=f"from_{name}"):
+            use()
+    with pytest.raises(s3.ContractError, match="Pass what vmas" if name != "vmas" else "manager-based"):
+        (sims.from_vmas if name != "vmas" else sims.from_isaac_lab)(bare, abs)
+
+
+@pytest.mark.skipif(not os.environ.get("SAFETY_SB3_ALL_SIMS"), reason="trains for minutes: make test-sims")
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_a_stock_task_is_learned_refined_and_certified(name):
+    task, groups = TASKS[name], {"groups": "actor"} if name == "mjlab" else {}
+    env = task.env(64, max_episode_steps=4 * task.limit, **groups)
+    model = s3.SafetySAC1P("MlpPolicy", env, seed=0).learn(4000 if env.num_envs == 1 else 40_000)
+    s3.refine(model, env, steps=8000 if env.num_envs == 1 else 100_000, effort=0.3, seed=0)
+    certificate = s3.certify(model, env, 0.1, 0.99, 0, n_episodes=150)
+    at_random = s3.evaluate(lambda obs: [env.action_space.sample() for _ in obs], env, 64, 1).safe_rate
+    print(f"\n{name}: random actions keep {at_random:.0%} of the starts, and {certificate.coverage:.0%} are certified")
+    assert certificate.coverage > at_random + 0.1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_episode_steps": 101}, "after 100 steps"),
+        ({"max_episode_steps": 0}, "whole number"),
+        ({"action_bound": [1, 2]}, "positive number"),
+        ({"action_bound": -1}, "positive number"),
+        ({"groups": "policy"}, "no groups"),
+        ({"of": "env"}, "'simulator'"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(s3.ContractError, match=message):
+        sims.from_vmas(vmas(2), lambda obs: obs[:, 0], **settings)
+
+
+def test_the_target_the_reward_and_the_bound_of_a_vmas_task():
+    def first(env):
+        return env.agents[0].state.pos[:, 0]
+
+    env = sims.from_vmas(bare := vmas(4), lambda env: 5 + first(env), first, of="simulator", action_bound=0.5)
+    assert env.action_space.high.tolist() == [0.5] * 4
+    env.reset()
+    obs, g, _, _, l_x = env.step_tensor(torch.full((4, 4), 0.5))
+    torch.testing.assert_close((g, l_x), (5 + obs[:, 0], obs[:, 0]))
+    assert (bare.agents[1].state.vel > 0).all()
+    assert not torch.equal(env.task_reward, g)
+    with pytest.raises(s3.ContractError, match="no time limit"):
+        sims.from_vmas(needs("vmas").make_env("navigation", 2), first)
+
+
+def test_mjlabs_groups_bounds_and_nans():
+    bare = mjlab(4)
+    with pytest.raises(s3.ContractError, match="action_bound"):
+        sims.from_mjlab(bare, abs)
+    env = TASKS["mjlab"].adapt(bare, 4)
+    model = s3.SafetyPPO1P("MultiInputPolicy", env, critic_only=["critic"], n_steps=8).learn(64)
+    assert model.predict({"actor": env.reset()["actor"]})[0].shape == (4, 1)
+    # As a reward, mjlab would turn this into 0, which is safe.
+    broken = sims.from_mjlab(bare, lambda obs: obs[:, 0] * torch.nan, action_bound=1, groups="actor")
+    with pytest.raises(s3.ContractError, match="nan"):
+        s3.check_env(broken)
+
+
+def test_mjlabs_go1_warns_that_its_copies_keep_their_draws():
+    bare = mjlab(2, "Mjlab-Velocity-Flat-Unitree-Go1")
+    with pytest.warns(UserWarning, match="startup events"):
+        env = sims.from_mjlab(
+            bare, lambda sim: sim.scene["robot"].data.root_link_pos_w[:, 2] - 0.1, of="simulator", action_bound=1
+        )
+    env.reset()
+    assert env.step_tensor(torch.zeros(2, 12))[1].min() > 0.1
+
+
+def test_envpools_dict_observations_and_discrete_actions():
+    make = needs("envpool").make_gymnasium
+    env = sims.from_envpool(
+        make("CartpoleBalance-v1", num_envs=4), lambda obs: obs["position"][:, 1] - 0.995, max_episode_steps=40
+    )
+    check_adapter(env, lambda obs: obs["position"][:, 1] - 0.995, 400)
+    env = sims.from_envpool(make("CartPole-v1", num_envs=4), lambda obs: 0.2 - obs[:, 2].abs(), max_episode_steps=18)
+    check_adapter(env, lambda obs: 0.2 - obs[:, 2].abs())
+    with pytest.raises(s3.ContractError, match="batch_size"):
+        sims.from_envpool(make("CartPole-v1", num_envs=4, batch_size=2), abs)
+
+
+def test_braxs_own_resets_are_refused_and_its_arrays_are_not_copied():
+    needs("brax")
+    import jax
+    from brax import envs
+
+    from safety_sb3_sims.adapter import as_tensor
+
+    with pytest.raises(s3.ContractError, match="AutoResetWrapper"):
+        sims.from_brax(envs.create("inverted_pendulum"), 2, abs, max_episode_steps=5)
+    array = jax.numpy.arange(64.0)
+    assert as_tensor(array).data_ptr() == array.unsafe_buffer_pointer()
