@@ -63,7 +63,7 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml $(PLUGINS:=/pyproject.toml) constraints.txt | $(BIN)/python
 	@echo "Installing into .venv with the development tools; the first time takes a few minutes."
 	$(INSTALL) --editable '.[dev,docs,onnx,tune]' $(addprefix --editable ,$(PLUGINS)) \
-		--editable 'plugins/safety-sb3-sims[vmas]' --editable 'plugins/safety-sb3-tasks[go1]'
+		--editable 'plugins/safety-sb3-logs[bags]' --editable 'plugins/safety-sb3-sims[vmas]' --editable 'plugins/safety-sb3-tasks[go1]'
 	@touch .venv/.installed $@
 
 # mjlab pins MuJoCo, and MJX must be of the same release.

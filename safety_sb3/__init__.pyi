@@ -48,6 +48,7 @@ from .engine.players import OnePlayer as OnePlayer
 from .envs import make_tensor_env as make_tensor_env
 from .errors import CertificationError as CertificationError, ContractError as ContractError
 from .eval_callbacks import SafeSuccessRateEvalCallback as SafeSuccessRateEvalCallback
+from .experiments.certified import load_filter as load_filter
 from .experiments.curves import compare_runs as compare_runs, plot_runs as plot_runs
 from .experiments.reading import list_recipes as list_recipes, load_recipe as load_recipe
 from .experiments.recipe import Recipe as Recipe
@@ -114,7 +115,9 @@ from .sac_base import AbstractSAC as AbstractSAC
 from .shield.barrier import BarrierFilter as BarrierFilter
 from .shield.certificate import Certificate as Certificate
 from .shield.export import export_onnx as export_onnx
+from .shield.exported import ExportedFilter as ExportedFilter
 from .shield.filter import SafetyFilter as SafetyFilter, ValueFilter as ValueFilter
+from .shield.review import Review as Review, review as review
 from .shield.rollout import RolloutFilter as RolloutFilter
 from .stepping.batching import action_masks as action_masks
 from .tensor_env import TensorVecEnv as TensorVecEnv, TensorVecNormalize as TensorVecNormalize

@@ -15,6 +15,7 @@ def refine(
     effort: Annotated[float, typer.Option(help="A factor on the default budget.")] = 1.0,
     steps: Annotated[int | None, typer.Option(help="The env steps; by default from the problem's size.", min=1)] = None,
     improve: Annotated[bool, typer.Option(help="Whether to look for a better controller.")] = True,
+    width: Annotated[int | None, typer.Option(help="The widest hidden layer, for a small processor.", min=1)] = None,
     out: options.Beside = None,
     env: options.EnvName = None,
     env_kwargs: options.EnvKwargs = None,
@@ -46,6 +47,7 @@ def refine(
         effort=effort,
         steps=steps,
         improve=improve,
+        width=width,
         max_ep_steps=chosen.recipe.evaluation.max_ep_steps,
     )
     report, wrote = model.refinement, "Nothing was written."

@@ -7,9 +7,8 @@ from typing import Any
 import torch as th
 
 import safety_sb3 as s3
-from safety_sb3.experiments import building, names
+from safety_sb3.experiments import building, certified, names
 from safety_sb3.experiments.reading import assignment
-from safety_sb3.experiments.run import CHECKPOINTS, STATE
 
 
 class Subject:
@@ -27,21 +26,20 @@ class Subject:
         # Networks this small only lose time to more threads.
         th.set_num_threads(1)
         self.path, self._env, self._env_kwargs, self._best, self._trusted = path, env, env_kwargs, best, trusted
-        home = path.parent.parent if path.parent.name == CHECKPOINTS else path.parent
-        if not (path.exists() or Path(f"{path}.zip").exists()):
-            raise s3.ContractError(f"There is no run folder or model at {path}.")
+        self.run = certified.run_of(path)
         if best and not path.is_dir():
             raise s3.ContractError(f"--best chooses among a run's models, and {path} is a file. Leave it out.")
-        self.run = s3.Run(path) if path.is_dir() else s3.Run(home) if (home / STATE).exists() else None
         self._refined = refined
 
     @cached_property
     def model(self) -> Any:
         if self.run is None:
             return s3.load(self.path, trusted=self._trusted)
-        return self.run._load(
-            self.run._model_file(self._best, self._refined) if self.path.is_dir() else self.path, self._trusted
-        )
+        return self.run._load(self._file, self._trusted)
+
+    @property
+    def _file(self) -> Path:
+        return self.run._model_file(self._best, self._refined) if self.run and self.path.is_dir() else self.path
 
     @cached_property
     def recipe(self) -> s3.Recipe:
@@ -60,17 +58,13 @@ class Subject:
 
     def certificate(self, file: Path | None = None, or_usual: bool = True) -> s3.Certificate | None:
         """The one in `file`, or else the one that `certify` left beside the model, if there is one."""
-        usual = self.beside("certificate.json")
+        usual = self.beside(certified.CERTIFICATE)
         file = file or (usual if or_usual and usual.exists() else None)
         return None if file is None else s3.Certificate.load(file, self.model)
 
     def beside(self, name: str) -> Path:
-        """Where a file that belongs to the model goes: `name` for a run's model.zip, and else named after it."""
-        stem = self.path.name.removesuffix(".zip")
-        if self.run is not None and self.path.is_dir():
-            stem = self.run._model_file(self._best, self._refined).stem
-        folder = self.path if self.path.is_dir() else self.path.parent
-        return folder / (name if self.run is not None and stem == "model" else f"{stem}.{name}")
+        """Where a file that belongs to the model goes."""
+        return certified.beside(self._file, name, self.run is not None)
 
 
 def recipe_of_env(env: str) -> s3.Recipe:

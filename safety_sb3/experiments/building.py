@@ -1,5 +1,6 @@
 """The envs and the learner of a recipe."""
 
+import atexit
 import hashlib
 import inspect
 import os
@@ -24,6 +25,8 @@ from safety_sb3.stepping.batching import BatchedEnv, PlainReward, as_batch, poli
 from safety_sb3.warm_starts import freeze, warm_start
 
 Wrap = Callable[[Any], Any]
+_ONLY_SIMULATORS: dict[str, tuple[Any, BatchedEnv]] = {}
+"""By their names, the envs of `one_simulator`, with what they were built from. They last as long as the process."""
 
 
 def is_tensor(recipe: Recipe) -> bool:
@@ -89,7 +92,23 @@ def _makes_batches(maker: Callable[..., Any]) -> bool:
 
 
 def batch_env(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> BatchedEnv:
-    """`n_envs` copies, in the form that the recipe asks for."""
+    """`n_envs` copies, in the form that the recipe asks for. With `one_simulator`, always the same `recipe.n_envs`."""
+    if not recipe.one_simulator:
+        return _new_batch(recipe, n_envs, outer)
+    settings = recipe.model_dump(include={"env_kwargs", "wrappers", "n_envs", "tensor"})
+    if recipe.env not in _ONLY_SIMULATORS:
+        env = as_batch(_new_batch(recipe, recipe.n_envs))
+        _ONLY_SIMULATORS[recipe.env] = settings, env
+        # Whoever asks for an env closes it after use, and this one could not be opened again.
+        atexit.register(env.close)
+        vars(env)["close"] = lambda: None
+    built_with, env = _ONLY_SIMULATORS[recipe.env]
+    if built_with != settings:
+        raise ContractError(f"This process has its one {recipe.env} already, with {built_with}. Start another process.")
+    return env
+
+
+def _new_batch(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> BatchedEnv:
     names.extend_path(recipe.python_path)
     _warn_of_changed_files(recipe)
     maker = partial(make_tensor_env, recipe.env) if is_tensor(recipe) else names.env_maker(recipe.env)

@@ -100,6 +100,7 @@ class Refine(Section):
     effort: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
     steps: Count | None = None
     improve: bool = True
+    width: Count | None = None
 
 
 class Stage(Section):
@@ -132,6 +133,7 @@ class Recipe(Section):
     wrappers: list[Value] = []
     n_envs: Count = 1
     tensor: bool | None = None
+    one_simulator: bool | None = None
     steps: Count
     seed: Annotated[Whole, Field(lt=2**31)] | None = None
     checkpoint_every: Count | None = None
@@ -176,6 +178,8 @@ class Recipe(Section):
             )
         if self.stages is not None and self.refine is not None:
             raise ValueError("'refine' is for one learner, not for 'stages'. Remove it.")
+        if self.one_simulator and (self.stages is not None or self.evaluation.env_kwargs):
+            raise ValueError("'one_simulator' builds the env only once. Remove 'stages' and 'evaluation.env_kwargs'.")
         if self.stages is not None and self.steps < 2:
             raise ValueError("two stages need at least 2 'steps'. Give more.")
         return self

@@ -11,6 +11,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
+from safety_sb3._swap import swapped
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer
 from safety_sb3.eval_callbacks import log_report, rank_of
 from safety_sb3.experiments.episode_metrics import EpisodeMetrics
@@ -18,6 +19,7 @@ from safety_sb3.experiments.history import History, Row
 from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, Mark, Run, State
 from safety_sb3.experiments.stopping import Stop
 from safety_sb3.files.atomic import write_atomically
+from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.verify.evaluation import evaluate
 
@@ -50,6 +52,7 @@ class RunRecorder(BaseCallback):
     """Logs, evaluates and saves one stage, and stops it when asked."""
 
     model: Any
+    _owes_evaluation = False
 
     def __init__(
         self,
@@ -86,9 +89,20 @@ class RunRecorder(BaseCallback):
             return True
         if self._stop.is_due:
             return False
+        if evaluates and self._recipe.one_simulator:
+            evaluates, self._owes_evaluation = False, True
         if logs or evaluates or saves:
             self._record(evaluates, saves)
         return True
+
+    def _on_rollout_end(self) -> None:
+        """Only between rollouts can the training env be borrowed. The learner then begins new episodes."""
+        if self._owes_evaluation and self.num_timesteps < self._recipe.steps:
+            self._owes_evaluation = False
+            with swapped(self.model, _is_learning=False):
+                self._record(evaluates=True, saves=False)
+            # Or else training would go on from the starts that follow each evaluation's.
+            self.model.env.seed(derived_seed(self._recipe.seed or 0, self.num_timesteps))
 
     def close(self) -> bool:
         """Save once `learn` has returned. Returns whether the stage is complete."""

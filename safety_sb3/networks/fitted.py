@@ -80,8 +80,11 @@ class Features(nn.Module):
 class Network(nn.Module):
     """A residual SiLU network beside a linear map. It starts near the constant `start`."""
 
-    def __init__(self, inputs: int, outputs: int, width: int, depth: int, start: float = 0.0) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, width: int, depth: int, start: float = 0.0, widest: int | None = None
+    ) -> None:
         super().__init__()
+        width = min(width, widest or width)
         self.first = nn.Linear(inputs, width)
         self.hidden = nn.ModuleList(nn.Linear(width, width) for _ in range(depth - 1))
         self.last, self.skip = nn.Linear(width, outputs), nn.Linear(inputs, outputs, bias=False)
@@ -103,9 +106,9 @@ class Network(nn.Module):
 class Actor(nn.Module):
     """From states to actions in [-1, 1]. It clips where a tanh would squash, so that it reaches the bounds."""
 
-    def __init__(self, n_states: int, n_actions: int) -> None:
+    def __init__(self, n_states: int, n_actions: int, widest: int | None) -> None:
         super().__init__()
-        self.unclipped = Network(n_states, n_actions, 64 if n_states <= 48 else 128, 3)
+        self.unclipped = Network(n_states, n_actions, 64 if n_states <= 48 else 128, 3, widest=widest)
 
     def forward(self, states: th.Tensor) -> th.Tensor:
         return self.unclipped(states).clamp(-1, 1)
@@ -117,9 +120,9 @@ class Dynamics(nn.Module):
     linear: th.Tensor
     spread: th.Tensor
 
-    def __init__(self, n_states: int, n_actions: int) -> None:
+    def __init__(self, n_states: int, n_actions: int, widest: int | None) -> None:
         super().__init__()
-        self.rest = Network(n_states + n_actions, n_states, 64 if n_states <= 48 else 128, 2)
+        self.rest = Network(n_states + n_actions, n_states, 64 if n_states <= 48 else 128, 2, widest=widest)
         self.register_buffer("linear", th.zeros(n_states + n_actions, n_states))
         self.register_buffer("spread", th.ones(n_states))
 
@@ -135,10 +138,10 @@ class Margins(nn.Module):
     a target, `l` follows in one more column.
     """
 
-    def __init__(self, n_states: int, n_actions: int, n_pieces: int, has_target: bool) -> None:
+    def __init__(self, n_states: int, n_actions: int, n_pieces: int, has_target: bool, widest: int | None) -> None:
         super().__init__()
         self.n_pieces = n_pieces
-        self.network = Network(n_states + n_actions, n_pieces + has_target, 32, 2, start=1.0)
+        self.network = Network(n_states + n_actions, n_pieces + has_target, 32, 2, 1.0, widest)
 
     def forward(self, arrivals: th.Tensor, actions: th.Tensor) -> th.Tensor:
         return self.network(th.cat([arrivals, actions], -1))
@@ -151,11 +154,11 @@ class Outcomes(nn.Module):
     round off its creases on the unsafe side.
     """
 
-    def __init__(self, n_states: int, n_columns: int) -> None:
+    def __init__(self, n_states: int, n_columns: int, widest: int | None) -> None:
         super().__init__()
         self.n_each = min(max(96 // n_columns, 2), 12)
         width = 64 if n_states <= 4 else 96 if n_states <= 24 else 128
-        self.network = Network(n_states, self.n_each * n_columns, width, 4 if n_states <= 4 else 5, start=0.5)
+        self.network = Network(n_states, self.n_each * n_columns, width, 4 if n_states <= 4 else 5, 0.5, widest)
 
     def forward(self, states: th.Tensor) -> th.Tensor:
         return self.network(states).unflatten(1, (self.n_each, -1)).amin(1)
@@ -165,7 +168,8 @@ class Fit(nn.Module):
     """All that `refine` adds to a learner. It takes the inputs of the learner's networks, and answers in env units.
 
     The networks measure each margin in units of its entry of `scales`. If it `runs_on`, a failure after the target is
-    reached still loses, as it does for a filter. With a `risk`, the outcomes are that quantile.
+    reached still loses, as it does for a filter. With a `risk`, the outcomes are that quantile. No hidden
+    layer is wider than `width`.
     """
 
     scales: th.Tensor
@@ -182,15 +186,16 @@ class Fit(nn.Module):
         replaces: Sequence[bool],
         runs_on: bool = False,
         risk: float | None = None,
+        width: int | None = None,
     ) -> None:
         super().__init__()
         self.player_spaces, self.margin_names, self.has_target = list(player_spaces), tuple(margin_names), has_target
         self.runs_on, self.risk = runs_on, None if risk is None else float(risk)
-        self.features = Features(observation_space)
+        self.width, self.features = None if width is None else int(width), Features(observation_space)
         sizes, n_states = [spaces.flatdim(space) for space in player_spaces], self.features.size
         # The players that it acts for, by their index. The learner's own actors play the others.
-        self.actors = nn.ModuleDict({str(i): Actor(n_states, size) for i, size in enumerate(sizes) if replaces[i]})
-        self.dynamics = Dynamics(n_states, sum(sizes))
+        self.actors = nn.ModuleDict({str(i): Actor(n_states, n, width) for i, n in enumerate(sizes) if replaces[i]})
+        self.dynamics = Dynamics(n_states, sum(sizes), width)
         self.register_buffer("scales", th.ones(n_pieces + has_target))
         self.register_buffer("level", th.zeros(()))
         self._build_columns(n_pieces)
@@ -198,9 +203,9 @@ class Fit(nn.Module):
 
     def _build_columns(self, n_pieces: int) -> None:
         n_states, n_actions = self.features.size, sum(map(spaces.flatdim, self.player_spaces))
-        self.margins = Margins(n_states, n_actions, n_pieces, self.has_target)
-        self.outcomes = Outcomes(n_states, n_pieces + self.has_target)
-        self.correction = Network(n_states + n_actions, n_pieces + self.has_target, 64, 2)
+        self.margins = Margins(n_states, n_actions, n_pieces, self.has_target, self.width)
+        self.outcomes = Outcomes(n_states, n_pieces + self.has_target, self.width)
+        self.correction = Network(n_states + n_actions, n_pieces + self.has_target, 64, 2, widest=self.width)
 
     @th.no_grad()
     def keep_pieces(self, pieces: list[int], unit: float) -> None:
@@ -223,7 +228,7 @@ class Fit(nn.Module):
             "n_pieces": self.margins.n_pieces,
             "has_target": self.has_target,
             "runs_on": self.runs_on,
-            **({} if self.risk is None else {"risk": self.risk}),
+            **{name: value for name, value in (("risk", self.risk), ("width", self.width)) if value is not None},
             "replaces": [self.acts_for(i) for i in range(len(self.player_spaces))],
         }
 

@@ -65,6 +65,16 @@ class Players:
         for played in self._rollouts.record("Exploring", share, acts, plans):
             self._transitions.add(played)
 
+    def shrink(self) -> None:
+        """Replace each player by an imitation of the fit's width, however well that does."""
+        states = self._transitions.steps()[0]
+        for player, act in enumerate(self.own):
+            actor = self._earlier[str(player)] = self._copy(player, act, states[some_rows(states, 50_000)])
+            self.own[player] = self._acting(player, actor)
+        trial, self.has_new_controller = self._try("Trying the smaller controller", 0.04, self.own), True
+        for player in range(len(self.own)):
+            self._keep(player, None, trial)
+
     def improve(self) -> None:
         """Replace the players where new ones do better."""
         fit, states = self._fit, self._transitions.steps()[0]
@@ -112,7 +122,7 @@ class Players:
         """An actor that does much as `act` does."""
         fit = self._fit
         actions = fit.units(player).to_unit(act(fit.features.observations(states)).to(states.device))
-        actor = Actor(fit.features.size, actions.shape[1]).to(states.device)
+        actor = Actor(fit.features.size, actions.shape[1], fit.width).to(states.device)
         imitate(actor, states, actions, self._budget)
         return actor
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
-from safety_sb3.controller import Controller, values
+from safety_sb3.controller import Controller, controls, values
 from safety_sb3.engine.refined import Refinable
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.fitted import Fit
@@ -38,7 +38,7 @@ _NOISE = 2.0
 
 
 class Procedure:
-    """One call of `refine`. It builds `fit`, and leaves the learner as it is."""
+    """One call of `refine`. It builds `fit`, at first with its players, and leaves the learner as it is."""
 
     def __init__(
         self,
@@ -49,15 +49,20 @@ class Procedure:
         max_steps: int | None,
         is_for_filter: bool,
         risk: float | None,
+        width: int | None,
+        improve: bool,
     ) -> None:
         self._learner, self._model, self._port, self._budget = learner, model, port, budget
         player_spaces = [space for space in (model.action_space, model.disturbance_space) if space is not None]
         n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(learner.observation_space) + 8, MOST_PIECES)
         has_target, earlier = model.mode.arrived is not None, learner._refined
+        self._is_resized = width != (earlier and earlier.width)
+        if self._is_resized:
+            # Its actors have another shape. They still play for `model`, and are imitated below.
+            earlier = None
         replaces = [earlier is not None and earlier.acts_for(i) for i in range(len(player_spaces))]
-        design = port.margin_names, n_pieces, has_target, replaces
-        self.fit = Fit(learner._deployed_space, player_spaces, *design, runs_on=has_target and is_for_filter, risk=risk)
-        self.fit.to(learner.device)
+        design = port.margin_names, n_pieces, has_target, replaces, has_target and is_for_filter, risk, width
+        self.fit = Fit(learner._deployed_space, player_spaces, *design).to(learner.device)
         if earlier is not None:
             # The actors of an earlier refinement stay, unless better ones are found.
             self.fit.actors.load_state_dict(earlier.actors.state_dict())
@@ -68,6 +73,11 @@ class Procedure:
         self.players.explore(self.players.own, 0.02 if port.margin_names else 0.04)
         self._transitions.measure_units(keep_features=any(replaces))
         self._transitions.learn()
+        if all(isinstance(space, spaces.Box) for space in player_spaces):
+            if self._is_resized:
+                self.players.shrink()
+            if improve:
+                self.players.improve()
 
     def _plans(self, nominal: Any) -> tuple[float, Any]:
         """The share of pushed rounds, and what plans one. With `nominal`, that drives behind the present filter."""
@@ -129,7 +139,7 @@ class Procedure:
                     worth = is_called_safe * np.where(won, 1.0, -cost)
                     gain += sign * weight * worth.mean()
                     variance += weight**2 * worth.var() / len(worth)
-        is_kept = bool(gain >= -_NOISE * math.sqrt(variance + 1e-12))
+        is_kept = self._is_resized or bool(gain >= -_NOISE * math.sqrt(variance + 1e-12))
         before, after, pushed_before, pushed_after = (scores(*flags) for flags in (*starts, *pushes))
         steps = self._port.n_steps * self._port.n_envs
         return RefinementReport(
@@ -148,5 +158,6 @@ class Procedure:
 
         same_for_both = [plans() for _ in range(64)]
         after = play(self.players.acts)
-        before = play([self.players.own[0], *self.players.acts[1:]]) if self.players.has_new_controller else after
+        old = partial(controls, self._model)
+        before = play([old, *self.players.acts[1:]]) if self.players.has_new_controller else after
         return [(trial.won, self._model.mode.certifies(trial.values[i])) for i, trial in enumerate((before, after))]

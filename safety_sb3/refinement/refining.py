@@ -40,6 +40,7 @@ def refine(
     effort: float = 1.0,
     steps: int | None = None,
     improve: bool = True,
+    width: int | None = None,
     max_ep_steps: int | None = None,
     progress_bar: bool | None = None,
 ) -> Model:
@@ -62,6 +63,8 @@ def refine(
         effort: A factor on the default budget of env steps and gradient steps, which grows with the observation's size.
         steps: Roughly the env steps to take, summed over all envs, in place of the default.
         improve: Whether to look for a better controller, and on a game for a stronger adversary.
+        width: The most units in a hidden layer, such as 32, for a filter that must fit a small processor. Smaller
+            networks then take over from the model's, even if they do worse. By default that of an earlier `refine`.
         max_ep_steps: Ends episodes earlier than the env would.
         progress_bar: Whether to show progress, and the report at the end; by default only on a terminal.
 
@@ -70,7 +73,9 @@ def refine(
     """
     learner = require_refinable(model)
     _check_numbers(risk, effort)
-    require_counts(steps=steps, max_ep_steps=max_ep_steps)
+    require_counts(steps=steps, width=width, max_ep_steps=max_ep_steps)
+    if width is None and learner._refined is not None:
+        width = learner._refined.width
     if nominal is not None:
         require_driver(nominal)
     hidden = None if progress_bar is None else not progress_bar
@@ -88,9 +93,9 @@ def refine(
         n_states = spaces.flatdim(without(learner.observation_space, learner.critic_only))
         n_states += learner.history * spaces.flatdim(match.controller.action_space)
         budget = Budget.for_problem(n_states, port.n_envs, steps, effort, bar, learner._time_scale, risk)
-        run = Procedure(learner, match.controller, port, budget, max_ep_steps, nominal is not None, risk)
-        if improve and all(isinstance(space, spaces.Box) for space in run.fit.player_spaces):
-            run.players.improve()
+        run = Procedure(
+            learner, match.controller, port, budget, max_ep_steps, nominal is not None, risk, width, improve
+        )
         run.measure(nominal)
         report, is_shown = run.judge(nominal), not bar.disable
     if report.is_kept:

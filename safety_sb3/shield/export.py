@@ -18,7 +18,7 @@ from safety_sb3._observations import flat, from_parts, parts, storage_dtype
 from safety_sb3._swap import swapped
 from safety_sb3._version import __version__
 from safety_sb3.controller import Controller, as_controller, controls, familiar, observed_space, values
-from safety_sb3.errors import ContractError, require_extra
+from safety_sb3.errors import ContractError, require_counts, require_extra
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
@@ -67,10 +67,12 @@ def export_onnx(
     path: str | os.PathLike[str],
     *,
     certificate: Certificate | None = None,
+    batch_size: int | None = None,
+    examples: str | os.PathLike[str] | None = None,
 ) -> None:
     """Write a model or a filter as a graph that onnxruntime runs alone, after checking it against torch.
 
-    Normalisation, action scaling, the threshold and the fallback are inside. Every input and output has a free batch
+    Normalisation, action scaling, the threshold and the fallback are inside. Every input and output has a batch
     dimension first, and is in the env's units: float32, but int64 for discrete spaces and uint8 for images, whose
     channels come first. The observation is the input `obs`, or for a Dict one input `obs.KEY` for each key.
 
@@ -85,20 +87,24 @@ def export_onnx(
         path: The file to write. Nothing is written if the check fails.
         certificate: Stored as JSON in the metadata, under `certificate`; by default the filter's own. It is refused
             for another model or other settings.
+        batch_size: Fixes the batch dimension, as many embedded runtimes require. By default it is free.
+        examples: An `.npz` file to write too, for checking another runtime. It holds the inputs of the check, under
+            `in.NAME`, and torch's answers, under `out.NAME`. The last rows are the unusable ones.
     """
     require_extra("Export", "onnx", "onnx", "onnxscript", "onnxruntime")
+    require_counts(batch_size=batch_size)
     graph, metadata = _prepare(source, certificate)
-    examples = _examples(graph)
+    inputs = _examples(graph)
     # One dimension, declared on the first input; the tracer finds that the others share it.
-    batch = [{0: th.export.Dim("batch")}] + [{0: th.export.Dim.DYNAMIC}] * (len(examples) - 1)
+    batch = [{0: th.export.Dim("batch")}] + [{0: th.export.Dim.DYNAMIC}] * (len(inputs) - 1)
     with _tracing():
-        expected = [output.numpy() for output in graph(*examples)]
+        expected = [output.numpy() for output in graph(*inputs)]
         program: Any = th.onnx.export(
             graph.eval(),
-            tuple(example[:3].clone() for example in examples),
+            tuple(one[th.arange(batch_size or 3) % len(one)] for one in inputs),
             input_names=graph.inputs,
             output_names=graph.outputs,
-            dynamic_shapes=(tuple(batch),),
+            dynamic_shapes=None if batch_size else (tuple(batch),),
             dynamo=True,
             verbose=False,
         )
@@ -108,7 +114,11 @@ def export_onnx(
         del item.metadata_props[:]
     for key, value in metadata.items():
         proto.metadata_props.add(key=key, value=value)
-    _compare(content := proto.SerializeToString(), graph, examples, expected)
+    _compare(content := proto.SerializeToString(), graph, inputs, expected, batch_size)
+    if examples is not None:
+        names = [*(f"in.{name}" for name in graph.inputs), *(f"out.{name}" for name in graph.outputs)]
+        with write_atomically(examples) as file:
+            np.savez(file, allow_pickle=False, **dict(zip(names, [*inputs, *expected], strict=True)))
     with write_atomically(path) as file:
         file.write(content)
 
@@ -116,7 +126,7 @@ def export_onnx(
 def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict[str, str]]:
     shield = copy(source) if isinstance(source, SafetyFilter) else None
     if shield is not None and not shield._can_be_traced:
-        raise ContractError(f"A {type(source).__name__} simulates, which no graph does. Use a BarrierFilter.")
+        raise ContractError(f"A {type(source).__name__} runs code that no graph can hold. Use a BarrierFilter.")
     model: Any = source if shield is None else shield.model
     controller = as_controller(model, "export_onnx", alone=True, observed=True)
     frozen = controller.snapshot()
@@ -165,7 +175,9 @@ def _tracing() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def _compare(content: bytes, graph: _Graph, examples: list[th.Tensor], expected: list[np.ndarray]) -> None:
+def _compare(
+    content: bytes, graph: _Graph, examples: list[th.Tensor], expected: list[np.ndarray], batch_size: int | None
+) -> None:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -179,9 +191,12 @@ def _compare(content: bytes, graph: _Graph, examples: list[th.Tensor], expected:
     if graph.model._memory is not None:
         # Of a state, only the newest action is computed. The rest is copied.
         limits.append(np.max(limits[0]) + 1e-6)
-    for rows in (slice(None), slice(1)):
-        feed = {name: example[rows].numpy() for name, example in zip(graph.inputs, examples, strict=True)}
-        for name, got, wanted, limit in zip(graph.outputs, session.run(None, feed), expected, limits, strict=True):
+    feed, n = {name: example.numpy() for name, example in zip(graph.inputs, examples, strict=True)}, len(value)
+    for size, count in [(batch_size, n)] if batch_size else [(n, n), (1, 1)]:
+        batches, rows = np.resize(np.arange(count), (-(-count // size), size)), slice(count)
+        answers = [session.run(None, {name: one[batch] for name, one in feed.items()}) for batch in batches]
+        outputs = [np.concatenate(output)[rows] for output in zip(*answers, strict=True)]
+        for name, got, wanted, limit in zip(graph.outputs, outputs, expected, limits, strict=True):
             close = np.isclose(got.astype(float), wanted[rows].astype(float), rtol=0, atol=limit, equal_nan=True)
             differs = ~close.reshape(len(got), -1).all(1) & (is_clear[rows] | (name == "value"))
             # So may it a tie between discrete actions, or among those that a search tries.

@@ -25,7 +25,7 @@ def probes(model: Controller, unusable: bool) -> tuple[Obs, th.Tensor]:
         actions[-1], actions[-2] = (th.nan, th.inf) if is_box else (-1, 2**20)
         for part in obs.values():
             if part.is_floating_point():
-                part[-3], part[-4] = th.nan, th.inf
+                part[-3], part[-4], part[-5] = th.nan, th.inf, -1e6
     return from_parts(obs, model.observation_space), actions
 
 

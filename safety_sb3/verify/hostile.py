@@ -7,7 +7,7 @@ from gymnasium import spaces
 from safety_sb3._observations import Obs, to_device
 from safety_sb3.controller import controls
 from safety_sb3.shield.candidates import Candidates
-from safety_sb3.shield.filter import SafetyFilter, ValueFilter, readable
+from safety_sb3.shield.filter import SafetyFilter, readable
 
 _LONGEST_HOLD = 300
 _SHARES = 1.0, 0.7, 0.4, 0.15
@@ -48,17 +48,18 @@ class Hostile:
     @th.no_grad()
     def _worst(self, obs: Obs) -> th.Tensor:
         shield, model = self._shield, self._shield.controller
+        switches = shield._kind() == "ValueFilter"
         options, fallback = Candidates(model, obs, self._units), self._units.to_unit(controls(model, obs))[:, None]
         if not (model.has_q and isinstance(model.action_space, spaces.Box | spaces.Discrete)):
             return -fallback[:, 0].sign() if self._units.is_box else self._held
         if self._units.is_box:
             corner = -options.with_slope(fallback, fallback)[1].sign()
-            if not isinstance(shield, ValueFilter):
+            if not switches:
                 return corner[:, 0]
             tried = th.lerp(fallback, corner, th.tensor(_SHARES, device=corner.device)[:, None])
         else:
             tried = options.every_discrete()
         q = options.q(tried)
-        if isinstance(shield, ValueFilter):
+        if switches:
             q = th.where(shield._clears(q, shield.threshold), q, th.inf)
         return tried[th.arange(len(q)), q.argmin(1)]

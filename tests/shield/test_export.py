@@ -122,7 +122,7 @@ def test_a_graph_that_disagrees_is_not_written(tmp_path):
 
 def test_what_cannot_be_exported_is_refused(certified, tmp_path, monkeypatch):
     model, certificate = certified
-    with pytest.raises(s3.ContractError, match="simulates"):
+    with pytest.raises(s3.ContractError, match="no graph"):
         export(s3.RolloutFilter(model, lambda obs, _: (obs, obs[:, 0])), tmp_path)
     with pytest.raises(s3.ContractError, match="certificate is for threshold"):
         export(s3.ValueFilter(model, -5.0), tmp_path, certificate=certificate)

@@ -1,0 +1,55 @@
+/* {{ mark }}
+ *
+ * A {{ kind | comment }} on a {{ learner | comment }}, at the threshold {{ threshold }}.
+ * weights: sha256 {{ weights_sha256 | comment }}
+ * code:    sha256 {{ code_sha256 }}
+ *
+{% for line in claim %}
+ * {{ line | comment }}
+{% endfor %}
+ *
+ * The observation, in order:
+{% for name, size in observed.items() %}
+ *   {{ name | comment }}: {{ size }} floats
+{% endfor %}
+ */
+#ifndef {{ PREFIX }}_H
+#define {{ PREFIX }}_H
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define {{ PREFIX }}_OBS_SIZE {{ observed.values() | sum }}
+#define {{ PREFIX }}_ACTION_SIZE {{ n_actions }}
+#define {{ PREFIX }}_THRESHOLD ({{ threshold | literal }})
+#define {{ PREFIX }}_N_MARGINS {{ margin_names | length }}
+/* For an array of const char *. A null pointer ends it. */
+#define {{ PREFIX }}_MARGIN_NAMES { {% for name in margin_names %}{{ name | string }}, {% endfor %}0 }
+/* A call keeps this much on the stack, besides a few frames. */
+#define {{ PREFIX }}_WORK_BYTES {{ 4 * [step.n_floats, start.n_floats] | max }}
+
+/* All that the filter keeps. Give each machine its own. */
+typedef struct {
+    float value; /* What the last proposal was judged by. NaN if an input was unusable, or far from training. */
+    int intervened; /* What the last step returned. */
+{% if n_memory %}
+    float memory[{{ n_memory }}];
+{% endif %}
+} {{ prefix }}_state;
+
+/* Call this before the first step of each episode. */
+void {{ prefix }}_reset({{ prefix }}_state *state);
+
+/* Call this once for each control step, and apply safe_action. It returns nonzero if it intervened.
+ * All numbers are in the env's units, and a discrete one is a whole float. safe_action may be the array action. */
+int {{ prefix }}_step({{ prefix }}_state *state, const float *obs, const float *action, float *safe_action);
+
+/* A certificate covers only episodes whose first observation gives a value >= {{ PREFIX }}_THRESHOLD. It may be NaN. */
+float {{ prefix }}_start_value(const float *obs);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
