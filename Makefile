@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-quick test-oldest test-sims check docs bench
+.PHONY: demo test test-quick test-oldest test-sims test-board check docs bench
 
 demo: .venv/.installed ## Learn and refine a safe set, certify a filter, try it and export it
 	$(BIN)/safety-sb3 demo
@@ -30,13 +30,19 @@ OLDEST_TESTS := tests/cli/test_commands.py tests/engine/test_format1.py tests/en
 	tests/shield/test_export.py::test_a_latching_filter_runs_without_torch_and_carries_its_certificate \
 	plugins/safety-sb3-contrib/tests/test_contrib.py::test_masks_hold_in_training_and_in_evaluation \
 	plugins/safety-sb3-tasks/tests/test_tasks.py::test_a_robot_fails_exactly_when_gymnasiums_falls \
-	plugins/safety-sb3-logs/tests/test_log_files.py plugins/safety-sb3-logs/tests/test_logs_format1.py
+	plugins/safety-sb3-logs/tests/test_log_files.py plugins/safety-sb3-logs/tests/test_logs_format1.py \
+	plugins/safety-sb3-logs/tests/test_robot_logs.py plugins/safety-sb3-deploy/tests/test_operators.py
 
 test-oldest: .venv-oldest/.installed ## Run some tests with each dependency at its lower bound
 	.venv-oldest/bin/python -m pytest $(OLDEST_TESTS)
 
 test-sims: .venv-sims/.installed ## Test the simulators' adapters against the real packages
 	SAFETY_SB3_ALL_SIMS=1 .venv-sims/bin/python -m pytest -rP --show-capture=stdout plugins/safety-sb3-sims
+
+test-board: .venv/.installed-dev ## Run filters in C on an emulated Cortex-M4F
+	@command -v arm-none-eabi-gcc && command -v qemu-system-arm || { \
+		echo "This needs: apt-get install gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm"; exit 1; }
+	SAFETY_SB3_BOARD=1 $(BIN)/python -m pytest -rP --show-capture=stdout plugins/safety-sb3-deploy -k board
 
 check: .venv/.installed-dev ## Lint, check types and imports, and build the docs
 	$(BIN)/ruff check .
@@ -79,5 +85,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv-oldest
 	grep -ohE '"[a-z][]a-z0-9[-]*>=[0-9.]+' $^ | sed -E 's/"//; s/\[.*\]//; s/>=/==/' | sort -u > .venv-oldest/floors.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/floors.txt \
-		--editable '.[onnx,tune]' $(addprefix --editable ,$(PLUGINS)) hypothesis pytest
+		--editable '.[onnx,tune]' $(addprefix --editable ,$(PLUGINS)) hypothesis pytest rosbags
 	@touch $@

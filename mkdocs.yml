@@ -18,6 +18,7 @@ nav:
       - Sweeps: sweeps.md
   - How to:
       - From Pendulum to a safe set: pendulum.md
+      - Batched simulators: simulators.md
       - Wrappers and checks: wrappers.md
       - "Many limits: named margins": named-margins.md
       - Games and the league: games.md
@@ -28,6 +29,8 @@ nav:
       - Filters and export: filters.md
       - Your own controller: controllers.md
       - Delay, noise and unknown parameters: hardware.md
+      - From a run to C: deploy.md
+      - Trying a filter on logs: replay.md
       - Two-stage problems: stages.md
       - Any goal: goals.md
       - Warm starts: warm-starts.md
@@ -40,6 +43,8 @@ nav:
   - Tasks:
       - Overview: tasks/index.md
       - Quadrotor: tasks/planar-quadrotor.md
+      - Quadrotor with 13 states: tasks/quadrotor13.md
+      - Quadruped: tasks/go1.md
       - Car: tasks/bicycle.md
       - Inverted pendulum: tasks/inverted-pendulum.md
       - Hopper: tasks/hopper.md
@@ -63,6 +68,8 @@ nav:
       - Lookup and plugins: reference/plugins.md
       - The tasks plugin: reference/tasks.md
       - The logs plugin: reference/logs.md
+      - The simulators plugin: reference/simulators.md
+      - The deploy plugin: reference/deploy.md
 hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py

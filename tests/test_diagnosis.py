@@ -81,6 +81,11 @@ def test_an_observation_that_does_not_decide_the_outcome(env):
     assert "risk" in str(finding)
 
 
+def test_a_thrust_times_a_rotation_is_not_taken_for_noise():
+    env = s3.make_tensor_env("safety_sb3/Quadrotor13-v0", 200)
+    assert "random" not in kinds(quick("Safety", "PPO", env), env)
+
+
 @pytest.mark.parametrize("history", [1, 2])
 def test_a_history_explains_a_delay_that_is_no_longer(history):
     env = s3.with_delay(cart(), 2)

@@ -4,6 +4,8 @@ import inspect
 import math
 import re
 import shlex
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -32,10 +34,13 @@ CODE = {
 
 
 def run_commands(block):
-    """Those of `safety-sb3`, but for sweeps, which tests/experiments/test_sweeps.py runs."""
+    """Those of `safety-sb3`, but for sweeps, which tests/experiments/test_sweeps.py runs. And a C build."""
     for line in COMMAND.findall(block.replace("\\\n", " ")):
         result = CliRunner().invoke(app, shlex.split(line, comments=True))
         assert result.exit_code == 0, (line, result.output)
+    if block.startswith("cc "):
+        # A machine without CMake still runs the lines before it.
+        subprocess.run(["sh", "-ec", block if shutil.which("cmake") else block.partition("cmake")[0]], check=True)
 
 
 @pytest.mark.parametrize("page", CODE)

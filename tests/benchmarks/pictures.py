@@ -8,7 +8,7 @@ import onnxruntime
 from matplotlib.figure import Figure
 
 import safety_sb3 as s3
-from tests.benchmarks import quadrotor, rough
+from tests.benchmarks import quadrotor, rough, shipped
 from tests.benchmarks.tasks import crane_sweep, trained
 
 
@@ -124,6 +124,9 @@ PICTURES = {
     "pendulum-filter": {"inverted-pendulum": lambda: robot("inverted-pendulum")},
     "hopper-filter": {"hopper": lambda: robot("hopper")},
     "planar-quadrotor": {"quadrotor": quadrotor.flights, "episode": quadrotor.one_episode},
+    "quadrotor13": {"quadrotor13": shipped.throws},
+    "go1": {"go1": shipped.stances},
+    "certified-c": {"replay": shipped.replayed},
     "risk": {"risk": rough.reliability},
     "crane": {"crane": crane, "crane_sweep": lambda: crane_sweep(trained("crane", 0)).plot()},
     "klotski": {"klotski": klotski},

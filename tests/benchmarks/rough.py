@@ -29,13 +29,10 @@ def flown_in_onnx(shield, env, adversary, seed):
     env.seed(seed)
     obs, n = env.reset().numpy(), env.num_envs
     memory = {one.name: np.zeros((n, one.shape[1]), np.float32) for one in session.get_inputs()[2:]}
-    accepted, failed, ended, gust_state = None, np.zeros(n, bool), np.zeros(n, bool), None
+    accepted, (failed, ended), gust_state = shield.model.value(obs) >= shield.threshold, np.zeros((2, n), bool), None
     while not ended.all():
-        action, value, _, *state = session.run(None, {"obs": obs, "action": np.float32(pd_driver(obs))} | memory)
-        accepted, memory = (
-            value >= shield.threshold if accepted is None else accepted,
-            dict(zip(memory, state, strict=True)),
-        )
+        action, _, _, *state = session.run(None, {"obs": obs, "action": np.float32(pd_driver(obs))} | memory)
+        memory = dict(zip(memory, state, strict=True))
         gust = adversary.predict_disturbance(obs, state=gust_state)
         gust_state = adversary.remember(adversary.predict(obs, gust_state, deterministic=True)[1], action)
         obs, g, dones, *_ = env.step_tensor(torch.tensor(np.hstack([action, gust])))

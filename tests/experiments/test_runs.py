@@ -10,7 +10,8 @@ from scipy import stats
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import safety_sb3 as s3
-from safety_sb3.experiments import run as run_module
+from safety_sb3.experiments import building, run as run_module
+from tests.experiments import plants
 from tests.experiments.plants import COUNTER, PPO, SAC, command, wait_for
 from tests.toys import same_weights
 
@@ -220,3 +221,26 @@ def test_runs_are_grouped_by_recipe_and_get_students_interval(tmp_path):
 def test_a_run_can_be_moved(tmp_path):
     shutil.move(crashed(SAC, tmp_path / "here").path, tmp_path / "there")
     assert_one_history(s3.resume(tmp_path / "there"))
+
+
+@pytest.mark.parametrize("recipe", [PPO, SAC], ids=["PPO", "SAC"])
+def test_one_simulator_trains_evaluates_and_refines(recipe, tmp_path, monkeypatch):
+    built = []
+
+    def only_one(num_envs):
+        built.append(num_envs)
+        return s3.make_tensor_env(recipe["env"], num_envs, max_episode_steps=20)
+
+    monkeypatch.setattr(plants, "only_one", only_one, raising=False)
+    monkeypatch.setattr(building, "_ONLY_SIMULATORS", {})
+    changes = {
+        "env": f"{plants.__name__}:only_one",
+        "env_kwargs": {},
+        "one_simulator": True,
+        "refine": {"effort": 0.02},
+    }
+    assert_one_history(run := s3.train(recipe | changes, tmp_path / "run"))
+    assert built == [4]
+    assert np.isfinite(run.metrics()["eval/success_rate"]).sum() == 4
+    with pytest.raises(s3.ContractError, match="another process"):
+        s3.train(recipe | changes | {"n_envs": 8}, tmp_path / "other")

@@ -178,3 +178,15 @@ def test_a_table_stays_within_its_bound_and_favours_no_rows():
     (column,) = table.columns()
     assert 3000 < len(column) <= 5000
     assert float(column.mean()) == pytest.approx(49.5, abs=2.5)
+
+
+def test_a_width_replaces_all_networks_is_stored_and_lasts(refined, tmp_path):
+    def widths(model):
+        fit = model._refined
+        assert fit.acts_for(0) and fit.acts_for(1)  # noqa: PT018
+        return {module.out_features for name, module in fit.named_modules() if name.endswith("first")}
+
+    small = s3.refine(reloaded(refined, tmp_path), cart("PPO2P"), width=8, improve=False, **TINY)
+    loaded = reloaded(small, tmp_path)
+    np.testing.assert_array_equal(answers(loaded), answers(small))
+    assert widths(loaded) == widths(s3.refine(small, cart("PPO2P"), improve=False, **TINY)) == {8}

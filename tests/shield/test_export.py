@@ -112,6 +112,15 @@ def test_a_refined_models_barrier_filter_exports(family, tmp_path):
     assert 0 < intervened.sum() == expected[1].sum() < 256
 
 
+def test_a_fixed_batch_size_and_examples(certified, tmp_path):
+    session = export(s3.ValueFilter(certified[0]), tmp_path, batch_size=7, examples=tmp_path / "examples.npz")
+    assert {one.shape[0] for one in (*session.get_inputs(), *session.get_outputs())} == {7}
+    with np.load(tmp_path / "examples.npz") as examples:
+        safe, value, _ = session.run(None, {name: examples[f"in.{name}"][-7:] for name in ("obs", "action")})
+        np.testing.assert_allclose(safe, examples["out.safe_action"][-7:], atol=1e-4)
+    assert np.isnan(value[-5:]).all()
+
+
 def test_a_graph_that_disagrees_is_not_written(tmp_path):
     model = quick("Safety", "PPO", reference("PPO", "tensor", env_id=CART), policy_kwargs=SMALL)
     model.policy.value_net = Formula(lambda latent: latent[:, :1] + (1 if torch.compiler.is_exporting() else 2))

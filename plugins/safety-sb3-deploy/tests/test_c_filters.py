@@ -13,7 +13,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import safety_sb3 as s3
 from safety_sb3_deploy import export_c, load_c, program
+from safety_sb3_tasks import trained_filter
 from tests import machines
+from tests.benchmarks import in_c
 from tests.toys import CART, Noise, batch, quick, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:An observation")
@@ -209,3 +211,15 @@ def test_the_board_gives_the_hosts_very_answers(exported):
     obs, actions, begins = cart_inputs()
     given = exported[1], *rows(obs, actions), begins.ravel()
     np.testing.assert_equal(machines.on_board(*given)[0][:4], machines.on_host(*given)[:4])
+
+
+@needs_board
+def test_the_shipped_quadrotor_filter_fits_a_small_board(tmp_path):
+    export_c(shield := trained_filter("planar-quadrotor"), tmp_path)
+    given = tmp_path, *in_c.inputs(shield, 500, 0)
+    board, flash, ram = machines.on_board(*given)
+    print(f"flash {flash:,} B, RAM {ram:,} B, at most {board.nanoseconds.max():,.0f} instructions a step")
+    np.testing.assert_equal(board[:4], machines.on_host(*given)[:4])
+    assert flash <= 128_000
+    assert ram <= 16_000
+    assert board.nanoseconds.max() <= 1_000_000

@@ -25,8 +25,11 @@ def safety_sb3_envs() -> list[s3.EnvSpec]:
 
 @s3.hookimpl
 def safety_sb3_commands() -> list[s3.CommandSpec]:
-    """`safety-sb3 logs`."""
-    return [s3.CommandSpec("logs", f"{__name__}.commands:app", "Record and inspect logs, and learn from them.")]
+    """`safety-sb3 logs` and `safety-sb3 replay`."""
+    return [
+        s3.CommandSpec("logs", f"{__name__}.commands:app", "Record and inspect logs, and learn from them."),
+        s3.CommandSpec("replay", f"{__name__}.robot_commands:replay", "Try a filter on a recorded log."),
+    ]
 
 
 # If this package is imported first, safety_sb3 has looked for its hooks before they were defined.

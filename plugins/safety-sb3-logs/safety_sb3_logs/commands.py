@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import pkgutil
 import shutil
 import sys
@@ -18,37 +17,15 @@ import typer
 
 import safety_sb3 as s3
 import safety_sb3_logs as logs
+from safety_sb3_logs import options
 from safety_sb3_logs.files import LogFile
+from safety_sb3_logs.options import AsJson, Decimal, Encoding, Seed
+from safety_sb3_logs.robot_commands import convert
 
 app = typer.Typer()
+app.command()(convert)
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A log, as CSV or NPZ.")]
-Decimal = Annotated[str | None, typer.Option(help="The CSV's decimal mark, if its numbers leave that open.")]
-Encoding = Annotated[str, typer.Option(help="The CSV's encoding, such as cp1252 or utf-16.")]
-Seed = Annotated[int, typer.Option(help="The random seed.", min=0)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
-
-
-class _ToStandardError(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        typer.echo(f"Note: {record.getMessage()}", err=True)
-
-
-def _read(file: LogFile) -> Any:
-    notes = logging.getLogger("safety_sb3_logs")
-    notes.setLevel(logging.INFO)
-    notes.addHandler(handler := _ToStandardError())
-    try:
-        return file.read()
-    finally:
-        notes.removeHandler(handler)
-
-
-def _one_thread() -> None:
-    import torch
-
-    # Networks this small only lose time to more.
-    torch.set_num_threads(1)
 
 
 def _require_replaceable(out: Path, entry: str, kind: str) -> None:
@@ -60,7 +37,7 @@ def _require_replaceable(out: Path, entry: str, kind: str) -> None:
 @app.command()
 def inspect(file: File, decimal: Decimal = None, as_json: AsJson = False, encoding: Encoding = "utf-8") -> None:
     """Print a log's episodes, columns and ranges. Notes on how it was read go to standard error."""
-    log = _read(LogFile(file, decimal, encoding))
+    log = options.read(LogFile(file, decimal, encoding))
     typer.echo(json.dumps(log.summary(), indent=1) if as_json else str(log))
 
 
@@ -82,16 +59,16 @@ def collect(
     seed: Annotated[int | None, typer.Option(help="By default each call plays other episodes.", min=0)] = None,
     decimal: Decimal = None,
     encoding: Encoding = "utf-8",
-    trusted: Annotated[bool, typer.Option("--trusted", help="Allow a model that is opened with pickle.")] = False,
+    trusted: options.Trusted = False,
 ) -> None:
     """Record transitions from an env and a controller, after those that the log already has."""
-    _one_thread()
+    options.one_thread()
     if (file := LogFile(out, decimal, encoding)).has_content:
         # Before the plant is run for nothing.
-        _read(file)
+        options.read(file)
     out.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=out.parent).close()
-    guard = None if shield is None else s3.ValueFilter(_model(shield, trusted), threshold)
+    guard = None if shield is None else s3.ValueFilter(options.model(shield, trusted), threshold)
 
     def keep(new: Any) -> None:
         try:
@@ -106,13 +83,9 @@ def collect(
     logs.collect(plant, _controller(controller, trusted), steps, seed, shield=guard, max_ep_steps=max_steps, keep=keep)
 
 
-def _model(path: Path, trusted: bool) -> Any:
-    return s3.Run(path).model(trusted=trusted) if path.is_dir() else s3.load(path, trusted=trusted)
-
-
 def _controller(name: str, trusted: bool) -> Any:
     if name == "random" or Path(name).exists():
-        return name if name == "random" else _model(Path(name), trusted)
+        return name if name == "random" else options.model(Path(name), trusted)
     if ":" not in name:
         raise s3.ContractError(f"{name!r} is no controller. Pass random, module:function, a run folder or a model.")
     sys.path.append(str(Path.cwd()))
@@ -140,10 +113,10 @@ def fit(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Fit a simulator to a log, and report its held-out error. Recipes use it as the env safety_sb3/Learned-v0."""
-    _one_thread()
+    options.one_thread()
     _require_replaceable(out, "simulator_format.npy", "simulator")
     space = gym.spaces.Discrete(discrete) if discrete else _box(bounds) if bounds else None
-    simulator = logs.fit(_read(LogFile(file, decimal, encoding)), method, action_space=space, seed=seed)
+    simulator = logs.fit(options.read(LogFile(file, decimal, encoding)), method, action_space=space, seed=seed)
     if out.exists():
         # A run may have been trained on it.
         spare = next(path for n in itertools.count(1) if not (path := out.with_stem(f"{out.stem}.{n}")).exists())
@@ -174,9 +147,9 @@ def clone(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Fit the actor of a recipe's learner to a log's actions, as a warm start."""
-    _one_thread()
+    options.one_thread()
     _require_replaceable(out, "safety_sb3.json", "model")
-    log = _read(LogFile(file, decimal, encoding))
+    log = options.read(LogFile(file, decimal, encoding))
     model = s3.make_learner(recipe, {"seed": seed, "warm_start": None})
     error = logs.clone(model, log, updates, seed)
     model.save(out)

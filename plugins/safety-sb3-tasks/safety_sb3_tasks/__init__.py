@@ -8,6 +8,18 @@ import safety_sb3 as s3
 SAFETY_SB3_API = 1
 
 
+def trained_filter(task: str) -> "s3.SafetyFilter":
+    """A certified filter that comes with this package. Its `certificate` says for which driver and env.
+
+    Args:
+        task: `"planar-quadrotor"`, `"quadrotor13"` or `"go1"`.
+    """
+    files = {path.stem: path for path in sorted((Path(__file__).parent / "trained").glob("*.zip"))}
+    if task not in files:
+        raise s3.ContractError(f"No trained filter is named {task!r}. Choose from {', '.join(files)}.")
+    return s3.load_filter(files[task])
+
+
 @s3.hookimpl
 def safety_sb3_envs() -> list[s3.EnvSpec]:
     """The envs. They are named and not imported, so that listing them imports neither torch nor MuJoCo."""

@@ -2,16 +2,22 @@ import subprocess
 import sys
 
 import gymnasium as gym
+import mujoco
 import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 from scipy.integrate import solve_ivp
+from scipy.spatial.transform import Rotation
 
 import safety_sb3 as s3
+from safety_sb3.shield.provenance import identify_env
+from safety_sb3_tasks import trained_filter
 from safety_sb3_tasks.crane import Crane
+from safety_sb3_tasks.go1 import Go1, model_file
 from safety_sb3_tasks.puzzle import puzzle
 from safety_sb3_tasks.quadrotor import LoadedQuadrotor, PlanarQuadrotor, pd_driver
+from safety_sb3_tasks.quadrotor13 import Quadrotor13
 
 CRANE, KLOTSKI, PENDULUM, HOPPER, LIMITS = (
     f"safety_sb3/{name}-v0" for name in ("Crane", "Klotski", "InvertedPendulum", "Hopper", "HopperLimits")
@@ -219,3 +225,50 @@ def test_the_hoppers_limits_have_no_other_term():
     (height, tilt, *_), *_, info = env.step(np.ones(3))
     assert env.get_wrapper_attr("margin_names") == ("height", "forward tilt", "backward tilt")
     np.testing.assert_allclose(info["margins"] * [0.55, 0.2, 0.2], [height - 0.7, 0.2 - tilt, 0.2 + tilt])
+
+
+def test_the_large_quadrotor_is_a_rigid_body():
+    """Written with a rotation matrix and Euler's equations, where the task has a quaternion."""
+    system, control, inertia = Quadrotor13(), np.array([14, 3, -6, 2.0]), np.array([9, 9, 14.0])
+
+    def slope(_, s):
+        rotation, rates = s[3:12].reshape(3, 3), s[15:]
+        turning = control[1:] - np.cross(rates, inertia * rates) / inertia
+        return [*s[12:15], *np.cross(rotation, rates).ravel(), *control[0] * rotation[:, 2] - [0, 0, 9.8], *turning]
+
+    def with_matrix(s):
+        return np.hstack([s[:3], Rotation.from_quat(np.roll(s[3:7], -1)).as_matrix().ravel(), s[7:]])
+
+    state = system.start(np.random.default_rng(0).uniform(size=13))
+    wanted = solve_ivp(slope, (0, 0.5), with_matrix(state), rtol=1e-9).y[:, -1]
+    for _ in range(25):
+        state = system.step(state, control)
+    np.testing.assert_allclose(with_matrix(state), wanted, atol=0.02)
+    # Level, its rim is nearest to the cylinder. On its side and facing it, its centre is.
+    level, facing = ([2, 0, 0, np.cos(half), 0, np.sin(half), *[0] * 7] for half in (0, np.pi / 4))
+    np.testing.assert_allclose(system.g(np.array([level, facing])), [1.33, 1.5], atol=1e-4)
+
+
+def test_the_go1s_knees_and_feet_are_where_mujoco_has_them():
+    system, rng, data = Go1(), np.random.default_rng(0), mujoco.MjData(mujoco.MjModel.from_xml_path(str(model_file())))
+    for state in system.start(rng.uniform(size=(5, 37))):
+        data.qpos = state[:19]
+        mujoco.mj_kinematics(data.model, data)
+        legs = "FR", "FL", "RR", "RL"
+        np.testing.assert_allclose(system.margins(state)[3:], [data.body(f"{leg}_calf").xpos[2] - 0.02 for leg in legs])
+        assert min(data.geom(leg).xpos[2] for leg in legs) == pytest.approx(0.023)
+
+
+@pytest.mark.parametrize("task", ["planar-quadrotor", "quadrotor13", "go1"])
+def test_a_shipped_filter_is_certified_for_its_env_and_protects(task):
+    shield, recipe = trained_filter(task), s3.load_recipe(task)
+    env = s3.make_tensor_env(recipe.env, 16 if task == "go1" else 200)
+    assert shield.is_certified
+    assert shield.certificate.env == identify_env(env)
+    driver = pd_driver if task == "planar-quadrotor" else "random"
+    alone, guarded = (
+        s3.evaluate(one, env, env.num_envs, 0, nominal=driver, max_ep_steps=100)
+        for one in (s3.ValueFilter(shield.model, -1e9), shield)
+    )
+    assert guarded.false_safe_rate <= 0.07
+    assert guarded.safe_rate > alone.safe_rate

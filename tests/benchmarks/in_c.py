@@ -1,0 +1,77 @@
+"""The planar quadrotor's barrier filter as C, on this machine and on an emulated board."""
+
+import warnings
+
+import numpy as np
+
+import safety_sb3 as s3
+from safety_sb3_deploy import export_c, load_c
+from safety_sb3_tasks.quadrotor import pd_driver
+from tests import machines
+from tests.benchmarks import quadrotor, shipped, store
+from tests.benchmarks.table import Table
+from tests.benchmarks.tasks import UNSEEN, percent
+
+
+def inputs(shield, n, seed):
+    """States of filtered flights with the PD driver's actions, or every fourth with a random one. Some are spoiled."""
+    rng, env = np.random.default_rng(seed), s3.make_tensor_env(quadrotor.ENV, n // 100)
+    episodes = s3.record_trajectories(pd_driver, env, n // 100, seed, shield=shield, adversary=shield.model)
+    obs = rng.permutation(np.vstack([one.observations for one in episodes]))[:n]
+    actions = np.where(np.arange(n)[:, None] % 4, pd_driver(obs), rng.uniform(-2.1, 2.1, (n, 2)))
+    return machines.spoiled(rng, obs, 0.005), machines.spoiled(rng, actions, 0.005)
+
+
+def in_python(shield, obs, actions):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "An observation")
+        answers = [shield(obs[i : i + 1000], actions[i : i + 1000]) for i in range(0, len(obs), 1000)]
+    return [np.concatenate(column) for column in zip(*answers, strict=True)]
+
+
+def ties(shield, obs, actions, tries=200):
+    """Where Python's own answer moves by over 1e-4 if the observation changes in its last two digits."""
+    rng, usual = np.random.default_rng(0), in_python(shield, obs, actions)[0]
+    nudged = (in_python(shield, obs * rng.normal(1, 1e-6, obs.shape), actions)[0] for _ in range(tries))
+    return np.any([np.abs(answer - usual).max(1) > 1e-4 for answer in nudged], 0)
+
+
+def measure(networks, seed):
+    shield = quadrotor.certified(seed)[0] if networks == "default" else shipped.certified("planar-quadrotor", seed)
+    export_c(shield, folder := store.path_of("c", networks, seed))
+    obs, actions = inputs(shield, 100_000, UNSEEN + seed)
+    host, (safe, intervened) = machines.on_host(folder, obs, actions), in_python(shield, obs, actions)
+    differs = ~(np.abs(host.actions - safe).max(1) <= 1e-4) | (host.intervened != intervened)
+    n_ties = ties(shield, obs[differs], actions[differs]).sum() if differs.any() else 0
+    n = 100_000 if networks != "default" else 5000
+    checked = machines.on_host(folder, obs[:n], actions[:n], flags=machines.SANITIZED)
+    np.testing.assert_equal(checked[:4], tuple(column[:n] for column in host[:4]))
+    board, flash, ram = machines.on_board(folder, obs[:1000], actions[:1000])
+    np.testing.assert_equal(board[:4], tuple(column[:1000] for column in host[:4]))
+    return {
+        "starts certified, %": percent(shield.certificate.coverage),
+        "ties": (int(n_ties), "d"),
+        "other differences": (int(differs.sum() - n_ties), "d"),
+        "µs a step": (np.median(host.nanoseconds) / 1000, ".0f"),
+        "flash, kB": (flash / 1000, ".0f"),
+        "RAM, kB": (ram / 1000, ".1f"),
+        "most instructions a step": (int(board.nanoseconds.max()), ","),
+    }
+
+
+def certified_in_c(seed):
+    shield = shipped.certified("planar-quadrotor", seed)
+    export_c(shield, folder := store.path_of("c", "certified", seed))
+    env = s3.make_tensor_env(quadrotor.ENV, 1000)
+    proof = s3.certify(load_c(folder, shield.model), env, 0.005, seed=UNSEEN + seed, nominal=pd_driver)
+    return {
+        "certified starts played": (proof.n_certified, ","),
+        "failed": (proof.n_failures, "d"),
+        "bound, %": percent(proof.failure_bound, 2),
+    }
+
+
+TABLES = {
+    "c": Table(measure, [{"networks": "default"}, {"networks": "width=32"}], (0,)),
+    "certified-c": Table(certified_in_c, [{}], (0,)),
+}

@@ -1,0 +1,145 @@
+"""The trained filters of the tasks plugin, made by the commands that its page gives, and the two large tasks.
+
+`SAFETY_SB3_BENCHMARKS=FOLDER python -m tests.benchmarks.shipped [TASK ...]` makes those filters anew.
+"""
+
+import sys
+from pathlib import Path
+
+import mujoco
+import numpy as np
+from matplotlib.figure import Figure
+from typer.testing import CliRunner
+
+import safety_sb3 as s3
+import safety_sb3_logs as logs
+import safety_sb3_tasks
+from safety_sb3.cli import app
+from safety_sb3_tasks.go1 import Go1, model_file
+from safety_sb3_tasks.quadrotor import pd_driver
+from tests.benchmarks import store
+from tests.benchmarks.table import Table
+from tests.benchmarks.tasks import UNSEEN, minutes, percent, trained
+
+PD = "--nominal safety_sb3_tasks.quadrotor:pd_driver"
+COMMANDS = {
+    "planar-quadrotor": ("small", f"--width 32 {PD}", f"{PD} --filter barrier --epsilon 0.002"),
+    "quadrotor13": ("refined_model", None, "--nominal random --epsilon 0.005"),
+    "go1": ("model", None, "--nominal random --epsilon 0.02 --confidence 0.99 --episodes 800"),
+}
+"""The model's name in the run, and the options of `refine` and `certify`."""
+
+
+def command(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)))
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def certified(task, seed):
+    run, (name, refining, certifying) = trained(task, seed), COMMANDS[task]
+    path = run.path / f"{name}.zip"
+    if not path.exists():
+        print(command("refine", run.path, *refining.split(), "--seed", seed, "--out", path))
+    print(store.once(lambda: command("certify", path, *certifying.split(), "--seed", seed), "shipped", task, seed))
+    return s3.load_filter(path)
+
+
+def ship(task):
+    """Into the plugin, without the optimisers' state, which is most of a checkpoint."""
+    shield, folder = certified(task, 0), Path(safety_sb3_tasks.__file__).parent / "trained"
+    parameters = shield.model.get_parameters()
+    shield.model.set_parameters({k: one | {"state": {}} if "state" in one else one for k, one in parameters.items()})
+    folder.mkdir(exist_ok=True)
+    shield.model.save(folder / f"{task}.zip")
+    shield.certificate.save(folder / f"{task}.certificate.json")
+
+
+def quadrotor13(seed):
+    run, figures = trained("quadrotor13", seed), []
+    for name, file in (("learned", "model.zip"), ("and refined", "refined_model.zip")):
+        model, env = s3.load(run.path / file), run.make_env(5000)
+        report = s3.evaluate(model, env, 100_000, UNSEEN + seed)
+        rightly_safe = report.n_certified * (1 - report.false_safe_rate) / report.n_episodes
+        columns = {
+            "saved, %": percent(report.success_rate),
+            "false safe, %": percent(report.false_safe_rate, 2),
+            "false unsafe, %": percent(1 - rightly_safe / report.success_rate, 2),
+            "certified at 0.1%, %": percent(s3.certify(model, env, 0.001, seed=2 * UNSEEN + seed).coverage),
+        }
+        figures.append(({"model": name}, columns))
+    return figures
+
+
+def throws():
+    """Starts that would hit the cylinder soonest, and that the model calls safe."""
+    run, figure = trained("quadrotor13", 0), Figure(figsize=(9, 4.5), layout="constrained")
+    model, system = run.model(), run.make_env().unwrapped.system
+    starts = system.start(np.random.default_rng(0).uniform(size=(20_000, 13)))
+    hits = system.g(starts + 0.5 * np.pad(starts[:, 7:10], [(0, 0), (0, 10)])) < -0.3
+    starts = starts[hits & (model.value(starts) > 0.05)][:10]
+    for ax, player in zip(figure.subplots(1, 2), (lambda obs: np.zeros((len(obs), 4)), model), strict=True):
+        env = s3.with_starts(s3.make_tensor_env(run.recipe.env, len(starts)), lambda _rng, _n: starts)
+        system.draw(np.full(13, np.nan), ax)
+        s3.plot_trajectories(s3.record_trajectories(player, env, len(starts), 0), ax=ax)
+        ax.set(title="The learned controller" if player is model else "Motors off", xlabel="x (m)", ylabel="y (m)")
+        ax.set(xlim=(-3.5, 3.5), ylim=(-3.5, 3.5))
+    return figure
+
+
+def stances():
+    """Five moments of an episode as stick figures, which need no renderer."""
+    shield, system = certified("go1", 0), Go1()
+    model = mujoco.MjModel.from_xml_path(str(model_file()))
+    data, figure = mujoco.MjData(model), Figure(figsize=(11, 3.6), layout="constrained")
+    for axes, guard in zip(figure.subplots(2, 5, sharex=True, sharey=True), (None, shield), strict=True):
+        rng = np.random.default_rng(0)
+        states = [system.start(rng.uniform(size=37))]
+        while len(states) <= 500 and system.g(states[-1]) >= 0:
+            obs, action = np.float32(system.observe(states[-1])), rng.uniform(-0.5, 0.5, 12)
+            action = action if guard is None else guard(obs, action)[0]
+            states.append(system.step(states[-1], action, shield.model.predict_disturbance(obs)))
+        for ax, step in zip(axes, np.linspace(0, len(states) - 1, 5).round().astype(int), strict=True):
+            data.qpos = states[step][:19]
+            mujoco.mj_kinematics(model, data)
+            ahead = data.body("trunk").xmat[[0, 3]] / np.hypot(*data.body("trunk").xmat[[0, 3]])
+            points = np.array(
+                [
+                    [*(data.body(f"{leg}_{part}").xpos for part in ("thigh", "calf")), data.geom(leg).xpos]
+                    for leg in ("FR", "RR", "RL", "FL")
+                ]
+            )
+            along, up = (points[..., :2] - data.qpos[:2]) @ ahead, points[..., 2]
+            ax.plot(along.T, up.T, "o-", color="#555555", markersize=3)
+            ax.fill(along[:, 0], up[:, 0], color="#2166ac", linewidth=8, joinstyle="round", zorder=3)
+            ax.axhline(0, color="black")
+            ax.set(xlim=(-0.42, 0.42), ylim=(-0.02, 0.45), aspect="equal")
+            ax.set_title(f"{'filtered' if guard else 'alone'}, step {step}", fontsize=10)
+            ax.axis("off")
+    return figure
+
+
+def replayed():
+    shield = certified("planar-quadrotor", 0)
+    log = logs.collect(s3.make_env("planar-quadrotor", {"evaluation.env_kwargs.disturbance": 0}), pd_driver, 200, 0)
+    return logs.replay(shield, log).plot()
+
+
+def go1(seed):
+    run, shield, figures = trained("go1", seed), certified("go1", seed), []
+    for name, played in (("alone", s3.ValueFilter(shield.model, -1e9)), ("filtered", shield)):
+        report = s3.evaluate(played, run.make_env(250), 500, UNSEEN + seed, nominal="random")
+        columns = {
+            "falls, %": percent(1 - report.safe_rate),
+            "steps that it drives, %": percent(1 - report.intervention_rate, 0),
+            "mean length, steps": (report.mean_length, ".0f"),
+        }
+        figures.append(({"random driver": name}, columns | minutes(run)))
+    return figures
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or COMMANDS:
+        ship(name)
+
+TABLES = {"quadrotor13": Table(quadrotor13, [{}], (0,)), "go1": Table(go1, [{}], (0,))}
