@@ -41,7 +41,7 @@ class ExportedFilter(SafetyFilter):
         self._original, self._run, self._sha256 = original, run, sha256
         if certificate is not None and "code_sha256" not in certificate.settings:
             raise ContractError("That certificate was not made by running exported code. Pass this filter to certify.")
-        settings = {"latch": original.latch, "emergency_action": original._emergency_action}
+        settings: Any = {"latch": original.latch, "emergency_action": original._emergency_action}
         super().__init__(original.model, original.threshold, certificate=certificate, **settings)
 
     def _kind(self) -> str:

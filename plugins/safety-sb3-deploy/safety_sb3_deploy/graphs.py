@@ -68,7 +68,7 @@ def self_test(step: Graph, start: Graph) -> tuple[dict[str, np.ndarray], dict[st
     is_clear, rng = np.ones(len(wanted["value"]), bool), np.random.default_rng(0)
     for _ in range(_NUDGES):
         factors = {name: rng.normal(1, 2e-6, step.given[name].shape) for name in step.observed}
-        nudged = {name: np.float32(step.given[name] * factors[name]) for name in factors}
+        nudged = {name: (step.given[name] * factors[name]).astype(np.float32) for name in factors}
         got = step.run(step.given | {name: rows for name, rows in nudged.items() if step.given[name].dtype.kind == "f"})
         for name in ("safe_action", "value", "intervened"):
             is_clear &= np.isclose(got[name], wanted[name], 0, tolerances[name] / 4, equal_nan=True).all(1)

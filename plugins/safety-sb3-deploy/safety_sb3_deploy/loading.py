@@ -53,7 +53,7 @@ class Library:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             (file := Path(scratch, f"{prefix}.c")).write_text(source)
             file.with_suffix(".h").write_text(header)
-            library = ctypes.CDLL(compiler.build(file.with_suffix(".so"), "-shared", "-fPIC", file))
+            library = ctypes.CDLL(str(compiler.build(file.with_suffix(".so"), "-shared", "-fPIC", file)))
         self._step = library[f"{prefix}_step"]
         self._step.argtypes = [ctypes.c_void_p] * 4
 

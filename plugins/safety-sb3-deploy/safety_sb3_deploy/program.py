@@ -16,10 +16,10 @@ BLOCKS = 16, 4
 
 
 class View(NamedTuple):
-    """A tensor whose entries lie in the C array `name`, at the positions `index`. Reshaping it only changes those."""
+    """A tensor whose entries lie in the C array `name`, at the positions `places`. Reshaping it only changes those."""
 
     name: str
-    index: np.ndarray
+    places: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Program:
         if not math.prod(shape):
             return
         views = [written, *(piece for piece in tensor.pieces if isinstance(piece, View))]
-        sizes, indices = _fewest_axes([np.broadcast_to(view.index, shape) for view in views])
+        sizes, indices = _fewest_axes([np.broadcast_to(view.places, shape) for view in views])
         reads = {view.name for view in views[1:]}
 
         def subscript(index: np.ndarray) -> str:
@@ -178,7 +178,7 @@ class Program:
         out = self.view(self.new((*index.shape[:-1], width)))
         code = f"dense({out.name}, {name} + {index.flat[0]}, {packed}, {index.size // k}, {k}, {width});"
         self._statements.append(_Statement(code, out.name, frozenset({name, packed, "dense"})))
-        return Tensor.of(out.name, out.index[..., :n])
+        return Tensor.of(out.name, out.places[..., :n])
 
     def body(self, results: dict[str, Value]) -> Body:
         """The function that leaves each result in the array of that name. These may be the arrays that it reads."""

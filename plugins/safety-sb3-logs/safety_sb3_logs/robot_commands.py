@@ -84,6 +84,5 @@ def replay(
     is_bag = file.is_dir() or file.suffix.lower() in (".bag", ".db3", ".mcap") or any((rate, obs, action, g, max_age))
     log = _bag(file, rate, obs, action, g, max_age) if is_bag else options.read(LogFile(file, decimal, encoding))
     result = logs.replay(shield, log)
-    with s3.write_atomically(out) as picture:
-        result.plot().savefig(picture, format=out.suffix[1:].lower(), dpi=110)
+    result.plot().savefig(out, dpi=110)
     typer.echo(json.dumps(result.summary(), indent=1) if as_json else f"{result}\n\nWrote {out}")

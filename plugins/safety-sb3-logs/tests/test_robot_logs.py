@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 from typer.testing import CliRunner
@@ -11,7 +12,6 @@ from typer.testing import CliRunner
 import safety_sb3 as s3
 import safety_sb3_logs as logs
 from safety_sb3.cli import app
-from tests.known import perfect_cart
 from tests.toys import CART, quick, reference
 
 EPOCH = 1_800_000_000 * 10**9
@@ -124,9 +124,26 @@ def test_a_bag_that_was_cut_off(kind, tmp_path):
         logs.read_bag(path, 100, **FIELDS)
 
 
+class Braking(s3.Controller):
+    """The double integrator's closed form."""
+
+    margin_names, system = ("$left^$", "right"), s3.envs.DoubleIntegrator()
+
+    def control(self, obs):
+        return -obs[:, 1:].sign()
+
+    def value(self, obs):
+        return self.system.true_value(obs)
+
+    def q(self, obs, control):
+        return self.value(self.system.step(obs, control[:, 0]))
+
+    def margin_values(self, obs):
+        return 1 + obs[:, :1] * obs.new([1, -1])
+
+
 def test_the_causes_are_those_of_the_closed_form():
-    model = perfect_cart(True)
-    model.margin_names, model.margin_values = ("$left^", "right"), lambda obs: 1 + obs[:, :1] * obs.new([1, -1])
+    model = Braking(spaces.Box(-3, 3, (2,)), spaces.Box(-1, 1, (1,)))
     obs = [[0, 0], [0, 0], [0.9, 1], [0.95, 1], [1.05, 1], [-0.9, -1], [0, 1e6], [0, 0]]
     log = logs.Log([0] * 5 + [1] * 3, obs, [0, 7, 1, 1, 0, -1, 0, 0], 1 - np.abs(obs)[:, 0])
     result = logs.replay(s3.ValueFilter(model), log)
@@ -135,7 +152,7 @@ def test_the_causes_are_those_of_the_closed_form():
         "(action out of bounds)",
         "right",
         "right",
-        "$left^",
+        "$left^$",
         "(outside the training range)",
     ]
     found = result.summary()

@@ -57,10 +57,11 @@ class Adapter(s3.TensorVecEnv):
         action_bound: Any = None,
         groups: str | Sequence[str] | None = None,
     ) -> None:
-        self.task, self.num_envs, self._groups, self._seed = task, num_envs, groups, None
+        self.task, self.num_envs, self._groups = task, num_envs, groups
+        self._seed: int | None = None
         self.max_episode_steps = _time_limit(task, own_limit, max_episode_steps)
         actions, self._obs = _bounded(task, actions, action_bound), self._parts(self._start(None))
-        boxes = {key: _space_of(part) for key, part in self._obs.items()}
+        boxes: dict[str, Any] = {key: _space_of(part) for key, part in self._obs.items()}
         observations = boxes[""] if "" in boxes else spaces.Dict(boxes)
         super().__init__(num_envs, observations, actions, next(iter(self._obs.values())).device)
         self._age = th.zeros(num_envs, dtype=th.int64, device=self.device)
@@ -162,7 +163,7 @@ def _time_limit(task: str, own: int | None, given: Any) -> int:
     if given is None and own is None:
         raise s3.ContractError(f"{task} has no time limit. Pass max_episode_steps.")
     limit: Any = own if given is None else given
-    if isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1:
+    if isinstance(limit, bool) or not isinstance(limit, Integral) or int(limit) < 1:
         raise s3.ContractError(f"max_episode_steps={limit!r} is no time limit. Pass a whole number, 1 or more.")
     if own is not None and limit > own:
         raise s3.ContractError(f"{task} cuts episodes after {own} steps. For {limit}, raise its own limit too.")

@@ -1,8 +1,9 @@
-"""A stock task of each simulator, in which a pole must stay near upright or two robots near the middle."""
+"""A stock task of each simulator, in which a pole must stay near upright, or robots near the middle."""
 
 import os
 from dataclasses import dataclass
 from importlib import import_module
+from unittest.mock import patch
 
 import gymnasium as gym
 import pytest
@@ -69,8 +70,16 @@ def managed(adapter):
 
 
 def maniskill(_n):
+    """Its tasks make materials and shapes to draw even when nothing is drawn, and that alone needs a GPU."""
     needs("mani_skill")
-    return gym.make("MS-CartpoleBalance-v1", num_envs=1, obs_mode="state", render_backend="none")
+    with (
+        patch("sapien.render.RenderMaterial"),
+        patch("sapien.ActorBuilder.add_box_visual"),
+        patch("sapien.ActorBuilder.add_capsule_visual"),
+        patch("mani_skill.utils.building._mjcf_loader.RenderMaterial"),
+        patch("mani_skill.utils.building._mjcf_loader.RenderTexture2D"),
+    ):
+        return gym.make("MS-CartpoleBalance-v1", num_envs=1, obs_mode="state", render_backend="none")
 
 
 def tilted(most, sine, cosine):
@@ -99,9 +108,9 @@ TASKS = {
     "playground": Task(
         playground,
         lambda env, n, **more: sims.from_playground(
-            env, n, lambda s: 0.1 - abs(s.data.qpos[:, 1]), of="simulator", **more
+            env, n, lambda s: 0.1 - abs(s.data.xmat[:, 2, 0, 2]), of="simulator", **more
         ),
-        lambda obs: tilted(0.1, obs[:, 2], obs[:, 1]),
+        lambda obs: 0.1 - obs[:, 2].abs(),
         40,
     ),
     "mjlab": Task(mjlab, managed(sims.from_mjlab), lambda obs: tilted(0.1, *obs["critic"][:, [2, 1]].T), 6),
@@ -114,7 +123,7 @@ TASKS = {
             env, lambda env: 0.1 - env.agent.robot.qpos[:, 1].abs(), of="simulator", **more
         ),
         lambda obs: 0.1 - obs[:, 1].abs(),
-        12,
+        3,
         most_envs=1,
     ),
 }
