@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import tempfile
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -45,17 +46,22 @@ def load_c(
     return s3.ExportedFilter(original, library, compiler.code_hash(source, header), certificate=certificate)
 
 
+@lru_cache(8)
+def _compiled(prefix: str, source: str, header: str) -> Any:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        (file := Path(scratch, f"{prefix}.c")).write_text(source)
+        file.with_suffix(".h").write_text(header)
+        step = ctypes.CDLL(str(compiler.build(file.with_suffix(".so"), "-shared", "-fPIC", file)))[f"{prefix}_step"]
+    step.argtypes = [ctypes.c_void_p] * 4
+    return step
+
+
 class Library:
     """The compiled code, as a function of batches. A copy in another process compiles it again."""
 
     def __init__(self, prefix: str, source: str, header: str) -> None:
         self._arguments = prefix, source, header
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            (file := Path(scratch, f"{prefix}.c")).write_text(source)
-            file.with_suffix(".h").write_text(header)
-            library = ctypes.CDLL(str(compiler.build(file.with_suffix(".so"), "-shared", "-fPIC", file)))
-        self._step = library[f"{prefix}_step"]
-        self._step.argtypes = [ctypes.c_void_p] * 4
+        self._step = _compiled(prefix, source, header)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Library, self._arguments
