@@ -113,7 +113,7 @@ def stances():
             ax.plot(along.T, up.T, "o-", color="#555555", markersize=3)
             ax.fill(along[:, 0], up[:, 0], color="#2166ac", linewidth=8, joinstyle="round", zorder=3)
             ax.axhline(0, color="black")
-            ax.set(xlim=(-0.42, 0.42), ylim=(-0.02, 0.45), aspect="equal")
+            ax.set(xlim=(-0.42, 0.42), ylim=(-0.03, 0.53), aspect="equal")
             ax.set_title(f"{'filtered' if guard else 'alone'}, step {step}", fontsize=10)
             ax.axis("off")
     return figure
@@ -125,17 +125,26 @@ def replayed():
     return logs.replay(shield, log).plot()
 
 
+def alone(shield, env, seed):
+    rng = np.random.default_rng(seed)
+    return s3.evaluate(lambda obs: rng.uniform(-0.5, 0.5, (len(obs), 12)), env, 500, seed, adversary=shield.model)
+
+
 def go1(seed):
-    run, shield, figures = trained("go1", seed), certified("go1", seed), []
-    for name, played in (("alone", s3.ValueFilter(shield.model, -1e9)), ("filtered", shield)):
-        report = s3.evaluate(played, run.make_env(250), 500, UNSEEN + seed, nominal="random")
-        columns = {
-            "falls, %": percent(1 - report.safe_rate),
-            "steps that it drives, %": percent(1 - report.intervention_rate, 0),
-            "mean length, steps": (report.mean_length, ".0f"),
-        }
-        figures.append(({"random driver": name}, columns | minutes(run)))
-    return figures
+    run, shield = trained("go1", seed), certified("go1", seed)
+    filtered = s3.evaluate(shield, run.make_env(250), 500, UNSEEN + seed, nominal="random")
+    return [
+        (
+            {"random driver": name},
+            {
+                "falls, %": percent(1 - report.safe_rate),
+                "steps that it drives, %": percent(1 - (report.intervention_rate or 0), 0),
+                "mean length, steps": (report.mean_length, ".0f"),
+            }
+            | minutes(run),
+        )
+        for name, report in (("alone", alone(shield, run.make_env(250), UNSEEN + seed)), ("filtered", filtered))
+    ]
 
 
 if __name__ == "__main__":

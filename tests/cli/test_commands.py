@@ -43,7 +43,9 @@ def _inside(folder, monkeypatch):
 
 def test_train_and_resume_say_where_the_run_stands():
     assert data("train cart/recipe.yaml seed=5 --out new steps=128 --time-budget 1e-9")["finished"] is False
-    assert data("resume new") == {"run": "new", "finished": True, "steps": s3.Run("new").steps, "seed": 5}
+    told = data("resume new")
+    assert [one["kind"] for one in told.pop("findings")] == [one.kind for one in s3.Run("new").findings]
+    assert told == {"run": "new", "finished": True, "steps": s3.Run("new").steps, "seed": 5}
     assert "with seed 5" in run("resume new").stdout
 
 
