@@ -65,6 +65,10 @@ def test_the_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
     installed = {"cwd": elsewhere, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", "import safety_sb3; print(safety_sb3.__file__)", **installed).startswith(str(site))
     assert (site / "safety_sb3" / "py.typed").exists()
+    assert "SafetySAC1P" in run(site / "bin" / "safety-sb3", "list", **installed)
+    if source == "git":
+        # It installs the same files, and the demo takes a minute.
+        return
     output = run(site / "bin" / "safety-sb3", "demo", "--steps", 5000, **installed)
     assert re.search(r"Agreement with the closed form: \d+\.\d%", output)
     assert imread(elsewhere / "safe_set.png").std() > 0.05
