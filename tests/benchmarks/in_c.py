@@ -29,20 +29,14 @@ def in_python(shield, obs, actions):
     return [np.concatenate(column) for column in zip(*answers, strict=True)]
 
 
-def ties(shield, obs, actions, tries=200):
-    """Where Python's own answer moves by over 1e-4 if the observation changes in its last two digits."""
-    rng, usual = np.random.default_rng(0), in_python(shield, obs, actions)[0]
-    nudged = (in_python(shield, obs * rng.normal(1, 1e-6, obs.shape), actions)[0] for _ in range(tries))
-    return np.any([np.abs(answer - usual).max(1) > 1e-4 for answer in nudged], 0)
-
-
 def measure(networks, seed):
     shield = quadrotor.certified(seed)[0] if networks == "default" else shipped.certified("planar-quadrotor", seed)
-    export_c(shield, folder := store.path_of("c", networks, seed))
+    export_c(shield, folder := store.path_of("c code", networks, seed))
     obs, actions = inputs(shield, 100_000, UNSEEN + seed)
     host, (safe, intervened) = machines.on_host(folder, obs, actions), in_python(shield, obs, actions)
-    differs = ~(np.abs(host.actions - safe).max(1) <= 1e-4) | (host.intervened != intervened)
-    n_ties = ties(shield, obs[differs], actions[differs]).sum() if differs.any() else 0
+    assert np.isfinite(host.actions).all()
+    gaps = np.abs(host.actions - safe).max(1)
+    singly = np.vstack([in_python(shield, obs[[i]], actions[[i]])[0] for i in range(1000)])
     n = 100_000 if networks != "default" else 5000
     checked = machines.on_host(folder, obs[:n], actions[:n], flags=machines.SANITIZED)
     np.testing.assert_equal(checked[:4], tuple(column[:n] for column in host[:4]))
@@ -50,8 +44,10 @@ def measure(networks, seed):
     np.testing.assert_equal(board[:4], tuple(column[:1000] for column in host[:4]))
     return {
         "starts certified, %": percent(shield.certificate.coverage),
-        "ties": (int(n_ties), "d"),
-        "other differences": (int(differs.sum() - n_ties), "d"),
+        "other decisions": (int((host.intervened != intervened).sum()), "d"),
+        "gap over 1e-4 N, %": percent((gaps > 1e-4).mean(), 0),
+        "in Python alone, %": percent((np.abs(singly - safe[:1000]).max(1) > 1e-4).mean(), 0),
+        "over 0.01 N, %": percent((gaps > 0.01).mean(), 2),
         "µs a step": (np.median(host.nanoseconds) / 1000, ".0f"),
         "flash, kB": (flash / 1000, ".0f"),
         "RAM, kB": (ram / 1000, ".1f"),
@@ -61,7 +57,7 @@ def measure(networks, seed):
 
 def certified_in_c(seed):
     shield = shipped.certified("planar-quadrotor", seed)
-    export_c(shield, folder := store.path_of("c", "certified", seed))
+    export_c(shield, folder := store.path_of("c code", "certified", seed))
     env = s3.make_tensor_env(quadrotor.ENV, 1000)
     proof = s3.certify(load_c(folder, shield.model), env, 0.005, seed=UNSEEN + seed, nominal=pd_driver)
     return {

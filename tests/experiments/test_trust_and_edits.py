@@ -93,7 +93,8 @@ def test_resuming_opens_the_checkpoint_once(folder, monkeypatch):
     opened, locate = [], archive.locate
     monkeypatch.setattr(archive, "locate", lambda file: opened.append(file.name) or locate(file))
     s3.resume(folder)
-    assert opened == ["step_0000000512.zip"]
+    # The finished model is opened to diagnose it.
+    assert opened == ["step_0000000512.zip", "model.zip"]
 
 
 @pytest.mark.parametrize(

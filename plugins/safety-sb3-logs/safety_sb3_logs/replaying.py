@@ -86,7 +86,9 @@ class Replay:
             column[self.rows] = judged
             return column
 
-        top.plot(self.log.g, color="#999999", label="margin g")
+        # A NaN between two episodes breaks the line there.
+        margins = np.insert([np.arange(len(self.log.g)), self.log.g], np.flatnonzero(self.log.is_last) + 1, np.nan, 1)
+        top.plot(*margins, color="#999999", label="margin g")
         top.plot(by_row(self.steps.value), color="#2166ac", label="value of the logged action")
         top.axhline(self.threshold, color="black", linestyle=":", label="threshold")
         top.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)

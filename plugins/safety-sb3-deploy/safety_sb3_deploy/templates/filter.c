@@ -52,6 +52,8 @@ static void dense(float *restrict out, const float *restrict in, const float *re
 {
     for (int row = 0; row < m; ++row, in += k) {
         const float *w = weights;
+        /* Or else GCC vectorises along the input, which is three times as slow as along the outputs. */
+        const volatile float *one_by_one = in;
         int left = n;
 {% for size in blocks %}
         for (; left >= {{ size }}; left -= {{ size }}, out += {{ size }}) {
@@ -59,8 +61,9 @@ static void dense(float *restrict out, const float *restrict in, const float *re
             float s{{ j }} = 0.0f;
 {% endfor %}
             for (int i = 0; i < k; ++i, w += {{ size }}) {
+                const float x = one_by_one[i];
 {% for j in range(size) %}
-                s{{ j }} += in[i] * w[{{ j }}];
+                s{{ j }} += x * w[{{ j }}];
 {% endfor %}
             }
 {% for j in range(size) %}
