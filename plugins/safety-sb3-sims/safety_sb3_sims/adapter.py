@@ -165,7 +165,7 @@ def _time_limit(task: str, own: int | None, given: Any) -> int:
     limit: Any = own if given is None else given
     if isinstance(limit, bool) or not isinstance(limit, Integral) or int(limit) < 1:
         raise s3.ContractError(f"max_episode_steps={limit!r} is no time limit. Pass a whole number, 1 or more.")
-    if own is not None and limit > own:
+    if own is not None and int(limit) > own:
         raise s3.ContractError(f"{task} cuts episodes after {own} steps. For {limit}, raise its own limit too.")
     return int(limit)
 
