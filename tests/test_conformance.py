@@ -78,10 +78,12 @@ def test_plugins_use_public_names_only(path):
         "_get_obs",
         "_predict",
         "_replace",
-    }  # Gymnasium's, SB3's, Python's
+        "_config",
+        "_reset_idx",
+    }  # Gymnasium's, SB3's, Python's, Playground's, Isaac Lab's
     if path.parent.name.endswith(("contrib", "lipschitz")):
         assert not used
     # Elsewhere a plugin may have private names of its own, which are not those of the bases that it derives from.
     package = "".join(file.read_text() for file in path.parent.glob("*.py"))
-    own = set(re.findall(r"(?:def |self\.)(_[a-z]\w*)(?=\(self|[\w., :]* = )", package))
+    own = set(re.findall(r"(?:def |self\.)(_[a-z]\w*)(?=\(self|[\w., :\[\]|]* = )", package))
     assert used <= own - {*dir(s3.TensorVecEnv), *dir(s3.envs.System)}

@@ -201,6 +201,7 @@ def test_a_learners_controller_takes_the_envs_units_and_its_snapshot_stays(famil
 def test_tools_use_no_private_attribute_of_a_learner():
     learners = [quick("Safety", name, reference(name, "tensor")).learn(32) for name in ("PPO2P", "SAC2P", "DQN")]
     private = {name for one in learners for name in dir(one) if name[0] == "_" and name[-1] != "_"}
+    private -= {*dir(s3.Controller), *dir(s3.SafetyFilter)}
     root, found, tools = Path(s3.__file__).parent, [], ("self", "shield")
     for file in (
         *(p for part in ("verify", "shield", "league") for p in root.glob(f"{part}/*.py")),

@@ -69,10 +69,14 @@ def test_the_quadrotor_follows_newtons_laws():
         ]
 
     state = np.array([1.0, 2.0, 0.3, -1.0, 0.5, 1.5])
-    exact = solve_ivp(slope, (0, 0.02), state, rtol=1e-11, atol=1e-11).y[:, -1]
-    np.testing.assert_allclose(
-        PlanarQuadrotor().step(state, np.array([1.5, -0.5]), np.array([0.3, -0.2])), exact, atol=2e-4
-    )
+
+    def error(dt):
+        exact = solve_ivp(slope, (0, dt), state, rtol=1e-11, atol=1e-11).y[:, -1]
+        return np.abs(PlanarQuadrotor(dt=dt).step(state, np.array([1.5, -0.5]), np.array([0.3, -0.2])) - exact).max()
+
+    # One step of a second-order method errs by dt³. Any wrong force would err by dt.
+    assert error(0.02) / error(0.01) == pytest.approx(8, rel=0.05)
+    assert error(0.01) < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore:.*(symmetric and normalized|infinity|different from the unwrapped)")
