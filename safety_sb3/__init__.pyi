@@ -44,7 +44,7 @@ from .dqn import (
 )
 from .engine.off_policy import OffPolicyLearner as OffPolicyLearner
 from .engine.on_policy import OnPolicyLearner as OnPolicyLearner
-from .engine.players import OnePlayer as OnePlayer
+from .engine.players import OnePlayer as OnePlayer, PairOfPlayers as PairOfPlayers
 from .envs import make_tensor_env as make_tensor_env
 from .errors import CertificationError as CertificationError, ContractError as ContractError
 from .eval_callbacks import SafeSuccessRateEvalCallback as SafeSuccessRateEvalCallback
@@ -87,6 +87,7 @@ from .refinement.refining import refine as refine
 from .refinement.report import RefinementReport as RefinementReport
 from .registry import (
     AlgorithmSpec as AlgorithmSpec,
+    ClassSpec as ClassSpec,
     CommandSpec as CommandSpec,
     EnvSpec as EnvSpec,
     LearnerSpec as LearnerSpec,

@@ -60,7 +60,10 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
         rewards: The margins `g`, as the env gave them.
         signals: A column for each signal of the mode, such as `signals["l_x"]`.
         usable: Which entries are sampled.
+        is_weighted: Set it in a subclass whose `draw` is not uniform. The learner then calls `weigh` for each batch.
     """
+
+    is_weighted: ClassVar[bool] = False
 
     _STORED: ClassVar[tuple[str, ...]] = (
         *("observations", "next_observations", "actions", "rewards", "signals"),
@@ -190,7 +193,7 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
         self.full |= self.pos == 0
 
     def sample(self, batch_size: int, env: Any = None) -> ReplayChains:  # type: ignore[override]
-        """Runs of steps from uniformly drawn starts. With `n_steps=1`, the fields that SB3 has are shaped as there.
+        """Runs of steps from the starts that `draw` gives. With `n_steps=1`, the fields that SB3 has are shaped as there.
 
         Args:
             batch_size: The number of runs.
@@ -198,12 +201,28 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
         """
         if self.n_usable == 0:
             raise RuntimeError("The replay buffer holds no transition to sample. Collect some first.")
+        return self._get_samples(self.draw(batch_size), env)
+
+    def draw(self, batch_size: int) -> np.ndarray:
+        """Where the runs of a batch start, as `row * n_envs + env`; by default uniformly among the `usable` entries.
+
+        Args:
+            batch_size: The number of runs.
+        """
         stored = self.size() * self.n_envs
         starts = np.empty(0, np.int64)
         while len(starts) < batch_size:
             drawn = np.random.randint(stored, size=-(-batch_size * stored // self.n_usable))
             starts = np.concatenate([starts, drawn[self.usable.ravel()[drawn]]])
-        return self._get_samples(starts[:batch_size], env)
+        return starts[:batch_size]
+
+    def weigh(self, errors: th.Tensor) -> th.Tensor:
+        """A factor on the critic's loss for each run of the last batch. Only a buffer that `is_weighted` is asked.
+
+        Args:
+            errors: For each run, how far the critic is from the mode's target, in the networks' units.
+        """
+        return th.ones_like(errors)
 
     def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> ReplayChains:  # type: ignore[override]
         # A run that stops early repeats its last step; `continues` keeps the repeats out of the target.

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import reduce
@@ -25,7 +26,7 @@ from safety_sb3.networks.privileged import without
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import clipped, require_usable_actions
 from safety_sb3.stepping.batching import BatchedEnv, channels_first
-from safety_sb3.stepping.game import Act, scripted, split_box
+from safety_sb3.stepping.game import Act, scripted, split
 from safety_sb3.stepping.memory import PAST, Memory, forgotten, newest
 from safety_sb3.stepping.user_normalizer import Statistics, in_env_units
 
@@ -40,7 +41,7 @@ class Controller(nn.Module, ABC):
         observation_space: The space of one observation.
         action_space: The space of one control.
         mode: What the value claims: `"safety"`, `"reach-avoid"`, or another mode or its name.
-        disturbance_space: The Box of one disturbance, if `disturbance` is implemented.
+        disturbance_space: The space of one disturbance, if `disturbance` is implemented.
 
     Attributes:
         margin_names: The names of the columns of `margin_values`, if that is implemented.
@@ -62,7 +63,7 @@ class Controller(nn.Module, ABC):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         mode: str | Mode = backups.AVOID,
-        disturbance_space: spaces.Box | None = None,
+        disturbance_space: spaces.Box | spaces.Discrete | None = None,
     ) -> None:
         super().__init__()
         require_usable_actions(action_space)
@@ -307,12 +308,12 @@ def controls(controller: Controller, obs: Obs) -> th.Tensor:
 @th.no_grad()
 def disturbances(controller: Any, obs: Obs) -> th.Tensor:
     """`disturbance`, as flat rows."""
-    return _ask(controller, "disturbance", controller.disturbance_space.shape[0], obs)
+    return _ask(controller, "disturbance", math.prod(controller.disturbance_space.shape), obs)
 
 
 def opponent(choice: Any, env: BatchedEnv, dim: int) -> Act:
     """As `game.scripted`, or a two-player model's disturbance, for the entries after `dim`. It sees the env's units."""
-    box, raw, memory = split_box(env.action_space, dim)[1], as_observed(env), memory_of(choice)
+    box, raw, memory = split(env.action_space, dim)[1], as_observed(env), memory_of(choice)
     if hasattr(choice, "as_controller"):
         if (model := choice.as_controller()).disturbance_space is None:
             raise ContractError(f"A {type(choice).__name__} has no disturbance. Pass a two-player model or a function.")

@@ -81,7 +81,7 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
         super()._setup_model()
         self._set_disturbance_rate()
 
-    def _actors(self) -> tuple[Any, Any]:
+    def actors(self) -> tuple[Any, Any]:
         return self.policy, self.policy.dstb_actor
 
     def _learning_players(self) -> list[Player]:

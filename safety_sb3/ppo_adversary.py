@@ -22,7 +22,7 @@ class Adversary(AbstractPPO):
         super().__init__(policy_for(env), env, **settings)
 
     def _setup_model(self) -> None:
-        self.action_space = game.split_box(self.action_space, self._dim)[1]
+        self.action_space = game.split(self.action_space, self._dim)[1]
         super()._setup_model()
 
     def _setup_inputs(self) -> None:

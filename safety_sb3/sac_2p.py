@@ -100,7 +100,7 @@ class AbstractSAC2P(TwoPlayers, AbstractSAC):
     def _make_policy(self, *args: Any, **kwargs: Any) -> Any:
         return super()._make_policy(*args, **kwargs | {"ctrl_action_dim": self.ctrl_action_dim})
 
-    def _actors(self) -> tuple[Any, Any]:
+    def actors(self) -> tuple[Any, Any]:
         return self.actor, self.dstb_actor
 
     def _temperature_of(self, player: Player) -> tuple[th.Tensor, th.optim.Optimizer | None, float]:

@@ -87,7 +87,7 @@ def test_ctrl_action_dim_is_read_from_the_env(duo, kind):
 def test_dstb_learning_rate(duo):
     for given, expected in ((None, 1e-3), (5e-4, 5e-4), (lambda left: 2e-4, 2e-4)):
         model = quick("Safety", duo, Duel(), learning_rate=1e-3, dstb_learning_rate=given).learn(32)
-        assert [rate_of(actor.optimizer) for actor in model._actors()] == [1e-3, expected]
+        assert [rate_of(actor.optimizer) for actor in model.actors()] == [1e-3, expected]
 
 
 @pytest.mark.parametrize(

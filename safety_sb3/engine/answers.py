@@ -99,7 +99,7 @@ class Answering(BaseAlgorithm):
 
     def _as_deployed(self, obs: Any, state: Any = None, episode_start: Any = None) -> Any:
         """What a user hands in, as the actors take it: with its past, and without the entries that a filter ignores."""
-        if (statistics := self._wrapper_statistics()) is None and not (self.history or self.critic_only):
+        if (statistics := self._wrapper_statistics()) is None and not (self._memory or self.critic_only):
             return from_user(obs)
         batch, is_batch = as_tensors(self, obs, state, episode_start)
         batch = self._for_actor(without_constants(batch, statistics))

@@ -95,7 +95,7 @@ class Checkpointed(Refinable):
         self._saved_statistics = self._wrapper_statistics()
         super().save(sb3_zip, exclude, include)
         # An earlier release would misread any of these.
-        is_later = self._margin_names or self._refined or self.history or self.critic_only or self._time_scale > 1
+        is_later = self._margin_names or self._refined or self._memory or self.critic_only or self._time_scale > 1
         write_checkpoint(path, sb3_zip, self._manifest(), 2 if is_later else 1)
 
     def _settings(self) -> dict[str, Any]:

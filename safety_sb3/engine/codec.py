@@ -1,4 +1,4 @@
-"""Settings and spaces as plain JSON. Decoding builds only the classes listed here, and imports nothing."""
+"""Settings and spaces as plain JSON. Decoding builds only the classes that are listed here or offered by a plugin."""
 
 import dataclasses
 import math
@@ -18,6 +18,7 @@ from safety_sb3.engine.defaults import LateDecay
 from safety_sb3.errors import ContractError
 from safety_sb3.gamma_anneal import GeometricGammaAnneal, StepGammaAnneal
 from safety_sb3.hindsight import HindsightReplayBuffer
+from safety_sb3.registry import REGISTRY, ClassSpec
 from safety_sb3.updates.soap import Soap
 
 
@@ -67,6 +68,16 @@ OBJECTS: dict[type, dict[str, str]] = {
 }
 
 
+def class_names() -> list[str]:
+    """Those of `CLASSES`, and then those that plugins offer."""
+    return [*CLASSES, *REGISTRY.catalogue().offers[ClassSpec]]
+
+
+def class_named(name: str) -> type:
+    """The class for one of `class_names`. Only now is a plugin's imported."""
+    return CLASSES.get(name) or REGISTRY.catalogue().offers[ClassSpec][name].resolve()
+
+
 def encode(value: Any) -> Any:
     """The value as strict JSON data. Anything but a scalar or a list becomes a dict whose first key tells its kind."""
     if isinstance(value, Enum):
@@ -99,6 +110,8 @@ def encode(value: Any) -> Any:
     for name, cls in CLASSES.items():
         if value is cls:
             return {"class": name}
+    if isinstance(value, type) and value.__name__ in class_names() and class_named(value.__name__) is value:
+        return {"class": value.__name__}
     raise NotPlainDataError(repr(value))
 
 
@@ -118,12 +131,13 @@ def decode(data: Any) -> Any:
             return {key: decode(item) for key, item in items.items()}
         case {"array": entries, "shape": shape, "dtype": dtype} if np.dtype(dtype).kind in "biuf":
             return np.resize(np.array(decode(entries), dtype), shape)
-        case {"class": name} if name in CLASSES:
-            return CLASSES[name]
+        case {"class": name} if name in class_names():
+            return class_named(name)
         case {"object": name, "arguments": arguments} if cls := {c.__name__: c for c in OBJECTS}.get(name):
             return cls(**{key: decode(arguments[key]) for key in OBJECTS[cls]})
         case dict():
             raise ContractError(
-                f"The manifest holds {str(data)[:200]}, which this version does not know. Upgrade safety_sb3."
+                f"The manifest holds {str(data)[:200]}, which this version does not know. Upgrade safety_sb3, "
+                "or install the plugin that offers it."
             )
     return data

@@ -133,7 +133,34 @@ class Collector(Learner):
             step.timeouts = np.zeros_like(step.timeouts)
         if self._mode.is_margin:
             self.policy.margin_scale.observe(self._mode, step, usable)  # type: ignore[operator, union-attr]
+        if (placed := self.after_step(step.next_obs, step.dones)) is not None:
+            step.obs = port.restarted(step.dones, placed)
         return step, usable
+
+    def after_step(self, arrived: Obs, ended: np.ndarray) -> Obs | None:
+        """A hook for an algorithm that counts visits or chooses its own starts. By default it does nothing.
+
+        Args:
+            arrived: Where the step arrived in each env, before any reset, as a batch of tensors.
+            ended: Where the episode ended. Those envs have been reset.
+
+        Returns:
+            None; or, if it has put envs that ended into other states, the observations of all envs.
+        """
+        return None
+
+    def restart_episodes(self, seed: int) -> None:
+        """Between two rollouts, begin new episodes in all envs. It is for an algorithm that compares episodes.
+
+        Args:
+            seed: Seeds the env. The same seed gives the same starts, if the env can be seeded.
+        """
+        # A tensor env may draw from torch's generator, but the actors' noise must not repeat.
+        with th.random.fork_rng():
+            th.manual_seed(seed)
+            self.env.seed(seed)  # type: ignore[union-attr]
+            self._last_obs = None
+            self._start_rollout()
 
     def _count_endings(self, step: Step, episodes: np.ndarray) -> None:
         if self._episode_record is not None:

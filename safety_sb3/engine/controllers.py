@@ -118,7 +118,7 @@ class LearnerController(Learned):
     def snapshot(self) -> Self:
         twin = copy(self._learner)
         networks = {name: value for name, value in vars(twin).items() if isinstance(value, th.nn.Module)}
-        vars(twin).update(frozen_copy(networks | {"_players": twin._players}, self.policy))
+        vars(twin).update(frozen_copy(networks | {"_players": twin._players, "_memory": twin._memory}, self.policy))
         twin._saved_statistics, twin._env_adopted, twin.env = self.statistics, False, None
         twin.device = th.device("cpu")
         twin.policy.cpu().requires_grad_(False).set_training_mode(False)

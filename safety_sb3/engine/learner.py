@@ -31,6 +31,7 @@ from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, device_for, margin_names_of
 from safety_sb3.stepping.game import Act, refuse_game
 from safety_sb3.stepping.memory import LONGEST, Memory
+from safety_sb3.stepping.recurrence import RecurrentMemory
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
 from safety_sb3.stepping.user_normalizer import find_normalizer, restore_statistics, statistics_of
 from safety_sb3.tensor_env import TensorVecEnv
@@ -68,6 +69,8 @@ class Learner(GammaAnnealMixin, Answering):
     algorithm: ClassVar[str]
     """The middle part of the class name."""
     n_players: ClassVar[int] = 1
+    has_critic: ClassVar[bool] = True
+    """False for an algorithm that learns no value. Its `network_value` gives NaN, and `refine` fits it a value."""
 
     _is_learning = False
     _needs_env = False
@@ -177,6 +180,18 @@ class Learner(GammaAnnealMixin, Answering):
         self.history, self.critic_only = int(self.history or 0), as_keys(self.critic_only, self.observation_space)
         design = self.observation_space, self._control_space(), self.history, self.critic_only
         self._memory = Memory(*design) if self.history else None
+        if width := self.recurrent_width():
+            if self.history or self.critic_only:
+                raise ContractError(f"{type(self).__name__} has its own memory. Leave history and critic_only out.")
+            self._memory = RecurrentMemory(self.observation_space, width)
+
+    def recurrent_width(self) -> int:
+        """For a recurrent algorithm, how many numbers its policy carries from step to step; by default 0.
+
+        The policy then sees each observation followed by those numbers, which are 0 as an episode begins. Its method
+        `next_state(inputs)` gives the next ones. Training, evaluation, filters and exported files carry them along.
+        """
+        return 0
 
     def _can_learn_each_margin(self, given: dict[str, Any]) -> bool:
         """Whether the algorithm, with these arguments, takes named margins. If not, it learns their minimum."""
@@ -237,6 +252,8 @@ class Learner(GammaAnnealMixin, Answering):
         self._adopt_env()
         self._setup_inputs()
         self._setup_networks()
+        if isinstance(self._memory, RecurrentMemory):
+            self._memory.policy = self.policy
         if self.normalize_obs:
             self.policy.obs_normalizer = ObsNormalizer(self.policy, self.device).to(self.device)
         if self._n_margins:
@@ -315,9 +332,9 @@ class Learner(GammaAnnealMixin, Answering):
         if self._mode.is_margin:
             refuse_reward_wrappers(env)
             warn_of_unsaved_statistics(env)
-        if (self.history or self.critic_only) and statistics_of(find_normalizer(env)):
+        if (self.history or self.critic_only or self.recurrent_width()) and statistics_of(find_normalizer(env)):
             raise ContractError(
-                "history and critic_only need observations in the env's units. Take the normalising wrapper off, and "
+                "A memory and critic_only need observations in the env's units. Take the normalising wrapper off, and "
                 "leave that job to normalize_obs=True."
             )
         if self._steps_learned and self._wrapper_statistics() is None and statistics_of(find_normalizer(env)):

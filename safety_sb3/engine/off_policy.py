@@ -3,6 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -23,6 +24,7 @@ from safety_sb3.buffers_history import HistoryReplayBuffer
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
 from safety_sb3.engine import defaults
 from safety_sb3.engine.checkpoints import Checkpointed
+from safety_sb3.engine.weighting import weighted_by
 from safety_sb3.errors import ContractError
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.hindsight import HindsightReplayBuffer
@@ -60,7 +62,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             env: The batch of envs.
             given: The user's arguments, which win.
         """
-        if isinstance(env.action_space, spaces.Discrete):
+        if not isinstance(env.action_space, spaces.Box):
             return defaults.q_learning(env, given)
         return {
             **defaults.replay(env, most_steps_per_update=64),
@@ -72,10 +74,10 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
 
     def _choose(self, player: Player, obs: Obs, deterministic: bool, **inputs: Any) -> th.Tensor:
         chosen = player.act(obs, deterministic, **inputs)
-        if deterministic or self._units.is_box:
+        if deterministic or player.units.is_box:
             return chosen
         explores = th.rand(chosen.shape, device=self.device) < self.exploration_rate  # type: ignore[attr-defined]
-        return th.where(explores, self._units.uniform(len(chosen)), chosen)
+        return th.where(explores, player.units.uniform(len(chosen)), chosen)
 
     def network_value(self, obs: Obs) -> th.Tensor:
         return self.network_q(obs, self._sample_actions(obs, deterministic=True))
@@ -245,15 +247,26 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
 
     def _explore(self, learning_starts: int, action_noise: ActionNoise | None) -> th.Tensor:
         """The joint action to try, in the unit box."""
+        obs = to_device(self._last_obs, self.device)
         if self._steps_of_run < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
             actions = self._units.uniform(self.n_envs)
         else:
-            actions = self._sample_actions(to_device(self._last_obs, self.device), deterministic=False)
+            actions = self._sample_actions(obs, deterministic=False)
+        actions = self.explore(obs, actions)
         if action_noise is not None:
             noise = th.as_tensor(action_noise()).to(actions).reshape(actions.shape)
             actions = (actions + noise).clamp(-1, 1)
         if self._time_scale > 1 and self._steps_learned // self.n_envs % self._time_scale:
             actions = th.where(self._held.isnan(), actions, self._held).to(actions)
+        return actions
+
+    def explore(self, obs: Obs, actions: th.Tensor) -> th.Tensor:
+        """The actions to try in training; by default those given. It is asked before every step.
+
+        Args:
+            obs: A batch of tensors, with a row for each env.
+            actions: What the algorithm would try: a flat row for each, as the buffer stores them.
+        """
         return actions
 
     def _hold(self, actions: th.Tensor, dones: np.ndarray, buffer: Any) -> None:
@@ -358,7 +371,9 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             batch_size: The number of transitions in each.
         """
         if getattr(self.replay_buffer, "n_usable", 1) > 0 and not self._is_frozen:
-            self._update(gradient_steps, batch_size)
+            is_weighted = getattr(self.replay_buffer, "is_weighted", False)
+            with weighted_by(self.replay_buffer, self) if is_weighted else nullcontext():
+                self._update(gradient_steps, batch_size)
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:
         view = SimpleNamespace(sample=lambda size, env=None, own=self.replay_buffer: self.sample_targets(own, size))

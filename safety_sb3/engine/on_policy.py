@@ -1,6 +1,7 @@
 """The collection loop of PPO and A2C, for both kinds of env and any number of players."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -193,16 +194,26 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
     def _after_rollout(self) -> None:
         """A rollout has been learned from, or passed over."""
 
+    def minibatches(self, buffer: ModeRolloutBuffer, batch_size: int | None = None) -> Iterator[Any]:
+        """What the SB3 class's `train` gets for one epoch; by default the buffer's shuffled minibatches.
+
+        Args:
+            buffer: The rollout buffer.
+            batch_size: The size that `train` asks for.
+        """
+        return buffer.get(batch_size)
+
     def _update(self) -> None:
         # SB3's `explained_variance` wants NumPy.
         buffer = self.rollout_buffer
         values, returns = (th.as_tensor(column).cpu().numpy() for column in (buffer.values, buffer.returns))
-        view, settings = SimpleNamespace(get=buffer.get, values=values, returns=returns), {}
+        get = partial(self.minibatches, buffer)
+        view, settings = SimpleNamespace(get=get, values=values, returns=returns), {}
         if not buffer.policy_mask.all():
             # The stock update knows no mask, so it gets advantages that are finished, and 0 where another drove.
             if is_asked := getattr(self, "normalize_advantage", False):
                 settings = {"normalize_advantage": False}
-            view.get = lambda batch_size=None: (with_final_advantages(one, is_asked) for one in buffer.get(batch_size))
+            view.get = lambda batch_size=None: (with_final_advantages(one, is_asked) for one in get(batch_size))
         stock_update(self, super().train, rollout_buffer=view, **settings)
 
     @property

@@ -11,7 +11,6 @@ from safety_sb3._observations import Obs, batch_length, from_user
 from safety_sb3.engine.collection import Collector
 from safety_sb3.errors import ContractError
 from safety_sb3.files import limits
-from safety_sb3.networks.actors import join
 from safety_sb3.networks.fitted import Fit
 from safety_sb3.networks.privileged import without
 from safety_sb3.stepping.actions import members
@@ -79,8 +78,11 @@ class Refinable(Collector):
         if self._refined is not None:
             return self._refined.q(obs, [controls, *(self._deployed(1, obs) for _ in others)])
         obs = self._for_critic(obs)
-        actions = join([own.units.to_unit(controls), *(player.act(obs, deterministic=True) for player in others)])
+        actions = self._joint_action(obs, own.units.to_unit(controls))
         return self._margin_values(self.network_q(obs, actions)).amin(1)  # type: ignore[attr-defined]
+
+    def _joint_action(self, obs: Obs, controls: th.Tensor) -> th.Tensor:
+        return controls
 
     def _deployed(self, index: int, obs: Obs, deterministic: bool = True, **inputs: Any) -> th.Tensor:
         """A player's flat actions in the env's units, from the fit if that acts for it."""

@@ -1,4 +1,4 @@
-"""What makes a learner a two-player one, whatever its algorithm: the split of the action, and the league."""
+"""What PPO and SAC with two players share: the disturbance's learning rate, and the league."""
 
 import os
 import tempfile
@@ -17,13 +17,12 @@ from safety_sb3._observations import map_parts, to_device
 from safety_sb3.controller import controls
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.controllers import PastActor
+from safety_sb3.engine.players import PairOfPlayers
 from safety_sb3.errors import require_counts
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.league.evaluator import LeagueEvaluator
-from safety_sb3.networks.actors import Player
-from safety_sb3.stepping.actions import inside
 from safety_sb3.stepping.batching import AnyEnv, as_batch, simulator
-from safety_sb3.stepping.game import Act, control_dim, declared_control_dim, split_box
+from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import Port, Step, open_port
 from safety_sb3.stepping.user_normalizer import observed_with
 
@@ -33,7 +32,7 @@ _SHARE = 0.08
 """By default, a round waits until the earlier ones have cost at most this share of training."""
 
 
-class TwoPlayers(Checkpointed):
+class TwoPlayers(PairOfPlayers):
     """The keywords and methods of every two-player learner, beside those of its algorithm.
 
     Args:
@@ -61,7 +60,6 @@ class TwoPlayers(Checkpointed):
         leaderboard: The `Leaderboard`, or None without a league.
     """
 
-    n_players = 2
     SAVED_STATE: ClassVar[dict[str, str]] = {"league_step": "_league_step", "league_cost": "_league_cost"}
     _NOT_SETTINGS = Checkpointed._NOT_SETTINGS | {"leaderboard_eval_env"}
     _league_step, _league_cost = 0, 0.0
@@ -85,26 +83,16 @@ class TwoPlayers(Checkpointed):
         opponent_sampling: str = "softmax",
         **kwargs: Any,
     ) -> None:
-        if env is not None:
-            env = as_batch(env, kwargs.get("verbose", 0))
-            # SB3's `load` constructs without the number, and then sets the one that the file holds.
-            is_pending = ctrl_action_dim is None and not kwargs.get("_init_setup_model", True)
-            ctrl_action_dim = declared_control_dim(env) if is_pending else control_dim(env, ctrl_action_dim)
         require_counts(leaderboard_freq=leaderboard_freq, n_eval_episodes=n_eval_episodes)
         if use_leaderboard is None:
             use_leaderboard = any(x is not None for x in (leaderboard_dir, leaderboard_eval_env, leaderboard_freq))
-        self.ctrl_action_dim: Any = ctrl_action_dim
         self.dstb_learning_rate, self.use_leaderboard = dstb_learning_rate, use_leaderboard
         self.leaderboard_dir = None if leaderboard_dir is None else os.fspath(leaderboard_dir)
         self.leaderboard_eval_env, self.leaderboard_freq = leaderboard_eval_env, leaderboard_freq
         self.n_eval_episodes = n_eval_episodes
         self.save_top_k_ctrl, self.save_top_k_dstb = save_top_k_ctrl, save_top_k_dstb
         self.softmax_rationality, self.opponent_sampling = softmax_rationality, opponent_sampling
-        super().__init__(policy, env, *args, **kwargs)
-
-    @abstractmethod
-    def _actors(self) -> tuple[Any, Any]:
-        """The control's network and the disturbance's."""
+        super().__init__(policy, env, *args, ctrl_action_dim=ctrl_action_dim, **kwargs)
 
     @abstractmethod
     def _step_cost(self) -> float:
@@ -113,13 +101,6 @@ class TwoPlayers(Checkpointed):
     @abstractmethod
     def _archived_slices(self) -> list[slice] | None:
         """The groups of envs that meet archived opponents from now on; None to go on with those they have."""
-
-    def _control_space(self) -> Any:
-        return split_box(self.action_space, self.ctrl_action_dim)[0]
-
-    def _make_players(self) -> list[Player]:
-        (ctrl, dstb), dim = self._actors(), self.ctrl_action_dim
-        return [Player("ctrl", ctrl, slice(dim), 1.0), Player("dstb", dstb, slice(dim, None), -1.0)]
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -133,8 +114,6 @@ class TwoPlayers(Checkpointed):
     def _adopt_env(self) -> None:
         super()._adopt_env()
         self._evaluator: LeagueEvaluator | None = None
-        if self.env is not None:
-            control_dim(self.env, self.ctrl_action_dim)
         if self.leaderboard_eval_env is not None:
             batch: Any = as_batch(self.leaderboard_eval_env, monitor_wrapper=False)
             self._check_spaces(batch)
@@ -157,19 +136,6 @@ class TwoPlayers(Checkpointed):
     def _rate(self, own: float | Schedule | None, otherwise: float) -> float:
         """The present value of a learning rate keyword."""
         return otherwise if own is None else FloatSchedule(own)(self._current_progress_remaining)
-
-    def predict_disturbance(self, obs: Any, deterministic: bool = True, state: Any = None) -> np.ndarray:
-        """The learned disturbance, in the env's units, as a bare array.
-
-        Args:
-            obs: One observation or a batch.
-            deterministic: Whether to give the most likely one.
-            state: With `history`, the state that `predict` takes with these observations.
-        """
-        if (fitted := self._fitted_action(1, obs := self._as_deployed(obs, state))) is not None:
-            return fitted
-        actor = self._actors()[1]
-        return inside(actor.action_space, actor.predict(obs, deterministic=deterministic)[0])
 
     def _archived_disturbances(self) -> list[Act]:
         return [] if self.leaderboard is None else [self._revived(1, m.agent) for m in self.leaderboard._dstbs]

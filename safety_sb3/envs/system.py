@@ -162,7 +162,8 @@ class System(ABC):
         """The system as a Gymnasium env, without a time limit.
 
         Args:
-            discrete: Three actions (lowest, none, highest) in place of a Box, for a system with one control.
+            discrete: Three actions (lowest, none, highest) in place of a Box, for a system with one control. In a
+                game each player has three, as a `MultiDiscrete([3, 3])`.
             render_mode: `"rgb_array"` or None.
         """
         # SB3 asks every env that it builds from an id for a render mode, and tries again without on a TypeError.
@@ -191,12 +192,13 @@ class System(ABC):
         Args:
             discrete: As in `as_env`.
         """
-        if discrete and self.disturbance:
-            raise ContractError("A game has a Box action. Pass discrete=False, or disturbance=0.")
-        if discrete and np.ndim(self.control_bound):
-            raise ContractError(f"{type(self).__name__} has several controls, and so a Box action. Leave discrete out.")
+        if discrete and any(map(np.ndim, self._bounds)):
+            raise ContractError(
+                f"{type(self).__name__} has several inputs for a player, and so a Box action. Leave discrete out."
+            )
         bounds = np.hstack(self._bounds).astype(np.float32)
-        actions = spaces.Discrete(3) if discrete else spaces.Box(-bounds, bounds)
+        choices = spaces.MultiDiscrete([3, 3]) if self.disturbance else spaces.Discrete(3)
+        actions = choices if discrete else spaces.Box(-bounds, bounds)
         return spaces.Box(-LARGEST, LARGEST, (self.obs_dim,)), actions
 
     @property
@@ -215,7 +217,8 @@ class System(ABC):
             discrete: As in `as_env`.
         """
         if discrete:
-            return [(action - 1) * self.control_bound]
+            choices = [action[..., 0], action[..., 1]] if self.disturbance else [action]
+            return [(choice - 1) * bound for choice, bound in zip(choices, self._bounds, strict=True)]
         players, first = [], 0
         for bounds in self._bounds:
             own = [action[..., first + i].clip(-bound, bound) for i, bound in enumerate(np.ravel(bounds).tolist())]

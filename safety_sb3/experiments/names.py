@@ -167,12 +167,12 @@ def _object(key: str, value: Any) -> Any:
     if names_code(value):
         return imported(value)
     if isinstance(value, str) and (key == "activation_fn" or key.endswith("_class")):
-        classes = {name.rpartition(".")[2]: cls for name, cls in codec.CLASSES.items()}
+        classes = {name.rpartition(".")[2]: name for name in reversed(codec.class_names())}
         if (name := value.rpartition(".")[2]) not in classes:
             raise ContractError(
                 f"no class is named {value!r}.{did_you_mean(name, classes)} Give yours as module:Class."
             )
-        return classes[name]
+        return codec.class_named(classes[name])
     return value
 
 

@@ -20,7 +20,7 @@ from safety_sb3.registry import get_mode
 from safety_sb3.stepping.arena import arena, reseed
 from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
-from safety_sb3.stepping.game import Act, control_dim, declared_control_dim, scripted, split_box, together
+from safety_sb3.stepping.game import Act, control_dim, declared_control_dim, scripted, split, together
 from safety_sb3.stepping.memory import Memory, longest, seen_with
 from safety_sb3.stepping.ports import Port, open_port
 from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer
@@ -77,7 +77,7 @@ class LeagueEvaluator:
             width = int(np.prod(next(iter(models.values())).action_space.shape or ()))
             dim = control_dim(port.env, declared_control_dim(port.env) or width)
             for name, model in models.items():
-                require_spaces(model, port.env, split_box(port.env.action_space, dim)[0])
+                require_spaces(model, port.env, split(port.env.action_space, dim)[0])
                 ready = model.for_env(port.env)
                 ctrl, dstb = (partial(_play_on, port, ready, method) for method in (controls, disturbances))
                 board.admit(
@@ -95,7 +95,7 @@ class LeagueEvaluator:
             yield open_port(batch, get_mode(mode), memory)
 
     def _play(self, port: Port, dim: int, ctrl: Act, dstb: Act | None) -> float:
-        act = together(ctrl, dstb or scripted(None, split_box(port.env.action_space, dim)[1]))
+        act = together(ctrl, dstb or scripted(None, split(port.env.action_space, dim)[1]))
         fingerprints: list[float] = []
 
         def new_round(played: int) -> Obs:

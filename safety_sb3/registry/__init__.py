@@ -7,6 +7,7 @@ from safety_sb3.modes import BUILT_IN, Mode
 from safety_sb3.registry.discovery import IN_PROCESS, REGISTRY
 from safety_sb3.registry.hookspecs import (
     AlgorithmSpec,
+    ClassSpec,
     CommandSpec,
     EnvSpec,
     LearnerSpec,
@@ -18,6 +19,7 @@ from safety_sb3.registry.plugin import Plugin, specs_of
 
 __all__ = [
     "AlgorithmSpec",
+    "ClassSpec",
     "CommandSpec",
     "EnvSpec",
     "LearnerSpec",

@@ -107,7 +107,22 @@ class CommandSpec:
     help: str = ""
 
 
-Spec = ModeSpec | AlgorithmSpec | LearnerSpec | EnvSpec | RecipeSpec | CommandSpec
+@dataclass(frozen=True)
+class ClassSpec:
+    """A class that a learner's keywords can hold, such as a replay buffer, an optimiser or a features extractor.
+
+    Recipes can then name it, and a checkpoint that uses it loads without pickle.
+
+    Args:
+        name: The class's own name, such as `"PrioritizedReplayBuffer"`.
+        target: The class, as `"module:attribute"`.
+    """
+
+    name: str
+    target: Any
+
+
+Spec = ModeSpec | AlgorithmSpec | LearnerSpec | EnvSpec | RecipeSpec | CommandSpec | ClassSpec
 
 
 @hookspec
@@ -140,6 +155,11 @@ def safety_sb3_commands() -> Iterable[CommandSpec]:  # type: ignore[empty-body]
     """The commands that this plugin offers."""
 
 
+@hookspec
+def safety_sb3_classes() -> Iterable[ClassSpec]:  # type: ignore[empty-body]
+    """The classes that this plugin offers for learners' keywords."""
+
+
 HOOKS: dict[str, type] = {
     "safety_sb3_modes": ModeSpec,
     "safety_sb3_algorithms": AlgorithmSpec,
@@ -147,4 +167,5 @@ HOOKS: dict[str, type] = {
     "safety_sb3_envs": EnvSpec,
     "safety_sb3_recipes": RecipeSpec,
     "safety_sb3_commands": CommandSpec,
+    "safety_sb3_classes": ClassSpec,
 }

@@ -10,7 +10,16 @@ from gymnasium.envs.registration import ENV_ID_RE
 
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.registry import hookspecs
-from safety_sb3.registry.hookspecs import API_VERSION, HOOKS, AlgorithmSpec, EnvSpec, LearnerSpec, ModeSpec, Spec
+from safety_sb3.registry.hookspecs import (
+    API_VERSION,
+    HOOKS,
+    AlgorithmSpec,
+    ClassSpec,
+    EnvSpec,
+    LearnerSpec,
+    ModeSpec,
+    Spec,
+)
 
 _WORD = r"[A-Z][A-Za-z0-9]*"
 _LOWER = r"[a-z0-9]+(-[a-z0-9]+)*"
@@ -18,6 +27,7 @@ _TARGET = r"\w+(\.\w+)*:\w+(\.\w+)*"
 _NAMES = {
     AlgorithmSpec: (_WORD, "an algorithm is one word with a capital, such as 'TQC'"),
     LearnerSpec: (_WORD + "[12]P", "a learner is {Mode}{Algorithm}{1P or 2P}"),
+    ClassSpec: (_WORD, "a class goes by its own name, such as 'PrioritizedReplayBuffer'"),
     EnvSpec: (ENV_ID_RE.pattern, "an env has a Gymnasium id, such as 'mine/Ledge-v0'"),
 }
 

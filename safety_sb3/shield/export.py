@@ -189,8 +189,8 @@ def _compare(
     limits = [_TOLERANCE * (space.high - space.low) if isinstance(space, spaces.Box) else 0, slack]
     limits += [0] * (graph.shield is not None)
     if graph.model._memory is not None:
-        # Of a state, only the newest action is computed. The rest is copied.
-        limits.append(np.max(limits[0]) + 1e-6)
+        # Of a history, only the newest action is computed, and the rest is copied. A network's state is of size 1.
+        limits.append(np.max(limits[0]) + 1e-6 if graph.model._memory.length else _TOLERANCE)
     feed, n = {name: example.numpy() for name, example in zip(graph.inputs, examples, strict=True)}, len(value)
     for size, count in [(batch_size, n)] if batch_size else [(n, n), (1, 1)]:
         batches, rows = np.resize(np.arange(count), (-(-count // size), size)), slice(count)

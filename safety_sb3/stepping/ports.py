@@ -83,6 +83,12 @@ class Port(ABC):
         self._window = obs if self.memory is None else self.memory.window(obs)
         return self._window
 
+    def restarted(self, envs: np.ndarray, obs: Obs) -> Obs:
+        """As `adopt`, where only the flagged envs begin an episode, and the others go on."""
+        going_on = self._window if self.memory is not None else self.copy(obs)
+        self._window = choose_rows(th.as_tensor(envs, device=self.device), self.adopt(obs), going_on)
+        return self._window
+
     def step(self, actions: th.Tensor) -> Step:
         """Step with actions in the env's units, which are clipped to its bounds."""
         self.n_steps += 1

@@ -27,7 +27,7 @@ def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, 
     """Check a learner's mode, and then train it for a few seconds on a graph of nine states.
 
     Its values must come near the fixed point of its own backup, also where that takes bootstrapping through a time
-    limit, and it must choose the better edge at each fork. It must save and load without pickle, with the same values
+    limit, and it must choose the better edge at each fork. (One without a critic must only choose well.) It must save and load without pickle, with the same values
     and actions, and then learn and be evaluated on a NumPy env.
 
     Args:
@@ -60,22 +60,29 @@ def _env_and_defaults(cls: Any, small: dict[str, Any]) -> tuple[GraphEnv, dict[s
         probe = cls("MlpPolicy", env := GraphEnv(spaces.Box(-1, 1, (cls.n_players,)), signals), _init_setup_model=False)
     except ContractError:
         # It takes no Box. If that was not the reason, it raises again.
-        probe = cls("MlpPolicy", env := GraphEnv(spaces.Discrete(2), signals), _init_setup_model=False)
+        choices = spaces.Discrete(2) if cls.n_players == 1 else spaces.MultiDiscrete([2, 2])
+        probe = cls("MlpPolicy", env := GraphEnv(choices, signals), _init_setup_model=False)
     defaults = probe.margin_defaults(env, small | {"policy_kwargs": {}}) | small
-    if isinstance(env.action_space, spaces.Discrete):
+    if not isinstance(env.action_space, spaces.Box):
         # DQN and its kin count this in env steps, and the others in updates.
         defaults["target_update_interval"] = env.num_envs
     return env, {name: value for name, value in defaults.items() if name in cls._keywords()}
 
 
+def _values(model: Any) -> np.ndarray:
+    return model.value(OBSERVATIONS) if model.has_critic else model.value_from(OBSERVATIONS, model.network_value)
+
+
 def _check_solution(model: Any) -> None:
     name, q = type(model).__name__, problem.action_values(model.learning_mode, _GAMMA)
-    truth, values = q.max(axis=1), model.value(OBSERVATIONS)
+    truth, values = q.max(axis=1), _values(model)
+    if not model.has_critic:
+        require(np.isnan(values), f"{name} has no critic, but gives the values {values.round(2)}. Give NaN.")
     for states, fault in [
         (problem.SLIDE[-1:], "misjudges the state just before a failure"),
         (problem.SLIDE[:-1], "does not bootstrap through time limits"),
         ([*problem.FORKS, problem.TARGET, problem.LOOP], "does not solve the graph"),
-    ]:
+    ] * model.has_critic:
         require(
             np.abs(values - truth)[states] <= 0.12 * np.ptp(truth),
             f"{name} {fault}: it learned {values[states].round(2)}, where its backup gives {truth[states].round(2)}.",
@@ -89,7 +96,7 @@ def _check_round_trip(model: Any, env: GraphEnv) -> None:
     model.save(file)
     loaded = load(file, device="cpu")
     require(type(loaded) is type(model), f"{name} loads as {type(loaded).__name__}.")
-    require(loaded.value(OBSERVATIONS) == model.value(OBSERVATIONS), f"{name} has other values after loading.")
+    require(np.array_equal(_values(loaded), _values(model), equal_nan=True), f"{name} has other values after loading.")
     actions, expected = (each.predict(OBSERVATIONS, deterministic=True)[0] for each in (loaded, model))
     require(actions == expected, f"{name} takes other actions after loading.")
     # The NumPy view carries no signal but l_x.

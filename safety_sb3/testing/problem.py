@@ -46,6 +46,9 @@ class GraphEnv(TensorVecEnv):
         """For algorithms that need masks: both actions are always allowed."""
         return th.ones(self.num_envs, 2, dtype=th.bool)
 
+    def seed(self, seed: int | None = None) -> None:
+        self._rng = np.random.default_rng(seed)
+
     def reset(self) -> th.Tensor:
         self._state, self._age = self._starts(), np.zeros(self.num_envs, int)
         return th.tensor(OBSERVATIONS[self._state])

@@ -80,7 +80,7 @@ def best_response_attack(
         if ctrl_action_dim is None and game.declared_control_dim(batch) is None and own_space is not None:
             ctrl_action_dim = int(np.prod(own_space.shape))
         dim = game.control_dim(batch, ctrl_action_dim)
-        controlled, value, memory = game.split_box(batch.action_space, dim)[0], None, memory_of(model)
+        controlled, value, memory = game.split(batch.action_space, dim)[0], None, memory_of(model)
         if model is not None:
             require_spaces(model, batch, controlled)
             match = Contest(model, batch)

@@ -68,7 +68,7 @@ class Contest:
                 )
             return [control]
         dim = game.control_dim(env, get_action_dim(model.action_space))
-        controlled, here = game.split_box(env.action_space, dim)
+        controlled, here = game.split(env.action_space, dim)
         require_spaces(model, env, controlled)
         if name not in ("learned", "worst") and not (name == "auto" and own):
             self._memory = longest(self._memory, memory_of(adversary))

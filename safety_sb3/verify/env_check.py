@@ -47,7 +47,7 @@ def check_env(env: AnyEnv, mode: str = backups.AVOID, *, steps: int | None = Non
         refuse_reward_wrappers(env)
     with arena(env, 1, None, seed) as batch:
         if (dim := game.declared_control_dim(batch)) is not None:
-            game.split_box(batch.action_space, dim)
+            game.split(batch.action_space, dim)
         if judge.is_margin:
             warn_of_unsaved_statistics(batch)
         run = _Run(open_port(batch, judge), steps or max(_FEWEST, 5000 // batch.num_envs))

@@ -13,7 +13,7 @@ from safety_sb3.errors import ContractError
 from safety_sb3.shield.provenance import CHANGES, describe_call
 from safety_sb3.stepping.batching import layers
 from safety_sb3.stepping.foreign import refuse_bare_simulator
-from safety_sb3.stepping.game import split_box
+from safety_sb3.stepping.game import split
 from safety_sb3.stepping.margins import as_column, as_names, as_table
 from safety_sb3.stepping.reward_wrappers import gym_wrappers
 from safety_sb3.tensor_env import TensorVecEnv
@@ -70,7 +70,7 @@ def control_space_of(env: gym.Env | TensorVecEnv, user: str) -> Any:
     if isinstance(env.action_space, gym.spaces.Dict | gym.spaces.Tuple):
         raise ContractError(f"{user} needs a flat action, not {env.action_space}. Apply flatten_actions first.")
     dim = control_dim_of(env)
-    return env.action_space if dim is None else split_box(env.action_space, dim)[0]
+    return env.action_space if dim is None else split(env.action_space, dim)[0]
 
 
 def names_of(env: gym.Env | TensorVecEnv) -> tuple[str, ...]:

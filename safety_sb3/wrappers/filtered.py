@@ -16,7 +16,7 @@ from safety_sb3.networks.privileged import without
 from safety_sb3.shield.filter import Carried, SafetyFilter
 from safety_sb3.shield.provenance import identify_env, simulator_name
 from safety_sb3.stepping.batching import Wrapper, as_batch, layers
-from safety_sb3.stepping.game import has_disturbance, split_box
+from safety_sb3.stepping.game import has_disturbance, split
 from safety_sb3.stepping.user_normalizer import statistics_of
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
 from safety_sb3.wrappers._kinds import Wrappable, control_dim_of, described, flags, opened
@@ -45,7 +45,7 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
     model, own = shield.controller, shield.controller.action_space
     is_game = model.disturbance_space is not None and has_disturbance(own, env.action_space)
     dim = control_dim_of(env) or (spaces.flatdim(own) if is_game else None)
-    control = env.action_space if dim is None else split_box(env.action_space, dim)[0]
+    control = env.action_space if dim is None else split(env.action_space, dim)[0]
     shapes = map_parts(
         lambda space: _channels_first(space, space.shape), without(env.observation_space, unread_keys(model))
     )

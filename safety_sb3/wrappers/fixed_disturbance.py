@@ -30,7 +30,7 @@ class FixedDisturbance(VecEnvWrapper):
         batch = as_batch(env)
         given = getattr(disturbance, "ctrl_action_dim", None) if ctrl_action_dim is None else ctrl_action_dim
         self._dim = game.control_dim(batch, given)
-        control = game.split_box(batch.action_space, self._dim)[0]
+        control = game.split(batch.action_space, self._dim)[0]
         self._disturb, self._memory = opponent(disturbance, batch, self._dim), memory_of(disturbance)
         self._changes = (*(attribute(batch, CHANGES) or ()), describe_call(type(self).__name__, disturbance))
         super().__init__(batch.as_numpy() if isinstance(batch, TensorVecEnv) else batch, action_space=control)
