@@ -193,7 +193,7 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
         self.full |= self.pos == 0
 
     def sample(self, batch_size: int, env: Any = None) -> ReplayChains:  # type: ignore[override]
-        """Runs of steps from the starts that `draw` gives. With `n_steps=1`, the fields that SB3 has are shaped as there.
+        """Runs of steps from the starts that `draw` gives. With `n_steps=1`, SB3's fields are shaped as there.
 
         Args:
             batch_size: The number of runs.

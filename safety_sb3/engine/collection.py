@@ -133,16 +133,17 @@ class Collector(Learner):
             step.timeouts = np.zeros_like(step.timeouts)
         if self._mode.is_margin:
             self.policy.margin_scale.observe(self._mode, step, usable)  # type: ignore[operator, union-attr]
-        if (placed := self.after_step(step.next_obs, step.dones)) is not None:
+        if (placed := self.after_step(step.next_obs, step.dones, self._in_failure)) is not None:
             step.obs = port.restarted(step.dones, placed)
         return step, usable
 
-    def after_step(self, arrived: Obs, ended: np.ndarray) -> Obs | None:
+    def after_step(self, arrived: Obs, ended: np.ndarray, failed: np.ndarray) -> Obs | None:
         """A hook for an algorithm that counts visits or chooses its own starts. By default it does nothing.
 
         Args:
             arrived: Where the step arrived in each env, before any reset, as a batch of tensors.
             ended: Where the episode ended. Those envs have been reset.
+            failed: Where the env runs on in a failed state.
 
         Returns:
             None; or, if it has put envs that ended into other states, the observations of all envs.

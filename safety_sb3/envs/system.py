@@ -193,9 +193,7 @@ class System(ABC):
             discrete: As in `as_env`.
         """
         if discrete and any(map(np.ndim, self._bounds)):
-            raise ContractError(
-                f"{type(self).__name__} has several inputs for a player, and so a Box action. Leave discrete out."
-            )
+            raise ContractError(f"{type(self).__name__} has several controls, and so a Box action. Leave discrete out.")
         bounds = np.hstack(self._bounds).astype(np.float32)
         choices = spaces.MultiDiscrete([3, 3]) if self.disturbance else spaces.Discrete(3)
         actions = choices if discrete else spaces.Box(-bounds, bounds)

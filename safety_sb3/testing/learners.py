@@ -27,8 +27,8 @@ def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, 
     """Check a learner's mode, and then train it for a few seconds on a graph of nine states.
 
     Its values must come near the fixed point of its own backup, also where that takes bootstrapping through a time
-    limit, and it must choose the better edge at each fork. (One without a critic must only choose well.) It must save and load without pickle, with the same values
-    and actions, and then learn and be evaluated on a NumPy env.
+    limit, and it must choose the better edge at each fork. (One without a critic must only choose well.) It
+    must save and load without pickle, with the same values and actions, and then learn and be evaluated on a NumPy env.
 
     Args:
         learner: A registered learner, or its name.

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import safety_sb3 as s3
 from safety_sb3.testing import check_learner
 
-ALGORITHMS = ["TQC", "QRDQN", "TRPO", "MaskablePPO"]
+ALGORITHMS = ["TQC", "QRDQN", "TRPO", "MaskablePPO", "RecurrentPPO", "CrossQ"]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

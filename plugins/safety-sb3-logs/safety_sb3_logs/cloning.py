@@ -44,7 +44,9 @@ def clone(model: Any, log: Log | str | os.PathLike[str], updates: int = 3000, se
             "A log is in the env's own units. Use normalize_obs in place of the normalising wrapper."
         )
     if model.history or model.recurrent_width():
-        raise s3.ContractError("Cloning fits one observation to one action. Build a learner without history or an LSTM.")
+        raise s3.ContractError(
+            "Cloning fits one observation to one action. Build a learner without history or an LSTM."
+        )
     if updates < 1 or not log.n_transitions:
         raise s3.ContractError(f"Cloning needs updates and transitions, and got {updates} and {log.n_transitions}.")
     observations, wanted = _observations(log, model.observation_space), _actions(log, model).to(model.device)

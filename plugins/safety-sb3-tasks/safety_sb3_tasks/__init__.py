@@ -6,13 +6,15 @@ from pathlib import Path
 import safety_sb3 as s3
 
 SAFETY_SB3_API = 1
+HOPPER_FILTER = Path(__file__).parent / "trained" / "hopper.zip"
+"""The file behind `trained_filter("hopper")`, for recipes."""
 
 
 def trained_filter(task: str) -> "s3.SafetyFilter":
     """A certified filter that comes with this package. Its `certificate` says for which driver and env.
 
     Args:
-        task: `"planar-quadrotor"`, `"quadrotor13"` or `"go1"`.
+        task: `"planar-quadrotor"`, `"quadrotor13"`, `"hopper"` or `"go1"`.
     """
     files = {path.stem: path for path in sorted((Path(__file__).parent / "trained").glob("*.zip"))}
     if task not in files:

@@ -29,11 +29,15 @@ class Klotski(gym.Env):
     Args:
         max_depth: Without options, starts are drawn evenly from the unsolved states up to this depth; by default all.
         render_mode: `"rgb_array"` or None.
+        classic: Whether the start without options is the classic one.
     """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 4}  # type: ignore[misc]
 
-    def __init__(self, max_depth: int | None = None, render_mode: str | None = None) -> None:
+    def __init__(self, max_depth: int | None = None, render_mode: str | None = None, classic: bool = False) -> None:
+        if classic and max_depth is not None:
+            raise s3.ContractError("classic=True fixes the start. Leave max_depth out.")
+        self._is_classic = classic
         self.puzzle, self._starts, self.render_mode = puzzle(), Starts(max_depth), render_mode
         self.observation_space = gym.spaces.Box(0, 1, OBSERVATIONS.shape)
         self.action_space = gym.spaces.Discrete(int(ACTIONS.n))
@@ -41,7 +45,7 @@ class Klotski(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         if not options:
-            self.state = int(self._starts.draw(self.np_random, 1)[0])
+            self.state = 0 if self._is_classic else int(self._starts.draw(self.np_random, 1)[0])
         elif len(options) > 1 or not options.keys() <= {"start", "depth"}:
             raise s3.ContractError(f"reset got options={options}. Pass 'start' as 'classic', or 'depth' as a number.")
         elif options.get("start") == "classic":
@@ -50,6 +54,15 @@ class Klotski(gym.Env):
             depth = checked_depth(*next(iter(options.items())))
             self.state = int(self._starts.between(self.np_random, depth, depth, 1)[0])
         return self._observation(), self._info()
+
+    def place(self, state: Any) -> np.ndarray:
+        """Put the board into a state, and observe it.
+
+        Args:
+            state: A number, as in the attribute `state`.
+        """
+        self.state = int(state)
+        return self._observation()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not self.action_space.contains(action := np.asarray(action).squeeze()):

@@ -23,6 +23,7 @@ class Klotskis(s3.TensorVecEnv):
             outermost ones solve the puzzle or come half the time limit nearer. The depth is logged as `env/frontier`.
         detour: If given, the curriculum's starts beyond 30 steps lie on a way from the classic start to a solution
             that is at most this many steps longer than the best. Fewer states then need to be learned.
+        classic: Whether every episode begins at the classic start, in place of all that.
     """
 
     def __init__(
@@ -33,9 +34,12 @@ class Klotskis(s3.TensorVecEnv):
         max_depth: int | None = None,
         curriculum: bool = False,
         detour: int | None = None,
+        classic: bool = False,
     ) -> None:
         super().__init__(num_envs, OBSERVATIONS, ACTIONS, device)
-        self.puzzle, self.max_episode_steps = puzzle(), max_episode_steps
+        if classic and (curriculum or max_depth is not None):
+            raise s3.ContractError("classic=True fixes the start. Leave curriculum and max_depth out.")
+        self.puzzle, self.max_episode_steps, self._is_classic = puzzle(), max_episode_steps, classic
         self._starts = MovingStarts(max_depth, max_episode_steps, detour) if curriculum else Starts(max_depth)
         self._observations = self._tensor(self.puzzle.corners.reshape(len(self.puzzle.depths), -1)).float()
         self.state, self._first, self._age = np.zeros((3, num_envs), np.int64)
@@ -52,8 +56,18 @@ class Klotskis(s3.TensorVecEnv):
 
     def reset_where(self, envs: th.Tensor) -> th.Tensor:
         rows = np.flatnonzero(envs.cpu().numpy())
-        self.state[rows] = self._first[rows] = self._starts.draw(self._rng, len(rows))
+        self.state[rows] = self._first[rows] = 0 if self._is_classic else self._starts.draw(self._rng, len(rows))
         self._age[rows] = 0
+        return self._observations[self._tensor(self.state)]
+
+    def place(self, states: Any, envs: th.Tensor) -> th.Tensor:
+        """Put some boards into other states, and observe all.
+
+        Args:
+            states: A number for each board, as in the attribute `state`.
+            envs: A flag for each board that is to take its number.
+        """
+        self.state = np.where(envs.cpu().numpy(), th.as_tensor(states).cpu().numpy(), self.state)
         return self._observations[self._tensor(self.state)]
 
     def step_tensor(self, actions: th.Tensor) -> tuple[Any, ...]:
