@@ -129,8 +129,11 @@ class Problem:
         arrived = alive & (self.prefix == "Safety")
         for _ in range(2 * self.time_limit):
             action = model.predict(system.observe(states), deterministic=True)[0]
-            action = np.hstack([action, self.worst_disturbance(states)]) if system.disturbance else action
-            states = np.where(alive[:, None], system.step(states, *system.inputs(action, action.ndim == 1)), states)
+            if (discrete := action.ndim == 1) and system.disturbance:
+                action = np.column_stack([action, 1 + np.sign(self.worst_disturbance(states))])
+            elif system.disturbance:
+                action = np.hstack([action, self.worst_disturbance(states)])
+            states = np.where(alive[:, None], system.step(states, *system.inputs(action, discrete)), states)
             alive &= system.g(states) >= 0
             if self.prefix == "ReachAvoid":
                 arrived |= alive & (system.l(states) >= 0)
@@ -160,6 +163,7 @@ PROBLEMS = {
     "five carts": Problem(FiveCarts(), 100),
     "Dubins": dubins(1),
     "parking": Problem(Parking(), 200, s3.Grid([-1.1, -2.4], [1.1, 2.4], (441, 193)), 200),
+    "parking, pushed": Problem(Parking(disturbance=0.3), 200, s3.Grid([-1.1, -2.4], [1.1, 2.4], (441, 193)), 200),
     "cart × 1,000": Problem(DoubleIntegrator(1000, 1000), 200),
     "Dubins × 1,000": dubins(1000),
 }

@@ -30,6 +30,7 @@ from tests.benchmarks import (
     speed,
     store,
     tasks,
+    zoo,
 )
 from tests.benchmarks.pictures import PICTURES
 from tests.benchmarks.table import markdown
@@ -53,6 +54,7 @@ MODULES = (
     rough,
     shipped,
     from_logs,
+    zoo,
 )
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}
 

@@ -9,7 +9,7 @@ import safety_sb3 as s3
 
 SAFETY_SB3_API = 1
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 @s3.hookimpl

@@ -92,6 +92,7 @@ class Critless(OnPolicyAlgorithm):
             verbose=verbose,
             seed=seed,
             device=device,
+            _init_setup_model=False,
         )
         self.group_size, self.n_epochs, self.n_minibatches = group_size, n_epochs, n_minibatches
         if _init_setup_model:

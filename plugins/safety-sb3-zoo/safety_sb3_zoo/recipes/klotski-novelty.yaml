@@ -1,0 +1,20 @@
+# It needs safety-sb3-tasks. Every episode of the env begins at the classic start, 116 moves from a solution.
+learner: ReachAvoidNoveltyDQN1P
+env: safety_sb3/Klotski-v0
+env_kwargs:
+  classic: true
+  max_episode_steps: 100
+n_envs: 256
+steps: 2_000_000
+hyperparameters:
+  novelty: counts
+  novel_actions: 0.5
+  novel_starts: 0.9
+  gamma: 0.995
+  gamma_anneal: false
+  normalize_obs: false
+  train_freq: 2
+  gradient_steps: 4
+evaluation:
+  episodes: 1
+  env_kwargs: {max_episode_steps: null}

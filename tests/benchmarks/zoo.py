@@ -1,0 +1,190 @@
+"""The learners of safety-sb3-zoo, and RecurrentPPO and CrossQ."""
+
+import time
+from dataclasses import dataclass
+
+import gymnasium as gym
+import numpy as np
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+import safety_sb3 as s3
+import safety_sb3_logs as logs
+import safety_sb3_tasks
+import safety_sb3_zoo as zoo
+from safety_sb3.envs import DoubleIntegrator
+from tests.benchmarks.models import train
+from tests.benchmarks.problems import PROBLEMS, Problem
+from tests.benchmarks.table import Table
+from tests.roads import Roads
+
+CART = PROBLEMS["cart"]
+UNSEEN = 10_000
+PRIORITIZED = {"replay_buffer_class": zoo.PrioritizedReplayBuffer}
+ON_THE_CART = {
+    "DQN": ("DQN", {}),
+    "DQN, prioritised": ("DQN", PRIORITIZED),
+    "SAC": ("SAC", {}),
+    "SAC, prioritised": ("SAC", PRIORITIZED),
+    "IQN": ("IQN", {}),
+    "CrossQ": ("CrossQ", {}),
+}
+
+
+def on_the_cart(learner, seed):
+    algorithm, settings = ON_THE_CART[learner]
+    model, curve = train("cart", algorithm, seed, 300_000, **settings)
+    return CART.grade(model) | {"CPU seconds": (curve[-1][0], ".0f")}
+
+
+def quantiles(seed, **row):
+    level = {"the mean": None, "the level 0.05": 0.05}[row["acts on"]]
+    settings = {"gamma": 1.0, "gamma_anneal": False, "failure_penalty": 0, "act_on_quantile": level}
+    model = s3.SafetyIQN1P("MlpPolicy", Roads(64), seed=seed, **settings).learn(100_000)
+    roads = model.predict(Roads.OBSERVATIONS, deterministic=True)[0]
+    start = Roads.OBSERVATIONS[0]
+    return {
+        f"outcomes below its {level:.0%} level, %": (
+            100 * Roads.below(model.value(start, quantile=level), roads),
+            ".1f",
+        )
+        for level in (0.05, 0.25, 0.5, 0.75, 0.95)
+    } | {"episodes that fail, %": (100 * Roads.below(0, roads), ".1f")}
+
+
+def priority_cost(seed):
+    """Drawing and re-ranking a batch, against the same in the smallest buffer."""
+    space, seconds = gym.spaces.Box(-1, 1), {}
+    np.random.seed(seed)
+    for power in (10, 14, 18, 22):
+        buffer, column = zoo.PrioritizedReplayBuffer(2**power, space, space, n_envs=1024, mode="safety"), np.zeros(1024)
+        for _ in range(2**power // 1024):
+            buffer.add(*[column] * 5)
+        start = time.process_time()
+        for _ in range(2000):
+            buffer.draw(256)
+            buffer.weigh(torch.rand(256))
+        seconds[power] = time.process_time() - start
+    return [
+        (
+            {"transitions": 2**power},
+            {"cost of a batch": (spent / seconds[10], ".1f"), "log of the size": (power / 10, ".1f")},
+        )
+        for power, spent in seconds.items()
+    ]
+
+
+def control(model):
+    states, truth = CART.starts
+    return 100 * CART.wins(model, states[truth]).mean(), ".1f"
+
+
+def grpo(seed):
+    model = s3.SafetyGRPO1P("MlpPolicy", CART.env(64), seed=seed).learn(1_500_000)
+    figures = {"control, as learned %": control(model)}
+    s3.refine(model, CART.env(1024), improve=False, seed=seed)
+    certificate = s3.certify(model, CART.env(1024), 0.01, seed=UNSEEN + seed)
+    graded = CART.grade(model)
+    figures |= {name: graded[name] for name in ("wrong sign %", "false safe %")}
+    return figures | {"winnable starts certified at 1%, %": (100 * certificate.coverage / CART.starts[1].mean(), ".1f")}
+
+
+def dpo(seed):
+    model = s3.SafetyDPO1P("MlpPolicy", CART.env(64), seed=seed)
+    timid = lambda obs: (-0.3 * obs[:, :1] - 0.3 * obs[:, 1:]).clip(-1, 1)  # noqa: E731
+    logs.clone(model, logs.collect(gym.make("safety_sb3/DoubleIntegrator-v0"), timid, 5000, seed), 1000, seed)
+    return {"control, cloned %": control(model), "control, after DPO %": control(model.learn(500_000))}
+
+
+@dataclass(frozen=True)
+class BlindCart(DoubleIntegrator):
+    """It observes its position alone."""
+
+    obs_dim = 1
+
+    def observe(self, state):
+        return state[..., :1]
+
+
+def recurrent(learner, seed):
+    cls, settings = (s3.SafetyRecurrentPPO1P, {}) if learner == "RecurrentPPO" else (s3.SafetyPPO1P, {})
+    problem, settings = Problem(BlindCart(), 200), {"history": 2} if "history" in learner else settings
+    model = cls("MlpPolicy", problem.env(64), seed=seed, **settings).learn(500_000)
+    states, truth = CART.starts
+    env = s3.with_starts(problem.env(1000), states[truth])
+    return {"winnable starts won, %": (100 * s3.evaluate(model, env, 4000, UNSEEN + seed).safe_rate, ".1f")}
+
+
+def novelty(recipe, seed):
+    changes = {"seed": seed}
+    if recipe == "plain DQN":
+        changes |= {"hyperparameters.novel_actions": 0, "hyperparameters.novel_starts": 0}
+    model = s3.make_learner(s3.load_recipe("klotski-novelty", changes))
+    env, depths = model.env, model.env.puzzle.depths
+    seen, solved = np.zeros(len(depths), bool), []
+
+    def look(given, _globals):
+        seen[env.state] = True
+        if (given["step"].signals["l_x"] >= 0).any():
+            solved.append(model.num_timesteps)
+        return True
+
+    model.learn(steps := s3.load_recipe("klotski-novelty").steps, look)
+    alone = gym.make("safety_sb3/Klotski-v0", classic=True)
+    obs, info = alone.reset()
+    nearest = info["depth"]
+    for _ in range(300):
+        obs, _, is_solved, _, info = alone.step(model.predict(obs, deterministic=True)[0])
+        nearest = min(nearest, info["depth"])
+        if is_solved:
+            break
+    return {
+        "states seen": (seen.sum(), ",.0f"),
+        "nearest to a solution in training, moves": (0 if solved else depths[seen].min(), ".0f"),
+        "steps before the first solution": (solved[0] if solved else steps * np.inf, ",.0f"),
+        "nearest by the learned controller": (nearest, ".0f"),
+    }
+
+
+def discrete_games(problem, seed):
+    model, _ = train(problem, "DQN", seed, 1_000_000)
+    return PROBLEMS[problem].grade(model)
+
+
+def behind_filter(seed, **row):
+    shield = safety_sb3_tasks.trained_filter("hopper") if "filter" in row["stock PPO"] else None
+    penalty, episodes = 100.0 * ("penalty" in row["stock PPO"]), []
+    make = lambda: zoo.behind_filter("safety_sb3/Hopper-v0", shield, penalty)  # noqa: E731
+    env, totals = VecNormalize(DummyVecEnv([make] * 4)), np.zeros(4)
+
+    def count(given, _globals):
+        for i, (info, is_done) in enumerate(zip(given["infos"], given["dones"], strict=True)):
+            totals[i] += info["task_reward"]
+            if is_done:
+                episodes.append((totals[i], info["failed"]))
+                totals[i] = 0
+        return True
+
+    sb3.PPO("MlpPolicy", env, n_steps=512, batch_size=256, seed=seed).learn(150_000, count)
+    returns, falls = np.array(episodes).T
+    return {
+        "episodes in training": (len(falls), ",.0f"),
+        "falls in training": (falls.sum(), ",.0f"),
+        "return of the last 20 episodes": (returns[-20:].mean(), ",.0f"),
+    }
+
+
+TABLES = {
+    "zoo-cart": Table(on_the_cart, [{"learner": name} for name in ON_THE_CART]),
+    "quantiles": Table(quantiles, [{"acts on": "the mean"}, {"acts on": "the level 0.05"}]),
+    "priority-cost": Table(priority_cost, [{}]),
+    "grpo": Table(grpo, [{}]),
+    "dpo": Table(dpo, [{}]),
+    "recurrent": Table(recurrent, [{"learner": name} for name in ("PPO", "PPO, history=2", "RecurrentPPO")]),
+    "novelty": Table(novelty, [{"recipe": "klotski-novelty"}, {"recipe": "plain DQN"}]),
+    "discrete-games": Table(discrete_games, [{"problem": "cart, pushed"}, {"problem": "parking, pushed"}]),
+    "behind-filter": Table(
+        behind_filter, [{"stock PPO": name} for name in ("alone", "with a penalty", "behind the filter")]
+    ),
+}
