@@ -38,6 +38,8 @@ nav:
       - Logs and learned simulators: logs.md
       - Saving and loading: checkpoints.md
       - More learners: contrib.md
+      - The zoo: zoo.md
+      - Learning behind a filter: behind-a-filter.md
       - Writing a plugin: plugins.md
       - Coming from safety-stable-baselines: migrating.md
   - Tasks:
@@ -70,6 +72,7 @@ nav:
       - The logs plugin: reference/logs.md
       - The simulators plugin: reference/simulators.md
       - The deploy plugin: reference/deploy.md
+      - The zoo plugin: reference/zoo.md
 hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py

@@ -64,6 +64,16 @@ def test_a_wrong_learner_fails():
         check_learner("SafetyPPO1P", 512, learning_rate=0.0)
 
 
+FOREIGN_NAMES = {
+    # SB3's, which its own subclasses override or call.
+    *("_predict", "_setup_model", "_excluded_save_params", "_get_torch_save_params", "_update_learning_rate"),
+    *("_update_features_extractor", "_get_action_dist_from_latent", "_current_progress_remaining", "_n_updates"),
+    "_logger",
+    # Gymnasium's, Python's, Playground's and Isaac Lab's.
+    *("_get_obs", "_replace", "_config", "_reset_idx"),
+}
+
+
 @pytest.mark.parametrize(
     "path",
     sorted(Path(__file__).parents[1].glob("plugins/*/safety_sb3_*/*.py")),
@@ -74,16 +84,9 @@ def test_plugins_use_public_names_only(path):
     assert set(re.findall(r"\bs3\.(?!envs\.)(\w+)", source)) <= set(s3.__all__)
     assert set(re.findall(r"\bs3\.envs\.(\w+)", source)) <= set(s3.envs.__all__)
     assert not re.findall(r"(?:from|import) safety_sb3\.\w", source)
-    used = set(re.findall(r"\.(_[a-z]\w*)", source)) - {
-        "_get_obs",
-        "_predict",
-        "_replace",
-        "_config",
-        "_reset_idx",
-    }  # Gymnasium's, SB3's, Python's, Playground's, Isaac Lab's
-    if path.parent.name.endswith(("contrib", "lipschitz")):
-        assert not used
-    # Elsewhere a plugin may have private names of its own, which are not those of the bases that it derives from.
+    used = set(re.findall(r"\.(_[a-z]\w*)", source)) - FOREIGN_NAMES
+    # A plugin may have private names of its own, which are not those of the bases that it derives from.
     package = "".join(file.read_text() for file in path.parent.glob("*.py"))
     own = set(re.findall(r"(?:def |self\.)(_[a-z]\w*)(?=\(self|[\w., :\[\]|]* = )", package))
-    assert used <= own - {*dir(s3.TensorVecEnv), *dir(s3.envs.System)}
+    bases = (s3.TensorVecEnv, s3.envs.System, s3.SafetySAC2P, s3.SafetyPPO2P, s3.SafetyDQN1P)
+    assert used <= own - {name for base in bases for name in dir(base)}

@@ -47,7 +47,7 @@ def require_positive(**numbers: Any) -> None:
             raise s3.ContractError(f"{name}={number} is not usable. Pass a positive number.")
 
 
-class Critless(OnPolicyAlgorithm):
+class WithoutCritic(OnPolicyAlgorithm):
     """SB3's on-policy base, without the keywords of a critic."""
 
     policy_aliases = PPO.policy_aliases
@@ -99,7 +99,7 @@ class Critless(OnPolicyAlgorithm):
             self._setup_model()
 
 
-class EpisodeLearner(s3.OnePlayer, s3.OnPolicyLearner, Critless):
+class EpisodeLearner(s3.OnePlayer, s3.OnPolicyLearner, WithoutCritic):
     """A learner that compares whole episodes. It has no value until `refine` fits one.
 
     Each round, every env plays `group_size` episodes after the same seed. They form a group, and share their start if
