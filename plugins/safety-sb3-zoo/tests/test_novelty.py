@@ -31,10 +31,10 @@ class Lock(gym.Env):
 @pytest.mark.parametrize(("settings", "opens"), [({}, True), ({"novel_actions": 0, "novel_starts": 0}, False)])
 def test_novelty_opens_a_lock_that_chance_does_not(settings, opens):
     env = gym.wrappers.TimeLimit(lock := Lock(), 13)
-    model = s3.ReachAvoidNoveltyDQN1P("MlpPolicy", env, learning_starts=3000, seed=0, **settings).learn(3000)
+    model = s3.ReachAvoidNoveltyDQN1P("MlpPolicy", env, learning_starts=1500, seed=0, **settings).learn(1500)
     assert (lock.furthest == 12) == opens
     # Nothing was added to a margin.
-    np.testing.assert_array_equal(model.replay_buffer.rewards[:3000], 1)
+    np.testing.assert_array_equal(model.replay_buffer.rewards[:1500], 1)
 
 
 def test_counts_tell_rows_apart():

@@ -71,7 +71,7 @@ def test_the_weights_reach_the_critic():
 
     def learned(beta):
         buffer = {"replay_buffer_class": PrioritizedReplayBuffer, "replay_buffer_kwargs": {"alpha": 1, "beta": beta}}
-        settings = {"learning_rate": 0.003, "learning_starts": 1000, "train_freq": 1, "gradient_steps": 2, "seed": 0}
+        settings = {"learning_rate": 0.01, "learning_starts": 1000, "train_freq": 1, "gradient_steps": 2, "seed": 0}
         model = s3.CumulativeSAC1P("MlpPolicy", RareFailure(BOX), policy_kwargs={"net_arch": [16]}, **buffer | settings)
         return model.learn(4000).q_value([0.0], [0.0])
 

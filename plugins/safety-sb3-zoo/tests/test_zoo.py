@@ -20,8 +20,8 @@ def test_every_learner_conforms(name):
 
 
 def test_the_learners_are_listed():
-    listed = CliRunner().invoke(app, ["list"]).output
-    assert all(name in listed for name in NAMES)
+    rows = CliRunner().invoke(app, ["list"]).output.splitlines()
+    assert set(NAMES) <= {"".join(row.split()[:3]) for row in rows}
 
 
 @pytest.mark.parametrize("method", ["iqn", "prioritized", "grpo", "dpo", "dqn-2p"])
