@@ -14,7 +14,8 @@ from safety_sb3.gamma_anneal import GammaSchedule, up_to
 from safety_sb3.networks.actors import Player
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.ports import Port
-from safety_sb3.storage.rollout import Minibatch, with_final_advantages
+from safety_sb3.storage.rollout import ModeRolloutBuffer
+from safety_sb3.updates import compiled
 from safety_sb3.updates.ppo import FIGURES, PPOUpdate
 from safety_sb3.updates.ppo_fast import ActorsAndValue, FastPPOUpdate
 
@@ -103,13 +104,22 @@ class AbstractPPO(OnPolicyLearner, PPO):
     def _has_plain_networks(self) -> bool:
         return not self._needs_env and ActorsAndValue.fits(self._players)
 
+    def _compiled_networks(self) -> Any:
+        if type(self.rollout_buffer).get is not ModeRolloutBuffer.get:
+            return None
+        size = self.batch_size or self.n_steps * self.n_envs
+        steps = self._n_updates * -(-self.n_steps * self.n_envs // size)
+        return compiled.networks_for("ppo", self.policy, self._players, self._has_plain_networks, steps, size)
+
     def _sampler(self, n_steps: int) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
-        if self._has_plain_networks():
-            return ActorsAndValue(self._players).sampler(n_steps, self.n_envs, self._time_scale)
+        if (networks := self._compiled_networks()) or self._has_plain_networks():
+            forward = networks and networks.forward(self._players)
+            return ActorsAndValue(self._players).sampler(n_steps, self.n_envs, self._time_scale, forward)
         return super()._sampler(n_steps)
 
     def _make_update(self) -> PPOUpdate:
-        return (FastPPOUpdate if self._has_plain_networks() else PPOUpdate)(
+        networks = self._compiled_networks()
+        return (networks.update if networks else FastPPOUpdate if self._has_plain_networks() else PPOUpdate)(
             self._players,
             self._entropy_weights(),
             clip=self._scheduled(self.clip_range),
@@ -136,19 +146,12 @@ class AbstractPPO(OnPolicyLearner, PPO):
     def _epoch(self, update: PPOUpdate, with_figures: bool) -> tuple[list[Any], bool]:
         """One pass over the rollout. Returns each minibatch's figures, and False if `target_kl` cut it short."""
         figures: list[Any] = []
-        for batch in self.rollout_buffer.get(self.batch_size):
-            figures.append(update.differentiate(self._normalized(batch), with_figures))
+        for batch in update.minibatches(self.rollout_buffer, self.batch_size, self.normalize_advantage):
+            figures.append(update.differentiate(batch, with_figures))
             if self.target_kl is not None and figures[-1][_KL] > 1.5 * self.target_kl:
                 return figures, False
             update.step()
         return figures, True
-
-    def _normalized(self, batch: Any) -> Minibatch:
-        """With standardised advantages, and with `live` as weights whose mean is 1."""
-        batch = with_final_advantages(batch, self.normalize_advantage)
-        live = None if batch.live is None else batch.live / batch.live.mean().clamp(min=1e-8)
-        played = batch.observations, batch.actions, batch.old_values, batch.old_log_prob
-        return Minibatch(*played, batch.advantages, batch.returns, live, batch.policy_mask)
 
     def _entropy_weights(self) -> dict[Player, float]:
         """For each player whose actor learns from this rollout."""

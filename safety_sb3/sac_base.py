@@ -1,6 +1,7 @@
 """Soft actor-critic on nested targets, for any number of players."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch as th
@@ -8,12 +9,14 @@ from stable_baselines3 import SAC
 from torch import nn
 
 from safety_sb3._observations import Obs
+from safety_sb3._swap import swapped
 from safety_sb3.engine import defaults
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.networks.actors import Player, join
 from safety_sb3.networks.named_margins import per_margin
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
+from safety_sb3.updates import compiled
 from safety_sb3.updates.sac import SACUpdate, verdict
 from safety_sb3.updates.sac_fast import FastSACUpdate
 from safety_sb3.updates.soft_player import SoftPlayer
@@ -43,6 +46,8 @@ class AbstractSAC(OffPolicyLearner, SAC):
 
     algorithm = "SAC"
     _players: list[SoftPlayer]  # type: ignore[assignment]
+    _target_twins: Callable[[Obs], Sequence[th.Tensor]] | None = None
+    """During a round of updates, any shortcut that it has to the target critics' values of the mean actions."""
 
     def __init__(
         self,
@@ -107,7 +112,10 @@ class AbstractSAC(OffPolicyLearner, SAC):
     def next_value(self, next_obs: Obs) -> th.Tensor:
         if self._mode.is_margin:
             # The value of the controller that gets deployed. An entropy bonus here would move the zero level.
-            twins = self.critic_target(next_obs, self._sample_actions(next_obs, deterministic=True))
+            if self._target_twins is not None:
+                twins = self._target_twins(next_obs)
+            else:
+                twins = self.critic_target(next_obs, self._sample_actions(next_obs, deterministic=True))
             mean = verdict(twins, averages=True)
             if not self._mode.keeps_pessimism or self._value_units().edge is not None:
                 return mean
@@ -123,16 +131,27 @@ class AbstractSAC(OffPolicyLearner, SAC):
         for player in self._players:
             player.reset_temperature()
 
+    def _has_plain_networks(self) -> bool:
+        return type(self).network_q is AbstractSAC.network_q and FastSACUpdate.fits(self._players, self.policy)
+
+    def _compiled_networks(self) -> Any:
+        fits, steps = self._has_plain_networks, self._n_updates
+        return compiled.networks_for("sac", self.policy, self._players, fits, steps, self.batch_size)
+
     def _make_update(self) -> SACUpdate:
-        is_plain = type(self).network_q is AbstractSAC.network_q and FastSACUpdate.fits(self._players, self.policy)
-        if not is_plain:
+        networks = self._compiled_networks()
+        make = networks.update if networks else FastSACUpdate if self._has_plain_networks() else SACUpdate
+        if make is SACUpdate:
             self.policy.set_training_mode(True)
-        cls = FastSACUpdate if is_plain else SACUpdate
-        return cls(self.policy, self._players, self.network_q, averages_twins=self._mode.is_margin)
+        return make(self.policy, self._players, self.network_q, averages_twins=self._mode.is_margin)
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:
         self._set_learning_rates()
-        update, periods = self._make_update(), dict(zip(self._players, self._update_periods(), strict=True))
+        with swapped(self, _target_twins=(update := self._make_update()).target_twins):
+            self._take_steps(update, gradient_steps, batch_size)
+
+    def _take_steps(self, update: SACUpdate, gradient_steps: int, batch_size: int) -> None:
+        periods = dict(zip(self._players, self._update_periods(), strict=True))
         for obs, actions, targets in self._batches(gradient_steps, batch_size, update.features):
             update.step(
                 obs, actions, targets, [one for one, period in periods.items() if self._n_updates % period == 0]

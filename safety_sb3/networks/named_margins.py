@@ -12,7 +12,7 @@ from safety_sb3.networks.scales import MarginScale, ValueUnits, last_layer
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.ports import Step
 
-_SOFTNESS = 0.1
+SOFTNESS = 0.1
 """In the networks' units. A margin whose value is this much above the lowest weighs 1/e as much for the actor."""
 _RAMP = 0.003
 """The rise by the edge is spread over this much, just above 0."""
@@ -20,12 +20,12 @@ _RAMP = 0.003
 
 def soft_minimum(values: th.Tensor) -> th.Tensor:
     """Over the last axis. Its gradient is `weights_in_minimum`."""
-    return -_SOFTNESS * (values / -_SOFTNESS).logsumexp(-1)
+    return -SOFTNESS * (values / -SOFTNESS).logsumexp(-1)
 
 
 def weights_in_minimum(values: th.Tensor) -> th.Tensor:
     """Shares over the last axis, which add up to 1."""
-    return (values / -_SOFTNESS).softmax(-1)
+    return (values / -SOFTNESS).softmax(-1)
 
 
 def critic_loss(values: th.Tensor, targets: th.Tensor) -> th.Tensor:

@@ -224,11 +224,7 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
             batch_size: The size of a minibatch; by default the whole rollout.
         """
         rows, columns, shares = self._held or self._for_training()
-        order = self._index(np.random.permutation(len(rows))).to(self.device)
-        if shares is not None:
-            # Systematic resampling: as many draws as rows, evenly spaced along the running sum of their weights.
-            marks = (th.arange(len(rows), dtype=shares.dtype, device=self.device) + np.random.random()) / len(rows)
-            order = th.searchsorted(shares, marks).clamp_(max=len(rows) - 1).index_select(0, order)
+        order = self._order(len(rows), shares)
         size, kind = batch_size or len(order), SimpleNamespace if self._inputs[0] else Minibatch
         pieces = [repeat(None) if c is None else c.index_select(0, order).split(size) for c in columns.values()]
         # Observations can be large, so they alone are gathered a minibatch at a time.
@@ -237,6 +233,15 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
             if (mask := named["policy_mask"]) is not None:
                 named["policy_mask"] = mask / mask.mean().clamp(min=1e-8)
             yield kind(observations=self._gather(self.observations, index), **named)
+
+    def _order(self, n: int, shares: th.Tensor | None) -> th.Tensor:
+        """Which of the `n` usable rows an epoch takes, in turn."""
+        order = self._index(np.random.permutation(n)).to(self.device)
+        if shares is not None:
+            # Systematic resampling: as many draws as rows, evenly spaced along the running sum of their weights.
+            marks = (th.arange(n, dtype=shares.dtype, device=self.device) + np.random.random()) / n
+            order = th.searchsorted(shares, marks).clamp_(max=n - 1).index_select(0, order)
+        return order
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
+from operator import is_not
 from typing import Any
 
 import torch as th
@@ -11,7 +13,6 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from safety_sb3._observations import Obs
-from safety_sb3._torch import may_have_hooks
 from safety_sb3.networks.actors import ActionBox
 from safety_sb3.networks.normalizer import ObsNormalizer
 
@@ -29,6 +30,7 @@ def _activations(aten: Any) -> dict[type[nn.Module], tuple[Any, Any]]:
 
 
 _GRAD_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+_is_given = partial(is_not, None)
 _ACTIVATIONS = _activations(th.ops.aten)
 
 
@@ -37,18 +39,34 @@ def untracked() -> AbstractContextManager[Any]:
     return getattr(th._C, "_AutoDispatchBelowADInplaceOrView", th.no_grad)()
 
 
+def stamp_of(policy: nn.Module) -> list[Any] | None:
+    """The kinds of its modules and the places of its parameters, or None if nothing may go round the modules.
+
+    That takes every parameter to be trained and used once, and no hook but the library's own.
+    """
+    modules: list[Any] = [policy]
+    stamp, parameters = [], []
+    for module in modules:
+        own = vars(module)
+        if own.get("_backward_hooks", True) or own.get("_backward_pre_hooks", True):
+            return None
+        if own["_forward_hooks"] or own["_forward_pre_hooks"]:
+            hooks = *own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values()
+            if not all(isinstance(getattr(hook, "__self__", None), ObsNormalizer | ActionBox) for hook in hooks):
+                return None
+        modules += filter(_is_given, own["_modules"].values())
+        parameters += filter(_is_given, own["_parameters"].values())
+        stamp.append(type(module))
+    for p in parameters:
+        if not p.requires_grad or getattr(p, _GRAD_HOOKS[0], True) or getattr(p, _GRAD_HOOKS[1], True):
+            return None
+    names = list(map(id, parameters))
+    return [stamp, names, list(map(th.Tensor.data_ptr, parameters))] if len(set(names)) == len(names) else None
+
+
 def is_untouched(policy: nn.Module) -> bool:
-    """Whether all parameters are trained, and no hook but the library's own would be skipped by going round them."""
-    for module in policy.modules():
-        if may_have_hooks(module, "_backward_hooks", "_backward_pre_hooks"):
-            return False
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            if not isinstance(getattr(hook, "__self__", None), ObsNormalizer | ActionBox):
-                return False
-        for p in module._parameters.values():
-            if p is not None and (not p.requires_grad or may_have_hooks(p, *_GRAD_HOOKS)):
-                return False
-    return True
+    """Whether `stamp_of` has a stamp for it."""
+    return stamp_of(policy) is not None
 
 
 def is_plain(hidden: Sequence[nn.Module], *heads: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """PPO's gradient step (Schulman et al., 2017), by autograd, for any number of players."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from safety_sb3._observations import flat
 from safety_sb3.networks.actors import Player
 from safety_sb3.networks.named_margins import critic_loss
-from safety_sb3.storage.rollout import Minibatch
+from safety_sb3.storage.rollout import Minibatch, ModeRolloutBuffer, with_final_advantages
 from safety_sb3.updates.stepper import Stepper
 
 FIGURES = ("loss", "value_loss", "policy_gradient_loss", "entropy_loss", "approx_kl", "clip_fraction")
@@ -31,6 +32,14 @@ class PPOUpdate:
 
     def __post_init__(self) -> None:
         self._steppers = [Stepper(player.optimizer) for player in self.players]
+
+    def minibatches(self, buffer: ModeRolloutBuffer, size: int | None, standardizes: bool) -> Iterator[Any]:
+        """One epoch's, for `differentiate`: with final advantages, and with `live` as weights whose mean is 1."""
+        for drawn in buffer.get(size):
+            batch = with_final_advantages(drawn, standardizes)
+            live = None if batch.live is None else batch.live / batch.live.mean().clamp(min=1e-8)
+            played = batch.observations, batch.actions, batch.old_values, batch.old_log_prob
+            yield Minibatch(*played, batch.advantages, batch.returns, live, batch.policy_mask)
 
     def differentiate(self, batch: Minibatch, with_figures: bool) -> th.Tensor | None:
         """Set the gradients. Returns `FIGURES`, at least if they are asked for."""

@@ -107,8 +107,13 @@ class ActorsAndValue:
             for policy in (player.actor for player in players)
         )
 
+    def forward(self, features: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The mean joint action, and the values."""
+        means = [actor.mean(features) for actor in self.actors]
+        return th.cat(means, dim=1) if means[1:] else means[0], self.value(features)[0]
+
     def sampler(
-        self, n_steps: int, n_envs: int, hold: int = 1
+        self, n_steps: int, n_envs: int, hold: int = 1, forward: Any = None
     ) -> Callable[[Obs], tuple[th.Tensor, th.Tensor, th.Tensor]]:
         """For each step of one rollout: the joint action, the values, and a column of log-densities for each player."""
         deviations, log_densities = zip(
@@ -118,10 +123,8 @@ class ActorsAndValue:
 
         def sample(obs: Obs) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
             with untracked():
-                features, (deviation, log_density) = self.features(obs), next(draws)
-                means = [actor.mean(features) for actor in self.actors]
-                mean = th.cat(means, dim=1) if means[1:] else means[0]
-                return mean + deviation, self.value(features)[0], log_density
+                (mean, values), (deviation, log_density) = (forward or self.forward)(self.features(obs)), next(draws)
+                return mean + deviation, values, log_density
 
         return sample
 

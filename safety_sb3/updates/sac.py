@@ -35,7 +35,11 @@ class SACUpdate:
 
     def __post_init__(self) -> None:
         self.features: Callable[[Obs], th.Tensor] | None = None
+        self.target_twins: Callable[[Obs], Sequence[th.Tensor]] | None = None
         self.losses: dict[str, Loss] = {}
+        self._prepare()
+
+    def _prepare(self) -> None:
         self._critic = Stepper(self.policy.critic.optimizer)
         self._online, self._target = list(self.policy.critic.parameters()), list(self.policy.critic_target.parameters())
         for player in self.players:

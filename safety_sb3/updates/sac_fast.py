@@ -41,8 +41,8 @@ class SquashedGaussian:
 class FastSACUpdate(SACUpdate):
     """The same step with its gradients written out. It takes the output of `features` in place of observations."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _prepare(self) -> None:
+        super()._prepare()
         critic, self.features = self.policy.critic, feature_reader(self.policy.critic, self.policy)
         self._actors = {player: SquashedGaussian(player.actor) for player in self.players}
         self._critics = [Mlp(list(net)[:-1], net[-1]) for net in critic.q_networks]

@@ -10,8 +10,10 @@ from safety_sb3._torch import foreach
 
 WIDEST = 129
 """A longer side of a layer, its bias counted, is not rotated: that would cost more than the layer's own products."""
-_OBSERVE, _REFRESH = 2, 20
+OBSERVE, _REFRESH = 2, 20
 """Steps between updates of the covariances, and of the bases."""
+MEMORY = 0.95
+"""The share of a covariance that an update keeps."""
 _WARM_UP = 100
 """The first steps are Adam's. The bases of so few gradients would turn rounding errors into whole steps."""
 
@@ -71,13 +73,10 @@ class Soap(th.optim.Optimizer):
         if max_norm is not None:
             layout.grad.div_(th.linalg.vector_norm(layout.grad).div_(max_norm).clamp_(min=1))
         t = state["step"] = state.get("step", 0) + 1
+        for stack in layout.stacks if t % OBSERVE == 0 else ():
+            stack.observe()
+        layout.turn(t)
         for stack in layout.stacks:
-            if t % _OBSERVE == 0:
-                stack.observe()
-            if t == _WARM_UP:
-                stack.begin()
-            elif t % _REFRESH == 0 and t > _WARM_UP:
-                stack.refresh()
             stack.rotate_in()
         mean, square, correction = state["mean"], state["square"], (1 - beta2**t) ** 0.5 / (1 - beta1**t)
         mean.lerp_(layout.rotated, 1 - beta1)
@@ -112,6 +111,11 @@ class _Layout:
                 self.grads += [piece.view(p.shape) for piece, p in zip(pieces, layer, strict=True)]
                 self.parameters += layer
 
+    def turn(self, t: int) -> None:
+        """Find new bases, if step `t` is one that does."""
+        for stack in self.stacks if t % _REFRESH == 0 and t >= _WARM_UP else ():
+            stack.begin() if t == _WARM_UP else stack.refresh()
+
 
 def _by_shape(parameters: list[th.Tensor]) -> dict[tuple[int, int], list[list[th.Tensor]]]:
     layers: list[list[th.Tensor]] = []
@@ -133,7 +137,7 @@ class _Stack:
     def __init__(
         self, grad: th.Tensor, rotated: th.Tensor, mean: th.Tensor, square: th.Tensor, state: dict[str, Any], name: str
     ) -> None:
-        self.grad, self._mean, self._square = grad, mean, square
+        self.grad, self.rotated, self.mean, self.square = grad, rotated, mean, square
 
         def side(key: str, size: int) -> Any:
             if not 1 < size <= WIDEST:
@@ -141,26 +145,26 @@ class _Stack:
             eye = th.eye(size, dtype=grad.dtype, device=grad.device).repeat(len(grad), 1, 1)
             return state.setdefault(f"{name} {key} covariance", 0 * eye), state.setdefault(f"{name} {key} basis", eye)
 
-        self._left, self._right = side("left", grad.shape[1]), side("right", grad.shape[2])
-        self._inwards = grad, self._left and self._left[1].mT, self._right and self._right[1], rotated
-        self._outwards = rotated, self._left and self._left[1], self._right and self._right[1].mT, grad
+        self.left, self.right = side("left", grad.shape[1]), side("right", grad.shape[2])
+        self._inwards = grad, self.left and self.left[1].mT, self.right and self.right[1], rotated
+        self._outwards = rotated, self.left and self.left[1], self.right and self.right[1].mT, grad
 
     def observe(self) -> None:
-        if self._left:
-            self._left[0].baddbmm_(self.grad, self.grad.mT, beta=0.95)
-        if self._right:
-            self._right[0].baddbmm_(self.grad.mT, self.grad, beta=0.95)
+        if self.left:
+            self.left[0].baddbmm_(self.grad, self.grad.mT, beta=MEMORY)
+        if self.right:
+            self.right[0].baddbmm_(self.grad.mT, self.grad, beta=MEMORY)
 
     def begin(self) -> None:
         """Find the first bases. The second moments of the old axes say nothing of them, but for their size."""
         for _ in range(10):
             self.refresh()
-        if self._left or self._right:
-            self._square.copy_(self._square.mean(dim=(1, 2), keepdim=True).expand_as(self._square))
+        if self.left or self.right:
+            self.square.copy_(self.square.mean(dim=(1, 2), keepdim=True).expand_as(self.square))
 
     def refresh(self) -> None:
         """One step of orthogonal iteration, which unlike `eigh` does not wait for the device. The momentum follows."""
-        for side, mean in ((self._left, self._mean), (self._right, self._mean.mT)):
+        for side, mean in ((self.left, self.mean), (self.right, self.mean.mT)):
             if side:
                 covariance, basis = side
                 trace = covariance.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]

@@ -30,7 +30,8 @@ class SoftPlayer(Player):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._log_bounds = [math.log(bound) if bound else None for bound in self.bounds]
+        low, high = self.bounds
+        self.log_bounds = math.log(low) if low else -math.inf, math.log(high) if high else math.inf
         self._first = self.ent_coef.item()
         if self.temperature_optimizer is not None:
             self.temperature_optimizer.param_groups[0]["fused"] = True
@@ -75,5 +76,5 @@ class SoftPlayer(Player):
             self._bound()
 
     def _bound(self) -> None:
-        if self._log_bounds != [None, None]:
-            self.ent_coef.data.clamp_(*self._log_bounds)
+        if any(self.bounds):
+            self.ent_coef.data.clamp_(*self.log_bounds)

@@ -21,8 +21,8 @@ class Stepper:
         is_watched = may_have_hooks(optimizer, *hooks) or "step" in vars(optimizer)
         self._kind = None if is_watched else type(optimizer)
         is_plain = not (others or any(map(self._group.get, ("amsgrad", "weight_decay"))))
-        is_fused_adam = self._kind is th.optim.Adam and is_plain and self._group["fused"]
-        self._fused_adam: Any = private("_fused_adam_") if is_fused_adam else None
+        self._is_plain_adam = self._kind is th.optim.Adam and is_plain
+        self._fused_adam: Any = private("_fused_adam_") if self._is_plain_adam and self._group["fused"] else None
         self._moments: dict[tuple[int, ...], list[list[th.Tensor]]] = {}
 
     def forget_gradients(self) -> None:

@@ -1,26 +1,52 @@
-"""Updates that numba compiles for the CPU. Import the modules of this package only once `is_worthwhile` says so."""
+"""Updates that numba compiles for the CPU. Its modules need numba, so only `networks_for` first imports one."""
 
 import os
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch as th
+from torch import nn
+
+from safety_sb3.updates.mlp import stamp_of
 
 FIRST_STEP = 200
 """Earlier gradient steps are torch's, so that a short run never waits for the compiler, whatever has been cached."""
 _FOR_ONE_THREAD = 2**23
 """The multiply-adds of a layer on a batch, beyond which many threads of torch's are left to do the work."""
+_Built = TypeVar("_Built")
+_KEPT: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
-def is_worthwhile(parameters: list[th.Tensor], steps_taken: int, batch_size: int) -> bool:
-    """Whether plain networks with these parameters should take their next steps compiled."""
-    if steps_taken < FIRST_STEP or os.environ.get("SAFETY_SB3_COMPILE") == "0":
-        return False
-    if th.get_num_threads() > 2 and batch_size * max(p.numel() for p in parameters) > _FOR_ONE_THREAD:
-        return False
-    return all(map(is_addressable, parameters)) and _has_numba()
+def networks_for(
+    algorithm: str, policy: nn.Module, players: list[Any], fits: Callable[[], bool], steps_taken: int, batch_size: int
+) -> Any:
+    """The `Networks` of the module named `algorithm`, or None if the next gradient steps are not to be compiled."""
+
+    def build() -> Any:
+        parameters = list(policy.parameters())
+        if has_threads and batch_size * max(p.numel() for p in parameters) > _FOR_ONE_THREAD:
+            return None
+        if not (fits() and all(map(is_addressable, parameters)) and _has_numba()):
+            return None
+        return import_module(f"{__name__}.{algorithm}").Networks(policy, players)
+
+    if steps_taken < FIRST_STEP or os.environ.get("SAFETY_SB3_COMPILE") == "0" or not (stamp := stamp_of(policy)):
+        return None
+    has_threads = th.get_num_threads() > 2
+    return kept(policy, algorithm, (stamp, has_threads and batch_size), build)
+
+
+def kept(owner: Any, name: Any, stamp: Any, build: Callable[[], _Built]) -> _Built:
+    """What `build` gave for this owner, while the stamp is the same. No copy or file of the owner gets its addresses."""
+    own = _KEPT.setdefault(owner, {})
+    if name not in own or own[name][0] != stamp:
+        own[name] = stamp, build()
+    return own[name][1]
 
 
 def is_addressable(tensor: th.Tensor) -> bool:

@@ -4,9 +4,8 @@ A sheet holds a row for each feature and a column for each sample, so that even 
 registers. The kernels work on the modules' own parameters.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -23,8 +22,6 @@ STRIDE = PIECE + 16
 _LINEAR, _RELU, _TANH, _ELU = range(4)
 _ACTIVATIONS = {nn.ReLU: _RELU, nn.Tanh: _TANH, nn.ELU: _ELU}
 _LAYER = record("weight bias weight_grad bias_grad n_in n_out x y x_grad y_grad activation gate is_first adds")
-Built = TypeVar("Built")
-_BUILT: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
 def sheets(rows: int, count: int = 2) -> np.ndarray:
@@ -33,12 +30,12 @@ def sheets(rows: int, count: int = 2) -> np.ndarray:
     return th.zeros(count, rows, STRIDE, dtype=th.float32, device="cpu").numpy()
 
 
-def kept(owner: Any, name: Any, stamp: Any, build: Callable[[], Built]) -> Built:
-    """What `build` gave for this owner, while the stamp is the same. No copy or file of the owner gets its addresses."""
-    own = _BUILT.setdefault(owner, {})
-    if name not in own or own[name][0] != stamp:
-        own[name] = stamp, build()
-    return own[name][1]
+def as_rows(batch: th.Tensor, n: int, width: int) -> np.ndarray:
+    """In the one form that kernels are compiled for. They check no bounds, so the shape is checked here."""
+    rows = np.ascontiguousarray(batch.numpy(), np.float32)
+    if rows.shape != (n, width):
+        raise RuntimeError(f"The networks take a batch of shape {(n, width)}, and got one of {rows.shape}.")
+    return rows
 
 
 class Network:
@@ -52,7 +49,7 @@ class Network:
     def __init__(self, inputs: np.ndarray, mlps: Sequence[tuple[Sequence[Any], Sequence[Any]]]) -> None:
         self.outputs = sheets(sum(head.out_features for _, heads in mlps for head in heads))
         self.grads: dict[th.Tensor, th.Tensor] = {}
-        self._memory: list[Any] = [inputs]
+        self._inputs, self._memory = inputs, list[Any]()
         rows, ends, written = [], [0], 0
         for hidden, heads in mlps:
             x, before = inputs, _LINEAR
@@ -69,14 +66,22 @@ class Network:
         self.layers = np.array([tuple(row[name] for name in _LAYER.names or ()) for row in rows], _LAYER)
         self.ends = ends
 
+    def __call__(self, batch: np.ndarray) -> np.ndarray:
+        """A row of all outputs for each row of a batch that `as_rows` gave."""
+        result = np.empty((len(batch), self.outputs.shape[1]), np.float32)
+        _evaluate(self.layers, self._inputs, self.outputs, batch, result)
+        return result
+
+    def grads_of(self, mlp: int) -> dict[th.Tensor, th.Tensor]:
+        """The entries of `grads` for one of the MLPs."""
+        return dict(list(self.grads.items())[2 * self.ends[mlp] : 2 * self.ends[mlp + 1]])
+
     def _row(self, layer: nn.Linear, x: np.ndarray, y: np.ndarray, activation: int, before: int) -> dict[str, int]:
         n_out, n_in = layer.weight.shape
         if n_in > x.shape[1] or (n_out,) != layer.bias.shape or n_out != y.shape[1]:
             raise RuntimeError(f"{layer} does not fit its {x.shape[1]} inputs or its own parameters. Rebuild it.")
         row = {"n_in": n_in, "n_out": n_out, "activation": activation, "gate": x[0].ctypes.data * (before == _RELU)}
         for name, parameter in (("weight", layer.weight), ("bias", layer.bias)):
-            if parameter in self.grads:
-                raise RuntimeError(f"{layer} shares its {name} with another layer. Set SAFETY_SB3_COMPILE=0.")
             self.grads[parameter] = th.zeros_like(parameter)
             row |= {name: parameter.data_ptr(), f"{name}_grad": self.grads[parameter].data_ptr()}
             self._memory.append(parameter.detach())
@@ -149,8 +154,7 @@ def backward(layers: np.ndarray, n: int, learns: bool, keep: float) -> None:
 
 
 @kernel
-def evaluate(layers: np.ndarray, inputs: np.ndarray, outputs: np.ndarray, batch: np.ndarray, out: np.ndarray) -> None:
-    """Write a row of `out` for each of the batch."""
+def _evaluate(layers: np.ndarray, inputs: np.ndarray, outputs: np.ndarray, batch: np.ndarray, out: np.ndarray) -> None:
     for start in range(0, len(batch), PIECE):
         n = min(PIECE, len(batch) - start)
         load(inputs[0], batch, start, n)

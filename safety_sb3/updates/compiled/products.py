@@ -12,7 +12,12 @@ NO_FLOOR = -np.inf
 
 @inner
 def multiply(
-    a: tuple[int, int, int], b: Matrix, c: Matrix, shape: tuple[int, int, int], keep: float, finish: tuple[int, int, float]
+    a: tuple[int, int, int],
+    b: Matrix,
+    c: Matrix,
+    shape: tuple[int, int, int],
+    keep: float,
+    finish: tuple[int, int, float],
 ) -> None:
     """`c = max(keep c + a b + bias, floor)`, and 0 wherever `gate`, which is laid out as `c`, is not positive.
 
@@ -28,7 +33,9 @@ def multiply(
             if is_wide:
                 wide_tile(left, a[1], a[2], right, b[1], c[0] + place, c[1], m - i, n, k, biases, gates, keep, floor)
             else:
-                last_tile(left, a[1], a[2], right, b[1], c[0] + place, c[1], m - i, n - j, k, biases, gates, keep, floor)
+                last_tile(
+                    left, a[1], a[2], right, b[1], c[0] + place, c[1], m - i, n - j, k, biases, gates, keep, floor
+                )
         j += LANES * VECTORS if is_wide else LANES
 
 
