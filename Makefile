@@ -24,6 +24,7 @@ test-quick: .venv/.installed-dev ## Run the fast tests, for use while working
 # Enough to use every dependency.
 OLDEST_TESTS := tests/cli/test_commands.py tests/engine/test_format1.py tests/engine/test_constant_entries.py \
 	tests/engine/test_sb3_habits.py tests/engine/test_accepted_forms.py tests/test_fast_updates.py tests/test_migrating.py \
+	tests/test_compiled_updates.py \
 	tests/engine/test_collection.py::test_sb3s_callbacks_and_progress_bar tests/verify/test_pictures.py \
 	tests/experiments/test_recipes.py tests/experiments/test_trust_and_edits.py tests/league/test_board.py \
 	tests/experiments/test_sweeps.py::test_a_search_and_early_stopping_on_a_head_node_that_was_started_apart \
@@ -63,12 +64,12 @@ $(BIN)/python:
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(INSTALL) --editable '.[onnx]'
+	$(INSTALL) --editable '.[fast,onnx]'
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml $(PLUGINS:=/pyproject.toml) constraints.txt | $(BIN)/python
 	@echo "Installing into .venv with the development tools; the first time takes a few minutes."
-	$(INSTALL) --editable '.[dev,docs,onnx,tune]' $(addprefix --editable ,$(PLUGINS)) \
+	$(INSTALL) --editable '.[dev,docs,fast,onnx,tune]' $(addprefix --editable ,$(PLUGINS)) \
 		--editable 'plugins/safety-sb3-logs[bags]' --editable 'plugins/safety-sb3-sims[vmas]' --editable 'plugins/safety-sb3-tasks[go1]'
 	@touch .venv/.installed $@
 
@@ -85,5 +86,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv-oldest
 	grep -ohE '"[a-z][]a-z0-9[-]*>=[0-9.]+' $^ | sed -E 's/"//; s/\[.*\]//; s/>=/==/' | sort -u > .venv-oldest/floors.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/floors.txt \
-		--editable '.[onnx,tune]' $(addprefix --editable ,$(PLUGINS)) hypothesis pytest rosbags
+		--editable '.[fast,onnx,tune]' $(addprefix --editable ,$(PLUGINS)) hypothesis pytest rosbags
 	@touch $@

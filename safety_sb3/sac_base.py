@@ -127,6 +127,9 @@ class AbstractSAC(OffPolicyLearner, SAC):
             value = value - player.sign * player.temperature * log_prob.unsqueeze(1)
         return value
 
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_target_twins"]
+
     def _on_gamma_jump(self) -> None:
         for player in self._players:
             player.reset_temperature()

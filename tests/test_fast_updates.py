@@ -1,6 +1,7 @@
-"""The written-out gradients against autograd, and the optimisers against torch's."""
+"""The written-out and the compiled gradients against autograd, and the optimisers against torch's."""
 
 from copy import deepcopy
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 
 import safety_sb3 as s3
 from safety_sb3.engine import off_policy
-from safety_sb3.updates import ppo_fast
+from safety_sb3.updates import compiled, ppo_fast
 from safety_sb3.updates.dqn_fast import FastDQNUpdate
 from safety_sb3.updates.ppo_fast import ActorsAndValue, FastPPOUpdate
 from safety_sb3.updates.sac_fast import FastSACUpdate
@@ -23,6 +24,7 @@ WIDE = spaces.Box(np.float32([2, -0.01, -1]), np.float32([10, 0.03, 1]))
 OBSERVATIONS = spaces.Dict({"x": spaces.Box(0, 5, (2, 2)), "gear": spaces.Discrete(3)})
 # Plain descent shows a gradient's size, which Adam would hide.
 DESCENT = {"optimizer_class": torch.optim.SGD}
+HAS_NUMBA = find_spec("numba") is not None
 
 
 class Splittable(dict):
@@ -30,6 +32,10 @@ class Splittable(dict):
         return [
             dict(zip(self, rows, strict=True)) for rows in zip(*(v.split(size) for v in self.values()), strict=True)
         ]
+
+
+def is_compiled(model):
+    return model.algorithm != "DQN" and type(model._make_update()).__name__.startswith("Compiled")
 
 
 def takes_the_fast_update(model):
@@ -52,6 +58,8 @@ def takes_the_fast_update(model):
         ("Cumulative", "SAC", {"net_arch": [16], "share_features_extractor": True}, {}),
         ("ReachAvoid", "SAC2P", {}, {"dstb_update_period": 3, "ent_coef": 0.1}),
         ("Cumulative", "SAC2P", {"net_arch": {"pi": [], "qf": [16, 8]}}, {}),
+        ("Safety", "SAC2P", {"net_arch": [67, 5]}, {"batch_size": 333, "ent_coef": "auto_0.1", "min_alpha": 0.09}),
+        ("ReachAvoid", "PPO2P", {"net_arch": [67, 5]}, {"n_steps": 149, "batch_size": 298, "n_epochs": 3}),
         ("Safety", "DQN", {}, {}),
         ("Safety", "SAC2P", {}, {"named": True, "ent_coef": 0.1}),
         ("ReachAvoid", "SAC", {}, {"named": True}),
@@ -60,7 +68,7 @@ def takes_the_fast_update(model):
         ("Cumulative", "DQN", {}, {"max_grad_norm": 0.1}),
     ],
 )
-def test_the_fast_update_ends_where_autograd_does(prefix, family, policy, settings, monkeypatch):
+def test_each_update_ends_where_autograd_does(prefix, family, policy, settings, monkeypatch):
     # Batches that are drawn together share one target network, so autograd is given the very same ones.
     def batches(model, count, size, reader, original=off_policy.OffPolicyLearner._batches):
         return original(model, count, size, reader or Splittable)
@@ -70,26 +78,31 @@ def test_the_fast_update_ends_where_autograd_does(prefix, family, policy, settin
         # Its plain update is SB3's, which draws each batch itself.
         monkeypatch.setattr(off_policy, "_DRAWN_TOGETHER", 1)
     monkeypatch.setattr(ppo_fast, "_PIECE", 7 if prefix == "ReachAvoid" else 2048)
-    changes, settings = [], dict(settings)
+    changes, logs, settings = {}, {}, dict(settings)
     limits = {str(i): lambda obs, i=i: 10**i * (obs["x"].flat[i] - 0.2) for i in range(3 * settings.pop("named", 0))}
-    for is_fast in (True, False):
+    for way in ("autograd", "fast", *["compiled"] * (family != "DQN" and HAS_NUMBA)):
+        monkeypatch.setattr(compiled, "FIRST_STEP", 0 if way == "compiled" else np.inf)
         envs = [Noise(OBSERVATIONS, spaces.Discrete(3) if family == "DQN" else WIDE) for _ in range(4)]
         env = batch("numpy", [s3.with_margins(env, limits) if limits else env for env in envs])
         model = quick(
             prefix, family, env, "MultiInputPolicy", policy_kwargs=DESCENT | policy, learning_rate=0.02, **settings
         )
-        assert takes_the_fast_update(model)
-        if not is_fast:
-            # Any hook rules the fast update out.
+        if way == "autograd":
+            # Any hook rules the others out.
             model.policy.register_forward_hook(lambda *_: None)
-            assert not takes_the_fast_update(model)
             if family.startswith("PPO"):
                 # The same noise, in the order in which the fast sampler draws it.
                 model._sampler = lambda n, model=model: ActorsAndValue(model._players).sampler(n, model.n_envs)
-        start = model.policy.parameters_to_vector()
-        changes.append(model.learn(256 if family == "PPO2P" else 128).policy.parameters_to_vector() - start)
-    assert np.abs(changes[1]).max() > 3e-3
-    np.testing.assert_allclose(*changes, atol=2e-5)
+        assert (takes_the_fast_update(model), is_compiled(model)) == (way == "fast", way == "compiled")
+        start, rollout = model.policy.parameters_to_vector(), 4 * settings.get("n_steps", 0)
+        model.learn(rollout or (256 if family == "PPO2P" else 128))
+        changes[way] = model.policy.parameters_to_vector() - start
+        logged = model.logger.name_to_value | model._unlogged
+        logs[way] = {name.removeprefix("train/"): float(x) for name, x in logged.items()}
+    assert np.abs(changes["autograd"]).max() > 3e-3
+    for way, change in changes.items():
+        np.testing.assert_allclose(change, changes["autograd"], atol=2e-5, err_msg=way)
+        assert logs[way] == pytest.approx(logs["autograd"], rel=1e-3, abs=1e-4)
 
 
 def test_the_fast_sampler_gives_the_policys_values_and_densities():

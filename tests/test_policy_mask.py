@@ -1,6 +1,8 @@
 """Steps that another controller drove train the value and not the actor."""
 
 import gymnasium as gym
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -57,7 +59,8 @@ def test_the_actors_gradient_is_that_of_the_other_steps_alone(is_fast, monkeypat
     assert 15 < kept.sum() < 25
     gradients = []
     for rows in (whole, Minibatch(*(field[kept] for field in whole[:6]), None)):
-        model._make_update().differentiate(model._normalized(rows), False)
+        update, buffer = model._make_update(), SimpleNamespace(get=lambda _, rows=rows: [rows])
+        update.differentiate(*update.minibatches(buffer, None, model.normalize_advantage), False)
         gradients.append({name: one.grad.clone() for name, one in model.policy.named_parameters()})
     for name, gradient in gradients[0].items():
         assert torch.allclose(gradient, gradients[1][name], atol=1e-6) == ("value_net" not in name), name

@@ -74,7 +74,8 @@ def test_play_against_the_archive_teaches_neither_the_value_nor_the_disturbance(
     model._setup_learn(16, reset_num_timesteps=False)
     model.collect_rollouts(model.env, model._init_callback(None), model.rollout_buffer, 16)
     model.policy.zero_grad()
-    model._make_update().differentiate(model._normalized(next(model.rollout_buffer.get())), with_figures=False)
+    update = model._make_update()
+    update.differentiate(*update.minibatches(model.rollout_buffer, None, True), with_figures=False)
     layers = model.policy.action_net, model.policy.value_net, model.policy.dstb_actor.action_net
     assert [bool(layer.weight.grad.any()) for layer in layers] == [True, False, False]
 
