@@ -1,8 +1,8 @@
 """Steps that another controller drove train the value and not the actor."""
 
-import gymnasium as gym
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch

@@ -57,12 +57,17 @@ class Soap(th.optim.Optimizer):
                 self._step_group(index)
         return loss
 
+    def _laid_out(self, index: int) -> tuple["_Layout", dict[str, Any]]:
+        """A group's layout and its state, which are made anew if the state was cleared or replaced."""
+        parameters = self.param_groups[index]["params"]
+        if not (state := self.state[parameters[0]]) or index not in self._layouts:
+            self._layouts[index] = _Layout(parameters, state)
+        return self._layouts[index], state
+
     def _step_group(self, index: int, max_norm: float | None = None) -> None:
         """`step` for one group, whose gradients are scaled down to `max_norm` together. Call it without autograd."""
         group = self.param_groups[index]
-        if not (state := self.state[group["params"][0]]) or index not in self._layouts:
-            self._layouts[index] = _Layout(group["params"], state)
-        layout, (beta1, beta2) = self._layouts[index], group["betas"]
+        (layout, state), (beta1, beta2) = self._laid_out(index), group["betas"]
         parameters, places, grads = layout.parameters, layout.grads, [p.grad for p in layout.parameters]
         if any(grad is None for grad in grads):
             if not (moving := [row for row in zip(parameters, places, grads, strict=True) if row[2] is not None]):

@@ -42,7 +42,7 @@ def networks_for(
 
 
 def kept(owner: Any, name: Any, stamp: Any, build: Callable[[], _Built]) -> _Built:
-    """What `build` gave for this owner, while the stamp is the same. No copy or file of the owner gets its addresses."""
+    """What `build` gave for this owner, while the stamp is the same. No copy of the owner gets its addresses."""
     own = _KEPT.setdefault(owner, {})
     if name not in own or own[name][0] != stamp:
         own[name] = stamp, build()

@@ -47,8 +47,8 @@ class CompiledStepper(Stepper):
     def _find_tables(self) -> Any:
         optimizer: Any = self._optimizer
         if self._kind is soap.Soap and len(optimizer.param_groups) == 1:
-            state, layout = optimizer.state.get(self.parameters[0]), optimizer._layouts.get(0)
-            if state and layout and is_addressable(layout.grad):
+            layout, state = optimizer._laid_out(0)
+            if "step" in state and is_addressable(layout.grad):
                 moving = [(p.data_ptr(), p.grad.data_ptr()) for p in self._moving]
                 stamp = layout, moving, [value.data_ptr() for value in state.values() if isinstance(value, th.Tensor)]
                 tables = kept(optimizer, len(moving), stamp, lambda: _soap_tables(layout))
