@@ -120,7 +120,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
             if not self._mode.keeps_pessimism or self._value_units().edge is not None:
                 return mean
             # min(g, V') turns noise into a steady fall. With no edge to stop at, the higher twin offsets that.
-            return th.where(verdict(twins, averages=False) >= 0, th.stack(twins).amax(dim=0), mean)
+            return th.where(verdict(twins, averages=False) >= 0, th.stack(tuple(twins)).amax(dim=0), mean)
         actions, log_probs = zip(*(player.draw(next_obs) for player in self._players), strict=True)
         value = verdict(self.critic_target(next_obs, join(list(actions))), averages=False)
         for player, log_prob in zip(self._players, log_probs, strict=True):

@@ -12,8 +12,8 @@ from torch import nn
 import safety_sb3 as s3
 from safety_sb3.updates import compiled
 from safety_sb3.updates.soap import Soap
-from tests.test_fast_updates import is_compiled
-from tests.toys import quick, reference, same_weights
+from tests.test_fast_updates import OBSERVATIONS, WIDE, is_compiled
+from tests.toys import Noise, quick, reference, same_weights
 
 pytest.importorskip("numba")
 
@@ -100,6 +100,8 @@ def test_what_the_kernels_do_not_cover_is_left_to_torch(monkeypatch):
     for family in ("PPO", "SAC"):
         assert not is_compiled(learner(family, use_sde=True))
         assert not is_compiled(learner(family, policy_kwargs={"activation_fn": nn.SiLU}))
+        env = Noise(OBSERVATIONS, WIDE)
+        assert not is_compiled(quick("Safety", family, env, "MultiInputPolicy", critic_only=("gear",)))
         model = learner(family).learn(64)
         with model.value_heads()[0].register_forward_hook(lambda *_: None):
             assert type(model._make_update()).__name__ == f"{family}Update"

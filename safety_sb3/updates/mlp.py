@@ -45,7 +45,7 @@ def stamp_of(policy: nn.Module) -> list[Any] | None:
     That takes every parameter to be trained and used once, and no hook but the library's own.
     """
     modules: list[Any] = [policy]
-    stamp, parameters = [], []
+    parameters: list[th.Tensor] = []
     for module in modules:
         own = vars(module)
         if own.get("_backward_hooks", True) or own.get("_backward_pre_hooks", True):
@@ -56,12 +56,13 @@ def stamp_of(policy: nn.Module) -> list[Any] | None:
                 return None
         modules += filter(_is_given, own["_modules"].values())
         parameters += filter(_is_given, own["_parameters"].values())
-        stamp.append(type(module))
     for p in parameters:
         if not p.requires_grad or getattr(p, _GRAD_HOOKS[0], True) or getattr(p, _GRAD_HOOKS[1], True):
             return None
     names = list(map(id, parameters))
-    return [stamp, names, list(map(th.Tensor.data_ptr, parameters))] if len(set(names)) == len(names) else None
+    return (
+        [*map(type, modules), *names, *map(th.Tensor.data_ptr, parameters)] if len(set(names)) == len(names) else None
+    )
 
 
 def is_untouched(policy: nn.Module) -> bool:

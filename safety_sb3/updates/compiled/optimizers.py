@@ -60,12 +60,12 @@ class CompiledStepper(Stepper):
                     (p, p.grad, state["exp_avg"], state["exp_avg_sq"], state["step"])
                     for p, state in zip(self._moving, states, strict=True)
                 ]
-                stamp = [tensor.data_ptr() for row in rows for tensor in row]
-                self._tables = kept(optimizer, len(rows), stamp, lambda: _adam_tables(rows))
+                addresses = [tensor.data_ptr() for row in rows for tensor in row]
+                self._tables = kept(optimizer, len(rows), addresses, lambda: _adam_tables(rows))
         return self._tables
 
 
-def _adam_tables(rows: list[tuple[th.Tensor, ...]]) -> Any:
+def _adam_tables(rows: list[Any]) -> Any:
     if not all(all(map(is_addressable, row)) and row[0].shape == row[2].shape == row[3].shape for row in rows):
         return None
     table = [(p.data_ptr(), grad.data_ptr(), p.numel(), *map(th.Tensor.data_ptr, rest)) for p, grad, *rest in rows]

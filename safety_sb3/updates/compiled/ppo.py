@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class Networks:
 
     def update(self, *arguments: Any, **keywords: Any) -> PPOUpdate:
         """For the arguments of `PPOUpdate`."""
-        return CompiledPPOUpdate(*arguments, **keywords, networks=self)
+        return partial(CompiledPPOUpdate, networks=self)(*arguments, **keywords)
 
     def forward(self, players: list[Player]) -> Callable[[th.Tensor], tuple[th.Tensor, th.Tensor]]:
         """As `ActorsAndValue.forward`."""
@@ -61,7 +62,7 @@ class Networks:
 
     def box(self, players: list[Player]) -> np.ndarray:
         """The centre and the half width of the box that each entry of the means is stretched to."""
-        box = np.float32([[0], [1]]).repeat(self.width, 1)
+        box = np.array([[0], [1]], np.float32).repeat(self.width, 1)
         for player in players:
             if (own := getattr(player.actor, "action_box", None)) is not None:
                 box[:, player.columns] = own.centre.numpy(), own.half_width.numpy()

@@ -51,7 +51,7 @@ class Networks:
 
     def update(self, *arguments: Any, **keywords: Any) -> SACUpdate:
         """For the arguments of `SACUpdate`."""
-        return CompiledSACUpdate(*arguments, **keywords, networks=self)
+        return partial(CompiledSACUpdate, networks=self)(*arguments, **keywords)
 
     def noise(self, n: int) -> np.ndarray:
         """Player by player, so that a seed gives the noise that it gives by autograd."""
