@@ -32,7 +32,7 @@ def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, 
 
     Args:
         learner: A registered learner, or its name.
-        steps: The env steps to train for; by default 6,000 off-policy and 10,000 on-policy.
+        steps: The env steps to train for; by default 6,000 off-policy, 10,000 on-policy and 25,000 without a critic.
         seed: Seeds the learner.
         settings: Constructor keywords, in place of the algorithm's margin defaults. Those are used in every mode.
     """
@@ -41,7 +41,7 @@ def check_learner(learner: str | type, steps: int | None = None, seed: int = 0, 
     is_off_policy = issubclass(cls, OffPolicyLearner)
     env, defaults = _env_and_defaults(cls, _OFF_POLICY if is_off_policy else _ON_POLICY)
     fixed = {"gamma": _GAMMA, "gamma_anneal": False, "failure_penalty": 0, "seed": seed, "device": "cpu"}
-    steps = steps or (6000 if is_off_policy else 10_000)
+    steps = steps or (6000 if is_off_policy else 10_000 if cls.has_critic else 25_000)
     model = cls("MlpPolicy", env, **defaults | fixed | {"schedule_steps": steps} | settings)
     actor = model._players[0].actor
     first_weights = deepcopy(actor.state_dict())

@@ -182,9 +182,9 @@ TABLES = {
     "grpo": Table(grpo, [{}]),
     "dpo": Table(dpo, [{}]),
     "recurrent": Table(recurrent, [{"learner": name} for name in ("PPO", "PPO, history=2", "RecurrentPPO")]),
-    "novelty": Table(novelty, [{"recipe": "klotski-novelty"}, {"recipe": "plain DQN"}]),
+    "novelty": Table(novelty, [{"recipe": "klotski-novelty"}, {"recipe": "plain DQN"}], (0,)),
     "discrete-games": Table(discrete_games, [{"problem": "cart, pushed"}, {"problem": "parking, pushed"}]),
     "behind-filter": Table(
-        behind_filter, [{"stock PPO": name} for name in ("alone", "with a penalty", "behind the filter")]
+        behind_filter, [{"stock PPO": name} for name in ("alone", "with a penalty", "behind the filter")], (0,)
     ),
 }

@@ -21,7 +21,8 @@ class AbstractCrossQ(s3.OnePlayer, s3.OffPolicyLearner, CrossQ):
         defaults = super().margin_defaults(env, given)
         # Targets read the running statistics, so the batches' own must soon be corrected towards those.
         defaults["policy_kwargs"] |= {"renorm_warmup_steps": 100}
-        return defaults | {"ent_coef": 0.0005}
+        # These defaults take few updates for each env step, so the actor cannot sit two of three out.
+        return defaults | {"ent_coef": 0.0005, "policy_delay": 1}
 
     def control_actor(self) -> Any:
         return self.actor

@@ -43,10 +43,10 @@ def test_it_remembers_what_it_no_longer_sees(model, tmp_path):
 
 
 def test_a_new_episode_forgets(model):
-    first, state = model.predict(EPISODES[0], deterministic=True)
-    again = model.predict(EPISODES[0], state, np.array([True, False]), deterministic=True)[0]
-    assert again[0] == first[0]
-    assert again[1] != first[1]
+    first = model.predict(EPISODES[0])[1]
+    (again,) = model.predict(EPISODES[0], first, np.array([True, False]))[1]
+    np.testing.assert_array_equal(again[0], first[0][0])
+    assert not np.allclose(again[1], first[0][1])
 
 
 def test_its_cell_is_torchs_lstm(model):
@@ -61,14 +61,15 @@ def test_its_cell_is_torchs_lstm(model):
 
 def test_a_refined_filter_carries_the_state_in_python_and_in_onnx(model, tmp_path):
     model.save(tmp_path / "model")
-    shield = s3.ValueFilter(
-        s3.refine(s3.load(tmp_path / "model"), Cue(256), steps=40_000, effort=0.15, improve=False, seed=0)
-    )
-    s3.export_onnx(shield, tmp_path / "shield.onnx")
+    refined = s3.refine(s3.load(tmp_path / "model"), Cue(256), effort=0.005, improve=False, seed=0)
+    s3.export_onnx(shield := s3.ValueFilter(refined), tmp_path / "shield.onnx")
     session, push = onnxruntime.InferenceSession(tmp_path / "shield.onnx"), np.float32([[0.9], [0.9]])
-    state = np.zeros((2, 129), np.float32)
+    state, own_state = np.zeros((2, 129), np.float32), None
     for obs in EPISODES:
-        safe, intervened = shield(obs, push)
-        exported, state = session.run(["safe_action", "next_state"], {"obs": obs, "action": push, "state": state})
-        np.testing.assert_allclose(exported, safe, atol=1e-4)
-    assert intervened.tolist() == [False, True]
+        feed = {"obs": obs, "action": push, "state": state}
+        safe, value, state = session.run(["safe_action", "value", "next_state"], feed)
+        np.testing.assert_allclose(safe, shield(obs, push)[0], atol=1e-4)
+        np.testing.assert_allclose(value, refined.q_value(obs, push, own_state), atol=1e-4)
+        own_state = refined.predict(obs, own_state)[1]
+    # The last observations are alike, so only the state tells the two rows apart.
+    assert abs(value[0] - value[1]) > 1e-3

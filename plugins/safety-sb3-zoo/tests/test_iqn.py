@@ -9,7 +9,7 @@ SETTINGS = {"gamma": 1.0, "gamma_anneal": False, "failure_penalty": 0, "seed": 0
 
 def learned(**settings):
     model = s3.SafetyIQN1P("MlpPolicy", Roads(32), policy_kwargs={"net_arch": [32, 32]}, **SETTINGS | settings)
-    return model.learn(16_000), model.predict(Roads.OBSERVATIONS, deterministic=True)[0]
+    return model.learn(24_000), model.predict(Roads.OBSERVATIONS, deterministic=True)[0]
 
 
 def test_the_quantiles_are_calibrated():
@@ -27,7 +27,10 @@ def test_a_certificate_does_not_pass_to_a_controller_that_acts_on_another_level(
     env = s3.make_tensor_env("safety_sb3/DoubleIntegrator-v0", 64, discrete=True)
     model, other = (s3.SafetyIQN1P("MlpPolicy", env, seed=0, act_on_quantile=level) for level in (None, 0.1))
     other.set_parameters(model.learn(640).get_parameters())
-    assert other.as_controller().fingerprint() != model.as_controller().fingerprint()
+    certificate = s3.certify(s3.ValueFilter(model, -9), env, 0.5, seed=0, nominal="random", horizon=1)
+    assert s3.ValueFilter(model, certificate=certificate).threshold == -9
+    with pytest.raises(s3.ContractError, match="certificate"):
+        s3.ValueFilter(other, certificate=certificate)
 
 
 def test_a_level_outside_0_to_1_is_refused():
