@@ -51,16 +51,17 @@ class StatefulPolicy(RecurrentActorCriticPolicy):
     It so acts and values as a policy without memory does. Only `evaluate_actions`, for training, takes sequences.
     """
 
-    predict = BasePolicy.predict  # type: ignore[assignment]
+    predict = BasePolicy.predict
 
     def __init__(self, *args: Any, lstm_hidden_size: int = _HIDDEN, **kwargs: Any) -> None:
         for name in kwargs.keys() & _FIXED:
             raise s3.ContractError(f"The actor and the critic each have a one-layer LSTM. Leave {name} out.")
         kwargs |= {
+            "lstm_hidden_size": lstm_hidden_size,
             "features_extractor_class": WithoutState,
             "features_extractor_kwargs": {"state_width": 4 * lstm_hidden_size},
         }
-        super().__init__(*args, lstm_hidden_size=lstm_hidden_size, **kwargs)
+        super().__init__(*args, **kwargs)
 
     def states(self, inputs: th.Tensor) -> list[th.Tensor]:
         """The actor's hidden and cell states, and then the critic's."""
@@ -93,7 +94,7 @@ class StatefulPolicy(RecurrentActorCriticPolicy):
         return actions, self.predict_values(obs), distribution.log_prob(actions)
 
 
-class AbstractRecurrentPPO(s3.OnePlayer, s3.OnPolicyLearner, RecurrentPPO):  # type: ignore[misc]
+class AbstractRecurrentPPO(s3.OnePlayer, s3.OnPolicyLearner, RecurrentPPO):
     """RecurrentPPO in the mode given as `mode=`, with the parameters of sb3-contrib's and those of every learner.
 
     The policy is `"MlpLstmPolicy"`, or `"MlpPolicy"` for the same, and the observation is a flat Box. `predict`,

@@ -117,7 +117,8 @@ class EpisodeLearner(s3.OnePlayer, s3.OnPolicyLearner, WithoutCritic):
     has_critic = False
 
     def __init__(self, policy: Any, env: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(policy, env, *args, **kwargs | {"gamma_anneal": kwargs.get("gamma_anneal") or False})
+        kwargs["gamma_anneal"] = kwargs.get("gamma_anneal") or False
+        super().__init__(policy, env, *args, **kwargs)
 
     def margin_defaults(self, env: Any, given: dict[str, Any]) -> dict[str, Any]:
         usual = super().margin_defaults(env, given)

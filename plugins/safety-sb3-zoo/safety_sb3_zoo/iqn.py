@@ -70,7 +70,7 @@ class QuantileNetwork(BasePolicy):
         return f"dueling={self.dueling}, act_on_quantile={self.act_on_quantile}"
 
     def forward(self, obs: Any, levels: th.Tensor) -> th.Tensor:
-        features = self.trunk(self.extract_features(obs, self.features_extractor))  # type: ignore[arg-type]
+        features = self.trunk(self.extract_features(obs, self.features_extractor))
         values = self.head(features[:, None] * (1 + self.embedding((levels[..., None] * self.frequencies).cos())))
         if not self.dueling:
             return values

@@ -70,7 +70,8 @@ class TakesPairs(OffPolicyAlgorithm):
     """It stands between SB3's DQN and that one's base, to which DQN says that it takes only Discrete actions."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"supported_action_spaces": (spaces.MultiDiscrete,)})
+        kwargs["supported_action_spaces"] = (spaces.MultiDiscrete,)
+        super().__init__(*args, **kwargs)
 
 
 class MaxMinDQN(DQN, TakesPairs):
@@ -88,7 +89,7 @@ class MaxMinDQN(DQN, TakesPairs):
         # SB3 would explore with a pair, where the control alone is asked for.
         actions, state = self.policy.predict(observation, state, episode_start, deterministic)
         explores = not deterministic and np.random.random(actions.shape) < self.exploration_rate
-        return np.where(explores, np.random.randint(self.policy.table_shape[0], size=actions.shape), actions), state  # type: ignore[index, arg-type]
+        return np.where(explores, np.random.randint(self.policy.table_shape[0], size=actions.shape), actions), state  # type: ignore[index]
 
 
 class AbstractDQN2P(s3.PairOfPlayers, s3.AbstractDQN, MaxMinDQN):

@@ -53,7 +53,7 @@ class Distillation:
         self.networks.register_buffer("usual_error", th.tensor(0.0))
         self.networks.to(device).eval()
         self.state_dict, self.load_state_dict = self.networks.state_dict, self.networks.load_state_dict
-        self._optimizer = th.optim.Adam(self.networks.imitator.parameters())
+        self._optimizer = th.optim.Adam(self.networks["imitator"].parameters())
         self._waiting: list[th.Tensor] = []
 
     def _errors(self, rows: th.Tensor) -> th.Tensor:
