@@ -3,73 +3,83 @@ site_description: Hamilton-Jacobi safety and reach-avoid reinforcement learning 
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections]
+  features: [content.code.copy, navigation.tabs, navigation.sections, navigation.footer]
+extra_css: [style.css]
 nav:
-  - Quick start: index.md
-  - From a recipe to a filter: tutorial.md
-  - Choosing a learner: learners.md
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - How-to:
+      - Describe the problem:
+          - Wrap a simulator: wrappers.md
+          - Write an env: environments.md
+          - Adapt a batched simulator: simulators.md
+          - Name each limit: named-margins.md
+          - Allow for a disturbance: games.md
+          - Allow for real hardware: hardware.md
+          - Reach a target and stay: stages.md
+          - Reach any goal: goals.md
+          - Learn from logs: logs.md
+      - Learn:
+          - Choose a learner: learners.md
+          - More learners: contrib.md
+          - Save, load and reuse: checkpoints.md
+          - Work from the command line: runs.md
+          - Try many settings: sweeps.md
+      - Refine and check:
+          - Refine a model: refine.md
+          - Evaluate a model: evaluation.md
+          - Compare with the truth: truth.md
+          - Certify a filter: certificates.md
+      - Deploy:
+          - Use a filter: filters.md
+          - Export to C: deploy.md
+          - Try a filter on logs: replay.md
+      - Extend:
+          - Bring your own controller: controllers.md
+          - Write a plugin: plugins.md
+          - Come from safety-stable-baselines: migrating.md
+      - Worked examples:
+          - Overview: tasks/index.md
+          - Quadrotor: tasks/planar-quadrotor.md
+          - Quadrotor with 13 states: tasks/quadrotor13.md
+          - Quadruped: tasks/go1.md
+          - Car: tasks/bicycle.md
+          - Inverted pendulum: tasks/inverted-pendulum.md
+          - Hopper: tasks/hopper.md
+          - Crane: tasks/crane.md
+          - Klotski: tasks/klotski.md
   - Concepts:
-      - The environment contract: environments.md
+      - Margins, values and filters: concepts.md
       - The backups: backups.md
-      - The naming law: naming.md
-  - Experiments:
-      - Recipes: recipes.md
-      - Runs and commands: runs.md
-      - Sweeps: sweeps.md
-  - How to:
-      - From Pendulum to a safe set: pendulum.md
-      - Batched simulators: simulators.md
-      - Wrappers and checks: wrappers.md
-      - "Many limits: named margins": named-margins.md
-      - Games and the league: games.md
-      - Refining: refine.md
-      - Evaluation: evaluation.md
-      - Checking against the truth: truth.md
-      - Certificates: certificates.md
-      - Filters and export: filters.md
-      - Your own controller: controllers.md
-      - Delay, noise and unknown parameters: hardware.md
-      - From a run to C: deploy.md
-      - Trying a filter on logs: replay.md
-      - Two-stage problems: stages.md
-      - Any goal: goals.md
-      - Warm starts: warm-starts.md
-      - Learning from logs: from-logs.md
-      - Logs and learned simulators: logs.md
-      - Saving and loading: checkpoints.md
-      - More learners: contrib.md
-      - Writing a plugin: plugins.md
-      - Coming from safety-stable-baselines: migrating.md
-  - Tasks:
-      - Overview: tasks/index.md
-      - Quadrotor: tasks/planar-quadrotor.md
-      - Quadrotor with 13 states: tasks/quadrotor13.md
-      - Quadruped: tasks/go1.md
-      - Car: tasks/bicycle.md
-      - Inverted pendulum: tasks/inverted-pendulum.md
-      - Hopper: tasks/hopper.md
-      - Crane: tasks/crane.md
-      - Klotski: tasks/klotski.md
-  - Project:
-      - Benchmarks: benchmarks.md
+      - How it works: methods.md
       - Architecture: architecture.md
+      - Glossary: glossary.md
   - Reference:
-      - Backups and schedules: reference/backups.md
-      - Learners: reference/learners.md
-      - The league: reference/league.md
-      - Environments: reference/environments.md
-      - Wrappers and signed distances: reference/wrappers.md
-      - Evaluation and callbacks: reference/evaluation.md
-      - The oracle and pictures: reference/truth.md
-      - Certificates, filters and export: reference/filters.md
-      - Recipes, runs and sweeps: reference/experiments.md
-      - Stages and warm starts: reference/stages.md
-      - Buffers: reference/buffers.md
-      - Lookup and plugins: reference/plugins.md
-      - The tasks plugin: reference/tasks.md
-      - The logs plugin: reference/logs.md
-      - The simulators plugin: reference/simulators.md
-      - The deploy plugin: reference/deploy.md
+      - Python:
+          - Learners: reference/learners.md
+          - Models and refining: reference/models.md
+          - Certificates, filters and export: reference/filters.md
+          - Wrappers and signed distances: reference/wrappers.md
+          - Environments: reference/environments.md
+          - Evaluation and callbacks: reference/evaluation.md
+          - The oracle and pictures: reference/truth.md
+          - The league: reference/league.md
+          - Recipes, runs and sweeps: reference/experiments.md
+          - Stages and warm starts: reference/stages.md
+          - Backups and schedules: reference/backups.md
+          - Buffers: reference/buffers.md
+          - Learner classes: reference/classes.md
+          - The plugin API: reference/plugins.md
+      - Plugins:
+          - Deploy: reference/deploy.md
+          - Simulators: reference/simulators.md
+          - Tasks: reference/tasks.md
+          - Logs: reference/logs.md
+      - Rules and figures:
+          - The env contract: contract.md
+          - Recipes: recipes.md
+          - File formats: formats.md
+          - Benchmarks: benchmarks.md
 hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
@@ -80,6 +90,7 @@ validation:
 markdown_extensions:
   - admonition
   - attr_list
+  - md_in_html
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
