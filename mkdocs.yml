@@ -80,9 +80,9 @@ nav:
           - Recipes: recipes.md
           - File formats: formats.md
           - Benchmarks: benchmarks.md
-hooks: [docs/hooks.py]
+hooks: [docs/hooks.py, docs/keyword_tables.py]
 exclude_docs: |
-  hooks.py
+  *.py
   __pycache__/
 validation:
   omitted_files: warn
