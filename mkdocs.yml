@@ -21,7 +21,8 @@ nav:
           - Learn from logs: logs.md
       - Learn:
           - Choose a learner: learners.md
-          - More learners: contrib.md
+          - sb3-contrib's learners: contrib.md
+          - The zoo: zoo.md
           - Save, load and reuse: checkpoints.md
           - Work from the command line: runs.md
           - Try many settings: sweeps.md
@@ -32,6 +33,7 @@ nav:
           - Certify a filter: certificates.md
       - Deploy:
           - Use a filter: filters.md
+          - Learn a task behind a filter: behind-a-filter.md
           - Export to C: deploy.md
           - Try a filter on logs: replay.md
       - Extend:
@@ -75,6 +77,7 @@ nav:
           - Simulators: reference/simulators.md
           - Tasks: reference/tasks.md
           - Logs: reference/logs.md
+          - The zoo: reference/zoo.md
       - Rules and figures:
           - The env contract: contract.md
           - Recipes: recipes.md
