@@ -22,7 +22,7 @@ def check_env(
     trusted: options.Trusted = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run an env with random actions, and explain what is off. What a learner would refuse is an error."""
+    """Play random actions in an env, and explain any mistakes in it. Fails if a learner would refuse the env."""
     from safety_sb3.cli import subject
     from safety_sb3.experiments import building, reading
 

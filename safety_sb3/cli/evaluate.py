@@ -74,7 +74,7 @@ def _listed(path: Path) -> list[Any]:
     starts = yaml_file.read(path).data
     if not (isinstance(starts, list) and all(isinstance(start, dict | list) for start in starts)):
         raise s3.ContractError(
-            f"{path} is no list of starts. Write a line such as `- [0.5, 0]` or `- {{speed: 1}}` for each."
+            f"{path} does not hold a list of starts. Write a line such as `- [0.5, 0]` or `- {{speed: 1}}` for each."
         )
     return starts
 

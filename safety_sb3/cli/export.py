@@ -26,7 +26,7 @@ def export(
     trusted: options.Trusted = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a filter, as it was certified, as an ONNX graph; or the controller, if it makes no filter."""
+    """Write the certified filter as an ONNX graph. With --policy, or if the model cannot filter, the controller."""
     from safety_sb3.cli import subject
 
     if threshold is not None and (certificate or policy):

@@ -74,7 +74,7 @@ Picture = Annotated[Path | None, typer.Option(help="The picture to write.", dir_
 def require_replaceable(path: Path, suffix: str) -> None:
     """Refuse to write over a file of another kind."""
     if path.exists() and path.suffix.lower() != suffix:
-        raise ContractError(f"{path} exists and is no {suffix} file. Choose another --out.")
+        raise ContractError(f"{path} exists and is not a {suffix} file. Choose another --out.")
 
 
 def numbered(path: Path) -> Path:

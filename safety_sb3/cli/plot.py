@@ -51,7 +51,7 @@ def plot(
             figure = s3.plot_reliability(model, chosen.envs(count), count, seed, max_ep_steps=limit)
         elif not (axes[0] != axes[1] and 0 <= min(axes) <= max(axes) < width):
             raise s3.ContractError(
-                f"{model.observation_space} has no two axes {axes}. Pass others, or --kind reliability."
+                f"{model.observation_space} has no two axes {axes}. Pass other --axes, or --kind reliability."
             )
         else:
             played = s3.record_trajectories(model, batch := chosen.envs(count), count, seed, max_ep_steps=limit)

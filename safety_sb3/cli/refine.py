@@ -11,7 +11,9 @@ from safety_sb3.cli import options
 def refine(
     target: options.Target,
     nominal: options.Nominal = None,
-    risk: Annotated[float | None, typer.Option(help="In a random env, the chance of losing at the zero level.")] = None,
+    risk: Annotated[
+        float | None, typer.Option(help="In a random env, the chance of losing where the value is 0.")
+    ] = None,
     effort: Annotated[float, typer.Option(help="A factor on the default budget.")] = 1.0,
     steps: Annotated[int | None, typer.Option(help="The env steps; by default from the problem's size.", min=1)] = None,
     improve: Annotated[bool, typer.Option(help="Whether to look for a better controller.")] = True,

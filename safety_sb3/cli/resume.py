@@ -19,7 +19,7 @@ def resume(
     """Go on with a run up to its recipe's steps, or with a sweep, from the newest checkpoints."""
     is_sweep = (folder / "sweep.json").exists()
     if time_budget is not None if is_sweep else address or workers:
-        raise s3.ContractError("--time-budget is for a run, and --address and --workers are for a sweep. Leave it out.")
+        raise s3.ContractError("A run takes only --time-budget, and a sweep only --address and --workers.")
     with progress.resumable(folder):
         if is_sweep:
             progress.print_sweep(

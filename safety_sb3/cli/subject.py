@@ -90,16 +90,14 @@ def player(name: str, own_names: tuple[str, ...], trusted: bool) -> Any:
         names.extend_path([str(Path.cwd())])
         return names.imported(name)
     if not Path(name).exists():
-        raise s3.ContractError(
-            f"{name!r} is no player. Pass {', '.join(own_names)}, module:function, a run or a model."
-        )
+        raise s3.ContractError(f"{name!r} is unknown. Pass {', '.join(own_names)}, module:function, a run or a model.")
     return Subject(Path(name), trusted=trusted).model
 
 
 def driver(name: str | None, trusted: bool, *filter_options: Any) -> Any:
     """What `--nominal` stands for. The options that describe a filter need it."""
     if name is None and any(option is not None for option in filter_options):
-        raise s3.ContractError("A filter stands in front of a controller. Name that with --nominal.")
+        raise s3.ContractError("The filter's options need a driver. Name one with --nominal.")
     return None if name is None else player(name, ("random", "hostile"), trusted)
 
 

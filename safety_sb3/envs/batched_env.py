@@ -47,7 +47,7 @@ class SystemTensorEnv(TensorVecEnv):
         """Put the chosen envs into their rows of `states`, and observe all."""
         if states.shape != self.state.shape:
             raise ContractError(
-                f"A state has {self.system.state_dim} numbers, not the shape {tuple(states.shape[1:])}."
+                f"A state has {self.system.state_dim} numbers, but got the shape {tuple(states.shape[1:])}."
             )
         self.state = th.where(envs[:, None], states, self.state)
         return self.system.observe(self.state)

@@ -30,7 +30,7 @@ class SystemEnv(gym.Env):
     def place(self, state: Any) -> Any:
         """Put the system into a state, and observe it."""
         if np.shape(state) != (self.system.state_dim,):
-            raise ContractError(f"A state has {self.system.state_dim} numbers, not the shape {np.shape(state)}.")
+            raise ContractError(f"A state has {self.system.state_dim} numbers, but got the shape {np.shape(state)}.")
         self.state = np.array(state, np.float64)
         return self._observation()
 

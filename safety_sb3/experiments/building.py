@@ -82,7 +82,7 @@ def single_env(recipe: Recipe, outer: Sequence[Wrap] = ()) -> gym.Env:
     maker = names.env_maker(recipe.env)
     if _makes_batches(maker) or not isinstance(env := _built(recipe, maker, outer), gym.Env):
         raise ContractError(
-            f"{recipe.env} gives no single Gymnasium env. Return one; a factory of batches must take num_envs."
+            f"{recipe.env} did not return a Gymnasium env. To return a batch of envs, let it take num_envs."
         )
     return env
 
@@ -104,7 +104,9 @@ def batch_env(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> Batche
         vars(env)["close"] = lambda: None
     built_with, env = _ONLY_SIMULATORS[recipe.env]
     if built_with != settings:
-        raise ContractError(f"This process has its one {recipe.env} already, with {built_with}. Start another process.")
+        raise ContractError(
+            f"{recipe.env} can be built only once in a process, and has been, with {built_with}. Start another process."
+        )
     return env
 
 

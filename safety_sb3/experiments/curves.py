@@ -36,7 +36,7 @@ def compare_runs(runs: Runs, metric: str | None = None, confidence: float = 0.95
             have. `seconds` is training time, without the pauses between resumes.
     """
     if not 0 < confidence < 1:
-        raise ContractError(f"confidence={confidence} is no share. Pass a number between 0 and 1.")
+        raise ContractError(f"confidence={confidence} is out of range. Pass a number between 0 and 1.")
     found = {run.path.resolve(): run for run in _found([runs] if isinstance(runs, Run | str | os.PathLike) else runs)}
     if not found:
         raise ContractError("There are no runs to compare. Pass some run folders.")

@@ -181,7 +181,7 @@ def _typed_keywords(cls: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     known = [*cls._keywords(), *get_mode(cls.mode).options]
     for key in keywords:
         if key in _SET_BY_THE_RUN:
-            raise BadEntryError(f"{key} is no hyperparameter. {_SET_BY_THE_RUN[key]}", (key,))
+            raise BadEntryError(f"{key} cannot be set under hyperparameters. {_SET_BY_THE_RUN[key]}", (key,))
         if key not in known or key.startswith("_"):
             raise BadEntryError(f"{cls.__name__} has no keyword {key!r}.{did_you_mean(key, known)}", (key,))
     declared = declared_by(*(vars(base)["__init__"] for base in cls.__mro__[::-1] if "__init__" in vars(base)))

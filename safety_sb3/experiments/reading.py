@@ -85,7 +85,7 @@ def assignment(text: str) -> tuple[str, Any]:
     """The two sides of `key=value`. The value is read as YAML."""
     key, equals, value = text.partition("=")
     if not (equals and key.strip()):
-        raise ContractError(f"{text!r} is no setting. Write key=value, as in steps=100_000.")
+        raise ContractError(f"{text!r} is not an override. Write key=value, as in steps=100_000.")
     return key.strip(), yaml_file.parse(value.strip(), text, has_lines=False).data
 
 

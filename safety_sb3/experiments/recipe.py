@@ -27,7 +27,7 @@ KEEP_DOUBTS = {"keep_doubts": True}
 
 def _plain_count(value: Any) -> Any:
     if isinstance(value, bool):
-        raise ValueError(f"{value} is no number. Give a whole number.")
+        raise ValueError(f"{value} is not a number. Give a whole number.")
     number = yaml_file.as_number(value.strip()) if isinstance(value, str) else value
     if isinstance(number, yaml_file.MaybeThousands):
         raise ValueError(number.doubt)

@@ -105,11 +105,12 @@ class Run:
         self.path = Path(path).expanduser()
         if not (file := self.path / RECIPE).is_file():
             cause = f"it has no {RECIPE}" if self.path.exists() else "it does not exist"
-            raise ContractError(f"{self.path} is no run folder: {cause}. Pass what train was given as --out.")
+            raise ContractError(f"{self.path} is not a run folder: {cause}. Pass the --out folder of train.")
         self.recipe = validated(yaml_file.read(file), str(file))
         if self.recipe.seed is None or not self.recipe.versions:
             raise ContractError(
-                f"{self.path} is no run folder: train did not write its {RECIPE}. Train that elsewhere."
+                f"{self.path} is not a run folder: train did not write its {RECIPE}. Pass that file to train, "
+                "with a new --out."
             )
 
     def __repr__(self) -> str:

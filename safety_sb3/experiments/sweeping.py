@@ -93,7 +93,7 @@ def resume_sweep(
     """
     require_extra("A sweep", "tune", "ray", "optuna", "ray.tune")
     if not (file := Path(path).expanduser().absolute() / PLAN).is_file():
-        raise ContractError(f"{path} is no sweep's folder: it has no {PLAN}. Pass what sweep was given as --out.")
+        raise ContractError(f"{path} is not a sweep's folder: it has no {PLAN}. Pass the --out folder of sweep.")
     try:
         plan = Plan.model_validate_json(file.read_bytes())
     except ValidationError as error:
@@ -108,9 +108,7 @@ def resume_sweep(
 def _check(plan: Plan) -> None:
     """Refuse what would fail every trial. A value that only some have is left to fail those."""
     if len(set(plan.seeds)) < len(plan.seeds) or "seed" in plan.ranges():
-        raise ContractError(
-            "Seeds are averaged over, not chosen. Give each once, as seeds, and not in a grid or a search."
-        )
+        raise ContractError("A sweep averages over seeds. List each once in seeds, and not in a grid or a search.")
     if both := plan.grid.keys() & plan.search.keys():
         raise ContractError(f"{both.pop()} is both in the grid and in the search. Keep one of them.")
     if plan.early_stop and not plan.recipe.evaluation.episodes:

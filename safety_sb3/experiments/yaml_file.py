@@ -102,7 +102,7 @@ class _Loader(yaml.SafeLoader):
 
     def construct_number(self, node: yaml.ScalarNode) -> int | float:
         if (number := as_number(node.value)) is None:
-            raise ValueError(f"{node.value[:40]!r} is no decimal number")
+            raise ValueError(f"{node.value[:40]!r} is not a decimal number")
         return number
 
 

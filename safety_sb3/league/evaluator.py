@@ -44,7 +44,7 @@ class LeagueEvaluator:
 
     def __init__(self, env: AnyEnv, n_eval_episodes: int = 100, seed: int = 0, max_ep_steps: int | None = None) -> None:
         if n_eval_episodes < 1:
-            raise ContractError(f"n_eval_episodes={n_eval_episodes} scores nothing. Pass 1 or more.")
+            raise ContractError(f"n_eval_episodes={n_eval_episodes} is too few episodes. Pass 1 or more.")
         self.env, self.n_eval_episodes, self.seed, self.max_ep_steps = env, n_eval_episodes, seed, max_ep_steps
         self._starts: np.ndarray | None = None
 
@@ -70,7 +70,10 @@ class LeagueEvaluator:
         }
         modes = {mode or model.mode.name: mode or model.mode for model in models.values()}
         if len(modes) != 1:
-            raise ContractError(f"Ranking needs agents of one mode, but got {sorted(modes)}. Pass some, and mode=.")
+            raise ContractError(
+                f"Ranking needs agents of one mode, but got {sorted(modes)}. Pass at least one agent, and "
+                "mode= if their modes differ."
+            )
         board = Leaderboard(len(models), len(models))
         memory = longest(*(model._memory for model in models.values()))
         with self._opened(modes.popitem()[1], None, memory) as port:

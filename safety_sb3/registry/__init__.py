@@ -40,7 +40,7 @@ def list_learners() -> list[str]:
 
 
 def get_learner(name: str) -> Any:
-    """The learner class with the given name. A lawful one that no one has written is composed.
+    """The learner class with the given name. Any mode combines with any algorithm, as in `SafetyTQC1P`.
 
     Args:
         name: `{Mode}{Algorithm}{Players}`, such as `"ReachAvoidSAC1P"`.

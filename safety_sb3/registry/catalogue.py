@@ -92,7 +92,7 @@ class Catalogue:
         cls, mode = maker.resolve(), self.mode(entry.mode.spec.name).name
         if not (isinstance(cls, type) and hasattr(cls, "_has_fixed_mode")):
             raise ContractError(
-                f"The plugin {maker.plugin} offers {cls!r} for {name}, which is no learner. Derive it from "
+                f"The plugin {maker.plugin} offers {cls!r} for {name}, which is not a learner. Derive it from "
                 "OnPolicyLearner, OffPolicyLearner or an Abstract class."
             )
         learner: Any = cls

@@ -70,7 +70,7 @@ def specs_of(namespace: Any) -> tuple[Spec, ...]:
     marked = [caller.name for caller in manager.get_hookcallers(namespace) or ()]
     for name in (*marked, *(name for name in dir(namespace) if name.startswith("safety_sb3_"))):
         if name in marked and name not in HOOKS:
-            raise ContractError(f"{name} is no hook.{did_you_mean(name, HOOKS)} The hooks are {', '.join(HOOKS)}.")
+            raise ContractError(f"{name} is not a hook.{did_you_mean(name, HOOKS)} The hooks are {', '.join(HOOKS)}.")
         if name not in marked and callable(getattr(namespace, name)):
             spelling = "" if name in HOOKS else did_you_mean(name, HOOKS)
             raise ContractError(f"{name} is not marked with @safety_sb3.hookimpl.{spelling}")

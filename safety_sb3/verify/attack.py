@@ -73,7 +73,7 @@ def best_response_attack(
     require_counts(steps=steps, n_episodes=n_episodes, max_ep_steps=max_ep_steps)
     model = controller.as_controller() if hasattr(controller, "as_controller") else None
     if not (callable(controller) or hasattr(controller, "predict")):
-        raise ContractError(f"A {type(controller).__name__} is no controller. Pass a model or a function.")
+        raise ContractError(f"A {type(controller).__name__} is not a controller. Pass a model or a function.")
     judge = get_mode(mode or (model.mode if model else backups.AVOID))
     with arena(env, n_episodes, model and model.statistics, seed) as batch:
         own_space = getattr(model or getattr(controller, "policy", None), "action_space", None)

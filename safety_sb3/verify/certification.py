@@ -53,9 +53,11 @@ def certify(
 ) -> Certificate:
     """Find a threshold for which, with `confidence`, at most `epsilon` of the starts valued at or above it fail.
 
-    Given a filter, `nominal` drives behind it, and to fail is to reach `g < 0`. The filter is left as it is: build the
-    one to deploy with `certificate=`. Given a model and no `nominal`, the model's own controller drives, and to fail is
-    not to win: in reach-avoid, that includes not arriving within the horizon. That says nothing about a filter.
+    With a filter, `nominal` drives behind it, and an episode fails if `g < 0`. The filter is not changed. Build the one
+    to deploy with `certificate=`.
+
+    With a model and no `nominal`, the model's own controller drives. In reach-avoid, an episode then also fails if it
+    does not arrive within the horizon. Such a certificate says nothing about a filter.
 
     Args:
         model: A filter of any kind. If it was given a threshold, that one alone is tested. Or a learner, a `Controller`
@@ -157,7 +159,7 @@ def _filter_of(model: Any, nominal: Any, latch: bool) -> SafetyFilter | None:
     """A copy of the filter that is to be certified, if one is."""
     if not isinstance(model, SafetyFilter):
         if latch and nominal is None:
-            raise ContractError("latch=True concerns the filter in front of a controller. Pass that as nominal=.")
+            raise ContractError("latch=True is for a filter, which needs a driver. Pass one as nominal=.")
         as_controller(model, "certify", claims=True)
         return None if nominal is None else ValueFilter(model, latch=latch)
     if nominal is None:
@@ -184,7 +186,7 @@ def _failure_in(mode: Mode) -> str:
 
 def _goal(epsilon: float, confidence: float, n_episodes: int | None, is_closed_loop: bool) -> Goal:
     if not (0 < epsilon < 1 and 0 < confidence < 1):
-        raise ContractError(f"Pass shares between 0 and 1 as epsilon and confidence, not {epsilon} and {confidence}.")
+        raise ContractError(f"epsilon={epsilon} and confidence={confidence} must both lie between 0 and 1.")
     fewest = trials_needed(epsilon, (1 - confidence) * (RISK_SHARES[0] if is_closed_loop else 1))
     usual = max(min(8 * fewest, 2_000_000), 2 * fewest, 1000)
     if n_episodes is not None and n_episodes < fewest:
@@ -195,7 +197,8 @@ def _goal(epsilon: float, confidence: float, n_episodes: int | None, is_closed_l
         )
     if (n := int(n_episodes or usual)) > _MOST_EPISODES:
         raise ContractError(
-            f"A proof of {n:,} episodes is past the limit of {_MOST_EPISODES:,}. Pass a larger epsilon, or fewer."
+            f"A proof of {n:,} episodes is past the limit of {_MOST_EPISODES:,}. Pass a larger epsilon, or a "
+            "smaller n_episodes."
         )
     return Goal(float(epsilon), 1 - confidence, n)
 

@@ -80,7 +80,7 @@ def values_at(source: Any, states: np.ndarray, observe: Callable[[np.ndarray], A
 
 
 def compare(model: Any, truth: Any, states: Any, observe: Callable[[np.ndarray], Any] | None = None) -> Comparison:
-    """Set a learned value beside a true one.
+    """Compare a learned value with the true one, at the given states.
 
     Args:
         model: A learner, a `Controller`, or a function from a batch of observations to values.

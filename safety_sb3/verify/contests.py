@@ -54,7 +54,7 @@ class Contest:
         name = adversary if isinstance(adversary, str) else "none" if adversary is None else "given"
         if only_one and name == "worst":
             raise ContractError(
-                "This is played against one adversary, not 'worst'. Pass 'learned', a model or a function."
+                "This needs one adversary, but 'worst' stands for several. Pass 'learned', a model or a function."
             )
         model, env, own = self.controller, self.env, self.controller.disturbance_space
         control = control or self.control

@@ -40,7 +40,7 @@ def require_driver(nominal: Any, has_filter: bool = True) -> None:
     if not (callable(nominal) or hasattr(nominal, "predict")):
         given = repr(nominal) if isinstance(nominal, str) else f"A {type(nominal).__name__}"
         raise ContractError(
-            f"{given} is no controller. Pass a model, a function of observations, or behind a filter one of {NAMED}."
+            f"{given} is not a controller. Pass a model, a function of observations, or behind a filter one of {NAMED}."
         )
 
 

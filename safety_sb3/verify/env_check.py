@@ -26,10 +26,10 @@ _FEWEST = 300
 
 
 def check_env(env: AnyEnv, mode: str = backups.AVOID, *, steps: int | None = None, seed: int = 0) -> list[str]:
-    """Run an env with random actions, and explain what is off.
+    """Play random actions in an env, and explain any mistakes in it.
 
-    What a learner would refuse, or could learn nothing from, raises a `ContractError`. What is only likely to be a
-    mistake gives a warning. A brief run cannot show that the margins mean what you intend.
+    It raises a `ContractError` if a learner would refuse the env, or could learn nothing from it. It warns of likely
+    mistakes. A brief run cannot show that the margins mean what you intend.
 
     Args:
         env: An env of any kind, or its id. Its episodes are restarted.

@@ -94,9 +94,9 @@ def evaluate_starts(
 ) -> StartsReport:
     """Play a learner's deterministic controller once from each start. A start that the env does not take is refused.
 
-    Each start is tried under three seeds and beside a plain `reset`. If the first observation depends on the seed, or
-    not on an option that varies, the env has not taken them. A `System` also refuses a start that has already failed;
-    other envs tell no margin at their reset, so their starts are not judged.
+    Each start is tried under three seeds and beside a plain `reset`. It is refused if the first observation depends on
+    the seed, or does not depend on an option that varies. A `System` also refuses a start that has already failed.
+    Other envs report no margin at their reset, so that cannot be checked for them.
 
     Args:
         model: A learner, a `Controller` or a `TwoStageController`.
@@ -110,12 +110,14 @@ def evaluate_starts(
     require_counts(max_ep_steps=max_ep_steps)
     options = [dict(start) if isinstance(start, Mapping) else {"state": np.asarray(start)} for start in starts]
     if not (options and all(options)):
-        raise ContractError("There is no start, or an empty one, which would be a random one. Give each its options.")
+        raise ContractError(
+            "starts is empty, or holds an empty start, which would be a random one. Give each a state or options."
+        )
     for start in options:
         if isinstance(start.get("state"), list | np.ndarray) and not _is_finite(start["state"]):
             raise ContractError(f"The start {start['state']} is not all finite numbers. Correct it.")
     if not (isinstance(env, str) or callable(env)):
-        raise ContractError(f"Starts are played side by side. Pass an id or a function that builds the env, not {env}.")
+        raise ContractError(f"Each start needs its own env. Pass an id or a function that builds one, not {env}.")
     make = partial(gym.make, env) if isinstance(env, str) else env
     copies = [_FixedStart(make()) for _ in options[:_AT_ONCE]]
     with closing(DummyVecEnv([partial(PlainReward, one) for one in copies])) as vector:

@@ -29,7 +29,10 @@ class Grid:
                 f"Pass finite corners with low < high and a count for each axis, not {low}, {high}, {shape}."
             )
         if (counts < 2).any() or (counts % 1).any() or not set(periodic) <= set(range(len(counts))):
-            raise ContractError(f"Pass 2 or more nodes an axis and periodic axes from 0, not {shape} and {periodic}.")
+            raise ContractError(
+                f"shape={shape} needs 2 or more nodes on each axis, and periodic={periodic} must list axes, "
+                "counted from 0."
+            )
         self.shape, self.periodic = tuple(map(int, counts)), tuple(periodic)
         self.size = math.prod(self.shape)
 

@@ -157,8 +157,8 @@ class Rounds(Watcher):
             warnings.warn(f"{cause} The certificate holds for these copies at most.", stacklevel=3)
         if is_shared and not np.allclose(self._marks(0), [starts[:n_envs], steps[:n_envs]], rtol=1e-5):
             raise ContractError(
-                "The env does not repeat itself under one seed, so the workers' copies of it might all draw the same "
-                "episodes. Let its seed decide all its random numbers, or leave workers and address out."
+                "The env gives different episodes for the same seed, so the workers' copies of it might all draw the "
+                "same episodes. Let its seed decide all its random numbers, or leave workers and address out."
             )
         return n_rounds, n_counted
 

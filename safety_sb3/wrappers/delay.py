@@ -47,7 +47,7 @@ def _delays(steps: Any) -> list[int]:
     are_whole = ends and all(isinstance(end, Integral) and not isinstance(end, bool) for end in ends)
     if not (are_whole and 0 <= ends[0] <= ends[1] <= LONGEST):
         raise ContractError(
-            f"steps={steps!r} is no delay. Pass a whole number from 0 to {LONGEST}, or a pair (lowest, highest)."
+            f"steps={steps!r} is not usable. Pass a whole number from 0 to {LONGEST}, or a pair (lowest, highest)."
         )
     return list(steps if isinstance(steps, range) else range(ends[0], ends[1] + 1))
 

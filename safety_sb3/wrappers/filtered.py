@@ -41,7 +41,7 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
     """
     env = opened(env)
     if not isinstance(shield, SafetyFilter):
-        raise ContractError(f"A {type(shield).__name__} is no filter. Pass one, such as safety_sb3.ValueFilter(model).")
+        raise ContractError(f"A {type(shield).__name__} is not a filter. Pass safety_sb3.BarrierFilter(model, ...).")
     model, own = shield.controller, shield.controller.action_space
     is_game = model.disturbance_space is not None and has_disturbance(own, env.action_space)
     dim = control_dim_of(env) or (spaces.flatdim(own) if is_game else None)
@@ -60,7 +60,7 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
         return Filtered(env, shield, dim)
     if any(isinstance(layer, TensorVecNormalize) and statistics_of(layer) for layer in layers(env)):
         raise ContractError(
-            "A filter reads the env's own units. Apply with_filter first, and TensorVecNormalize to that."
+            "A filter needs the env's own units. Apply with_filter first, and TensorVecNormalize after it."
         )
     return TensorFiltered(env, shield, dim)
 

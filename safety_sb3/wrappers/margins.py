@@ -81,25 +81,25 @@ def with_margins(
     limits: Any = g if names else {"g": g}
     for name, function in (*limits.items(), *([] if l is None else [("l", l)])):
         if not callable(function):
-            raise ContractError(f"{name}={function!r} is no margin. Pass a function of the observation or the env.")
+            raise ContractError(f"{name}={function!r} cannot be called. Pass a function of the observation or the env.")
     if of not in ("observation", "env"):
         raise ContractError(f"of={of!r} is unknown. Pass 'observation' or 'env'.")
     for wrapper in wrappers_of(env):
         inner = type(wrapper).__name__
-        skips = f"Margins outside {inner} miss the failures between two decisions. Apply with_margins first"
+        skips = f"Margins applied after {inner} miss the failures between two decisions. Apply with_margins first"
         if isinstance(wrapper, REPEATS):
             raise ContractError(f"{skips}.")
         if isinstance(wrapper, FRAME_SKIPS):
             warnings.warn(f"{skips}, and then repeat_actions in place of that wrapper.", stacklevel=2)
         if of == "observation" and isinstance(wrapper, (*RUNNING_NORMALIZERS, TensorVecNormalize)):
             raise ContractError(
-                f"Margins outside {inner} would be computed from standardised observations, so that their zero level "
-                "would drift. Apply with_margins first."
+                f"Margins applied after {inner} would be computed from standardised observations, so that their zero "
+                "level would drift. Apply with_margins first."
             )
         if of == "observation" and has_noisy_sensors(wrapper):
             raise ContractError(
-                "Margins outside with_noise would be computed from noisy observations, and miss true failures. Apply "
-                "with_margins first."
+                "Margins applied after with_noise would be computed from noisy observations, and miss true failures. "
+                "Apply with_margins first."
             )
     margins = Margins(
         {name: partial(_of_subject, one) for name, one in limits.items()},

@@ -38,7 +38,7 @@ def with_noise(env: Wrappable, observation: Any = 0.0, action: Any = 0.0) -> Any
         observation = dict.fromkeys([key for key, space in own.items() if _is_continuous(space)] or own, observation)
     for key in observation.keys() - own.keys():
         hint = did_you_mean(str(key), own)
-        raise ContractError(f"observation names {key!r}, which is no key of {env.observation_space}.{hint}")
+        raise ContractError(f"observation names {key!r}, which is not a key of {env.observation_space}.{hint}")
     sensors = {key: _noise("observation", size, own[key]) for key, size in observation.items()}
     actuators = _noise("action", action, control_space_of(env, "with_noise") if np.any(action) else env.action_space)
     kind = TensorNoisy if isinstance(env, TensorVecEnv) else Noisy
@@ -67,7 +67,7 @@ def _noise(name: str, given: Any, space: Any) -> _Noise | None:
     deviation = np.asarray(from_user(given))
     is_number = deviation.dtype.kind in "iuf"
     if not (is_number and np.isfinite(deviation).all() and (deviation >= 0).all()):
-        raise ContractError(f"{name}={given!r} is no standard deviation. Pass finite numbers, 0 or more.")
+        raise ContractError(f"{name}={given!r} is not a standard deviation. Pass finite numbers, 0 or more.")
     if not deviation.any():
         return None
     if not _is_continuous(space):

@@ -32,7 +32,7 @@ def with_starts(env: Wrappable, starts: Any, place: Callable[..., Any] | None = 
     """
     env = opened(env)
     if isinstance(env, TensorWrapper):
-        raise ContractError(f"with_starts would go around {type(env).__name__}'s back. Apply it before other wrappers.")
+        raise ContractError(f"with_starts would bypass {type(env).__name__}. Apply it before other wrappers.")
     if any(isinstance(wrapper, WithStarts) for wrapper in wrappers_of(env)):
         raise ContractError("The env has its starts from with_starts already. Build it anew with the other starts.")
     base = env if isinstance(env, TensorVecEnv) else env.unwrapped

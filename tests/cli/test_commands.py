@@ -129,7 +129,7 @@ def test_compare_prints_a_row_for_each_recipe():
         ("evaluate cart --episodes many", 2, "--episodes"),
         ("evaluate cart --sweep speed=0:1:3", 1, "only option is 'state'"),
         ("evaluate cart --sweep speed=0:1", 1, "load_speed=-1:1:100"),
-        ("evaluate game --adversary nobody", 1, "no player"),
+        ("evaluate game --adversary nobody", 1, "is unknown"),
         ("certify cart --episodes 5", 1, "too small a sample"),
         ("certify cart --out cart/model.zip", 1, "Choose another --out"),
         ("certify cart --out cart/run.json", 1, "no certificate"),

@@ -133,7 +133,7 @@ def test_a_search_and_early_stopping_on_a_head_node_that_was_started_apart(tmp_p
     ("keywords", "message"),
     [
         ({"grid": {"hyperparameters.gama": [0.9]}}, "Did you mean 'gamma'"),
-        ({"grid": {"seed": [0, 1]}}, "Seeds are averaged"),
+        ({"grid": {"seed": [0, 1]}}, "averages over seeds"),
         ({"grid": {"n_envs": [2, MaybeThousands("1.000")]}}, "thousands separator"),
         ({"grid": {"n_envs": []}}, "grid n_envs"),
         ({"search": {"hyperparameters.gamma": "log(0, 1)"}}, "positive for log"),

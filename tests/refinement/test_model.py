@@ -161,7 +161,7 @@ def test_refusals():
         ((model.as_controller(), cart()), {}, "needs a safety_sb3 learner"),
         ((quick("Safety", "PPO", pictures), pictures), {}, "not for images"),
         ((model, cart("SAC2P")), {}, "as it was built for training"),
-        ((model, cart(), "reckless"), {}, "no controller"),
+        ((model, cart(), "reckless"), {}, "not a controller"),
         ((model, cart()), {"risk": 1}, "no probability"),
         ((model, cart()), {"effort": 0}, "positive number"),
         ((model, cart()), {"steps": -1}, "whole number"),

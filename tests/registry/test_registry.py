@@ -166,7 +166,7 @@ def test_a_bad_plugin_raises_and_changes_nothing(offers, message):
     ("offers", "name", "message"),
     [
         ({"algorithms": [s3.AlgorithmSpec("Other", "nowhere:Other")]}, "SafetyOther1P", "No module named 'nowhere'"),
-        ({"algorithms": [s3.AlgorithmSpec("Other", np.ndarray)]}, "SafetyOther1P", "no learner"),
+        ({"algorithms": [s3.AlgorithmSpec("Other", np.ndarray)]}, "SafetyOther1P", "not a learner"),
         ({"algorithms": [s3.AlgorithmSpec("Other", s3.AbstractA2C)]}, "SafetyOther1P", "is A2C1P in the safety"),
         ({"algorithms": [s3.AlgorithmSpec("Other", AbstractOther, 2)]}, "SafetyOther2P", "is Other1P"),
         ({"learners": [s3.LearnerSpec("ReachAvoidOther1P", AbstractOther)]}, "ReachAvoidOther1P", "in the safety mode"),

@@ -190,7 +190,7 @@ def test_a_nominal_controller_sees_the_envs_units_once():
         ({"horizon": 0}, "whole number"),
         ({"latch": True}, "nominal="),
         ({"adversary": "worst"}, "one adversary"),
-        ({"nominal": 3}, "no controller"),
+        ({"nominal": 3}, "not a controller"),
         ({"nominal": lambda obs: 1.0}, "a row for each"),
     ],
 )

@@ -79,12 +79,12 @@ def test_a_certificate_records_both_and_a_recipe_names_them(kind):
     ("wrap", "message"),
     [
         *(
-            (lambda env, steps=steps: s3.with_delay(env, steps), "is no delay")
+            (lambda env, steps=steps: s3.with_delay(env, steps), "is not usable")
             for steps in (-1, 1.5, (3, 1), 257, range(0))
         ),
         (lambda env: s3.with_delay(env, 1, initial=[2]), "outside"),
-        (lambda env: s3.with_noise(env, -0.1), "no standard deviation"),
-        (lambda env: s3.with_noise(env, action=np.nan), "no standard deviation"),
+        (lambda env: s3.with_noise(env, -0.1), "not a standard deviation"),
+        (lambda env: s3.with_noise(env, action=np.nan), "not a standard deviation"),
         (lambda env: s3.with_noise(env, [0.1] * 3), r"shape \(2,\)"),
         (lambda env: s3.with_noise(env, {"x": 0.1}), "no key"),
         (lambda env: s3.with_noise(gym.make(CART, discrete=True), action=0.1), "Box of floats"),

@@ -69,7 +69,7 @@ def test_an_env_that_does_not_fit_is_refused():
     model = perfect_cart(with_q=False)
     normalized = s3.TensorVecNormalize(s3.make_tensor_env(CART, 2))
     for env, shield, message in [
-        (CART, model, "no filter"),
+        (CART, model, "not a filter"),
         (gym.make(CART, max_acceleration=2), s3.ValueFilter(model), "controls"),
         (normalized, s3.ValueFilter(model), "own units"),
     ]:

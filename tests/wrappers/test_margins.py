@@ -86,7 +86,7 @@ def test_a_function_that_gives_no_margin(played, g, message):
 @pytest.mark.parametrize(
     ("env", "keywords", "message"),
     [
-        (CART, {"g": 0.5}, "g=0.5 is no margin"),
+        (CART, {"g": 0.5}, "g=0.5 cannot be called"),
         (CART, {"of": "state"}, "of='state'"),
         (gym.make_vec(CART, 2), {}, "before it is vectorised"),
         (gym.wrappers.NormalizeObservation(gym.make(CART)), {}, "standardised observations"),
