@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from stable_baselines3 import PPO
 from typer.testing import CliRunner
 
 import safety_sb3 as s3
@@ -19,6 +21,7 @@ from safety_sb3.engine.collection import Collector
 from safety_sb3.refinement import budget, procedure
 from safety_sb3.verify import certification
 from safety_sb3.verify.thresholds import Goal
+from tests.benchmarks.runner import TABLES
 
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("plugins/*/README.md")))
@@ -98,3 +101,16 @@ def test_every_public_name_is_in_the_reference_with_its_parameters(name):
     for function, docstring in functions:
         for parameter in inspect.signature(function).parameters.keys() - {"self"}:
             assert f"{parameter}:" in docstring, (function, parameter)
+
+
+def test_each_benchmark_table_has_one_place():
+    markers = re.findall(r"^<!-- (\S+) -->\n\n\|", "".join(page.read_text() for page in PAGES), re.MULTILINE)
+    assert sorted(markers) == sorted(TABLES)
+
+
+def test_a_learners_table_has_the_keywords_of_all_its_bases_with_their_real_defaults():
+    table = runpy.run_path(str(ROOT / "docs" / "keyword_tables.py"))["table"]("PPO2P")
+    rows = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", table, re.MULTILINE))
+    assert rows.keys() >= {"history", "use_leaderboard", "adaptive_lr", "num_slices", "terminal_type"}
+    assert inspect.signature(PPO).parameters.keys() - rows.keys() == {"_init_setup_model"}
+    assert rows["gamma"].endswith("`0.9`; for ReachAvoid `0.99`")
