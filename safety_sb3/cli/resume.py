@@ -19,7 +19,7 @@ def resume(
     """Go on with a run up to its recipe's steps, or with a sweep, from the newest checkpoints."""
     is_sweep = (folder / "sweep.json").exists()
     if time_budget is not None if is_sweep else address or workers:
-        raise s3.ContractError("A run takes only --time-budget, and a sweep only --address and --workers.")
+        raise s3.ContractError("Pass --time-budget only for a run, and --address or --workers only for a sweep.")
     with progress.resumable(folder):
         if is_sweep:
             progress.print_sweep(

@@ -30,8 +30,8 @@ class Grid:
             )
         if (counts < 2).any() or (counts % 1).any() or not set(periodic) <= set(range(len(counts))):
             raise ContractError(
-                f"shape={shape} needs 2 or more nodes on each axis, and periodic={periodic} must list axes, "
-                "counted from 0."
+                f"shape={shape} or periodic={periodic} is not usable. Pass 2 or more nodes for each axis, and count "
+                "periodic axes from 0."
             )
         self.shape, self.periodic = tuple(map(int, counts)), tuple(periodic)
         self.size = math.prod(self.shape)

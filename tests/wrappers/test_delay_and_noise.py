@@ -86,7 +86,7 @@ def test_a_certificate_records_both_and_a_recipe_names_them(kind):
         (lambda env: s3.with_noise(env, -0.1), "not a standard deviation"),
         (lambda env: s3.with_noise(env, action=np.nan), "not a standard deviation"),
         (lambda env: s3.with_noise(env, [0.1] * 3), r"shape \(2,\)"),
-        (lambda env: s3.with_noise(env, {"x": 0.1}), "no key"),
+        (lambda env: s3.with_noise(env, {"x": 0.1}), "not a key"),
         (lambda env: s3.with_noise(gym.make(CART, discrete=True), action=0.1), "Box of floats"),
         (lambda env: s3.with_margins(s3.with_noise(env, 0.1), lambda obs: obs[..., 0]), "with_margins first"),
     ],
