@@ -65,7 +65,7 @@ def test_the_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
     installed = {"cwd": elsewhere, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", "import safety_sb3; print(safety_sb3.__file__)", **installed).startswith(str(site))
     assert (site / "safety_sb3" / "py.typed").exists()
-    assert "SafetySAC1P" in run(site / "bin" / "safety-sb3", "list", **installed)
+    assert "SafetySAC1P" in run(site / "bin" / "safety-sb3", "list", "--names", **installed)
     if source == "git":
         # It installs the same files, and the demo takes a minute.
         return
