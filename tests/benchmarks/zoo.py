@@ -181,9 +181,9 @@ TABLES = {
     "priority-cost": Table(priority_cost, [{}]),
     "grpo": Table(grpo, [{}]),
     "dpo": Table(dpo, [{}]),
-    "recurrent": Table(recurrent, [{"learner": name} for name in ("PPO", "PPO, history=2", "RecurrentPPO")]),
+    "recurrent": Table(recurrent, [{"learner": name} for name in ("PPO", "PPO, history=2", "RecurrentPPO")], (0,)),
     "novelty": Table(novelty, [{"recipe": "klotski-novelty"}, {"recipe": "plain DQN"}], (0,)),
-    "discrete-games": Table(discrete_games, [{"problem": "cart, pushed"}, {"problem": "parking, pushed"}]),
+    "discrete-games": Table(discrete_games, [{"problem": "cart, pushed"}, {"problem": "parking, pushed"}], (0,)),
     "behind-filter": Table(
         behind_filter, [{"stock PPO": name} for name in ("alone", "with a penalty", "behind the filter")], (0,)
     ),

@@ -48,7 +48,7 @@ def test_the_built_ins_come_through_the_entry_point():
     ("name", "message"),
     [
         ("safetyppo1p", "Did you mean 'SafetyPPO1P'"),
-        ("SafetyDQN2P", "DQN exists only as DQN1P. Two players need an algorithm for them: PPO, SAC"),
+        ("SafetyA2C2P", "A2C exists only as A2C1P. Two players need an algorithm for them: PPO, SAC"),
         ("SafetyPPO3P", "PPO exists only as PPO1P and PPO2P"),
         ("SafetyTD31P", r"an algorithm \(PPO, SAC.*Plugins add others"),
         ("GameplaySAC", "It is called ReachAvoidSAC2P here"),
