@@ -21,3 +21,8 @@ def swapped(owner: Any, **attributes: Any) -> Iterator[None]:
             setattr(owner, name, value)
         for name in inherited:
             delattr(owner, name)
+
+
+def has_swapped_methods(owner: Any) -> bool:
+    """Whether any method of its class has been replaced on the object itself."""
+    return any(inspect.isfunction(getattr(type(owner), name, None)) for name in vars(owner))

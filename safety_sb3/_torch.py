@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch as th
@@ -38,14 +39,51 @@ def may_have_hooks(owner: Any, *names: str) -> bool:
     return any(getattr(owner, name, True) for name in names)
 
 
-def write_count(tensor: th.Tensor) -> Any:
-    """It changes when the tensor is written to. Where torch does not count, it changes every time."""
+class Watch:
+    """Notices any change to networks, quickly enough to be asked at every step.
+
+    It compares the bytes of tensors on the CPU, since torch does not count all writes: not those of SB3's
+    `load_from_vector`, for one. Reading from another device would wait for it, so there it goes by torch's count.
+    """
+
+    def __init__(self, *networks: th.nn.Module) -> None:
+        self.networks = networks
+        self._look_anew([])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.networks
+
+    def stamp(self) -> object:
+        """The same object for as long as nothing has changed."""
+        if not self._held or any(self._empty) or self._find_places() != self._places:
+            self._look_anew([module for network in self.networks for module in network.modules()])
+        if not all(map(bytearray.__eq__, self._copies, self._views)) or self._counts != [*map(_trace, self._others)]:
+            self._note_contents()
+        return self._stamp
+
+    def _find_places(self) -> list[int]:
+        return [*map(id, chain.from_iterable(self._members)), *map(th.Tensor.data_ptr, self._tensors)]
+
+    def _look_anew(self, modules: list[th.nn.Module]) -> None:
+        names = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
+        dicts = [vars(module)[name] for module in modules for name in names]
+        dicts += [vars(one) for one in modules if type(one).get_extra_state is not th.nn.Module.get_extra_state]
+        self._empty, self._members = [one for one in dicts if not one], [one.values() for one in dicts if one]
+        # Held, so that nothing new gets the id of something old.
+        self._held = list(chain.from_iterable(self._members))
+        self._tensors = [one for one in self._held if isinstance(one, th.Tensor)]
+        self._views = [one.detach().numpy().data for one in self._tensors if one.is_cpu and one.is_contiguous()]
+        self._others = [one for one in self._tensors if not (one.is_cpu and one.is_contiguous())]
+        self._places = self._find_places()
+        self._note_contents()
+
+    def _note_contents(self) -> None:
+        self._copies, self._counts = [*map(bytearray, self._views)], [*map(_trace, self._others)]
+        self._stamp = object()
+
+
+def _trace(tensor: th.Tensor) -> Any:
+    """It changes when the tensor is written to. Where that cannot be told, it changes every time."""
+    if tensor.is_cpu:
+        return tensor.detach().numpy().tobytes()
     return object() if tensor.is_inference() or not hasattr(tensor, "_version") else tensor._version
-
-
-def write_stamp(tensors: Sequence[th.Tensor]) -> list[Any]:
-    """It changes when any is written to, also by SB3's `load_from_vector`, whose writes torch does not count."""
-    stamp = [(write_count(tensor), tensor.data_ptr()) for tensor in tensors]
-    # Reading from a GPU would make every step wait for it.
-    near = [tensor.detach() for tensor in tensors if tensor.is_cpu and tensor.is_floating_point()]
-    return [*stamp, th.stack(foreach("norm", near)).numpy().tobytes()] if near else stamp

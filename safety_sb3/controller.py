@@ -172,6 +172,14 @@ class Controller(nn.Module, ABC):
         """A shortcut for `shield.candidates.Candidates.q`, if it has one."""
         return None
 
+    def _tape_stamp(self) -> Any:
+        """What decides its answers and is not in `revision`. None if that is unknown, so that no tape may play it."""
+        return None
+
+    def _has_only_known_code(self) -> bool:
+        """Whether all that it runs is known to do nothing that a tape would miss."""
+        return False
+
     def _design(self) -> list[Any]:
         """As plain data, what decides its answers and is not in `fingerprint`."""
         return [

@@ -9,7 +9,8 @@ import torch as th
 
 from safety_sb3._fingerprint import layers_of, space_as_data
 from safety_sb3._observations import Obs
-from safety_sb3._torch import write_stamp
+from safety_sb3._swap import has_swapped_methods
+from safety_sb3._torch import Watch
 from safety_sb3.controller import Controller, Learned, as_inputs
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.actors import Player, frozen_copy
@@ -26,6 +27,8 @@ from safety_sb3.stepping.user_normalizer import (
     without_constants,
 )
 
+_KNOWN_CODE = "safety_sb3.", "stable_baselines3.", "torch.nn."
+
 
 class LearnerController(Learned):
     """Reads a learner as it is at each call, so that a filter follows a model that trains on."""
@@ -37,7 +40,7 @@ class LearnerController(Learned):
         self._memory, self._critic_only = learner._memory, learner.critic_only
         self._learner, self.policy, self._env, self._deterministic = learner, learner.policy, env, deterministic
         self._env_normalizes = statistics_of(find_normalizer(env)) is not None
-        self._tensors = [*self.parameters(), *self.buffers()]
+        self._watch = Watch()
         self.needs_env, self.steps_learned, self.training = learner._needs_env, learner._steps_learned, False
 
     def _inputs(self, obs: Obs) -> Obs:
@@ -156,8 +159,24 @@ class LearnerController(Learned):
         fit = self._learner._refined
         # The fast updates write to the weights without counting a version.
         counts = self._learner._steps_learned, self._learner._n_updates, fit
-        tensors = self._tensors if fit is None else [*self._tensors, *fit.parameters(), *fit.buffers()]
-        return *counts, self.statistics, write_stamp(tensors)
+        if self._watch.networks != (networks := (self.policy,) if fit is None else (self.policy, fit)):
+            self._watch = Watch(*networks)
+        return *counts, self.statistics, self._watch.stamp()
+
+    def _tape_stamp(self) -> Any:
+        learner = self._learner
+        if self.policy.training:
+            self.policy.set_training_mode(False)
+        own = learner.failure_penalty, learner.policy, len(vars(learner)), len(vars(self))
+        return own if learner.device.type == "cpu" else None
+
+    def _has_only_known_code(self) -> bool:
+        modules = [module for network in self._watch.networks for module in network.modules()]
+        hooks = [hook for one in modules for hook in (*one._forward_hooks.values(), *one._forward_pre_hooks.values())]
+        owners = [self, self._learner, *modules]
+        code = [*map(type, owners), *(getattr(hook, "func", hook) for hook in hooks)]
+        is_known = all(str(getattr(one, "__module__", "")).startswith(_KNOWN_CODE) for one in code)
+        return is_known and self._learner.policy is self.policy and not any(map(has_swapped_methods, owners))
 
 
 class PastActor(Controller):

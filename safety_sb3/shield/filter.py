@@ -10,13 +10,18 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, parts
+from safety_sb3._observations import Obs, batch_length, flat, from_parts, from_user, map_parts, parts
+from safety_sb3._swap import has_swapped_methods
 from safety_sb3.controller import Controller, as_controller, as_tensors, controls, familiar, q_values, values
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import TWO_STAGE_GOALS
 from safety_sb3.shield.certificate import Certificate
+from safety_sb3.shield.tape import Tape, Tapes
 from safety_sb3.stepping.actions import ActionUnits, inside, members
 from safety_sb3.stepping.memory import forgotten, newest
+
+_FEW = 8
+"""Batches up to this size are decided by a tape."""
 
 
 class Decision(NamedTuple):
@@ -118,6 +123,7 @@ class SafetyFilter(ABC):
     _emergency_action: list[float]
     _units: ActionUnits
     _checked: tuple[Any, ...]
+    _tapes: Tapes
 
     def __init__(
         self,
@@ -141,6 +147,7 @@ class SafetyFilter(ABC):
             )
         self.model, self.threshold, self.certificate = model, float(threshold), certificate
         self.latch = bool(certificate and certificate.latch) if latch is None else latch
+        self._tapes = Tapes()
         self._checked, self._units = (), ActionUnits(self.controller.action_space, self.controller.device)
         self._emergency = self._emergency_row(self._certified("emergency_action", emergency_action, certificate))
         self._emergency_action = self._emergency[0].tolist()
@@ -269,23 +276,29 @@ class SafetyFilter(ABC):
         if carried.n_envs not in (None, n):
             held = "latch" if carried.state is None else "memory"
             raise ContractError(f"The {held} holds {carried.n_envs} envs, and this batch {n}. Call reset() first.")
-        decision, carried = self._advance(batch, self._rows(proposal, n), carried)
-        intervened = decision.intervened.cpu().numpy()
-        if decision.blind.any():
+        given = self._as_given(proposal, n)
+        if (played := self._played(batch, rows := self._as_floats(given), carried)) is None:
+            on_device, carried = self._advance(batch, th.as_tensor(rows, device=self.controller.device), carried)
+            played = Decision(*(field.numpy(force=True) for field in on_device)), carried  # type: ignore[arg-type]
+        decision: Any
+        decision, carried = played
+        if np.count_nonzero(decision.blind):
             warnings.warn("An observation or the fallback is not finite. Using emergency_action.", stacklevel=3)
-        elif not decision.is_familiar.all():
+        elif np.count_nonzero(decision.is_familiar) < n:
             warnings.warn("An observation is far outside the training range. The fallback acts there.", stacklevel=3)
         # What passes keeps its digits, which float32 would not.
-        given = np.asarray(from_user(proposal), np.float64).reshape(n, -1)
-        rows = np.where(intervened[:, None], decision.actions.cpu().numpy(), given)
+        rows = np.where((intervened := decision.intervened)[:, None], decision.actions, given)
         actions = inside(space, rows.reshape(n, *space.shape).astype(space.dtype))
         return (actions, intervened, carried) if is_batch else (actions[0], intervened[0], carried)
 
     def _advance(self, obs: Obs, proposals: th.Tensor, carried: Carried) -> tuple[Decision, Carried]:
         """`_step` for an episode's next observations, and what the step after it needs."""
+        return self._advance_by(self._step, obs, proposals, carried)
+
+    def _advance_by(self, decide: Any, obs: Obs, proposals: th.Tensor, carried: Carried) -> tuple[Decision, Carried]:
         if (memory := self.controller._memory) is not None:
             obs = memory.window(newest(memory.space, obs), carried.state)
-        decision = self._step(obs, proposals, carried.latched)
+        decision = decide(obs, proposals, carried.latched)
         state = None if memory is None else memory.after(obs, decision.actions)
         return decision, Carried(decision.intervened.clone() if self.latch else None, state)
 
@@ -295,14 +308,22 @@ class SafetyFilter(ABC):
             return carried
         return carried._replace(state=memory.amended(carried.state, executed.to(carried.state.device)))
 
-    def _rows(self, actions: Any, n: int) -> th.Tensor:
+    def _as_given(self, actions: Any, n: int) -> np.ndarray:
+        """Flat rows, with all their digits."""
         space, given = self.controller.action_space, np.asarray(from_user(actions), np.float64)
         width = math.prod(space.shape)
         if given.size != n * width or (n > 1 and len(given) != n):
             raise ContractError(f"{n} observations got actions of shape {given.shape}. Pass one of {space} for each.")
+        return given.reshape(n, width)
+
+    @np.errstate(over="ignore")
+    def _as_floats(self, given: np.ndarray) -> np.ndarray:
+        is_box = isinstance(self.controller.action_space, spaces.Box)
         # Rounding must not turn 1 + 1e-9 into a category.
-        rows = given if isinstance(space, spaces.Box) else np.where(given == np.floor(given), given, np.nan)
-        return th.tensor(rows.reshape(n, width), dtype=th.float32, device=self.controller.device)
+        return (given if is_box else np.where(given == np.floor(given), given, np.nan)).astype(np.float32)
+
+    def _rows(self, actions: Any, n: int) -> th.Tensor:
+        return th.as_tensor(self._as_floats(self._as_given(actions, n)), device=self.controller.device)
 
     @th.no_grad()
     def _step(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:
@@ -314,6 +335,39 @@ class SafetyFilter(ABC):
         self.n_decisions += len(proposals)
         self._n_interventions = self._n_interventions + decision.intervened.sum()
         return decision
+
+    def _played(self, obs: Obs, proposals: np.ndarray, carried: Carried) -> tuple[Decision, Carried] | None:
+        """`_advance` from a tape, for a few rows on the CPU, with a decision of arrays. None where there is no tape."""
+        model, n = self.controller, len(proposals)
+        if not (self._can_be_traced and n <= _FEW and (own := model._tape_stamp())):
+            return None
+        self._check_certificate()
+        keys, inputs = list(parts(obs)), [*map(th.Tensor.numpy, parts(obs).values()), proposals]
+        memory, (latched, state) = model._memory, carried
+        inputs.append(np.zeros(n, bool) if latched is None else latched.numpy())
+        if memory is not None:
+            inputs.append(np.zeros((n, memory.size), np.float32) if state is None else state.numpy())
+
+        def advance(*tensors: th.Tensor) -> list[th.Tensor]:
+            seen, (proposed, *held) = dict(zip(keys, tensors, strict=False)), tensors[len(keys) :]
+            decision, after = self._advance_by(self._decide, from_parts(seen, obs), proposed, Carried(*held))
+            return [*decision] if after.state is None else [*decision, after.state]
+
+        def record() -> Tape | None:
+            is_ours = type(self).__module__.startswith("safety_sb3.") and not has_swapped_methods(self)
+            return Tape(advance, inputs) if is_ours and model._has_only_known_code() else None
+
+        revision = model.revision() if self.certificate is None else self._checked
+        forms = [(array.shape, array.dtype) for array in inputs]
+        stamp = model, model.mode, revision, own, self.threshold, self._settings(), len(vars(self)), keys, forms
+        if (tape := self._tapes.current(stamp, record)) is None:
+            return None
+        outputs: list[Any] = tape.play(inputs)
+        decision = Decision(*outputs[: len(Decision._fields)])
+        self.n_decisions += n
+        self._n_interventions = self._n_interventions + np.count_nonzero(decision.intervened)
+        latched = th.tensor(decision.intervened) if self.latch else None
+        return decision, Carried(latched, None if memory is None else th.from_numpy(outputs[-1]))
 
     def _decide(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:
         space = self.controller.action_space
