@@ -8,6 +8,7 @@ import numpy as np
 
 Array: TypeAlias = Any
 """A number, a NumPy array or a torch tensor."""
+_NUMPYS = frozenset({np.ndarray, float, bool})
 
 
 def namespace(*arrays: Array) -> ModuleType:
@@ -21,20 +22,27 @@ def namespace(*arrays: Array) -> ModuleType:
     return np
 
 
+def upload(values: Any, device: Any, dtype: Any = None) -> Array:
+    """`torch.as_tensor`. Numbers and arrays are queued for a CUDA device, where that would wait for all its work."""
+    torch = sys.modules["torch"]
+    if isinstance(values, torch.Tensor):
+        return torch.as_tensor(values, dtype=dtype, device=device)
+    tensor = torch.as_tensor(values, dtype=dtype)
+    # CUDA has copied pageable memory by the time that the call returns. Other devices may read it later.
+    return tensor.to(device, non_blocking=device.type in ("cuda", "cpu"))
+
+
 def _elementwise(operation: str, *arrays: Array) -> Array:
-    xp = namespace(*arrays)
-    if xp is not np:
+    xp = np if _NUMPYS.issuperset(map(type, arrays)) else namespace(*arrays)
+    if xp is not np and not all(isinstance(array, xp.Tensor) for array in arrays):
         device = next(array.device for array in arrays if isinstance(array, xp.Tensor))
-        arrays = tuple(
-            array if isinstance(array, xp.Tensor) else xp.as_tensor(array, device=device) for array in arrays
-        )
+        arrays = tuple(array if isinstance(array, xp.Tensor) else upload(array, device) for array in arrays)
     return getattr(xp, operation)(*arrays)
 
 
 def like(values: Any, array: Array) -> Array:
     """`values` as a NumPy array, or as a tensor beside `array` if that is one."""
-    xp = namespace(array)
-    return np.asarray(values) if xp is np else xp.as_tensor(values, dtype=array.dtype, device=array.device)
+    return np.asarray(values) if namespace(array) is np else upload(values, array.device, array.dtype)
 
 
 def take_along(array: Array, index: Array, axis: int) -> Array:

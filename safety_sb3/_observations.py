@@ -7,6 +7,8 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
+from safety_sb3._arrays import upload
+
 Obs: TypeAlias = Any
 """A batch of observations: an array, or a dict of arrays for a Dict space."""
 
@@ -66,7 +68,7 @@ def choose_rows(rows: th.Tensor, chosen: Obs, others: Obs) -> Obs:
 
 def take_rows(obs: Obs, rows: np.ndarray) -> Obs:
     """A copy of the rows of a batch of tensors that have these indices."""
-    return map_parts(lambda part: part.index_select(0, th.as_tensor(rows, device=part.device)), obs)
+    return map_parts(lambda part: part.index_select(0, upload(rows, part.device)), obs)
 
 
 def flat(batch: th.Tensor) -> th.Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from safety_sb3._arrays import Array
+from safety_sb3._arrays import Array, upload
 from safety_sb3._observations import Obs
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, ReplayChains
 from safety_sb3.errors import ContractError
@@ -59,6 +59,6 @@ class HistoryReplayBuffer(ReachAvoidReplayBuffer):
         index = self._index(((steps[:, None] - self.n_envs * np.minimum(lags, ages)) % self._ages.size).ravel())
         seen = memory.rows(self._gather(self.observations, index))
         done = memory.encoded(ActionUnits(self.action_space, self.device).from_unit(self._gather(self.actions, index)))
-        is_before_start = th.as_tensor((lags > ages).reshape(-1, 1), device=self.device)
+        is_before_start = upload((lags > ages).reshape(-1, 1), self.device)
         done = th.where(is_before_start, memory.idle(self.device), done)
         return th.cat([seen.reshape(len(steps), -1), done.reshape(len(steps), -1)], 1)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 
 from safety_sb3 import backups
-from safety_sb3._arrays import Array
+from safety_sb3._arrays import Array, upload
 from safety_sb3._migration import ReachAvoidAttributes
 from safety_sb3._observations import Obs, parts, to_device, to_numpy
 from safety_sb3.errors import ContractError
@@ -248,7 +248,7 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
             dones = dones & ~self._gather(self.timeouts, index)
         obs, next_obs = self._gather(self.observations, index[:, 0]), self._gather(self.next_observations, index[:, -1])
         signals = {name: self._gather(column, index) for name, column in self.signals.items()}
-        continues = th.as_tensor(self._continues.ravel()[chain], dtype=th.float32, device=self.device)
+        continues = upload(self._continues.ravel()[chain].astype(np.float32), self.device)
         return ReplayChains(
             obs, self._gather(self.actions, index[:, 0]), next_obs, dones.float(), rewards, signals, continues
         )

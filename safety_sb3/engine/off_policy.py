@@ -19,6 +19,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutRe
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecNormalize
 
+from safety_sb3._arrays import upload
 from safety_sb3._observations import Obs, choose_rows, from_user, to_device, to_numpy
 from safety_sb3.buffers_history import HistoryReplayBuffer
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
@@ -254,7 +255,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             actions = self._sample_actions(obs, deterministic=False)
         actions = self.explore(obs, actions)
         if action_noise is not None:
-            noise = th.as_tensor(action_noise()).to(actions).reshape(actions.shape)
+            noise = upload(action_noise(), actions.device, actions.dtype).reshape(actions.shape)
             actions = (actions + noise).clamp(-1, 1)
         if self._time_scale > 1 and self._steps_learned // self.n_envs % self._time_scale:
             actions = th.where(self._held.isnan(), actions, self._held).to(actions)
@@ -271,7 +272,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
 
     def _hold(self, actions: th.Tensor, dones: np.ndarray, buffer: Any) -> None:
         """In a fast loop one step's action hardly changes Q. So it is kept for several, and a target spans those."""
-        self._held = th.where(th.as_tensor(dones, device=self.device)[:, None], th.nan, actions)
+        self._held = th.where(upload(dones, self.device)[:, None], th.nan, actions)
         buffer.n_steps = max(self.n_steps, 2) * self._time_scale
 
     def _store(self, buffer: Any, port: Port, step: Step, usable: np.ndarray) -> None:
@@ -281,7 +282,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             obs = port.copy(as_given(wrapper, obs, self._last_original_obs))
             self._last_original_obs = wrapper.get_original_obs()
             final_obs = port.copy(wrapper.unnormalize_obs(port.native(next_obs)))
-            ended = th.as_tensor(step.dones, device=port.device)
+            ended = upload(step.dones, port.device)
             next_obs = choose_rows(ended, final_obs, port.copy(as_given(wrapper, step.obs, self._last_original_obs)))
             g = wrapper.get_original_reward() if isinstance(wrapper, VecNormalize) else g
         action = port.units.to_unit(step.executed_action)

@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from torch import nn
 
+from safety_sb3._arrays import upload
 from safety_sb3._observations import Obs, flat, map_parts, take_rows, to_device
 from safety_sb3.buffers_rollout import rollout_buffer_classes
 from safety_sb3.engine import defaults
@@ -181,7 +182,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             places, observations = zip(*cuts, strict=True)
             values = self._value(map_parts(lambda *parts: th.cat(parts), *observations))
             column = th.as_tensor(buffer.timeout_values).flatten(0, 1)
-            column[np.concatenate(places)] = values.to(column.device)
+            column[upload(np.concatenate(places), column.device)] = values.to(column.device)
 
     def train(self) -> None:
         """Update the networks from the rollout just collected."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
+from safety_sb3._arrays import upload
 from safety_sb3._observations import storage_dtype
 from safety_sb3.errors import ContractError
 
@@ -35,7 +36,7 @@ class ActionUnits:
         self.is_box = isinstance(space, spaces.Box)
         if isinstance(space, spaces.Box):
             self.low, self.high = (
-                th.tensor(np.ravel(bound), dtype=th.float32, device=device) for bound in (space.low, space.high)
+                upload(np.ravel(bound).astype(np.float32), device) for bound in (space.low, space.high)
             )
             self.centre = (self.high + self.low) / 2
             # An entry whose bounds coincide is held there by `clip`.

@@ -12,6 +12,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
+from safety_sb3._arrays import upload
 from safety_sb3._observations import Obs, flat, parts
 from safety_sb3.errors import ContractError
 
@@ -63,7 +64,7 @@ class Memory:
 
     def idle(self, device: th.device) -> th.Tensor:
         """What stands for a control before the episode: the middle of a Box, and otherwise zeros."""
-        return th.tensor(self._idle, device=device)
+        return upload(self._idle, device)
 
     def window(self, obs: Obs, state: th.Tensor | None = None) -> Obs:
         """The observations with their past. Without a state, their episodes begin."""
@@ -127,7 +128,7 @@ def newest(space: spaces.Space, window: Obs) -> Obs:
 
 def forgotten(state: th.Tensor, envs: Any) -> th.Tensor:
     """The state with new episodes where a flag is set."""
-    return th.where(th.as_tensor(envs, device=state.device).reshape(-1, 1) != 0, 0, state)
+    return th.where(upload(envs, state.device).reshape(-1, 1) != 0, 0, state)
 
 
 def seen_with(memory: Memory | None, space: spaces.Space, window: Obs) -> Obs:

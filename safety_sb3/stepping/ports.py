@@ -10,6 +10,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
+from safety_sb3._arrays import upload
 from safety_sb3._observations import Obs, choose_rows, map_parts, parts, storage_dtype
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
@@ -86,7 +87,7 @@ class Port(ABC):
     def restarted(self, envs: np.ndarray, obs: Obs) -> Obs:
         """As `adopt`, where only the flagged envs begin an episode, and the others go on."""
         going_on = self._window if self.memory is not None else self.copy(obs)
-        self._window = choose_rows(th.as_tensor(envs, device=self.device), self.adopt(obs), going_on)
+        self._window = choose_rows(upload(envs, self.device), self.adopt(obs), going_on)
         return self._window
 
     def step(self, actions: th.Tensor) -> Step:

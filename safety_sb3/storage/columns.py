@@ -7,7 +7,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_obs_shape
 
-from safety_sb3._arrays import Array
+from safety_sb3._arrays import Array, upload
 from safety_sb3._observations import Obs, map_parts, storage_dtype
 from safety_sb3.storage.returns import MARGINS
 
@@ -60,7 +60,7 @@ class Storage:
         return map_parts(gather, column)
 
     def _index(self, index: np.ndarray) -> th.Tensor:
-        return th.as_tensor(index, device=self.device if self.on_device else "cpu")
+        return upload(index, self.device) if self.on_device else th.as_tensor(index)
 
 
 def write(column: Obs, row: int, values: Obs) -> None:
@@ -75,4 +75,4 @@ def write(column: Obs, row: int, values: Obs) -> None:
         values = values.numpy(force=True) if isinstance(values, th.Tensor) else np.asarray(values)
         array[row] = values.reshape(array.shape[1:])
     else:
-        column[row] = th.as_tensor(values).detach().reshape(column.shape[1:])
+        column[row] = upload(values, column.device).detach().reshape(column.shape[1:])

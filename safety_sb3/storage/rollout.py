@@ -11,7 +11,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from safety_sb3._arrays import Array, like
+from safety_sb3._arrays import Array, like, upload
 from safety_sb3._migration import ReachAvoidAttributes
 from safety_sb3._observations import Obs
 from safety_sb3._torch import widest_float
@@ -236,7 +236,7 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
 
     def _order(self, n: int, shares: th.Tensor | None) -> th.Tensor:
         """Which of the `n` usable rows an epoch takes, in turn."""
-        order = self._index(np.random.permutation(n)).to(self.device)
+        order = upload(np.random.permutation(n), self.device)
         if shares is not None:
             # Systematic resampling: as many draws as rows, evenly spaced along the running sum of their weights.
             marks = (th.arange(n, dtype=shares.dtype, device=self.device) + np.random.random()) / n
@@ -256,14 +256,14 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
         """The usable rows' indices, their fields in the networks' units, and any running shares to draw them by."""
         if not self.full:
             raise RuntimeError(f"The rollout has {self.pos} of its {self.buffer_size} steps. Fill it first.")
-        calibration, rows = self.calibration, th.as_tensor(np.flatnonzero(self.usable), device=self.device)
+        calibration, rows = self.calibration, upload(np.flatnonzero(self.usable), self.device)
         columns = {
             "actions": self._gather(self.actions, rows).float(),
             "old_values": calibration.to_network(self._gather(self.values, rows)),
             "old_log_prob": self._gather(self.log_probs, rows),
             "advantages": self._gather(self.advantages, rows) / calibration.scale,
             "returns": calibration.to_network(self._gather(self.returns, rows)),
-            "live": None if self.live is None else th.as_tensor(self.live, device=self.device)[rows % self.n_envs],
+            "live": None if self.live is None else upload(self.live, self.device)[rows % self.n_envs],
             "policy_mask": None
             if self.policy_mask[self.usable].all()
             else self._gather(self.policy_mask, rows).float(),

@@ -1,59 +1,61 @@
 """What a step and a gradient step cost on the tensor path, counted and not timed."""
 
 import sys
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 import safety_sb3 as s3
 from tests.toys import quick, reference
-
-READS = {"cpu", "item", "tolist", "nonzero", "linalg_eigh", "__bool__", "__float__", "__int__", "__index__"}
-
-
-class Reads(TorchFunctionMode):
-    """Counts the calls that would wait for a device. `numpy` alone fails on one, so it is no way round."""
-
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name = getattr(function, "__name__", "")
-        masks = name == "__getitem__" and getattr(args[1], "dtype", None) is torch.bool
-        self.count += name in READS or masks or (name == "numpy" and bool(kwargs))
-        return function(*args, **kwargs or {})
-
-
-@pytest.fixture
-def as_on_a_device(monkeypatch):
-    """Buffers take the branch that they take on a GPU."""
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-
-
-def reads_in(function):
-    with Reads() as reads:
-        function()
-    return reads.count
+from tests.transfers import as_on_a_device
 
 
 def test_the_counter_counts():
-    x = torch.ones(2)
-    assert reads_in(lambda: (x.cpu(), bool(x[0]), x.sum().item(), x[x > 0], x.numpy(force=True), x + 1)) == 5
+    with as_on_a_device() as transfers:
+        x, host = torch.ones(2, device="cpu"), np.zeros(2, np.int64)
+        for read in (x.cpu, x.tolist, x.nonzero, x.sum().item, x[0].__bool__, lambda: x.numpy(force=True)):
+            read()
+        assert len(transfers.blocking) == 6
+        x[x > 0], x[host], x[[0]], torch.tensor(1.0, device=x.device), torch.from_numpy(host).to(x.device)
+        x[:] = x.copy_(torch.zeros(2)).cpu() + 1
+        assert len(transfers.blocking) == 6 + 5 + 3
+        x + 1, x[0], x.to(x.device), torch.as_tensor(x, device=x.device), torch.ones(2).sum().item()
+        torch.as_tensor(host).to(x.device, non_blocking=True)
+        assert (len(transfers.blocking), len(transfers.queued)) == (14, 1)
+        for mistake in (x.numpy, lambda: x + torch.ones(2)):
+            with pytest.raises(AssertionError):
+                mistake()
 
 
-@pytest.mark.usefixtures("as_on_a_device")
-@pytest.mark.parametrize("family", ["PPO", "PPO2P", "SAC", "SAC2P", "DQN"])
-def test_a_step_reads_once_and_a_gradient_step_never(family):
-    def reads(steps, updates):
+@pytest.mark.parametrize(
+    ("prefix", "family", "extra"),
+    [
+        *(("ReachAvoid", family, None) for family in ("PPO", "PPO2P", "SAC", "SAC2P", "DQN")),
+        *(("Safety", family, extra) for family in ("PPO", "SAC") for extra in (None, "history", "named margins")),
+    ],
+)
+def test_a_step_waits_for_the_device_once_and_a_gradient_step_never(prefix, family, extra):
+    def waits(steps, updates):
         on_policy = {"n_steps": steps, "n_epochs": updates}
         work = on_policy if "PPO" in family else {"train_freq": steps, "gradient_steps": updates}
-        model = quick("ReachAvoid", family, reference(family, "tensor", 8, max_episode_steps=5), **work).learn(
-            8 * steps
-        )
-        return reads_in(lambda: model.learn(8 * steps, log_interval=None, reset_num_timesteps=False))
+        with as_on_a_device() as transfers:
+            env = reference(family, "tensor", 8, max_episode_steps=5)
+            if extra == "named margins":
+                limits = {"x": lambda obs: 9 - obs[:, 0], "y": lambda obs: 9 - obs[:, 1]}
+                # To end episodes, this wrapper asks the device whether any has failed.
+                env = s3.with_margins(env, limits, terminate=False)
+            model = quick(prefix, family, env, history=2 * (extra == "history"), **work).learn(8 * steps)
+            transfers.blocking.clear()
+            model.learn(8 * steps, log_interval=None, reset_num_timesteps=False)
+        return Counter(transfers.blocking)
 
-    assert reads(40, 1) - reads(8, 1) == 32
-    assert reads(8, 25) == reads(8, 1)
+    least = waits(8, 1)
+    assert waits(20, 1) - least == {"ports.py: cpu": 12}
+    assert waits(8, 9) == least
+    # PPO also reads its figures for the log, once for each rollout.
+    assert "PPO" in family or least == {"ports.py: cpu": 8}
 
 
 @pytest.mark.parametrize("family", ["PPO", "SAC"])
