@@ -27,7 +27,8 @@ def upload(values: Any, device: Any, dtype: Any = None) -> Array:
     torch = sys.modules["torch"]
     if isinstance(values, torch.Tensor):
         return torch.as_tensor(values, dtype=dtype, device=device)
-    tensor = torch.as_tensor(values, dtype=dtype)
+    is_ready = dtype is None and type(values) is np.ndarray
+    tensor = torch.from_numpy(values) if is_ready else torch.as_tensor(values, dtype=dtype)
     # CUDA has copied pageable memory by the time that the call returns. Other devices may read it later.
     return tensor.to(device, non_blocking=device.type in ("cuda", "cpu"))
 

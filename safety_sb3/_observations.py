@@ -68,7 +68,13 @@ def choose_rows(rows: th.Tensor, chosen: Obs, others: Obs) -> Obs:
 
 def take_rows(obs: Obs, rows: np.ndarray) -> Obs:
     """A copy of the rows of a batch of tensors that have these indices."""
-    return map_parts(lambda part: part.index_select(0, upload(rows, part.device)), obs)
+
+    def take(part: th.Tensor) -> th.Tensor:
+        if part.is_cpu and not part.requires_grad:
+            return th.from_numpy(part.numpy().take(rows, 0))
+        return part.index_select(0, upload(rows, part.device))
+
+    return map_parts(take, obs)
 
 
 def flat(batch: th.Tensor) -> th.Tensor:

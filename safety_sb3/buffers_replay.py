@@ -265,19 +265,24 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
             calibration: The learner's failure cost and ceiling; by default neither.
         """
 
-        def by_time(column: th.Tensor) -> th.Tensor:
-            return column.transpose(0, 1).reshape(self.n_steps, len(column), -1)
+        # On a batch this small, NumPy takes half of torch's time.
+        in_numpy = v_next.is_cpu and not v_next.requires_grad
 
-        return nested_returns(
+        def by_time(column: Array) -> Array:
+            column = column.numpy() if in_numpy else column
+            return column.swapaxes(0, 1).reshape(self.n_steps, len(column), -1)
+
+        returns = nested_returns(
             self._mode.with_options(**self.options),
             by_time(batch.rewards),
             {name: by_time(column) for name, column in batch.signals.items()},
-            by_time(batch.dones != 0),
-            v_next.expand(self.n_steps, *v_next.shape),
+            by_time(batch.dones) != 0,
+            by_time(v_next[:, None].expand(-1, self.n_steps, -1)),
             by_time(batch.continues),
             gamma,
             calibration or ValueUnits(),
-        )[0]
+        )
+        return th.as_tensor(returns[0], dtype=v_next.dtype)
 
 
 class TensorReplayBuffer(ReachAvoidReplayBuffer):

@@ -112,9 +112,11 @@ class AbstractPPO(OnPolicyLearner, PPO):
         return compiled.networks_for("ppo", self.policy, self._players, self._has_plain_networks, steps, size)
 
     def _sampler(self, n_steps: int) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
-        if (networks := self._compiled_networks()) or self._has_plain_networks():
-            forward = networks and networks.forward(self._players)
-            return ActorsAndValue(self._players).sampler(n_steps, self.n_envs, self._time_scale, forward)
+        work = n_steps, self.n_envs, self._time_scale
+        if networks := self._compiled_networks():
+            return networks.sampler(self._players, *ActorsAndValue(self._players).noise(*work))
+        if self._has_plain_networks():
+            return ActorsAndValue(self._players).sampler(*work)
         return super()._sampler(n_steps)
 
     def _make_update(self) -> PPOUpdate:

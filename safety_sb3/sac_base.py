@@ -141,6 +141,10 @@ class AbstractSAC(OffPolicyLearner, SAC):
         fits, steps = self._has_plain_networks, self._n_updates
         return compiled.networks_for("sac", self.policy, self._players, fits, steps, self.batch_size)
 
+    def _explorer(self) -> Callable[[Obs], th.Tensor]:
+        networks = self._compiled_networks()
+        return networks.explorer(self.policy) if networks else super()._explorer()
+
     def _make_update(self) -> SACUpdate:
         networks = self._compiled_networks()
         make = networks.update if networks else FastSACUpdate if self._has_plain_networks() else SACUpdate

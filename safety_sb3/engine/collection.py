@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import set_random_seed
 
@@ -16,7 +17,7 @@ from safety_sb3.engine.time_scale import TimeScale
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.batching import declared_time_limit, margin_names_of
 from safety_sb3.stepping.memory import newest
-from safety_sb3.stepping.ports import Port, Step, open_port
+from safety_sb3.stepping.ports import NumpyPort, Port, Step, open_port
 from safety_sb3.stepping.recent import RecentEpisodes
 from safety_sb3.stepping.user_normalizer import undone_on_refusal
 from safety_sb3.storage.returns import MARGINS
@@ -120,11 +121,13 @@ class Collector(Learner):
         # An env that runs on after a failure must teach the same as one that stops there.
         usable, self._in_failure = ~self._in_failure, self._mode.failed(step.g) & ~step.dones
         self._recent.add(step)
-        if step.dones.any():
+        if has_ended := np.count_nonzero(step.dones):
             self._count_endings(step, self._recent.newest)
-        if not isinstance(port.env, TensorVecEnv):
-            self._update_info_buffer(step.infos, step.dones)
-        elif self.ep_info_buffer is not None and step.dones.any():
+        if isinstance(port, NumpyPort):
+            is_sb3s = type(self)._update_info_buffer is BaseAlgorithm._update_info_buffer
+            if not (is_sb3s and step.info_keys.isdisjoint(("episode", "is_success"))):
+                self._update_info_buffer(step.infos, step.dones)
+        elif self.ep_info_buffer is not None and has_ended:
             # What SB3's Monitor would have put there.
             seconds, ended = (time.time_ns() - self.start_time) / 1e9, self._recent.newest[-self._stats_window_size :]
             rows = zip(ended["total"].tolist(), ended["length"].tolist(), strict=True)

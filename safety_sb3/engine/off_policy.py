@@ -215,10 +215,11 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             self.policy.set_training_mode(False)
         callback.on_rollout_start()
         num_collected_steps = num_collected_episodes = 0
+        explorer = self._explorer()
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
             if self._is_time_for_new_noise(num_collected_steps):
                 self._reset_noise(port.n_envs)
-            buffer_actions = self._explore(learning_starts, action_noise)
+            buffer_actions = self._explore(explorer, learning_starts, action_noise)
             actions = self._env_actions(buffer_actions)
             step, usable = self._step_envs(port, actions)
             if self._time_scale > 1:
@@ -246,13 +247,17 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         """With `schedule_steps`, all `learn` calls are one run, which warms up once."""
         return self._steps_learned if self.schedule_steps else self.num_timesteps
 
-    def _explore(self, learning_starts: int, action_noise: ActionNoise | None) -> th.Tensor:
+    def _explorer(self) -> Callable[[Obs], th.Tensor]:
+        """For one rollout: from observations to the joint action that the actors would try."""
+        return partial(self._sample_actions, deterministic=False)
+
+    def _explore(self, explorer: Any, learning_starts: int, action_noise: ActionNoise | None) -> th.Tensor:
         """The joint action to try, in the unit box."""
         obs = to_device(self._last_obs, self.device)
         if self._steps_of_run < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
             actions = self._units.uniform(self.n_envs)
         else:
-            actions = self._sample_actions(obs, deterministic=False)
+            actions = explorer(obs)
         actions = self.explore(obs, actions)
         if action_noise is not None:
             noise = upload(action_noise(), actions.device, actions.dtype).reshape(actions.shape)

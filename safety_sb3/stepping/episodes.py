@@ -69,7 +69,7 @@ class Tally:
         running, live = self.running, ~self.failed
         running["length"] += live
         running["total"] += step.g * live
-        np.minimum(running["lowest"], step.g, out=running["lowest"], where=live)
+        running["lowest"] = np.minimum(running["lowest"], np.where(live, step.g, np.inf))
         if step.margins is not None:
             np.copyto(running["limit"], step.margins.argmin(1), where=live)
         self.failed |= self.mode.failed(step.g)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.tensor_env import TensorVecEnv
 
 _FLOAT = np.dtype(np.float32)
+_CPU = th.device("cpu")
+_NUMBERS = frozenset({float, np.float32, np.float64})
 
 
 @dataclass(slots=True)
@@ -56,6 +59,8 @@ class Step:
     """A tensor env's `dones` and `timeouts`, as two columns of numbers."""
     policy_mask: np.ndarray | None = None
     """False where another controller drove. None if the port does not read it, or the env gives none."""
+    info_keys: Set[str] = frozenset()
+    """Those of all `infos` as the env gave them, which spares a search through each."""
 
 
 class Port(ABC):
@@ -153,7 +158,8 @@ class Port(ABC):
             shape = (self.n_envs, *space.shape)
             if type(part) is np.ndarray and part.shape == shape and part.dtype == space.dtype == _FLOAT:
                 # The usual case, which needs no conversion.
-                return th.from_numpy(part.copy()).to(self.device)
+                tensor = th.from_numpy(part.copy())
+                return tensor if self.device is _CPU else tensor.to(self.device)
             tensor = part.detach() if isinstance(part, th.Tensor) else th.from_numpy(np.array(part))
             if tensor.shape[:1] != (self.n_envs,) or _axes(tensor.shape[1:]) != _axes(space.shape):
                 raise ContractError(
@@ -182,7 +188,7 @@ class NumpyPort(Port):
     env: VecEnv
 
     def __init__(self, env: VecEnv, mode: Mode) -> None:
-        super().__init__(env, mode, th.device("cpu"))
+        super().__init__(env, mode, _CPU)
         self._step_env = keeping_final_steps(env)
 
     def native(self, obs: Obs) -> Obs:
@@ -207,13 +213,16 @@ class NumpyPort(Port):
             if final_obs is not None:
                 for key, part in arrivals.items():
                     part[i] = np.asarray(parts(final_obs)[key]).reshape(part.shape[1:])
-        replaced = [i for i, info in enumerate(infos) if info.get("executed_action") is not None]
+        keys = set().union(*infos)
+        offered = enumerate(infos) if "executed_action" in keys else ()
+        replaced = [i for i, info in offered if info.get("executed_action") is not None]
         for i in replaced:
             actions.numpy()[i] = np.ravel(infos[i]["executed_action"])
         g = np.array(rewards, np.float32).reshape(self.n_envs)
         signals = {name: self._signal(infos, name) for name in self.mode.signals}
         step = Step(obs, next_obs, actions, g, signals, dones, timeouts, lost, infos, self._margins(infos))
-        if self.reads_policy_mask and any("policy_mask" in info for info in infos):
+        step.info_keys = keys
+        if self.reads_policy_mask and "policy_mask" in keys:
             step.policy_mask = self._as_mask(np.array([self._flag(info.get("policy_mask")) for info in infos]))
         return step, self._is_finite(step, bool(replaced))
 
@@ -241,7 +250,7 @@ class NumpyPort(Port):
 
     def _signal(self, infos: list[dict[str, Any]], name: str) -> np.ndarray:
         values: list[Any] = [info.get(name) for info in infos]
-        for i, value in enumerate(values):
+        for i, value in () if _NUMBERS.issuperset(map(type, values)) else enumerate(values):
             if isinstance(value, float | np.float32):
                 continue
             if value is None:

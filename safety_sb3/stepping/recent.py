@@ -20,8 +20,8 @@ class RecentEpisodes:
     def add(self, step: Step) -> None:
         """Count a step."""
         self._tally.add(step)
-        if step.dones.any():
-            self._ended.append(self._tally.judged(self._tally.running.take(envs := np.flatnonzero(step.dones))))
+        if len(envs := step.dones.nonzero()[0]):
+            self._ended.append(self._tally.judged(self._tally.running.take(envs)))
             self._count += len(envs)
             while self._count - len(self._ended[0]) >= max(self._window, 1):
                 self._count -= len(self._ended.popleft())

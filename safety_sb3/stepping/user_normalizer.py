@@ -4,7 +4,7 @@ A model trained behind one only makes sense with them, so they are saved with it
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -157,12 +157,13 @@ def observed_with(env: BatchedEnv, statistics: Statistics | None) -> Iterator[Ba
         yield env
 
 
-@contextmanager
-def undone_on_refusal(wrapper: Normalizer | None) -> Iterator[None]:
+def undone_on_refusal(wrapper: Normalizer | None) -> AbstractContextManager[None]:
     """SB3's `VecNormalize` takes a NaN into its statistics before a port can refuse it. This takes it out again."""
-    if not isinstance(wrapper, VecNormalize):
-        yield
-        return
+    return _restored_on_refusal(wrapper) if isinstance(wrapper, VecNormalize) else nullcontext()
+
+
+@contextmanager
+def _restored_on_refusal(wrapper: VecNormalize) -> Iterator[None]:
     # An update replaces the arrays and does not write into them.
     before = [(rms, dict(vars(rms))) for rms in (*parts(vars(wrapper).get("obs_rms", {})).values(), wrapper.ret_rms)]
     try:

@@ -52,6 +52,9 @@ class Storage:
         """The entries at `index = row * n_envs + env`, as tensors on `device`."""
 
         def gather(part: Array) -> th.Tensor:
+            if index.is_cpu and (isinstance(part, np.ndarray) or part.is_cpu):
+                array = part if isinstance(part, np.ndarray) else part.numpy()
+                return upload(array.reshape(-1, *array.shape[2:]).take(index.numpy(), 0), self.device)
             # A buffer from a file keeps its columns where they were saved, which need not be `device`.
             rows = th.as_tensor(part).flatten(0, 1)
             there = index.to(rows.device)

@@ -87,10 +87,15 @@ def are_fixed(extractors: Iterable[nn.Module]) -> bool:
     )
 
 
+def is_flat(space: spaces.Space) -> bool:
+    """Whether observations are rows of numbers already."""
+    return isinstance(space, spaces.Box) and len(space.shape) == 1
+
+
 def feature_reader(network: Any, policy: Any) -> Callable[[Obs], th.Tensor]:
     """What a network's fixed extractor makes of observations. For a plain Box, it skips the modules in between."""
-    space, normalizer = network.observation_space, getattr(policy, "obs_normalizer", None)
-    if not isinstance(space, spaces.Box) or len(space.shape) != 1:
+    normalizer = getattr(policy, "obs_normalizer", None)
+    if not is_flat(network.observation_space):
         return lambda obs: BaseModel.extract_features(network, obs, network.features_extractor)
     standardize = None if normalizer is None else normalizer.standardizers[0].forward
     return th.Tensor.float if standardize is None else lambda obs: standardize(obs.float())

@@ -19,6 +19,8 @@ from safety_sb3.storage.rollout import Minibatch
 from safety_sb3.updates.mlp import Mlp, are_fixed, feature_reader, is_plain, is_untouched, untracked
 from safety_sb3.updates.ppo import PPOUpdate
 
+Sampler = Callable[[Obs], tuple[th.Tensor, th.Tensor, th.Tensor]]
+"""From a step's observations to the joint action, the values, and a column of log-densities for each player."""
 _PIECE = 2048
 """The rows whose activations still fit in a CPU's cache."""
 
@@ -107,24 +109,21 @@ class ActorsAndValue:
             for policy in (player.actor for player in players)
         )
 
-    def forward(self, features: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """The mean joint action, and the values."""
-        means = [actor.mean(features) for actor in self.actors]
-        return th.cat(means, dim=1) if means[1:] else means[0], self.value(features)[0]
+    def noise(self, n_steps: int, n_envs: int, hold: int) -> tuple[th.Tensor, th.Tensor]:
+        """What a rollout adds to the mean joint action, and a column of log-densities for each player."""
+        deviations, densities = zip(*(actor.deviations(n_steps, n_envs, hold) for actor in self.actors), strict=True)
+        return th.cat(deviations, dim=2), th.stack(densities, dim=2)
 
-    def sampler(
-        self, n_steps: int, n_envs: int, hold: int = 1, forward: Any = None
-    ) -> Callable[[Obs], tuple[th.Tensor, th.Tensor, th.Tensor]]:
-        """For each step of one rollout: the joint action, the values, and a column of log-densities for each player."""
-        deviations, log_densities = zip(
-            *(actor.deviations(n_steps, n_envs, hold) for actor in self.actors), strict=True
-        )
-        draws = zip(th.cat(deviations, dim=2), th.stack(log_densities, dim=2), strict=True)
+    def sampler(self, n_steps: int, n_envs: int, hold: int = 1) -> Sampler:
+        """For the steps of one rollout."""
+        draws = zip(*self.noise(n_steps, n_envs, hold), strict=True)
 
         def sample(obs: Obs) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
             with untracked():
-                (mean, values), (deviation, log_density) = (forward or self.forward)(self.features(obs)), next(draws)
-                return mean + deviation, values, log_density
+                features, (deviation, log_density) = self.features(obs), next(draws)
+                means = [actor.mean(features) for actor in self.actors]
+                mean = th.cat(means, dim=1) if means[1:] else means[0]
+                return mean + deviation, self.value(features)[0], log_density
 
         return sample
 

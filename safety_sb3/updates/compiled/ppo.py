@@ -1,7 +1,7 @@
 """PPO's step in kernels."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from safety_sb3._observations import flat
+from safety_sb3._observations import Obs, flat
 from safety_sb3.networks.actors import Player
 from safety_sb3.storage.rollout import ModeRolloutBuffer
 from safety_sb3.updates.compiled.critics import critic_slopes
 from safety_sb3.updates.compiled.elementary import HALF, ONE, ZERO, clamp, exp, f32
+from safety_sb3.updates.compiled.features import row_reader
 from safety_sb3.updates.compiled.jit import floats, inner, kernel, record
 from safety_sb3.updates.compiled.network import PIECE, Network, as_rows, backward, forward, sheets
 from safety_sb3.updates.compiled.optimizers import CompiledStepper
 from safety_sb3.updates.mlp import feature_reader
 from safety_sb3.updates.ppo import FIGURES, PPOUpdate
+from safety_sb3.updates.ppo_fast import Sampler
 
 _PLAYER = record("first_layer end_layer first_column width log_std log_std_grad learns", "sign entropy_weight")
 _MASK, _LIVE, _ADVANTAGE = -3, -2, -1
@@ -48,17 +50,17 @@ class Networks:
         """For the arguments of `PPOUpdate`."""
         return partial(CompiledPPOUpdate, networks=self)(*arguments, **keywords)
 
-    def forward(self, players: list[Player]) -> Callable[[th.Tensor], tuple[th.Tensor, th.Tensor]]:
-        """As `ActorsAndValue.forward`."""
-        centre, half_width = self.box(players)
+    def sampler(self, players: list[Player], deviations: th.Tensor, log_densities: th.Tensor) -> Sampler:
+        """As `ActorsAndValue.sampler`, for what its `noise` drew."""
+        read, (centre, half_width) = row_reader(players[0].actor, players[0].actor, self.n_features), self.box(players)
+        draws, width = zip(deviations.numpy(), log_densities, strict=True), self.width
 
-        def means_and_values(features: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-            outputs = self.all(as_rows(features, len(features), self.n_features))
-            return th.from_numpy(centre + half_width * outputs[:, : self.width]), th.from_numpy(
-                outputs[:, self.width :]
-            )
+        def sample(obs: Obs) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+            outputs, (deviation, log_density) = self.all(read(obs)), next(draws)
+            actions = centre + half_width * outputs[:, :width] + deviation
+            return th.from_numpy(actions), th.from_numpy(outputs[:, width:]), log_density
 
-        return means_and_values
+        return sample
 
     def box(self, players: list[Player]) -> np.ndarray:
         """The centre and the half width of the box that each entry of the means is stretched to."""

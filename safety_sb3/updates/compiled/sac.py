@@ -1,6 +1,7 @@
 """SAC's step in kernels."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,13 +10,14 @@ import numpy as np
 import torch as th
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 
+from safety_sb3._observations import Obs
 from safety_sb3.networks.named_margins import SOFTNESS
 from safety_sb3.updates.compiled.critics import critic_slopes
 from safety_sb3.updates.compiled.elementary import HALF, ONE, TWO, ZERO, clamp, exp, f32, tanh
+from safety_sb3.updates.compiled.features import row_reader
 from safety_sb3.updates.compiled.jit import floats, inner, kernel, record
 from safety_sb3.updates.compiled.network import PIECE, Network, as_rows, backward, forward, load, sheets
 from safety_sb3.updates.compiled.optimizers import CompiledStepper
-from safety_sb3.updates.mlp import feature_reader
 from safety_sb3.updates.sac import SACUpdate
 from safety_sb3.updates.soft_player import SoftPlayer
 
@@ -58,19 +60,22 @@ class Networks:
         draws = [th.randn(n, width) for width in self._widths]
         return as_rows(th.cat(draws, 1) if draws[1:] else draws[0], n, self.width)
 
-    def sample(self, features: th.Tensor) -> th.Tensor:
-        """Joint actions to explore with."""
-        heads = self.actors(as_rows(features, len(features), self.n_features))
-        log_std = np.minimum(np.maximum(heads.take(self._log_stds, 1), LOG_STD_MIN), LOG_STD_MAX)
-        return th.from_numpy(np.tanh(heads.take(self._means, 1) + np.exp(log_std) * self.noise(len(heads))))
+    def explorer(self, policy: Any) -> Callable[[Obs], th.Tensor]:
+        """For one rollout: from observations to joint actions with the actors' noise."""
+        read = row_reader(policy.critic, policy, self.n_features)
 
-    def target_twins(self, features: th.Tensor) -> list[th.Tensor]:
+        def sample(obs: Obs) -> th.Tensor:
+            heads = self.actors(read(obs))
+            log_std = np.minimum(np.maximum(heads.take(self._log_stds, 1), LOG_STD_MIN), LOG_STD_MAX)
+            return th.from_numpy(np.tanh(heads.take(self._means, 1) + np.exp(log_std) * self.noise(len(heads))))
+
+        return sample
+
+    def target_twins(self, rows: np.ndarray) -> list[th.Tensor]:
         """The target critics' values of the actors' mean actions."""
-        rows = as_rows(features, len(features), self.n_features)
-        values = self.targets(np.hstack([rows, np.tanh(self.actors(rows).take(self._means, 1))]))
-        return [
-            th.from_numpy(values[:, i : i + self.n_values].copy()) for i in range(0, values.shape[1], self.n_values)
-        ]
+        values = self.targets(np.concatenate([rows, np.tanh(self.actors(rows).take(self._means, 1))], 1))
+        starts = range(0, values.shape[1], self.n_values)
+        return [th.from_numpy(values[:, i : i + self.n_values].copy()) for i in starts]
 
 
 @dataclass
@@ -81,8 +86,9 @@ class CompiledSACUpdate(SACUpdate):
 
     def _prepare(self) -> None:
         policy, players, nets = self.policy, self.players, self.networks
-        self.features = features = feature_reader(policy.critic, policy)
-        self.target_twins = lambda obs: nets.target_twins(features(obs))
+        read = row_reader(policy.critic, policy, nets.n_features)
+        self.features = lambda obs: th.from_numpy(read(obs))
+        self.target_twins = lambda obs: nets.target_twins(read(obs))
         self._critic = CompiledStepper(policy.critic.optimizer, nets.critics.grads)
         self._temperatures = {}
         for player, grad in zip(players, nets.temperature_grads, strict=True):
@@ -99,9 +105,9 @@ class CompiledSACUpdate(SACUpdate):
 
     def _differentiate_actors(self, obs: th.Tensor, due: list[SoftPlayer]) -> Any:
         nets, n = self.networks, len(obs)
-        for row, player in zip(nets.players, self.players, strict=True):
-            value, _, stepper = self._temperatures[player]
-            row["is_due"], row["temperature"] = player in due, math.exp(value[0]) if stepper else value[0]
+        nets.players["is_due"] = [player in due for player in self.players]
+        temperatures = self._temperatures.values()
+        nets.players["temperature"] = [math.exp(own[0]) if stepper else own[0] for own, _, stepper in temperatures]
         tables = nets.players, nets.actors.layers, nets.critics.layers
         loss = _actor_gradients(
             *tables,
