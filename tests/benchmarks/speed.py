@@ -5,11 +5,14 @@ import io
 import os
 import statistics
 import time
+from unittest import mock
 
+import numpy as np
 import stable_baselines3 as sb3
 import torch
 
 import safety_sb3 as s3
+from tests.benchmarks.models import train
 from tests.benchmarks.table import Table
 from tests.toys import CART
 
@@ -21,7 +24,7 @@ WORK = {
 """The settings, and a round's env steps and updates."""
 
 
-def medians(contenders, rounds=4):
+def medians(contenders, rounds=5):
     """Each one's CPU seconds, in alternating rounds after one to warm up and compile."""
     seconds = {name: [] for name in contenders}
     for _ in range(rounds + 1):
@@ -30,6 +33,10 @@ def medians(contenders, rounds=4):
             run()
             seconds[name].append(time.process_time() - start)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def uncompiled(run):
+    return mock.patch.dict(os.environ, SAFETY_SB3_COMPILE="0")(run)
 
 
 def products(algorithm, width, updates):
@@ -52,15 +59,17 @@ def throughput(algorithm, width, seed):
     def learning(cls, extra=None, **policy):
         env, policy = s3.make_tensor_env(CART, 16).as_numpy(), {"net_arch": [width] * 2, **policy}
         model = cls("MlpPolicy", env, batch_size=BATCH, policy_kwargs=policy, seed=seed, **settings, **extra or {})
-        model.learn(16 * 20)
+        # Our first 200 updates are never compiled.
+        model.learn(16 * (45 if cls is ours else 20))
         return lambda: model.learn(steps, reset_num_timesteps=False)
 
     ours, every_step = s3.get_learner(f"Safety{algorithm}1P"), {"ctrl_update_period": 1} if algorithm == "SAC" else {}
     seconds = medians(
         {
             "SB3": learning(getattr(sb3, algorithm)),
-            "ours": learning(ours, every_step),
-            "ours with SOAP": learning(ours, every_step, optimizer_class=s3.Soap),
+            "ours": learning(ours, every_step, optimizer_class=s3.Soap),
+            "ours with Adam": learning(ours, every_step),
+            "ours without numba": uncompiled(learning(ours, every_step, optimizer_class=s3.Soap)),
             "SBX": learning(getattr(sbx, algorithm)),
             "products alone": lambda: products(algorithm, width, updates),
         }
@@ -71,7 +80,7 @@ def throughput(algorithm, width, seed):
 
 def tensor_ppo(envs, width, n_steps, seed):
     settings = {"n_steps": n_steps, "batch_size": envs * n_steps // 4, "n_epochs": 5, "seed": seed}
-    policy = {"net_arch": [width] * 3, "activation_fn": torch.nn.ELU}
+    policy = {"net_arch": [width] * 3, "activation_fn": torch.nn.ELU, "optimizer_class": s3.Soap}
     model = s3.SafetyPPO1P("MlpPolicy", s3.make_tensor_env(CART, envs), policy_kwargs=policy, **settings)
     return lambda: model.learn(envs * n_steps, reset_num_timesteps=False)
 
@@ -125,10 +134,48 @@ def scaling(algorithm, seed):
     return {f"{envs:,} envs": (1e6 * total / samples, ".1f") for envs, total in seconds.items()}
 
 
+def cost(problem, algorithm, seed):
+    """The unit is measured before and after the run, since the machine's speed drifts."""
+    env = s3.make_tensor_env(CART, 16).as_numpy()
+    stock = sb3.SAC("MlpPolicy", env, seed=seed, **WORK["SAC"][0]).learn(16 * 20)
+
+    def unit():
+        start = time.process_time()
+        stock.learn(16 * 15, reset_num_timesteps=False)
+        return (time.process_time() - start) * 5000 / (15 * 8)
+
+    before, (seconds, wrong), after = unit(), train(problem, algorithm, seed)[1][-1], unit()
+    return {
+        "CPU seconds": (seconds, ".0f"),
+        "cost": (2 * seconds / (before + after), ".2f"),
+        "wrong sign %": (wrong, ".1f"),
+    }
+
+
+def filter_step(seed):
+    """How long a model has trained does not change the size of its networks, so this one is made quickly."""
+    model, rows = s3.SafetySAC1P("MlpPolicy", s3.make_tensor_env(CART, 64), seed=seed).learn(6000), []
+    obs, proposal, calls = np.float32([0.2, 0.3]), np.float32([1]), 200
+    for kind in ("learned", "refined"):
+        if kind == "refined":
+            s3.refine(model, s3.make_tensor_env(CART, 512), seed=seed, effort=0.1)
+            assert model._refined is not None
+        for cls in (s3.ValueFilter, s3.BarrierFilter):
+            shields = {"ms a step": cls(model), "in torch alone": cls(model)}
+            shields["in torch alone"]._can_be_traced = False
+            runs = {name: lambda f=f: [f(obs, proposal) for _ in range(calls)] for name, f in shields.items()}
+            ours, plain = (seconds := medians(runs)).values()
+            figures = {name: (1000 * total / calls, ".2f") for name, total in seconds.items()}
+            rows.append(({"model": kind, "filter": cls.__name__}, figures | {"speed-up": (plain / ours, ".1f")}))
+    return rows
+
+
 TABLES = {
     "throughput": Table(
         throughput, [{"algorithm": a, "width": w} for a, w in (("SAC", 64), ("SAC", 256), ("PPO", 64))], (0,)
     ),
     "rsl-rl": Table(beside_rsl_rl, [{"envs": 4096, "width": 64}], (0,)),
+    "cost": Table(cost, [{"problem": p, "algorithm": a} for p in ("cart", "Dubins") for a in ("SAC", "PPO")], (0,)),
+    "filter-step": Table(filter_step, [{}], (0,)),
     "scaling": Table(scaling, [{"algorithm": "PPO"}, {"algorithm": "SAC"}], (0,)),
 }

@@ -15,7 +15,10 @@ from torch import nn
 from safety_sb3.updates.mlp import stamp_of
 
 FIRST_STEP = 200
-"""Earlier gradient steps are torch's, so that a short run never waits for the compiler, whatever has been cached."""
+"""Earlier gradient steps are torch's, so that a short run never waits for the compiler, whatever has been cached.
+
+A step on a large batch counts as one for each 256 rows.
+"""
 _FOR_ONE_THREAD = 2**23
 """The multiply-adds of a layer on a batch, beyond which many threads of torch's are left to do the work."""
 _Built = TypeVar("_Built")
@@ -35,7 +38,8 @@ def networks_for(
             return None
         return import_module(f"{__name__}.{algorithm}").Networks(policy, players)
 
-    if steps_taken < FIRST_STEP or os.environ.get("SAFETY_SB3_COMPILE") == "0" or not (stamp := stamp_of(policy)):
+    is_early = steps_taken * max(1, batch_size // 256) < FIRST_STEP
+    if is_early or os.environ.get("SAFETY_SB3_COMPILE") == "0" or not (stamp := stamp_of(policy)):
         return None
     has_threads = th.get_num_threads() > 2
     return kept(policy, algorithm, (stamp, has_threads and batch_size), build)
