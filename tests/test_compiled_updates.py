@@ -17,6 +17,7 @@ from tests.toys import Noise, quick, reference, same_weights
 
 pytest.importorskip("numba")
 
+from safety_sb3.updates.compiled import bases
 from safety_sb3.updates.compiled.network import Network, sheets
 from safety_sb3.updates.compiled.optimizers import CompiledStepper
 
@@ -58,6 +59,29 @@ def test_the_optimisers_take_torchs_steps(cls, max_norm):
         optimizer.step()
     assert stepper._tables is not None
     torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("rank", [0, 3, 200])
+def test_the_new_bases_are_orthogonal_and_lapacks(rank):
+    torch.manual_seed(0)
+    layer = nn.Linear(128, 17)
+    stepper = CompiledStepper(Soap(layer.parameters(), 0.01), {p: torch.randn_like(p) for p in layer.parameters()})
+    stepper.step()
+    _, matrices, work, layout, _ = stepper._find_tables()
+    (stack,) = layout.stacks
+    for covariance, basis in (stack.left, stack.right):
+        factor = torch.randn(len(basis[0]), rank)
+        covariance.copy_(factor @ factor.T)
+        basis.copy_(torch.linalg.qr(torch.randn_like(basis)).Q)
+    expected = deepcopy(stack)
+    expected.refresh()
+    bases.refresh(matrices, work)
+    for (_, basis), (_, wanted) in ((stack.left, expected.left), (stack.right, expected.right)):
+        torch.testing.assert_close(basis[0].T @ basis[0], torch.eye(len(basis[0])), atol=1e-5, rtol=0)
+        # Beyond the rank, rounding decides.
+        torch.testing.assert_close(basis[..., : rank or None], wanted[..., : rank or None], atol=1e-3, rtol=0)
+    momenta = [one.left[1] @ one.mean @ one.right[1].mT for one in (stack, expected)]
+    torch.testing.assert_close(*momenta, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["PPO", "SAC", "PPO2P", "SAC2P"])

@@ -16,6 +16,13 @@ MEMORY = 0.95
 """The share of a covariance that an update keeps."""
 _WARM_UP = 100
 """The first steps are Adam's. The bases of so few gradients would turn rounding errors into whole steps."""
+RIDGE = 1e-6
+"""It holds a basis still where the gradients have never pointed."""
+
+
+def refreshes(t: int) -> bool:
+    """Whether step `t` turns the bases that there are."""
+    return t % _REFRESH == 0 and t > _WARM_UP
 
 
 class Soap(th.optim.Optimizer):
@@ -118,7 +125,7 @@ class _Layout:
 
     def turn(self, t: int) -> None:
         """Find new bases, if step `t` is one that does."""
-        for stack in self.stacks if t % _REFRESH == 0 and t >= _WARM_UP else ():
+        for stack in self.stacks if t == _WARM_UP or refreshes(t) else ():
             stack.begin() if t == _WARM_UP else stack.refresh()
 
 
@@ -173,8 +180,7 @@ class _Stack:
             if side:
                 covariance, basis = side
                 trace = covariance.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
-                # The ridge holds the basis still where the gradients have never pointed.
-                new = th.linalg.qr(th.baddbmm(basis, covariance / (trace + 1e-30), basis, beta=1e-6)).Q
+                new = th.linalg.qr(th.baddbmm(basis, covariance / (trace + 1e-30), basis, beta=RIDGE)).Q
                 mean.copy_(new.mT @ basis @ mean)
                 basis.copy_(new)
 

@@ -11,9 +11,14 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from safety_sb3.networks import named_margins
+from safety_sb3.updates import soap
+
 FLOAT = 4
 """The bytes of a float32."""
-_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+_FILES = *sorted(Path(__file__).parent.glob("*.py")), Path(soap.__file__), Path(named_margins.__file__)
+"""The kernels, and the modules whose constants they hold."""
+_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES))
 # Kernels allocate nothing, so they need no reference counts.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 

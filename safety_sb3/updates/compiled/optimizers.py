@@ -7,17 +7,16 @@ import numpy as np
 import torch as th
 
 from safety_sb3.updates import soap
-from safety_sb3.updates.compiled import is_addressable, kept
+from safety_sb3.updates.compiled import bases, is_addressable, kept
 from safety_sb3.updates.compiled.elementary import ONE, ZERO, clamp, f32
 from safety_sb3.updates.compiled.jit import FLOAT, floats, inner, kernel, record
-from safety_sb3.updates.compiled.products import NO_FLOOR, dots, multiply
+from safety_sb3.updates.compiled.products import PLAIN, dots, multiply
 from safety_sb3.updates.stepper import Stepper
 
 _ADAM = record("parameter grad size mean square step")
 _PLACE = record("parameter grad size place width stride")
 """A parameter's rows of `width` floats lie `stride` apart in its layer's matrix."""
 _MATRIX = record("grad rotated mean square rows columns left_covariance left right_covariance right")
-_PLAIN = 0, 0, NO_FLOOR
 
 
 class CompiledStepper(Stepper):
@@ -38,10 +37,13 @@ class CompiledStepper(Stepper):
         rate, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
         if self._kind is not soap.Soap:
             return _adam(tables[0], limit, rate, beta1, beta2, float(group["eps"]))
-        places, matrices, layout, state = tables
+        places, matrices, work, layout, state = tables
         t = state["step"] = state["step"] + 1
         _soap_gather(places, matrices, len(self._moving) < len(self.parameters), limit, t % soap.OBSERVE == 0)
-        layout.turn(t)
+        if soap.refreshes(t):
+            bases.refresh(matrices, work)
+        else:
+            layout.turn(t)
         return _soap_step(places, matrices, rate, beta1, beta2, t)
 
     def _find_tables(self) -> Any:
@@ -92,7 +94,7 @@ def _soap_tables(layout: Any) -> Any:
         for i in range(n):
             addresses = [0 if tensor is None else tensor[i].data_ptr() for tensor in tensors]
             matrices.append((*addresses[:4], rows, columns, *addresses[4:]))
-    return np.array(places, _PLACE), np.array(matrices, _MATRIX)
+    return np.array(places, _PLACE), np.array(matrices, _MATRIX), bases.workspace()
 
 
 @inner(sums=True)
@@ -144,7 +146,7 @@ def _soap_gather(places: np.ndarray, matrices: np.ndarray, has_gaps: bool, limit
         if matrix.left:
             dots(grad, grad, (matrix.left_covariance, m), (m, m, n), soap.MEMORY)
         if matrix.right:
-            multiply((matrix.grad, 1, n), grad, (matrix.right_covariance, n), (n, n, m), soap.MEMORY, _PLAIN)
+            multiply((matrix.grad, 1, n), grad, (matrix.right_covariance, n), (n, n, m), soap.MEMORY, PLAIN)
 
 
 @kernel
@@ -155,10 +157,10 @@ def _soap_step(places: np.ndarray, matrices: np.ndarray, rate: float, beta1: flo
         # Each product goes from one of two places to the other, and the last ends where the gradient was.
         m, n, here, there = matrix.rows, matrix.columns, matrix.grad, matrix.rotated
         if matrix.left:
-            multiply((matrix.left, 1, m), (here, n), (there, n), (m, n, m), 0.0, _PLAIN)
+            multiply((matrix.left, 1, m), (here, n), (there, n), (m, n, m), 0.0, PLAIN)
             here, there = there, here
         if matrix.right:
-            multiply((here, n, 1), (matrix.right, n), (there, n), (m, n, n), 0.0, _PLAIN)
+            multiply((here, n, 1), (matrix.right, n), (there, n), (m, n, n), 0.0, PLAIN)
             here, there = there, here
         rotated, mean, square = floats(here), floats(matrix.mean), floats(matrix.square)
         for i in range(m * n):
@@ -166,7 +168,7 @@ def _soap_step(places: np.ndarray, matrices: np.ndarray, rate: float, beta1: flo
             first, second = _moved(mean[i], g, weight1), _moved(square[i], g * g + f32(1e-15), weight2)
             mean[i], square[i], rotated[i] = first, second, clamp(first / np.sqrt(second), -most, most)
         if matrix.left:
-            multiply((matrix.left, m, 1), (here, n), (there, n), (m, n, m), 0.0, _PLAIN)
+            multiply((matrix.left, m, 1), (here, n), (there, n), (m, n, m), 0.0, PLAIN)
             here, there = there, here
         if matrix.right:
             dots((here, n), (matrix.right, n), (there, n), (m, n, n), 0.0)

@@ -8,6 +8,8 @@ from safety_sb3.updates.compiled.tiles import LANES, ROWS, VECTORS, dots_tile, l
 Matrix = tuple[int, int]
 """An address, and the stride from row to row. The entries of a row are adjacent."""
 NO_FLOOR = -np.inf
+PLAIN = 0, 0, NO_FLOOR
+"""The `finish` that changes nothing."""
 
 
 @inner
