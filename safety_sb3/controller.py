@@ -378,7 +378,12 @@ def q_values(controller: Controller, obs: Obs, actions: th.Tensor) -> th.Tensor:
 
 def as_tensors(owner: Any, obs: Any, state: Any = None, episode_start: Any = None) -> tuple[Obs, bool]:
     """What a user hands in, as a batch for `owner`, and whether it was one. With a memory, the batch is of windows."""
-    obs, memory = from_user(obs), memory_of(owner)
+    space = owner.observation_space
+    is_row = type(obs) is np.ndarray and obs.ndim == 1 and type(space) is spaces.Box and obs.shape == space.shape
+    if (memory := memory_of(owner)) is None and is_row:
+        # What a control loop gives needs none of SB3's checks.
+        return th.from_numpy(obs[None].copy()).to(owner.device), False
+    obs = from_user(obs)
     if (unread := unread_keys(owner)) and isinstance(obs, dict):
         obs = {key: part for key, part in obs.items() if key not in unread}
     reader: Any = SimpleNamespace(observation_space=observed_space(owner), device=owner.device)

@@ -2,6 +2,7 @@
 
 On one observation, nearly all of a filter's time goes into Python and torch's dispatch. A tape leaves out both, every
 view, and all that does not depend on the input. It is recorded from the torch code, so nothing is written twice.
+With numba, runs of its calls become one.
 """
 
 import threading
@@ -14,6 +15,7 @@ import torch as th
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safety_sb3._swap import swapped
+from safety_sb3.updates import compiled
 
 _Call = Callable[[], Any]
 _ELEMENTWISE = {
@@ -24,6 +26,7 @@ _ELEMENTWISE = {
     **{"bitwise_and": np.bitwise_and, "bitwise_or": np.bitwise_or, "bitwise_not": np.invert},
 }
 _REDUCTIONS = {"all": np.logical_and, "sum": np.add, "amin": np.minimum, "amax": np.maximum, "mean": np.add}
+_COPIES = "clone", "_to_copy"
 _READS_VALUES = {th.Tag.data_dependent_output, th.Tag.dynamic_output_shape}
 
 
@@ -46,6 +49,7 @@ class Tape:
             with swapped(th.distributions.Distribution, _validate_args=False), _Recorder(own) as recorder:
                 outputs = function(*own)
         self.is_complete, self._calls, self._lock = recorder.is_complete, recorder.calls, threading.Lock()
+        self._played = compiled.fused(self._calls) if self.is_complete else []
         self._inputs, self._outputs = [*map(_as_array, own)], [*map(_as_array, outputs)]
 
     def play(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -53,7 +57,7 @@ class Tape:
         with self._lock, np.errstate(all="ignore"):
             for place, array in zip(self._inputs, inputs, strict=True):
                 place[...] = array
-            for call in self._calls:
+            for call in self._played:
                 call()
             return [*map(np.ndarray.copy, self._outputs)]
 
@@ -89,7 +93,9 @@ class _Recorder(TorchDispatchMode):
             self.is_complete = False
         elif is_varying and not (written := _places(result)) <= read:
             self._varying |= written
-            in_numpy = not kwargs and isinstance(result, th.Tensor) and _in_numpy(operator.__name__, result, *args)
+            name = operator.__name__.partition(".")[0]
+            is_plain = isinstance(result, th.Tensor) and (not kwargs or name in _COPIES)
+            in_numpy = is_plain and _in_numpy(name, _as_array(result), *args)
             self._kept.append((args, result))
             in_torch = partial(_in_torch, operator, args, kwargs, [*map(_as_array, _tensors(result))])
             self.calls += map(self._laid_out, in_numpy or [in_torch])
@@ -97,6 +103,8 @@ class _Recorder(TorchDispatchMode):
 
     def _laid_out(self, call: Any) -> _Call:
         """The call with its constants in the result's shape, since NumPy takes several times as long to broadcast."""
+        if call.func is np.ndarray.dot and not self._varies(call.args[1]):
+            return partial(call.func, call.args[0], np.ascontiguousarray(call.args[1]), call.args[2])
         if not isinstance(call.func, np.ufunc):
             return call
         *operands, out = call.args
@@ -104,6 +112,7 @@ class _Recorder(TorchDispatchMode):
         return partial(call.func, *arrays, out=out)
 
     def _varies(self, array: np.ndarray) -> bool:
+        """Only for a tensor's own array. So a composite may keep nothing but constants in memory of its own."""
         return isinstance(array.base, th.Tensor) and bool(_places(array.base) & self._varying)
 
 
@@ -112,9 +121,12 @@ def _in_torch(operator: Any, args: Any, kwargs: Any, places: list[np.ndarray]) -
         place[...] = result.numpy(force=True)
 
 
-def _in_numpy(overload: str, result: th.Tensor, *args: Any) -> list[_Call] | None:
+def _in_numpy(name: str, out: np.ndarray, *args: Any) -> list[_Call] | None:
     """Calls that write `result`, if they are known, and no type is promoted: NumPy has other rules for that."""
-    name, out = overload.partition(".")[0], _as_array(result)
+    if name in _COPIES:
+        return [partial(np.copyto, out, _as_array(args[0]), "unsafe")] if out.dtype in (np.float32, bool) else None
+    if name == "mul" and [getattr(one, "dtype", None) for one in args] == [th.float32, th.bool]:
+        return [partial(np.multiply, *map(_as_array, args), out)]
     if name == "cat":
         pieces = [_as_array(one) for one in args[0]]
         is_uniform = all((one.dtype, one.ndim) == (out.dtype, out.ndim) for one in pieces)
@@ -128,7 +140,7 @@ def _in_numpy(overload: str, result: th.Tensor, *args: Any) -> list[_Call] | Non
     if name in _REDUCTIONS and args[1:] and args[1] not in (None, []):
         x, axes = _as_array(args[0]), tuple(np.atleast_1d(args[1]).tolist())
         if x.size == out.size and x.dtype == out.dtype:
-            return [partial(out.__setitem__, ..., x.reshape(out.shape))]
+            return [partial(np.copyto, out, np.squeeze(x, axes) if x.ndim > out.ndim else x)]
         reduction = partial(_REDUCTIONS[name].reduce, x, axes, None, out, x.ndim == out.ndim)
         return [reduction, *[partial(np.divide, out, np.float32(x.size // out.size), out)] * (name == "mean")]
     if dtype.kind == "b" and not all(isinstance(one, th.Tensor | bool) for one in args):
@@ -146,7 +158,7 @@ def _as_constant(number: float | None, dtype: np.dtype) -> np.ndarray | None:
 
 
 def _addmm(out: np.ndarray, bias: np.ndarray, x: np.ndarray, weight: np.ndarray) -> list[_Call]:
-    return [partial(x.dot, weight, out), partial(np.add, out, bias, out)]
+    return [partial(np.ndarray.dot, x, weight, out), partial(np.add, out, bias, out)]
 
 
 def _addcmul(out: np.ndarray, start: np.ndarray, a: np.ndarray, b: np.ndarray) -> list[_Call]:
@@ -164,7 +176,7 @@ def _silu(out: np.ndarray, x: np.ndarray) -> list[_Call]:
 
 
 def _where(out: np.ndarray, condition: np.ndarray, chosen: np.ndarray, other: np.ndarray) -> list[_Call]:
-    return [partial(out.__setitem__, ..., other), partial(np.copyto, out, chosen, "no", condition)]
+    return [partial(np.copyto, out, other), partial(np.copyto, out, chosen, "no", condition)]
 
 
 _COMPOSITES: dict[str, Callable[..., list[_Call]]] = {
@@ -174,7 +186,6 @@ _COMPOSITES: dict[str, Callable[..., list[_Call]]] = {
     "silu": _silu,
     "where": _where,
     "relu": lambda out, x: _clamp(out, x, np.zeros_like(x)),
-    "clone": lambda out, x: [partial(out.__setitem__, ..., x)],
 }
 
 

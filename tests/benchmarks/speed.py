@@ -161,10 +161,11 @@ def filter_step(seed):
             s3.refine(model, s3.make_tensor_env(CART, 512), seed=seed, effort=0.1)
             assert model._refined is not None
         for cls in (s3.ValueFilter, s3.BarrierFilter):
-            shields = {"ms a step": cls(model), "in torch alone": cls(model)}
+            shields = {name: cls(model) for name in ("ms a step", "without numba", "in torch alone")}
+            uncompiled(shields["without numba"].__call__)(obs, proposal)
             shields["in torch alone"]._can_be_traced = False
             runs = {name: lambda f=f: [f(obs, proposal) for _ in range(calls)] for name, f in shields.items()}
-            ours, plain = (seconds := medians(runs)).values()
+            ours, _, plain = (seconds := medians(runs)).values()
             figures = {name: (1000 * total / calls, ".2f") for name, total in seconds.items()}
             rows.append(({"model": kind, "filter": cls.__name__}, figures | {"speed-up": (plain / ours, ".1f")}))
     return rows

@@ -72,6 +72,31 @@ def test_on_a_refined_model():
     assert_both_filters_agree(model)
 
 
+def everything(x, y):
+    above = x > y
+    pairs = torch.cat([x[:, None], y.flip(0)[:, None].expand(-1, 2)], 1)
+    return [
+        *(x + y, x - 2, x * y, x / y, -x, x.abs(), x.exp(), x.tanh(), x.relu(), torch.nn.functional.silu(x)),
+        *(torch.minimum(x, y), torch.maximum(x, y), x.clamp(-1, 1), x.clamp(max=0), torch.addcmul(x, y, x)),
+        *(above, x >= y, x < y, x <= 0, x == y, x != y, ~above & (x < 1) | (y == 0), x * above, above.float()),
+        *(torch.where(above, x, y), pairs.amin(1), pairs.amax(1, keepdim=True), pairs.sum(1), pairs.mean(1)),
+        *((pairs > 0).all(1), pairs.T.contiguous(), x.sign(), torch.add(x, y, alpha=2), x.double() * y),
+        torch.nn.functional.linear(pairs, torch.tensor([[1.0, 2, 3], [0, -1, 2]]), torch.ones(2)),
+    ]
+
+
+@pytest.mark.parametrize("is_compiled", "01")
+def test_each_operation_gives_what_torch_does_also_for_what_is_not_finite(is_compiled, monkeypatch):
+    monkeypatch.setenv("SAFETY_SB3_COMPILE", is_compiled)
+    numbers = np.float32([np.nan, -np.inf, -200, -1.5, 0, 0.3, 200, np.inf])
+    x, y = np.repeat(numbers, len(numbers)), np.tile(numbers, len(numbers))
+    tape = Tape(everything, [np.ones_like(x), np.ones_like(y)])
+    for i, (got, wanted) in enumerate(
+        zip(tape.play([x, y]), everything(torch.tensor(x), torch.tensor(y)), strict=True)
+    ):
+        torch.testing.assert_close(torch.from_numpy(got), wanted, equal_nan=True, msg=f"Output {i} is {got}")
+
+
 def sink(model):
     for net in model.critic.q_networks:
         # torch does not count this write.

@@ -1,4 +1,4 @@
-"""Updates that numba compiles for the CPU. Its modules need numba, so only `networks_for` first imports one."""
+"""Updates that numba compiles for the CPU. Its modules need numba, so they are imported only when used."""
 
 import os
 import warnings
@@ -39,10 +39,19 @@ def networks_for(
         return import_module(f"{__name__}.{algorithm}").Networks(policy, players)
 
     is_early = steps_taken * max(1, batch_size // 256) < FIRST_STEP
-    if is_early or os.environ.get("SAFETY_SB3_COMPILE") == "0" or not (stamp := stamp_of(policy)):
+    if is_early or _is_turned_off() or not (stamp := stamp_of(policy)):
         return None
     has_threads = th.get_num_threads() > 2
     return kept(policy, algorithm, (stamp, has_threads and batch_size), build)
+
+
+def fused(calls: list[Any]) -> list[Any]:
+    """`programs.fused`, or without numba the calls as they are. They must be kept, as they hold the memory."""
+    return calls if _is_turned_off() or not _has_numba() else import_module(f"{__name__}.programs").fused(calls)
+
+
+def _is_turned_off() -> bool:
+    return os.environ.get("SAFETY_SB3_COMPILE") == "0"
 
 
 def kept(owner: Any, name: Any, stamp: Any, build: Callable[[], _Built]) -> _Built:

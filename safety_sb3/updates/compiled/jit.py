@@ -36,8 +36,8 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def inner(function: Callable[..., Any] | None = None, *, sums: bool = False) -> Any:
     """Compile a function that only kernels call. With `sums`, it may add in another order, which lets it use SIMD."""
-    flags = {"contract", "reassoc", "nsz"} if sums else {"contract"}
-    compiler = numba.njit(fastmath=flags, no_cpython_wrapper=True, **_OPTIONS)
+    liberties = {"contract", "reassoc", "nsz"} if sums else {"contract"}
+    compiler = numba.njit(fastmath=liberties, no_cpython_wrapper=True, **_OPTIONS)
     return compiler if function is None else compiler(function)
 
 
@@ -46,12 +46,14 @@ def record(integers: str, reals: str = "") -> np.dtype:
     return np.dtype([(name, np.int64) for name in integers.split()] + [(name, np.float64) for name in reals.split()])
 
 
-@intrinsic
-def floats(_context: Any, address: Any) -> Any:
-    """The float32s from an address on, to be indexed. Whoever made the address keeps its memory alive."""
-    pointer = types.CPointer(types.float32)
+def _pointing_at(kind: Any) -> Any:
+    pointer = types.CPointer(kind)
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(pointer))
 
-    return pointer(types.int64), generate
+    return intrinsic(lambda _context, address: (pointer(types.int64), generate))
+
+
+floats, flags = _pointing_at(types.float32), _pointing_at(types.uint8)
+"""The float32s or the bytes from an address on, to be indexed. Whoever made the address keeps its memory alive."""
