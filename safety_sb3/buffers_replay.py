@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 
 from safety_sb3 import backups
-from safety_sb3._arrays import Array
+from safety_sb3._arrays import Array, upload
 from safety_sb3._migration import ReachAvoidAttributes
 from safety_sb3._observations import Obs, parts, to_device, to_numpy
 from safety_sb3.errors import ContractError
@@ -248,7 +248,7 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
             dones = dones & ~self._gather(self.timeouts, index)
         obs, next_obs = self._gather(self.observations, index[:, 0]), self._gather(self.next_observations, index[:, -1])
         signals = {name: self._gather(column, index) for name, column in self.signals.items()}
-        continues = th.as_tensor(self._continues.ravel()[chain], dtype=th.float32, device=self.device)
+        continues = upload(self._continues.ravel()[chain].astype(np.float32), self.device)
         return ReplayChains(
             obs, self._gather(self.actions, index[:, 0]), next_obs, dones.float(), rewards, signals, continues
         )
@@ -265,19 +265,24 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
             calibration: The learner's failure cost and ceiling; by default neither.
         """
 
-        def by_time(column: th.Tensor) -> th.Tensor:
-            return column.transpose(0, 1).reshape(self.n_steps, len(column), -1)
+        # On a batch this small, NumPy takes half of torch's time.
+        in_numpy = v_next.is_cpu and not v_next.requires_grad
 
-        return nested_returns(
+        def by_time(column: Array) -> Array:
+            column = column.numpy() if in_numpy else column
+            return column.swapaxes(0, 1).reshape(self.n_steps, len(column), -1)
+
+        returns = nested_returns(
             self._mode.with_options(**self.options),
             by_time(batch.rewards),
             {name: by_time(column) for name, column in batch.signals.items()},
-            by_time(batch.dones != 0),
-            v_next.expand(self.n_steps, *v_next.shape),
+            by_time(batch.dones) != 0,
+            by_time(v_next[:, None].expand(-1, self.n_steps, -1)),
             by_time(batch.continues),
             gamma,
             calibration or ValueUnits(),
-        )[0]
+        )
+        return th.as_tensor(returns[0], dtype=v_next.dtype)
 
 
 class TensorReplayBuffer(ReachAvoidReplayBuffer):

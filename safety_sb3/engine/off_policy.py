@@ -19,6 +19,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutRe
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecNormalize
 
+from safety_sb3._arrays import upload
 from safety_sb3._observations import Obs, choose_rows, from_user, to_device, to_numpy
 from safety_sb3.buffers_history import HistoryReplayBuffer
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
@@ -214,10 +215,11 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             self.policy.set_training_mode(False)
         callback.on_rollout_start()
         num_collected_steps = num_collected_episodes = 0
+        explorer = self._explorer()
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
             if self._is_time_for_new_noise(num_collected_steps):
                 self._reset_noise(port.n_envs)
-            buffer_actions = self._explore(learning_starts, action_noise)
+            buffer_actions = self._explore(explorer, learning_starts, action_noise)
             actions = self._env_actions(buffer_actions)
             step, usable = self._step_envs(port, actions)
             if self._time_scale > 1:
@@ -245,16 +247,20 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         """With `schedule_steps`, all `learn` calls are one run, which warms up once."""
         return self._steps_learned if self.schedule_steps else self.num_timesteps
 
-    def _explore(self, learning_starts: int, action_noise: ActionNoise | None) -> th.Tensor:
+    def _explorer(self) -> Callable[[Obs], th.Tensor]:
+        """For one rollout: from observations to the joint action that the actors would try."""
+        return partial(self._sample_actions, deterministic=False)
+
+    def _explore(self, explorer: Any, learning_starts: int, action_noise: ActionNoise | None) -> th.Tensor:
         """The joint action to try, in the unit box."""
         obs = to_device(self._last_obs, self.device)
         if self._steps_of_run < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
             actions = self._units.uniform(self.n_envs)
         else:
-            actions = self._sample_actions(obs, deterministic=False)
+            actions = explorer(obs)
         actions = self.explore(obs, actions)
         if action_noise is not None:
-            noise = th.as_tensor(action_noise()).to(actions).reshape(actions.shape)
+            noise = upload(action_noise(), actions.device, actions.dtype).reshape(actions.shape)
             actions = (actions + noise).clamp(-1, 1)
         if self._time_scale > 1 and self._steps_learned // self.n_envs % self._time_scale:
             actions = th.where(self._held.isnan(), actions, self._held).to(actions)
@@ -271,7 +277,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
 
     def _hold(self, actions: th.Tensor, dones: np.ndarray, buffer: Any) -> None:
         """In a fast loop one step's action hardly changes Q. So it is kept for several, and a target spans those."""
-        self._held = th.where(th.as_tensor(dones, device=self.device)[:, None], th.nan, actions)
+        self._held = th.where(upload(dones, self.device)[:, None], th.nan, actions)
         buffer.n_steps = max(self.n_steps, 2) * self._time_scale
 
     def _store(self, buffer: Any, port: Port, step: Step, usable: np.ndarray) -> None:
@@ -281,7 +287,7 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
             obs = port.copy(as_given(wrapper, obs, self._last_original_obs))
             self._last_original_obs = wrapper.get_original_obs()
             final_obs = port.copy(wrapper.unnormalize_obs(port.native(next_obs)))
-            ended = th.as_tensor(step.dones, device=port.device)
+            ended = upload(step.dones, port.device)
             next_obs = choose_rows(ended, final_obs, port.copy(as_given(wrapper, step.obs, self._last_original_obs)))
             g = wrapper.get_original_reward() if isinstance(wrapper, VecNormalize) else g
         action = port.units.to_unit(step.executed_action)

@@ -1,4 +1,4 @@
-"""Updates that numba compiles for the CPU. Its modules need numba, so only `networks_for` first imports one."""
+"""Updates that numba compiles for the CPU. Its modules need numba, so they are imported only when used."""
 
 import os
 import warnings
@@ -15,7 +15,10 @@ from torch import nn
 from safety_sb3.updates.mlp import stamp_of
 
 FIRST_STEP = 200
-"""Earlier gradient steps are torch's, so that a short run never waits for the compiler, whatever has been cached."""
+"""Earlier gradient steps are torch's, so that a short run never waits for the compiler, whatever has been cached.
+
+A step on a large batch counts as one for each 256 rows.
+"""
 _FOR_ONE_THREAD = 2**23
 """The multiply-adds of a layer on a batch, beyond which many threads of torch's are left to do the work."""
 _Built = TypeVar("_Built")
@@ -35,10 +38,20 @@ def networks_for(
             return None
         return import_module(f"{__name__}.{algorithm}").Networks(policy, players)
 
-    if steps_taken < FIRST_STEP or os.environ.get("SAFETY_SB3_COMPILE") == "0" or not (stamp := stamp_of(policy)):
+    is_early = steps_taken * max(1, batch_size // 256) < FIRST_STEP
+    if is_early or _is_turned_off() or not (stamp := stamp_of(policy)):
         return None
     has_threads = th.get_num_threads() > 2
     return kept(policy, algorithm, (stamp, has_threads and batch_size), build)
+
+
+def fused(calls: list[Any]) -> list[Any]:
+    """`programs.fused`, or without numba the calls as they are. They must be kept, as they hold the memory."""
+    return calls if _is_turned_off() or not _has_numba() else import_module(f"{__name__}.programs").fused(calls)
+
+
+def _is_turned_off() -> bool:
+    return os.environ.get("SAFETY_SB3_COMPILE") == "0"
 
 
 def kept(owner: Any, name: Any, stamp: Any, build: Callable[[], _Built]) -> _Built:
