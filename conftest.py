@@ -1,5 +1,13 @@
 """For the library's tests and the plugins' alike."""
 
+import gc
+
 import torch
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # Python would otherwise search all that has been imported for garbage, again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
