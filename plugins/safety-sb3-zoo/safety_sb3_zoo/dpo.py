@@ -36,6 +36,10 @@ class AbstractDPO(EpisodeLearner):
         self.beta = beta
         super().__init__(policy, env, *args, **kwargs)
 
+    def margin_defaults(self, env: Any, given: dict[str, Any]) -> dict[str, Any]:
+        # Nothing clips a round's change, as in PPO, so at PPO's rate a good policy can be lost again.
+        return super().margin_defaults(env, given) | {"learning_rate": 3e-4}
+
     def _setup_model(self) -> None:
         super()._setup_model()
         self.reference = deepcopy(self.policy).requires_grad_(False).eval()

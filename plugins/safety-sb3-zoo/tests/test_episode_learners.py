@@ -42,7 +42,7 @@ def test_without_a_critic_nothing_is_called_safe_until_it_is_refined():
 
 def from_file(text, tmp_path):
     (tmp_path / "pairs.jsonl").write_bytes(text.encode())
-    return s3.SafetyDPO1P("MlpPolicy", CART, seed=0).learn_from_pairs(tmp_path / "pairs.jsonl", rounds=3)
+    return s3.SafetyDPO1P("MlpPolicy", CART, seed=0).learn_from_pairs(tmp_path / "pairs.jsonl", rounds=10)
 
 
 def test_pairs_from_a_file_move_the_policy_and_not_the_reference(tmp_path):
