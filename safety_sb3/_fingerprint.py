@@ -38,12 +38,20 @@ def space_as_data(space: gym.Space | None) -> Any:
 
 
 def layers_of(network: nn.Module) -> list[tuple[str, str, dict[str, Any]]]:
-    """The place, class and settings of each layer whose weights do not tell what it does, such as an activation."""
-    return [
-        (place, type(layer).__name__, {name: one for name, one in vars(layer).items() if _is_setting(name, one)})
-        for place, layer in network.named_modules()
-        if not list(layer.children()) and type(layer) is not nn.Linear and not _is_ours(layer)
-    ]
+    """The place, class and settings of each layer whose weights do not tell what it does, such as an activation.
+
+    A module that holds others is left out, unless it prints settings of its own through `extra_repr`.
+    """
+    described = []
+    for place, layer in network.named_modules():
+        if type(layer) is nn.Linear or _is_ours(layer):
+            continue
+        if not list(layer.children()):
+            settings = {name: one for name, one in vars(layer).items() if _is_setting(name, one)}
+            described.append((place, type(layer).__name__, settings))
+        elif printed := layer.extra_repr():
+            described.append((place, type(layer).__name__, {"printed": printed}))
+    return described
 
 
 def _is_ours(layer: nn.Module) -> bool:

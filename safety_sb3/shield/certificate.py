@@ -101,8 +101,8 @@ class Certificate:
             "adversary": self.adversary,
             "starts": self.starts,
             "coverage": f"{percent(self.coverage)} of them",
-            "sample": f"{self.n_failures:,} of {self.n_certified:,} failed, out of {self.n_episodes:,} drawn; "
-            f"{self.n_selection:,} others chose the threshold",
+            "sample": f"{self.n_failures:,} of {self.n_certified:,} failed, out of {self.n_episodes:,} drawn"
+            + f"; {self.n_selection:,} others chose the threshold" * bool(self.n_selection),
             "over time": self.n_late_failures is not None and trend(self.n_late_failures),
             "cut short": self.n_ended_early
             and f"{self.n_ended_early:,} were ended early by the env, and count as safe",

@@ -75,9 +75,9 @@ def certify(
         latch: Whether the `ValueFilter` that a model stands for latches.
         adversary: On a game, who plays the disturbance, as in `evaluate` but for `"worst"`. The certificate holds
             against this one only; `best_response_attack` trains a strong one.
-        n_episodes: The starts drawn for a proof, up to 250 million. More prove a lower threshold. By default eight
-            times what would do if all were certified and none failed, but at least 1,000, and beyond two million only
-            twice. Choosing the threshold draws others.
+        n_episodes: The starts drawn for a proof, up to 250 million. More prove a lower threshold. If none failed, about
+            `7 / epsilon` would do at the default confidence. The default is eight times that, and at least 1,000. Past
+            two million, the factor falls to two. Further starts are drawn to choose the threshold.
         starts: Your own description of the start distribution, which is recorded beside the env's.
         workers: Play on this many Ray workers, each with a copy of the env. It needs the `tune` extra.
         address: A running Ray cluster to play on. By default `workers` starts a local one.

@@ -66,7 +66,7 @@ class QuantileNetwork(BasePolicy):
             self.register_buffer(name, constant, persistent=False)
 
     def extra_repr(self) -> str:
-        # A certificate names the layers as they print, and these two change what the same weights do.
+        # A certificate records this text, since these two change what the same weights do.
         return f"dueling={self.dueling}, act_on_quantile={self.act_on_quantile}"
 
     def forward(self, obs: Any, levels: th.Tensor) -> th.Tensor:
