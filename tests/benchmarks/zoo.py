@@ -130,7 +130,7 @@ def novelty(recipe, seed):
             solved.append(model.num_timesteps)
         return True
 
-    model.learn(steps := s3.load_recipe("klotski-novelty").steps, look)
+    model.learn(s3.load_recipe("klotski-novelty").steps, look)
     alone = gym.make("safety_sb3/Klotski-v0", classic=True)
     obs, info = alone.reset()
     nearest = info["depth"]
@@ -142,7 +142,7 @@ def novelty(recipe, seed):
     return {
         "states seen": (seen.sum(), ",.0f"),
         "nearest to a solution in training, moves": (0 if solved else depths[seen].min(), ".0f"),
-        "steps before the first solution": (solved[0] if solved else steps * np.inf, ",.0f"),
+        "solutions found": (len(solved), ",.0f"),
         "nearest by the learned controller": (nearest, ".0f"),
     }
 
