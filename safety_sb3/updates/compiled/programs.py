@@ -47,7 +47,8 @@ def _lines(call: Any) -> _Lines:
     if function in _CODES:
         return _elementwise(_CODES[function], args[-1], args[0], args[-2])
     if function is np.copyto:
-        return _elementwise(_COPY_WHERE, *args[:2], args[3]) if args[3:] else _elementwise(_COPY, *args[:2], args[1])
+        out, x, *more = args
+        return _elementwise(_COPY_WHERE, out, x, more[1]) if more[1:] else _elementwise(_COPY, out, x, x)
     if function is np.ndarray.dot:
         return _product(*args)
     if function is np.concatenate:
@@ -78,7 +79,7 @@ def _elementwise(code: int, out: np.ndarray, a: np.ndarray, b: np.ndarray) -> _L
         (code, len(rows[0]), *(n for row in rows for n in (row.ctypes.data, row.strides[0], row.itemsize)), 0, 0)
         for rows in np.nditer([out, a, b], ["external_loop", "zerosize_ok"])
     ]
-    return lines if len(lines) <= _MOST_LINES else None  # type: ignore[return-value]
+    return lines if len(lines) <= _MOST_LINES else None
 
 
 def _product(x: np.ndarray, weight: np.ndarray, out: np.ndarray) -> _Lines:
