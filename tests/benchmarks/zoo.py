@@ -130,7 +130,7 @@ def novelty(recipe, seed):
             solved.append(model.num_timesteps)
         return True
 
-    model.learn(steps := s3.load_recipe("klotski-novelty").steps, look)
+    model.learn(s3.load_recipe("klotski-novelty").steps, look)
     alone = gym.make("safety_sb3/Klotski-v0", classic=True)
     obs, info = alone.reset()
     nearest = info["depth"]
@@ -142,7 +142,7 @@ def novelty(recipe, seed):
     return {
         "states seen": (seen.sum(), ",.0f"),
         "nearest to a solution in training, moves": (0 if solved else depths[seen].min(), ".0f"),
-        "steps before the first solution": (solved[0] if solved else steps * np.inf, ",.0f"),
+        "solutions found": (len(solved), ",.0f"),
         "nearest by the learned controller": (nearest, ".0f"),
     }
 
@@ -181,9 +181,9 @@ TABLES = {
     "priority-cost": Table(priority_cost, [{}]),
     "grpo": Table(grpo, [{}]),
     "dpo": Table(dpo, [{}]),
-    "recurrent": Table(recurrent, [{"learner": name} for name in ("PPO", "PPO, history=2", "RecurrentPPO")]),
+    "recurrent": Table(recurrent, [{"learner": name} for name in ("PPO", "PPO, history=2", "RecurrentPPO")], (0,)),
     "novelty": Table(novelty, [{"recipe": "klotski-novelty"}, {"recipe": "plain DQN"}], (0,)),
-    "discrete-games": Table(discrete_games, [{"problem": "cart, pushed"}, {"problem": "parking, pushed"}]),
+    "discrete-games": Table(discrete_games, [{"problem": "cart, pushed"}, {"problem": "parking, pushed"}], (0,)),
     "behind-filter": Table(
         behind_filter, [{"stock PPO": name} for name in ("alone", "with a penalty", "behind the filter")], (0,)
     ),
