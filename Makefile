@@ -9,7 +9,7 @@ demo: .venv/.installed ## Learn and refine a safe set, certify a filter, try it 
 	$(BIN)/safety-sb3 demo
 
 test: .venv/.installed-dev ## Run the tests
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 # The mathematics, the updates, the wrappers, the filters and the promises to users.
 QUICK_TESTS := tests/test_backups.py tests/test_buffers_replay.py tests/test_buffers_rollout.py tests/test_fast_updates.py \

@@ -7,7 +7,7 @@ import torch
 torch.set_num_threads(1)
 
 
-def pytest_collection_finish():
-    # Python would otherwise search all that has been imported for garbage, again and again.
+def pytest_collection_finish() -> None:
+    """Keep Python from searching all that has been imported for garbage, again and again."""
     gc.freeze()
     gc.set_threshold(20_000)

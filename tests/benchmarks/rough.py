@@ -10,8 +10,9 @@ import torch
 from matplotlib.figure import Figure
 
 import safety_sb3 as s3
+from safety_sb3_tasks import trained_filter
 from safety_sb3_tasks.quadrotor import pd_driver
-from tests.benchmarks import quadrotor, store
+from tests.benchmarks import store
 from tests.benchmarks.models import STEPS
 from tests.benchmarks.table import Table
 from tests.benchmarks.tasks import UNSEEN, percent, trained
@@ -48,7 +49,7 @@ def rough_quadrotor(trained_on, seed):
         return s3.certify(s3.BarrierFilter(model), run.make_env(512), 0.005, seed=seed, nominal=pd_driver)
 
     if trained_on == "clean":
-        shield = quadrotor.certified(seed)[0]
+        shield = trained_filter("planar-quadrotor")
     else:
         shield = s3.BarrierFilter(model, certificate=store.once(certificate, "rough certificate", seed))
     accepted, failed = flown_in_onnx(shield, run.make_env(FLIGHTS), model, UNSEEN + seed)
