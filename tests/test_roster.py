@@ -12,7 +12,9 @@ from tests.toys import Script, action_space, buffer_of, quick
 
 LAW = re.compile(r"(Safety|ReachAvoid|Cumulative)(PPO|SAC|A2C|DQN)([12])P")
 ROSTER = [
-    name for name in s3.__all__ if hasattr(getattr(s3, name), "learn") and not re.match("Abstract|O.*Learner", name)
+    name
+    for name in s3.__all__
+    if hasattr(getattr(s3, name), "learn") and not re.match("Abstract|O.*Learner|PairOf", name)
 ]
 
 
