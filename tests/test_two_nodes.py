@@ -65,7 +65,7 @@ def main(folder):
         assert with_a_dying_node(cluster, folder, partial(certify, workers=2)) == alone == certify(workers=1)
         assert 0 < alone.n_failures < alone.n_certified
         swept = with_a_dying_node(cluster, folder, partial(s3.sweep, recipe, folder / "sweep", seeds=[0, 1]))
-        assert [(trial.status, trial.seeds) for trial in swept.trials] == [("finished", [0]), ("finished", [1])]
+        assert [(trial.status, trial.seeds) for trial in swept.trials] == [("finished", [0, 1])]
         assert np.sum([not node["Alive"] for node in ray.nodes()]) == 2
         assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
@@ -22,7 +23,7 @@ from safety_sb3.errors import require_counts
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.league.evaluator import LeagueEvaluator
 from safety_sb3.stepping.batching import AnyEnv, as_batch, simulator
-from safety_sb3.stepping.game import Act
+from safety_sb3.stepping.game import Act, split_box
 from safety_sb3.stepping.ports import Port, Step, open_port
 from safety_sb3.stepping.user_normalizer import observed_with
 
@@ -84,6 +85,9 @@ class TwoPlayers(PairOfPlayers):
         **kwargs: Any,
     ) -> None:
         require_counts(leaderboard_freq=leaderboard_freq, n_eval_episodes=n_eval_episodes)
+        if isinstance(space := getattr(env, "action_space", None), spaces.MultiDiscrete):
+            # It raises, and names the learner that plays discrete games.
+            split_box(space, ctrl_action_dim)
         if use_leaderboard is None:
             use_leaderboard = any(x is not None for x in (leaderboard_dir, leaderboard_eval_env, leaderboard_freq))
         self.dstb_learning_rate, self.use_leaderboard = dstb_learning_rate, use_leaderboard
