@@ -3,13 +3,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-quick test-oldest test-sims test-board check docs bench
+.PHONY: demo test test-slow test-quick test-oldest test-sims test-board check docs bench
 
 demo: .venv/.installed ## Learn and refine a safe set, certify a filter, try it and export it
 	$(BIN)/safety-sb3 demo
 
-test: .venv/.installed-dev ## Run the tests
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+test: .venv/.installed-dev ## Run the tests, but for those in tests/slow.txt
+	@$(BIN)/python -m pytest -n 2 --dist worksteal $(patsubst %,'--deselect=%',$(shell cat tests/slow.txt))
+
+test-slow: .venv/.installed-dev ## Run the others, before a release
+	$(BIN)/python -m pytest -n 2 --dist worksteal @tests/slow.txt
 
 # The mathematics, the updates, the wrappers, the filters and the promises to users.
 QUICK_TESTS := tests/test_backups.py tests/test_buffers_replay.py tests/test_buffers_rollout.py tests/test_fast_updates.py \

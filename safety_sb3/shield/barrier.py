@@ -41,7 +41,8 @@ class BarrierFilter(SafetyFilter):
         if not self.controller.has_q:
             raise ContractError(
                 f"BarrierFilter compares actions by Q, which {type(model).__name__} does not learn. "
-                "Give it one with safety_sb3.refine(model, env), or use a ValueFilter."
+                "Give it one with safety_sb3.refine(model, env), or use a ValueFilter. If refine warned that it did "
+                "not help, it left the model without a Q: call it again with a higher effort."
             )
         if not isinstance(self.controller.action_space, spaces.Box | spaces.Discrete):
             raise ContractError(f"BarrierFilter cannot search {self.controller.action_space}. Use a ValueFilter.")

@@ -15,7 +15,8 @@ READINGS = 20
 
 def train(name, algorithm, seed, steps=None, envs=64, prefix=None, **settings):
     """The model, and pairs of CPU seconds and wrong signs along the way, whose own cost is left out."""
-    problem, steps, discrete = PROBLEMS[name], steps or STEPS[algorithm], "DQN" in algorithm or "Maskable" in algorithm
+    problem, steps = PROBLEMS[name], steps or STEPS[algorithm]
+    discrete = any(part in algorithm for part in ("DQN", "IQN", "Maskable"))
     if envs == 1:
         env = gym.wrappers.TimeLimit(SystemEnv(problem.system, discrete), problem.time_limit)
     else:
