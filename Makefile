@@ -9,7 +9,8 @@ demo: .venv/.installed ## Learn and refine a safe set, certify a filter, try it 
 	$(BIN)/safety-sb3 demo
 
 test: .venv/.installed-dev ## Run the tests, but for those in tests/slow.txt
-	@$(BIN)/python -m pytest -n 2 --dist worksteal $(patsubst %,'--deselect=%',$(shell cat tests/slow.txt))
+	@sed 's/^/--deselect=/' tests/slow.txt > .venv/not-slow.txt
+	$(BIN)/python -m pytest -n 2 --dist worksteal @.venv/not-slow.txt
 
 test-slow: .venv/.installed-dev ## Run the others, before a release
 	$(BIN)/python -m pytest -n 2 --dist worksteal @tests/slow.txt
