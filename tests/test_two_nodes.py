@@ -68,6 +68,9 @@ def main(folder):
         assert [(trial.status, trial.seeds) for trial in swept.trials] == [("finished", [0, 1])]
         assert np.sum([not node["Alive"] for node in ray.nodes()]) == 2
         assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
+        # At exit the nodes would go first, and a driver that loses its node exits with 1.
+        ray.shutdown()
+        cluster.shutdown()
 
 
 def test_a_certificate_and_a_sweep_outlive_a_node(tmp_path):
