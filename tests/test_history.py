@@ -105,12 +105,13 @@ def mid_level(model):
 
 
 def test_an_arena_plays_what_predict_and_the_filter_do(trained, kind):
-    shield = s3.BarrierFilter(trained, mid_level(trained))
+    # Not a barrier filter, whose search magnifies the rounding between a batch and one row.
+    shield = s3.ValueFilter(trained, mid_level(trained))
     episodes = s3.record_trajectories("random", game(kind), 12, 0, shield=shield)
     assert 0.1 < np.mean(np.concatenate([episode.intervened for episode in episodes])) < 1
     for episode in episodes:
         shield.reset()
-        np.testing.assert_allclose(replayed(trained, episode, shield)[:, [2, 1]], episode.actions, atol=2e-3)
+        np.testing.assert_allclose(replayed(trained, episode, shield)[:, [2, 1]], episode.actions, atol=1e-4)
     assert s3.plot_episode(episodes[0], shield).axes
 
 
