@@ -13,6 +13,15 @@ def widest_float(device: th.device) -> th.dtype:
     return th.float32 if device.type == "mps" else th.float64
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from returning a batch's tensors to the system at each step, which can double a rollout's time.
+
+    It keeps up to twice the largest block that was ever freed, if that is under 32 MB (see `mallopt(3)`). This block
+    is never written to, so it costs nothing.
+    """
+    th.empty(30 * 2**20, dtype=th.uint8, device="cpu")
+
+
 @contextmanager
 def outside_inference_mode() -> Iterator[None]:
     """Tensors made in `torch.inference_mode()` can never be trained, nor written to outside it. Those made here can."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import safety_sb3 as s3
+from safety_sb3 import kernels
 from safety_sb3.updates import compiled
 from safety_sb3.updates.soap import Soap
 from tests.test_fast_updates import OBSERVATIONS, WIDE, is_compiled
@@ -152,7 +153,7 @@ def test_a_short_run_and_one_without_numba_are_torchs(monkeypatch):
     model = learner("SAC").learn(64)
     assert not is_compiled(model)
     assert is_compiled(model.learn(256))
-    monkeypatch.setattr(compiled, "_has_numba", compiled._has_numba.__wrapped__)
+    monkeypatch.setattr(kernels, "_has_numba", kernels._has_numba.__wrapped__)
     monkeypatch.setitem(sys.modules, "numba", None)
     model = learner("SAC").learn(256)
     assert model._n_updates > 20

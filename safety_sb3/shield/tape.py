@@ -14,8 +14,8 @@ import numpy as np
 import torch as th
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from safety_sb3 import kernels
 from safety_sb3._swap import swapped
-from safety_sb3.updates import compiled
 
 _Call = Callable[[], Any]
 _ELEMENTWISE = {
@@ -49,7 +49,7 @@ class Tape:
             with swapped(th.distributions.Distribution, _validate_args=False), _Recorder(own) as recorder:
                 outputs = function(*own)
         self.is_complete, self._calls, self._lock = recorder.is_complete, recorder.calls, threading.Lock()
-        self._played = compiled.fused(self._calls) if self.is_complete else []
+        self._played = kernels.fused(self._calls) if self.is_complete else []
         self._inputs, self._outputs = [*map(_as_array, own)], [*map(_as_array, outputs)]
 
     def play(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -24,7 +24,8 @@ EPISODE = np.dtype(
         ("arrival", np.int64),
         ("env", np.int64),
         ("limit", np.int64),
-    ]
+    ],
+    align=True,
 )
 """One episode, up to its first failure.
 

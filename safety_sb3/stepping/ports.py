@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from safety_sb3._arrays import upload
 from safety_sb3._observations import Obs, choose_rows, map_parts, parts, storage_dtype
+from safety_sb3._torch import keep_freed_memory
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.stepping.actions import ActionUnits
@@ -349,6 +350,7 @@ def open_port(env: BatchedEnv, mode: Mode, memory: Memory | None = None) -> Port
         refuse_reward_wrappers(env)
     if (others := set(mode.signals) - {"l_x"}) and has_attribute(env, "repeats_actions"):
         raise ContractError(f"repeat_actions cannot combine the signals {sorted(others)}. Repeat actions in the env.")
+    keep_freed_memory()
     port = TensorPort(env, mode) if isinstance(env, TensorVecEnv) else NumpyPort(env, mode)
     port.memory = memory
     return port

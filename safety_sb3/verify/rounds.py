@@ -95,8 +95,10 @@ class Rounds(Watcher):
         model, rows, obs = self.match.controller, np.flatnonzero(self.playing), self.match.seen(obs)
         if model.needs_env or len(rows) == len(self.playing):
             return controls(model, obs)
-        actions = controls(model, take_rows(obs, rows))
-        return actions[:1].repeat(len(self.playing), 1).index_put([th.as_tensor(rows)], actions)
+        # The other envs get the first action.
+        places = np.zeros(len(self.playing), int)
+        places[rows] = np.arange(len(rows))
+        return take_rows(controls(model, take_rows(obs, rows)), places)
 
     def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
         return super().starts(envs, values) & (values >= self._threshold)

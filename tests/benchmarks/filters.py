@@ -158,7 +158,7 @@ def export(kind, seed):
 
 def one_in_a_million(seed):
     model, start = refined("SAC", 0.0, seed), time.perf_counter()
-    certificate = s3.certify(model, partial(s3.make_tensor_env, CART, 8192), 1e-6, 0.999, seed, workers=2)
+    certificate = s3.certify(model, partial(s3.make_tensor_env, CART, 32_768), 1e-6, 0.999, seed, workers=2)
     kept = compare_with_closed_form(model.value, s3.envs.DoubleIntegrator()).kept(certificate.threshold)
     return {
         "starts drawn": (certificate.n_episodes, ",d"),

@@ -1,17 +1,14 @@
 """Updates that numba compiles for the CPU. Its modules need numba, so they are imported only when used."""
 
-import os
-import warnings
 from collections.abc import Callable
-from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch as th
 from torch import nn
 
+from safety_sb3 import kernels
 from safety_sb3.updates.mlp import stamp_of
 
 FIRST_STEP = 200
@@ -34,24 +31,15 @@ def networks_for(
         parameters = list(policy.parameters())
         if has_threads and batch_size * max(p.numel() for p in parameters) > _FOR_ONE_THREAD:
             return None
-        if not (fits() and all(map(is_addressable, parameters)) and _has_numba()):
+        if not (fits() and all(map(kernels.is_addressable, parameters))):
             return None
         return import_module(f"{__name__}.{algorithm}").Networks(policy, players)
 
     is_early = steps_taken * max(1, batch_size // 256) < FIRST_STEP
-    if is_early or _is_turned_off() or not (stamp := stamp_of(policy)):
+    if is_early or not kernels.are_available() or not (stamp := stamp_of(policy)):
         return None
     has_threads = th.get_num_threads() > 2
     return kept(policy, algorithm, (stamp, has_threads and batch_size), build)
-
-
-def fused(calls: list[Any]) -> list[Any]:
-    """`programs.fused`, or without numba the calls as they are. They must be kept, as they hold the memory."""
-    return calls if _is_turned_off() or not _has_numba() else import_module(f"{__name__}.programs").fused(calls)
-
-
-def _is_turned_off() -> bool:
-    return os.environ.get("SAFETY_SB3_COMPILE") == "0"
 
 
 def kept(owner: Any, name: Any, stamp: Any, build: Callable[[], _Built]) -> _Built:
@@ -60,19 +48,3 @@ def kept(owner: Any, name: Any, stamp: Any, build: Callable[[], _Built]) -> _Bui
     if name not in own or own[name][0] != stamp:
         own[name] = stamp, build()
     return own[name][1]
-
-
-def is_addressable(tensor: th.Tensor) -> bool:
-    """Whether a kernel can read it from its address."""
-    return tensor.is_cpu and tensor.dtype is th.float32 and tensor.is_contiguous()
-
-
-@cache
-def _has_numba() -> bool:
-    if find_spec("numba") is None:
-        return False
-    try:
-        return not import_module("numba").config.DISABLE_JIT
-    except ImportError as error:
-        warnings.warn(f"Updates are not compiled, as numba cannot be imported ({error}). Upgrade it.", stacklevel=2)
-        return False

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from safety_sb3.updates.compiled.elementary import ONE, ZERO, f32
-from safety_sb3.updates.compiled.jit import FLOAT, floats, inner, kernel
-from safety_sb3.updates.compiled.products import PLAIN, dots, multiply
+from safety_sb3.kernels.elementary import ONE, ZERO, f32
+from safety_sb3.kernels.jit import FLOAT, floats, inner, kernel
+from safety_sb3.kernels.products import PLAIN, dots, multiply
 from safety_sb3.updates.soap import RIDGE, WIDEST
 
 _STRIDE = 16 * -(-WIDEST // 16)

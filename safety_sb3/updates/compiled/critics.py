@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from safety_sb3.updates.compiled.elementary import HALF, ONE, ZERO, f32
-from safety_sb3.updates.compiled.jit import inner
+from safety_sb3.kernels.elementary import HALF, ONE, ZERO, f32
+from safety_sb3.kernels.jit import inner
 
 
 @inner(sums=True)

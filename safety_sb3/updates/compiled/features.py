@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from safety_sb3._observations import Obs
-from safety_sb3.updates.compiled.elementary import clamp
-from safety_sb3.updates.compiled.jit import kernel
+from safety_sb3.kernels.elementary import clamp
+from safety_sb3.kernels.jit import kernel
 from safety_sb3.updates.compiled.network import as_rows
 from safety_sb3.updates.mlp import feature_reader, is_flat
 

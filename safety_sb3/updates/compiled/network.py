@@ -11,9 +11,9 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from safety_sb3.updates.compiled.elementary import ONE, ZERO, expm1, tanh
-from safety_sb3.updates.compiled.jit import FLOAT, floats, inner, kernel, record
-from safety_sb3.updates.compiled.products import NO_FLOOR, dots, multiply
+from safety_sb3.kernels.elementary import ONE, ZERO, expm1, tanh
+from safety_sb3.kernels.jit import FLOAT, floats, inner, kernel, record
+from safety_sb3.kernels.products import NO_FLOOR, dots, multiply
 
 PIECE = 256
 """The samples that go through the layers together."""

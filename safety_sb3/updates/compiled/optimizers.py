@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from safety_sb3.kernels import is_addressable
+from safety_sb3.kernels.elementary import ONE, ZERO, clamp, f32
+from safety_sb3.kernels.jit import FLOAT, floats, inner, kernel, record
+from safety_sb3.kernels.products import PLAIN, dots, multiply
 from safety_sb3.updates import soap
-from safety_sb3.updates.compiled import bases, is_addressable, kept
-from safety_sb3.updates.compiled.elementary import ONE, ZERO, clamp, f32
-from safety_sb3.updates.compiled.jit import FLOAT, floats, inner, kernel, record
-from safety_sb3.updates.compiled.products import PLAIN, dots, multiply
+from safety_sb3.updates.compiled import bases, kept
 from safety_sb3.updates.stepper import Stepper
 
 _ADAM = record("parameter grad size mean square step")

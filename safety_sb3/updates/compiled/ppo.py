@@ -10,12 +10,12 @@ import numpy as np
 import torch as th
 
 from safety_sb3._observations import Obs, flat
+from safety_sb3.kernels.elementary import HALF, ONE, ZERO, clamp, exp, f32
+from safety_sb3.kernels.jit import floats, inner, kernel, record
 from safety_sb3.networks.actors import Player
 from safety_sb3.storage.rollout import ModeRolloutBuffer
 from safety_sb3.updates.compiled.critics import critic_slopes
-from safety_sb3.updates.compiled.elementary import HALF, ONE, ZERO, clamp, exp, f32
 from safety_sb3.updates.compiled.features import row_reader
-from safety_sb3.updates.compiled.jit import floats, inner, kernel, record
 from safety_sb3.updates.compiled.network import PIECE, Network, as_rows, backward, forward, sheets
 from safety_sb3.updates.compiled.optimizers import CompiledStepper
 from safety_sb3.updates.mlp import feature_reader

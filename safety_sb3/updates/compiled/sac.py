@@ -11,11 +11,11 @@ import torch as th
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 
 from safety_sb3._observations import Obs
+from safety_sb3.kernels.elementary import HALF, ONE, TWO, ZERO, clamp, exp, f32, tanh
+from safety_sb3.kernels.jit import floats, inner, kernel, record
 from safety_sb3.networks.named_margins import SOFTNESS
 from safety_sb3.updates.compiled.critics import critic_slopes
-from safety_sb3.updates.compiled.elementary import HALF, ONE, TWO, ZERO, clamp, exp, f32, tanh
 from safety_sb3.updates.compiled.features import row_reader
-from safety_sb3.updates.compiled.jit import floats, inner, kernel, record
 from safety_sb3.updates.compiled.network import PIECE, Network, as_rows, backward, forward, load, sheets
 from safety_sb3.updates.compiled.optimizers import CompiledStepper
 from safety_sb3.updates.sac import SACUpdate

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from safety_sb3.updates.compiled.elementary import ONE, ZERO, exp, f32, tanh
-from safety_sb3.updates.compiled.jit import FLOAT, flags, floats, inner, kernel, record
-from safety_sb3.updates.compiled.products import PLAIN, multiply
+from safety_sb3.kernels.elementary import ONE, ZERO, exp, f32, tanh
+from safety_sb3.kernels.jit import FLOAT, flags, floats, inner, kernel, record
+from safety_sb3.kernels.products import PLAIN, multiply
 
 _FUNCTIONS = (
     *(np.add, np.subtract, np.multiply, np.divide, np.minimum, np.maximum, np.negative, np.abs, np.exp, np.tanh),

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from safety_sb3.updates.compiled.jit import FLOAT, inner
-from safety_sb3.updates.compiled.tiles import LANES, ROWS, VECTORS, dots_tile, last_tile, wide_tile
+from safety_sb3.kernels.jit import FLOAT, inner
+from safety_sb3.kernels.tiles import LANES, ROWS, VECTORS, dots_tile, last_tile, wide_tile
 
 Matrix = tuple[int, int]
 """An address, and the stride from row to row. The entries of a row are adjacent."""

@@ -11,13 +11,11 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from safety_sb3.networks import named_margins
-from safety_sb3.updates import soap
-
 FLOAT = 4
 """The bytes of a float32."""
-_FILES = *sorted(Path(__file__).parent.glob("*.py")), Path(soap.__file__), Path(named_margins.__file__)
+_PATTERNS = "kernels/*.py", "updates/compiled/*.py", "updates/soap.py", "networks/named_margins.py"
 """The kernels, and the modules whose constants they hold."""
+_FILES = [path for pattern in _PATTERNS for path in sorted(Path(__file__).parents[1].glob(pattern))]
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES))
 # Kernels allocate nothing, so they need no reference counts.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -30,7 +28,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     try:
         return numba.njit(cache=True, fastmath={"contract"}, **_OPTIONS)(function)
     except RuntimeError:
-        warnings.warn("No folder can keep compiled updates, so each run compiles. Set NUMBA_CACHE_DIR.", stacklevel=1)
+        warnings.warn("No folder can keep compiled code, so each run compiles. Set NUMBA_CACHE_DIR.", stacklevel=1)
         return numba.njit(fastmath={"contract"}, **_OPTIONS)(function)
 
 
