@@ -79,7 +79,7 @@ def take_rows(obs: Obs, rows: np.ndarray) -> Obs:
 
 def flat(batch: th.Tensor) -> th.Tensor:
     """One row of floats for each entry of a batch."""
-    return batch.reshape(batch.shape[0], -1).float()
+    return (batch if batch.ndim == 2 else batch.reshape(batch.shape[0], -1)).float()
 
 
 def shapes_of(space: spaces.Space) -> Any:

@@ -8,8 +8,9 @@ from safety_sb3._observations import Obs, each_row, map_parts
 from safety_sb3.controller import Controller, q_values
 from safety_sb3.stepping.actions import ActionUnits
 
-_NUDGE = 0.1
-"""The step of a finite difference, in the unit box. A learned Q is too rough for a much smaller one."""
+_NUDGE = 0.7
+"""The step of a finite difference, in the unit box. It is about as long as a correction. Over a short one Q changes so
+little that rounding would show in the action, which would then differ between Python, ONNX and C."""
 
 
 class Candidates:
