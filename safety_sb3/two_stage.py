@@ -13,11 +13,12 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from torch import nn
 
 from safety_sb3._observations import Obs, parts
-from safety_sb3.controller import Controller, Learned, answer, controls, disturbances, values
+from safety_sb3.controller import Controller, Learned
 from safety_sb3.errors import ContractError
 from safety_sb3.files.archive import Checkpoint, write_checkpoint
 from safety_sb3.files.atomic import File
 from safety_sb3.modes import TWO_STAGE_GOALS, Mode
+from safety_sb3.questions import answer, controls, disturbances, values
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.game import Act
 

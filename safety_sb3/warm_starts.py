@@ -10,11 +10,11 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from safety_sb3._observations import shapes_of
-from safety_sb3.controller import as_tensors
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.loading import load
 from safety_sb3.networks.scales import last_layer
+from safety_sb3.questions import as_tensors
 from safety_sb3.verify.drivers import statistics_behind
 
 _PART_OF = {

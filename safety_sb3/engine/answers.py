@@ -11,13 +11,14 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, to_numpy
-from safety_sb3.controller import Controller, answer, as_state, as_tensors
+from safety_sb3.controller import Controller
 from safety_sb3.engine.controllers import LearnerController
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.networks.fitted import Fit
 from safety_sb3.networks.privileged import padded, require_present
 from safety_sb3.networks.scales import ValueUnits
+from safety_sb3.questions import answer, as_state, as_tensors
 from safety_sb3.stepping.actions import inside
 from safety_sb3.stepping.memory import Memory
 from safety_sb3.stepping.user_normalizer import (

@@ -11,10 +11,11 @@ from safety_sb3._fingerprint import layers_of, space_as_data
 from safety_sb3._observations import Obs
 from safety_sb3._swap import has_swapped_methods
 from safety_sb3._torch import Watch
-from safety_sb3.controller import Controller, Learned, as_inputs
+from safety_sb3.controller import Controller, Learned
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.actors import Player, frozen_copy
 from safety_sb3.networks.privileged import require_present, without
+from safety_sb3.questions import as_inputs
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv, simulator
 from safety_sb3.stepping.game import Act

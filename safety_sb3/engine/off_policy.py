@@ -1,6 +1,5 @@
 """The collection loop of SAC and DQN, for both kinds of env and any number of players."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -11,44 +10,34 @@ from typing import Any, ClassVar
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import should_collect_more_steps
-from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3._arrays import upload
-from safety_sb3._observations import Obs, choose_rows, from_user, to_device, to_numpy
-from safety_sb3.buffers_history import HistoryReplayBuffer
-from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
+from safety_sb3._observations import Obs, to_device
+from safety_sb3.buffers_replay import ReachAvoidReplayBuffer
 from safety_sb3.engine import defaults
-from safety_sb3.engine.checkpoints import Checkpointed
+from safety_sb3.engine.replaying import Replaying
 from safety_sb3.engine.weighting import weighted_by
 from safety_sb3.errors import ContractError
-from safety_sb3.files.atomic import write_atomically
-from safety_sb3.hindsight import HindsightReplayBuffer
 from safety_sb3.networks.actors import Player
 from safety_sb3.stepping.batching import BatchedEnv
-from safety_sb3.stepping.ports import Port, Step
-from safety_sb3.stepping.user_normalizer import as_given
-from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.stepping.ports import Port
 from safety_sb3.updates.stock import stock_update
 
 _DRAWN_TOGETHER = 8
 
 
-class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
+class OffPolicyLearner(Replaying):
     """The base of an algorithm with a Q-function and a replay buffer. List it before the SB3 class.
 
     The algorithm supplies `value_heads`, `network_q` and `next_value`. Its own `train` then gets batches whose reward
     is the finished target and whose done flag is 1. With discrete actions, it explores at its `exploration_rate`.
     """
 
-    replay_buffer: Any
-    _WITHOUT_BUFFER: ClassVar[dict[str, Any]] = {"replay_buffer": "ours", "replay_buffer_class": None, "n_steps": 1}
-    _COUNTED_IN_STEPS: ClassVar[set[str]] = Checkpointed._COUNTED_IN_STEPS | {
+    _COUNTED_IN_STEPS: ClassVar[set[str]] = Replaying._COUNTED_IN_STEPS | {
         "n_steps",
         "action_noise",
         "replay_buffer_class",
@@ -86,109 +75,12 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
     def _setup_model(self) -> None:
         if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
             self.action_noise = self.action_noise.base_noise
-        cls = self.replay_buffer_class
-        if cls is not None and not issubclass(cls, ReachAvoidReplayBuffer) and self._mode.is_margin:
-            raise ContractError(
-                f"replay_buffer_class={cls.__name__} treats the margin as a reward to add up or relabel. "
-                "Leave it out, or subclass ReachAvoidReplayBuffer."
-            )
         super()._setup_model()
-        if self.replay_buffer is None and self._needs_buffer:
-            self.replay_buffer = self._make_buffer()
 
     def _with_own_extractors(self, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
         if not hasattr(self.policy_aliases["MultiInputPolicy"], "make_actor"):
             raise ContractError(f"{type(self).__name__} acts by its critic, so critic_only cannot be. Use PPO or SAC.")
         return super()._with_own_extractors(policy_kwargs)
-
-    def _make_buffer(self) -> Any:
-        is_tensor = isinstance(self.env, TensorVecEnv)
-        cls: Any = self.replay_buffer_class or (TensorReplayBuffer if is_tensor else ReachAvoidReplayBuffer)
-        settings: dict[str, Any] = {}
-        if self._memory is not None and issubclass(cls, HerReplayBuffer | HindsightReplayBuffer):
-            raise ContractError(f"{cls.__name__} cannot relabel the goals in a history. Leave one of the two out.")
-        if self._memory is not None and cls in (TensorReplayBuffer, ReachAvoidReplayBuffer):
-            cls, settings = HistoryReplayBuffer, {"memory": self._memory, "on_device": cls.on_device}
-        if issubclass(cls, ReachAvoidReplayBuffer):
-            settings |= {"n_steps": self.n_steps, "mode": self.mode, **self._buffer_options()}
-        elif self.n_steps > 1:
-            warnings.warn(f"{cls.__name__} is not told of n_steps={self.n_steps}. Leave the class out.", stacklevel=2)
-        if issubclass(cls, HerReplayBuffer):
-            settings["env"] = self.env
-        buffer = cls(
-            self.buffer_size,
-            self._input_space,
-            self.action_space,
-            device=self.device,
-            n_envs=self.n_envs,
-            optimize_memory_usage=self.optimize_memory_usage,
-            **settings | self.replay_buffer_kwargs,
-        )
-        self._adopt_buffer(buffer)
-        return buffer
-
-    def _adopt_buffer(self, buffer: Any) -> None:
-        mode = getattr(buffer, "mode", None)
-        if (mode != self.mode and (mode or self._mode.is_margin)) or buffer.n_envs != self.n_envs:
-            raise ContractError(
-                f"The replay buffer is for the {mode or 'stock SB3'} backup and {buffer.n_envs} envs, but this learner "
-                f"has the {self.mode} backup and {self.n_envs} envs. Use a buffer from a learner like it."
-            )
-        space = buffer.memory.window_space if isinstance(buffer, HistoryReplayBuffer) else buffer.observation_space
-        if (space, buffer.action_space) != (self._input_space, self.action_space):
-            raise ContractError(
-                f"The replay buffer is for {space} and {buffer.action_space}, but this learner has "
-                f"{self._input_space} and {self.action_space}. Use a buffer from the same env and history."
-            )
-        if isinstance(buffer, ReachAvoidReplayBuffer):
-            if (kept := buffer._n_margins) != self._n_margins:
-                raise ContractError(
-                    f"The replay buffer keeps {kept} named margins, and this learner has {self._n_margins}. "
-                    "Use a buffer from the same env."
-                )
-            if kept:
-                # A new buffer takes the learner's names.
-                self._require_margins(vars(buffer).setdefault("margin_names", self._margin_names), "replay buffer")
-            buffer._attach(self.env)
-
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
-        """SB3's `load_replay_buffer`, which unpickles the file. A buffer of another mode is refused.
-
-        Args:
-            path: A file written by `save_replay_buffer`.
-            truncate_last_traj: As in SB3; it concerns `HerReplayBuffer` only.
-        """
-        own = self.replay_buffer
-        try:
-            super().load_replay_buffer(path, truncate_last_traj)
-            self._adopt_buffer(loaded := self.replay_buffer)
-        finally:
-            self.replay_buffer = own
-        self.replay_buffer = loaded
-        if isinstance(loaded, ReachAvoidReplayBuffer):
-            loaded.n_steps, loaded.options = self.n_steps, dict(self._mode.options)
-            loaded.interrupt()
-        if self._memory is not None:
-            # The running episodes' past is in the other buffer.
-            self._last_obs = None
-
-    def save_replay_buffer(self, path: Any) -> None:
-        """SB3's `save_replay_buffer`. A file of that name stays whole until the new one is.
-
-        Args:
-            path: A file name, which gets `.pkl` if it has no suffix, or an open binary file.
-        """
-        if self.replay_buffer is None:
-            raise ContractError("A model that was loaded without an env has no replay buffer to save. Train it first.")
-        with write_atomically(path, ".pkl") as file:
-            super().save_replay_buffer(file)
-
-    def set_env(self, env: Any, force_reset: bool = True) -> None:
-        super().set_env(env, force_reset)
-        if self.replay_buffer is None or self.replay_buffer.size() == 0:
-            self.replay_buffer = self._make_buffer()
-        elif isinstance(self.replay_buffer, ReachAvoidReplayBuffer):
-            self.replay_buffer._attach(self.env)
 
     def _on_new_episodes(self, port: Port, obs: Obs) -> None:
         super()._on_new_episodes(port, obs)
@@ -279,32 +171,6 @@ class OffPolicyLearner(Checkpointed, OffPolicyAlgorithm):
         """In a fast loop one step's action hardly changes Q. So it is kept for several, and a target spans those."""
         self._held = th.where(upload(dones, self.device)[:, None], th.nan, actions)
         buffer.n_steps = max(self.n_steps, 2) * self._time_scale
-
-    def _store(self, buffer: Any, port: Port, step: Step, usable: np.ndarray) -> None:
-        obs, next_obs, g = self._last_obs, step.next_obs, step.g
-        if (wrapper := self._vec_normalize_env) is not None:
-            # As in SB3, replay keeps what the wrapper was given, and applies its latest statistics when sampling.
-            obs = port.copy(as_given(wrapper, obs, self._last_original_obs))
-            self._last_original_obs = wrapper.get_original_obs()
-            final_obs = port.copy(wrapper.unnormalize_obs(port.native(next_obs)))
-            ended = upload(step.dones, port.device)
-            next_obs = choose_rows(ended, final_obs, port.copy(as_given(wrapper, step.obs, self._last_original_obs)))
-            g = wrapper.get_original_reward() if isinstance(wrapper, VecNormalize) else g
-        action = port.units.to_unit(step.executed_action)
-        if isinstance(buffer, HindsightReplayBuffer):
-            # The networks also meet relabelled steps, which the normaliser and the ceiling must make room for.
-            arrived, l = buffer._in_hindsight(next_obs, step.signals["l_x"], step.lost)
-            self.policy.margin_scale.raise_ceiling(np.minimum(l, g)[usable])  # type: ignore[operator, union-attr]
-            if self.normalize_obs:
-                self.policy.obs_normalizer.update(arrived)  # type: ignore[operator, union-attr]
-        if isinstance(buffer, ReachAvoidReplayBuffer):
-            # A time limit needs the final observation, unless the step failed anyway.
-            usable = usable & ~(step.timeouts & step.lost & ~self._mode.failed(g))
-            columns: dict[str, Any] = {"timeouts": step.timeouts, "usable": usable, **self._signals(step)}
-            buffer.add(obs, next_obs, action, g, step.dones, **columns)
-        else:
-            infos = [info | {"TimeLimit.truncated": cut} for info, cut in zip(step.infos, step.timeouts, strict=True)]
-            buffer.add(from_user(obs), to_numpy(next_obs), to_numpy(action), g, step.dones, infos)
 
     def _end_episodes(self, dones: np.ndarray, action_noise: ActionNoise | None, log_interval: int | None) -> int:
         before, ended = self._episode_num, int(dones.sum())

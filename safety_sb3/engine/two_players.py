@@ -15,13 +15,13 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
 from safety_sb3._observations import map_parts, to_device
-from safety_sb3.controller import controls
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.engine.controllers import PastActor
 from safety_sb3.engine.players import PairOfPlayers
 from safety_sb3.errors import require_counts
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.league.evaluator import LeagueEvaluator
+from safety_sb3.questions import controls
 from safety_sb3.stepping.batching import AnyEnv, as_batch, simulator
 from safety_sb3.stepping.game import Act, split_box
 from safety_sb3.stepping.ports import Port, Step, open_port

@@ -11,11 +11,12 @@ import numpy as np
 import torch as th
 
 from safety_sb3._observations import Obs, parts
-from safety_sb3.controller import Controller, as_controller, controls, disturbances, require_spaces
+from safety_sb3.controller import Controller, as_controller, require_spaces
 from safety_sb3.errors import ContractError
 from safety_sb3.league.board import Leaderboard
 from safety_sb3.loading import load
 from safety_sb3.modes import Mode
+from safety_sb3.questions import controls, disturbances
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.arena import arena, reseed
 from safety_sb3.stepping.batching import AnyEnv

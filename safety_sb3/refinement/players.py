@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 import torch as th
 
-from safety_sb3.controller import Controller, controls, disturbances, values
+from safety_sb3.controller import Controller
 from safety_sb3.networks.fitted import Actor, Fit
 from safety_sb3.ppo_adversary import Adversary
+from safety_sb3.questions import controls, disturbances, values
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import some_rows
 from safety_sb3.refinement.horizons import Horizons

@@ -11,10 +11,11 @@ from gymnasium import spaces
 
 from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
-from safety_sb3.controller import Controller, controls, values
+from safety_sb3.controller import Controller
 from safety_sb3.engine.refined import Refinable
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.fitted import Fit
+from safety_sb3.questions import controls, values
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import Table
 from safety_sb3.refinement.labels import label

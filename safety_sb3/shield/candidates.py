@@ -5,7 +5,8 @@ from typing import Any
 import torch as th
 
 from safety_sb3._observations import Obs, each_row, map_parts
-from safety_sb3.controller import Controller, q_values
+from safety_sb3.controller import Controller
+from safety_sb3.questions import q_values
 from safety_sb3.stepping.actions import ActionUnits
 
 _NUDGE = 0.7

@@ -17,9 +17,10 @@ from torch import nn
 from safety_sb3._observations import flat, from_parts, parts, storage_dtype
 from safety_sb3._swap import swapped
 from safety_sb3._version import __version__
-from safety_sb3.controller import Controller, as_controller, controls, familiar, observed_space, values
+from safety_sb3.controller import Controller, as_controller, observed_space
 from safety_sb3.errors import ContractError, require_counts, require_extra
 from safety_sb3.files.atomic import write_atomically
+from safety_sb3.questions import controls, familiar, values
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import SafetyFilter, readable

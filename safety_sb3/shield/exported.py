@@ -7,8 +7,9 @@ import numpy as np
 import torch as th
 
 from safety_sb3._observations import Obs, flat, parts
-from safety_sb3.controller import familiar, observed_space
+from safety_sb3.controller import observed_space
 from safety_sb3.errors import ContractError
+from safety_sb3.questions import familiar
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import Case, Decision, SafetyFilter, readable
 from safety_sb3.stepping.memory import newest

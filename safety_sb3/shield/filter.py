@@ -12,9 +12,10 @@ from gymnasium import spaces
 
 from safety_sb3._observations import Obs, batch_length, flat, from_parts, from_user, map_parts, parts
 from safety_sb3._swap import has_swapped_methods
-from safety_sb3.controller import Controller, as_controller, as_tensors, controls, familiar, q_values, values
+from safety_sb3.controller import Controller, as_controller
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import TWO_STAGE_GOALS
+from safety_sb3.questions import as_tensors, controls, familiar, q_values, values
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.tape import Tape, Tapes
 from safety_sb3.stepping.actions import ActionUnits, inside, members
@@ -72,7 +73,7 @@ class Case(NamedTuple):
 def readable(space: spaces.Space, obs: Obs) -> tuple[Obs, th.Tensor]:
     """The observations with each unreadable row zeroed, so that it breaks no other, and which rows are readable."""
     checks = [
-        flat(part).isfinite().all(1) if isinstance(own, spaces.Box) else members(own, flat(part))
+        (flat(part).abs() < math.inf).all(1) if isinstance(own, spaces.Box) else members(own, flat(part))
         for own, part in ((own, parts(obs)[key]) for key, own in parts(space).items())
     ]
     rows = th.stack(checks).all(0) if len(checks) > 1 else checks[0]
@@ -373,15 +374,15 @@ class SafetyFilter(ABC):
         space = self.controller.action_space
         obs, is_readable = readable(self.controller.observation_space, obs)
         fallback = controls(self.controller, obs)
-        blind = ~(is_readable & members(space, fallback))
-        fallback = th.where(blind[:, None], self._emergency, fallback)
+        sees = is_readable & members(space, fallback)
+        fallback = th.where(sees[:, None], fallback, self._emergency)
         is_familiar = familiar(self.controller, obs)
-        usable = members(space, proposals) & is_familiar & ~blind
+        usable = members(space, proposals) & is_familiar & sees
         proposals = th.where(usable[:, None], proposals, fallback)
         passes, value, replacement = self._judge(Case(obs, proposals, fallback))
         is_open = usable if latched is None else usable & ~latched
         actions = th.where(is_open[:, None], th.where(passes[:, None], proposals, replacement), fallback)
-        return Decision(actions, ~(passes & is_open), th.where(usable, value, math.nan), blind, is_familiar)
+        return Decision(actions, ~(passes & is_open), th.where(usable, value, math.nan), ~sees, is_familiar)
 
     def _clears(self, value: th.Tensor, level: Any) -> th.Tensor:
         """False for NaN, and at the level itself in a strict mode."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 
 from safety_sb3._observations import batch_length, take_rows, to_device
-from safety_sb3.controller import as_tensors, named_values
+from safety_sb3.questions import as_tensors, named_values
 from safety_sb3.shield.filter import SafetyFilter, readable
 from safety_sb3.stepping.memory import newest
 

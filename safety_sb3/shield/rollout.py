@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from safety_sb3._observations import Obs, from_user, map_parts, parts, to_numpy
 from safety_sb3._torch import widest_float
-from safety_sb3.controller import controls, disturbances, values
 from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.questions import controls, disturbances, values
 from safety_sb3.shield.filter import Case, DefaultInt, SafetyFilter, readable
 from safety_sb3.shield.provenance import describe, describe_player
 from safety_sb3.stepping import game

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from safety_sb3 import backups
-from safety_sb3.controller import TrainedPlayer, controls, memory_of, require_spaces
+from safety_sb3.controller import memory_of, require_spaces
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import TWO_STAGE_GOALS
 from safety_sb3.ppo_adversary import Adversary
+from safety_sb3.questions import TrainedPlayer, controls
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena, reseed

@@ -9,8 +9,9 @@ import numpy as np
 
 from safety_sb3._observations import map_parts, to_device, to_numpy
 from safety_sb3._percent import percent
-from safety_sb3.controller import Controller, answer, values
+from safety_sb3.controller import Controller
 from safety_sb3.errors import ContractError
+from safety_sb3.questions import answer, values
 from safety_sb3.stepping.user_normalizer import standardized
 from safety_sb3.verify.drivers import statistics_behind
 

@@ -8,18 +8,10 @@ from typing import Any
 from stable_baselines3.common.preprocessing import get_action_dim
 
 from safety_sb3._observations import Obs
-from safety_sb3.controller import (
-    Controller,
-    as_controller,
-    controls,
-    disturbances,
-    memory_of,
-    opponent,
-    require_spaces,
-    values,
-)
+from safety_sb3.controller import Controller, as_controller, memory_of, require_spaces
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
+from safety_sb3.questions import controls, disturbances, opponent, values
 from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv

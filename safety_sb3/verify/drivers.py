@@ -11,8 +11,9 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from safety_sb3._observations import Obs, batch_length, device_of, from_user, take_rows, to_device, to_numpy
-from safety_sb3.controller import Controller, as_observed, controls, memory_of
+from safety_sb3.controller import Controller, memory_of
 from safety_sb3.errors import ContractError
+from safety_sb3.questions import as_observed, controls
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.shield.provenance import describe
 from safety_sb3.stepping.actions import ActionUnits

@@ -8,8 +8,9 @@ import torch as th
 from matplotlib.figure import Figure
 
 from safety_sb3._observations import map_parts
-from safety_sb3.controller import Controller, answer, as_tensors, values
+from safety_sb3.controller import Controller
 from safety_sb3.errors import ContractError
+from safety_sb3.questions import answer, as_tensors, values
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.verify.trajectories import Trajectory
 

@@ -5,7 +5,7 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, to_device
-from safety_sb3.controller import controls
+from safety_sb3.questions import controls
 from safety_sb3.shield.candidates import Candidates
 from safety_sb3.shield.filter import SafetyFilter, readable
 

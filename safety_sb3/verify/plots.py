@@ -13,8 +13,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from scipy.ndimage import binary_dilation
 
-from safety_sb3.controller import answer, as_controller, named_values
+from safety_sb3.controller import as_controller
 from safety_sb3.errors import ContractError, require_counts
+from safety_sb3.questions import answer, named_values
 from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.verify.comparison import values_at

@@ -17,8 +17,8 @@ import torch as th
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, flat, parts, take_rows
-from safety_sb3.controller import controls
 from safety_sb3.errors import ContractError
+from safety_sb3.questions import controls
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.arena import reseed

@@ -7,7 +7,8 @@ import torch as th
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
 from safety_sb3._observations import to_device
-from safety_sb3.controller import memory_of, opponent
+from safety_sb3.controller import memory_of
+from safety_sb3.questions import opponent
 from safety_sb3.shield.provenance import CHANGES, describe_call
 from safety_sb3.stepping import game
 from safety_sb3.stepping.batching import AnyEnv, as_batch, attribute

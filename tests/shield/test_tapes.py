@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 import safety_sb3 as s3
-from safety_sb3.controller import as_tensors
+from safety_sb3.questions import as_tensors
 from safety_sb3.shield.probes import probes
 from safety_sb3.shield.tape import Tape, Tapes
 from tests.test_fast_updates import WIDE

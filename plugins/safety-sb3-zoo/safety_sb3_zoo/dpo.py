@@ -69,7 +69,7 @@ class AbstractDPO(EpisodeLearner):
         Returns:
             The model.
         """
-        require_positive(rounds=rounds)
+        require_positive(whole=True, rounds=rounds)
         if self.history or self.refinement is not None or self.get_vec_normalize_env() is not None:
             raise s3.ContractError(
                 "A file's pairs train a plain policy on the env's own observations. Use a model without history, "

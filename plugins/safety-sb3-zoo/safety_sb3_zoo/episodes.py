@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,11 +41,13 @@ def _each(function: Any, *fields: Any) -> Any:
     return function(*fields)
 
 
-def require_positive(**numbers: Any) -> None:
-    """Refuse a keyword that is not above 0."""
+def require_positive(whole: bool = False, **numbers: Any) -> None:
+    """Refuse a keyword that is not above 0, or that should be `whole` and is not."""
     for name, number in numbers.items():
-        if not number > 0:
-            raise s3.ContractError(f"{name}={number} is not usable. Pass a positive number.")
+        if not number > 0 or (whole and not isinstance(number, Integral)):
+            raise s3.ContractError(
+                f"{name}={number} is not usable. Pass a positive {'integer' if whole else 'number'}."
+            )
 
 
 class WithoutCritic(OnPolicyAlgorithm):
@@ -71,7 +74,9 @@ class WithoutCritic(OnPolicyAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        require_positive(n_steps=n_steps, n_epochs=n_epochs, n_minibatches=n_minibatches)
+        require_positive(
+            whole=True, group_size=group_size, n_steps=n_steps, n_epochs=n_epochs, n_minibatches=n_minibatches
+        )
         if group_size < 2:
             raise s3.ContractError(f"group_size={group_size} leaves nothing to compare. Pass 2 or more.")
         super().__init__(
