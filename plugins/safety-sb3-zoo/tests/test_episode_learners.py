@@ -75,3 +75,9 @@ def test_a_file_as_users_save_it_teaches_the_same(text, tmp_path):
 def test_a_bad_file_is_refused_with_the_line_and_the_cause(text, cause, tmp_path):
     with pytest.raises(s3.ContractError, match=cause):
         from_file(text, tmp_path)
+
+
+@pytest.mark.parametrize("keyword", ["n_steps", "group_size", "n_epochs", "n_minibatches"])
+def test_a_count_must_be_whole(keyword):
+    with pytest.raises(s3.ContractError, match=f"{keyword}=2.5 is not usable"):
+        s3.SafetyGRPO1P("MlpPolicy", s3.make_tensor_env(CART, 8), **{keyword: 2.5})
