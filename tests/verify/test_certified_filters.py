@@ -13,6 +13,7 @@ from scipy import stats
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import safety_sb3 as s3
+from safety_sb3.shield.provenance import identify_env
 from tests.known import Lottery, known, perfect_cart
 from tests.toys import CART, quick
 
@@ -211,6 +212,13 @@ def test_a_certified_filter_on_another_env_gets_a_warning():
     for other in (calm(wall=0.5), s3.make_tensor_env(CART, 2), s3.with_starts(CART, spaces.Box(-0.1, 0.2, (2,)))):
         with pytest.warns(UserWarning, match="says nothing of this env"):
             s3.with_filter(other, shield)
+
+
+def test_margins_that_differ_only_in_an_operator_read_differently():
+    margins = [lambda s: 1 + s[..., 0], lambda s: 1 - s[..., 0], lambda s: 1 - (-s[..., 0]), lambda s: 1 + s[..., 0]]
+    *names, again = (identify_env(s3.with_margins(s3.make_tensor_env(CART, 1), g)) for g in margins)
+    assert len(set(names)) == 3
+    assert again == names[0]
 
 
 def test_starts_and_confidences_that_differ_read_differently():
