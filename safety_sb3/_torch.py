@@ -48,6 +48,12 @@ def may_have_hooks(owner: Any, *names: str) -> bool:
     return any(getattr(owner, name, True) for name in names)
 
 
+def has_forward_hooks(*modules: th.nn.Module) -> bool:
+    """Whether a hook may run with any of these modules, counting the hooks on all modules."""
+    own = (may_have_hooks(module, "_forward_hooks", "_forward_pre_hooks") for module in modules)
+    return may_have_hooks(th.nn.modules.module, "_global_forward_hooks", "_global_forward_pre_hooks") or any(own)
+
+
 class Watch:
     """Notices any change to networks, quickly enough to be asked at every step.
 
@@ -71,7 +77,9 @@ class Watch:
         return self._stamp
 
     def _find_places(self) -> list[int]:
-        return [*map(id, chain.from_iterable(self._members)), *map(th.Tensor.data_ptr, self._tensors)]
+        # A module whose method is replaced gains an attribute.
+        sizes, addresses = map(len, self._attributes), map(th.Tensor.data_ptr, self._tensors)
+        return [*map(id, chain.from_iterable(self._members)), *addresses, *sizes]
 
     def _look_anew(self, modules: list[th.nn.Module]) -> None:
         names = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
@@ -83,6 +91,7 @@ class Watch:
         self._tensors = [one for one in self._held if isinstance(one, th.Tensor)]
         self._views = [one.detach().numpy().data for one in self._tensors if one.is_cpu and one.is_contiguous()]
         self._others = [one for one in self._tensors if not (one.is_cpu and one.is_contiguous())]
+        self._attributes = [*map(vars, modules)]
         self._places = self._find_places()
         self._note_contents()
 

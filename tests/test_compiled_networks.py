@@ -59,6 +59,13 @@ def test_what_records_operations_sees_torchs():
     assert built(second.requires_grad_()).requires_grad
 
 
+def test_a_hook_counts_in_a_batch_of_any_size():
+    built, inputs = network(3, 2, 16, 3), th.randn(300, 3)
+    built.last.register_forward_hook(lambda _, __, output: output - 20)
+    with th.no_grad():
+        np.testing.assert_allclose(built(inputs)[:5], built(inputs[:5]), atol=1e-5)
+
+
 def test_inputs_of_another_width_are_refused():
     with th.no_grad(), pytest.raises(RuntimeError, match="shapes"):
         network(3, 2, 16, 3)(th.zeros(300, 4))

@@ -10,7 +10,7 @@ import torch as th
 from safety_sb3._fingerprint import layers_of, space_as_data
 from safety_sb3._observations import Obs
 from safety_sb3._swap import has_swapped_methods
-from safety_sb3._torch import Watch
+from safety_sb3._torch import Watch, has_forward_hooks
 from safety_sb3.controller import Controller, Learned
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.actors import Player, frozen_copy
@@ -169,7 +169,7 @@ class LearnerController(Learned):
         if self.policy.training:
             self.policy.set_training_mode(False)
         own = learner.failure_penalty, learner.policy, len(vars(learner)), len(vars(self))
-        return own if learner.device.type == "cpu" else None
+        return own if learner.device.type == "cpu" and not has_forward_hooks() else None
 
     def _has_only_known_code(self) -> bool:
         modules = [module for network in self._watch.networks for module in network.modules()]

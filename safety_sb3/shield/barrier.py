@@ -48,7 +48,7 @@ class BarrierFilter(SafetyFilter):
             raise ContractError(f"BarrierFilter cannot search {self.controller.action_space}. Use a ValueFilter.")
 
     def _settings(self) -> dict[str, Any]:
-        return {"kappa": self.kappa, **super()._settings()}
+        return {"kappa": float(self.kappa), **super()._settings()}
 
     def _level(self, value: th.Tensor) -> th.Tensor:
         return self.kappa * value + (1 - self.kappa) * self.threshold

@@ -86,6 +86,11 @@ def readable(space: spaces.Space, obs: Obs) -> tuple[Obs, th.Tensor]:
     return map_parts(clean, space, obs), rows
 
 
+def _bounds(*given: spaces.Space) -> list[bytes]:
+    boxes = [one for space in given for one in parts(space).values() if isinstance(one, spaces.Box)]
+    return [bound.tobytes() for box in boxes for bound in (box.low, box.high)]
+
+
 class SafetyFilter(ABC):
     """Lets a proposed action through or replaces it. Call it as `action, intervened = shield(obs, proposal)`.
 
@@ -360,7 +365,9 @@ class SafetyFilter(ABC):
 
         revision = model.revision() if self.certificate is None else self._checked
         forms = [(array.shape, array.dtype) for array in inputs]
-        stamp = model, model.mode, revision, own, self.threshold, self._settings(), len(vars(self)), keys, forms
+        # Copies, since an array could change within the stamp too.
+        settings = float(self.threshold), self._settings(), _bounds(model.action_space, model.observation_space)
+        stamp = model, model.mode, revision, own, settings, len(vars(self)), keys, forms
         if (tape := self._tapes.current(stamp, record)) is None:
             return None
         outputs: list[Any] = tape.play(inputs)

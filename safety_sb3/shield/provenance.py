@@ -24,7 +24,7 @@ CHANGES = "described_changes"
 """The attribute in which this library's wrappers list themselves, with their arguments, innermost first."""
 _NOT_PHYSICS = {"num_envs", "n_envs", "n", "device", "seed", "render_mode", "max_episode_steps"}
 _ACTION_AND_OBSERVATION_WRAPPERS = gym.ActionWrapper, gym.ObservationWrapper
-_OPERATORS = "BINARY_OP", "COMPARE_OP", "UNARY_"
+_OPERATORS = "BINARY_OP", "COMPARE_OP", "UNARY_NEGATIVE", "UNARY_INVERT"
 _LONGEST = 500
 
 
@@ -116,7 +116,8 @@ def _data_of(thing: Any, depth: int) -> Any:
         held = [cell.cell_contents for cell in thing.__closure__ or () if _is_filled(cell)]
         given = [_data_of(one or [], depth) for one in (held, thing.__defaults__, thing.__kwdefaults__)]
         # Its operators too, or `1 + x` and `1 - x` would read the same.
-        code = [(one.opname, one.arg) for one in dis.get_instructions(thing) if one.opname.startswith(_OPERATORS)]
+        steps = [one for one in dis.get_instructions(thing) if one.opname in _OPERATORS]
+        code = [one.argrepr if one.opname == "BINARY_OP" else one.argval or one.opname for one in steps]
         return given, _data_of(thing.__code__.co_consts, 1), thing.__code__.co_names, code
     if isinstance(thing, partial):
         thing = [thing.func, *thing.args, *thing.keywords.items()]

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safety_sb3 import kernels
@@ -28,25 +29,30 @@ _ELEMENTWISE = {
 _REDUCTIONS = {"all": np.logical_and, "sum": np.add, "amin": np.minimum, "amax": np.maximum, "mean": np.add}
 _COPIES = "clone", "_to_copy"
 _READS_VALUES = {th.Tag.data_dependent_output, th.Tag.dynamic_output_shape}
+_LEAVES_TORCH = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"}
+_RECORDING = threading.Lock()
+"""Recording changes a setting of the whole process."""
 
 
 class Tape:
     """It gives what `function` does, but for rounding, while all that it reads besides its arguments stays the same.
 
     Args:
-        function: From tensors on the CPU to tensors. It must not look at values through NumPy or `tolist`.
+        function: From tensors on the CPU to tensors.
         inputs: Arguments of the shapes and types of all later ones.
 
     Attributes:
-        is_complete: False if the function branches on values, draws random numbers or writes in place. Do not play it.
+        is_complete: False if the function branches on values, takes them out of torch, draws random numbers or writes
+            in place. Do not play it.
     """
 
     def __init__(self, function: Callable[..., Sequence[th.Tensor]], inputs: Sequence[np.ndarray]) -> None:
-        with th.inference_mode(False), th.no_grad(), th.autocast("cpu", enabled=False):
+        with _RECORDING, th.inference_mode(False), th.no_grad(), th.autocast("cpu", enabled=False):
             own = [th.tensor(array) for array in inputs]
             # The checks in torch's distributions branch on values. They run this once, which refuses broken weights.
             function(*own)
-            with swapped(th.distributions.Distribution, _validate_args=False), _Recorder(own) as recorder:
+            recorder = _Recorder(own)
+            with swapped(th.distributions.Distribution, _validate_args=False), recorder, _Exits(recorder):
                 outputs = function(*own)
         self.is_complete, self._calls, self._lock = recorder.is_complete, recorder.calls, threading.Lock()
         self._played = kernels.fused(self._calls) if self.is_complete else []
@@ -114,6 +120,19 @@ class _Recorder(TorchDispatchMode):
     def _varies(self, array: np.ndarray) -> bool:
         """Only for a tensor's own array. So a composite may keep nothing but constants in memory of its own."""
         return isinstance(array.base, th.Tensor) and bool(_places(array.base) & self._varying)
+
+
+class _Exits(TorchFunctionMode):
+    """Notices values that leave torch, where the recorder would lose them and take what comes back for a constant."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in _LEAVES_TORCH and _places(*args) & self._recorder._varying:
+            self._recorder.is_complete = False
+        return function(*args, **kwargs or {})
 
 
 def _in_torch(operator: Any, args: Any, kwargs: Any, places: list[np.ndarray]) -> None:

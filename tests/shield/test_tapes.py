@@ -116,6 +116,8 @@ CHANGES = {
     "ceiling": lambda shield: setattr(shield.model.policy.margin_scale, "highest", -1.0),
     "threshold": lambda shield: setattr(shield, "threshold", 99.0),
     "method": lambda shield: setattr(shield.controller, "q", lambda obs, _: obs[:, 0] * torch.nan),
+    "forward": lambda shield: setattr(shield.model.critic, "forward", lambda obs, _: (obs[:, :1] - 20,) * 2),
+    "bounds": lambda shield: shield.controller.action_space.high.fill(0.1),
 }
 
 
@@ -127,7 +129,28 @@ def test_a_change_counts_from_the_next_step_on(change, monkeypatch):
     assert is_played(shield)
     CHANGES[change](shield)
     assert all(shield(OBS, PUSH)[1] for _ in range(3))
-    assert is_played(shield) == (change not in ("hook", "method"))
+    assert is_played(shield) == (change not in ("hook", "method", "forward"))
+
+
+def test_a_hook_on_all_modules_counts():
+    shield = s3.ValueFilter(quick("Safety", "SAC", s3.make_tensor_env(CART, 4)).learn(64))
+    assert not shield(OBS, PUSH)[1]
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, output: output - 20 if module in shield.model.critic.q_networks else output
+    ):
+        assert shield(OBS, PUSH)[1]
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+@pytest.mark.filterwarnings("ignore:__array")
+def test_a_threshold_may_be_set_to_an_array(kind):
+    model = quick("Safety", "SAC", s3.make_tensor_env(CART, 4)).learn(64)
+    states = np.random.default_rng(0).uniform(-1, 1, (20, 2)).astype(np.float32)
+    shield, q = s3.ValueFilter(model), model.q_value(states, PUSH)
+    shield.threshold = kind(np.median(q))
+    assert [shield(obs, PUSH)[1] for obs in states] == (q < np.median(q)).tolist()
+    shield.threshold += 99
+    assert all(shield(obs, PUSH)[1] for obs in states)
 
 
 def test_a_copy_records_its_own_tape():
@@ -142,8 +165,11 @@ def test_a_copy_records_its_own_tape():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x + torch.rand(2), lambda x: (2 * x).add_(1)],
-    ids=["branch", "mask", "random", "in place"],
+    [
+        *(lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x + torch.rand(2)),
+        *(lambda x: (2 * x).add_(1), lambda x: torch.from_numpy(np.square(x.numpy())), lambda x: x * x.tolist()[0]),
+    ],
+    ids=["branch", "mask", "random", "in place", "numpy", "list"],
 )
 def test_what_a_tape_cannot_repeat_is_found(function):
     assert not Tape(lambda x: [function(x)], [OBS]).is_complete
