@@ -1,6 +1,7 @@
 """The stages of one `refine`: learn a step, improve the players, measure the value, and judge the result."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -23,7 +24,7 @@ from safety_sb3.refinement.one_step import MOST_PIECES, Transitions
 from safety_sb3.refinement.players import Players
 from safety_sb3.refinement.report import RefinementReport, scores
 from safety_sb3.refinement.rollouts import Plan, Rollouts, Trial
-from safety_sb3.refinement.values import fit_q, fit_value, set_level
+from safety_sb3.refinement.values import THRESHOLDS, fit_q, fit_value, set_level
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.filter import ValueFilter
 from safety_sb3.stepping.game import Act
@@ -89,7 +90,9 @@ class Procedure:
         with swapped(self._learner, _refined=self.fit):
             frozen = self._learner.as_controller().snapshot()
         kind = BarrierFilter if isinstance(frozen.action_space, spaces.Box | spaces.Discrete) else ValueFilter
-        return 0.8, partial(horizons.pushed, Driver(nominal, kind(frozen), self._port.env))
+        driver, highest = Driver(nominal, kind(frozen), self._port.env), THRESHOLDS * float(self.fit.scales.min())
+        # The threshold is not known until it is certified, so each round tries another.
+        return 0.8, lambda: replace(horizons.pushed(driver), threshold=highest * np.random.rand())
 
     def measure(self, nominal: Any) -> None:
         """Fit V and Q. With `nominal`, each pass drives behind the last one's filter, and so finds where that errs."""
@@ -104,7 +107,7 @@ class Procedure:
             self._transitions.learn(0.5 * share)
             n_updates = self._budget.updates(_VALUE_UPDATES * share)
             states, outcomes, weights = labels.columns()
-            fit_value(self.fit, states, outcomes, weights, risk or 0.5, n_updates, self._budget)
+            fit_value(self.fit, states, outcomes, weights, risk or 0.5, n_updates, self._budget, nominal is not None)
             states, outcomes = held_out.columns()
             set_level(self.fit, states, outcomes, risk)
             fit_q(self.fit, self._transitions, self._budget)

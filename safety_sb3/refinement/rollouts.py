@@ -35,6 +35,8 @@ class Plan:
     push: int = 0
     driver: Driver | Act | None = None
     is_unfiltered: bool = False
+    threshold: float = 0.0
+    """That of the `Driver`'s filter."""
 
 
 @dataclass
@@ -74,6 +76,8 @@ class _Play(Watcher):
 
     def __init__(self, fit: Fit, players: list[Act], plan: Plan, units: ActionUnits, n_envs: int) -> None:
         super().__init__(plan.driver if isinstance(plan.driver, Driver) else None)
+        if isinstance(plan.driver, Driver) and plan.driver.shield is not None:
+            plan.driver.shield.threshold = plan.threshold
         self._fit, self._players, self._plan, self._units = fit, players, plan, units
         self._widths = [math.prod(space.shape or ()) for space in fit.player_spaces]
         self.time, self.keeps_observations = 0, True

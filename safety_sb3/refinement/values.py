@@ -14,6 +14,8 @@ FALSE_SAFE = 0.006
 """Without `risk`, the level aims at this share of failures among the states that are called safe."""
 BOLDEST, WARIEST = 0.5, 0.05
 """But a state right at the level fails with a probability between these two."""
+THRESHOLDS = 0.15
+"""A filter's threshold is seldom certified above this, in units of a margin's scale."""
 _RESCORE = 250
 """Updates between two searches for states near the safe set's edge."""
 _SHARPNESS = 0.02
@@ -54,16 +56,22 @@ def fit_value(
     quantile: float,
     n_updates: int,
     budget: Budget,
+    is_for_filter: bool,
 ) -> None:
-    """Train `fit.outcomes`, mostly on states that it now puts near the edge. It goes on from where it is."""
+    """Train `fit.outcomes`, mostly on states that it now puts near the edge. It goes on from where it is.
+
+    A filter holds the system at its threshold, so for one that band reaches further inside.
+    """
     descent = Descent(fit.outcomes.parameters(), 6e-3)
+    centre, width = (THRESHOLDS / 3, 2 * THRESHOLDS / 3) if is_for_filter else (0.0, 0.05)
     for update in budget.counted("Fitting the value", n_updates):
         if update % _RESCORE == 0:
             n_batches = min(_RESCORE, n_updates - update)
             candidates = some_rows(states, min(BATCH * n_batches, 4 * len(states)))
             priority = weights[candidates]
             if update:
-                priority = priority * (nearness(_in_batches(fit.outcomes, states[candidates]).amin(1), 0.05) + 0.02)
+                said = _in_batches(fit.outcomes, states[candidates]).amin(1)
+                priority = priority * (nearness(said - centre, width) + 0.02)
             batches = candidates[th.multinomial(priority, BATCH * n_batches, replacement=True)].view(n_batches, -1)
         i = batches[update % _RESCORE]
         descent.step(_value_loss(fit.outcomes(states[i]), outcomes[i], quantile), update / n_updates)
