@@ -168,7 +168,7 @@ def one_in_a_million(seed):
     }
 
 
-CHAINS = [{"algorithm": algorithm, "push": push} for algorithm, push in (("SAC", 0.0), ("SAC", 0.5), ("PPO", 0.0))]
+CHAINS = [{"algorithm": algorithm, "push": push} for algorithm in ("SAC", "PPO") for push in (0.0, 0.5)]
 TABLES = {
     "certificates": Table(certificates, CHAINS, (0,)),
     "one-in-a-million": Table(one_in_a_million, [{}], (0,)),
