@@ -54,7 +54,7 @@ def _episodes(shield, guard):
 
 
 def flights():
-    shield, figure = certified(0)[0], Figure(figsize=(10, 4.3), layout="constrained")
+    shield, figure = certified(0)[0], Figure(figsize=(10, 4.9), layout="constrained")
     for ax, guard in zip(figure.subplots(1, 2), (None, shield), strict=True):
         PlanarQuadrotor().draw(np.full(6, np.nan), ax)
         s3.plot_trajectories(_episodes(shield, guard), ax=ax)
