@@ -27,7 +27,10 @@ def imitate(actor: Actor, states: th.Tensor, actions: th.Tensor, budget: Budget)
 
 
 class Imagination:
-    """One run of training for the actors of `movers`, which can be paused. Player 0 maximises, and 1 minimises."""
+    """One run of training for the actors of `movers`, which can be paused. Player 0 maximises, and 1 minimises.
+
+    With `drifts`, each trajectory has one of those rows added to its state at every step.
+    """
 
     def __init__(
         self,
@@ -38,13 +41,14 @@ class Imagination:
         horizon: int,
         budget: Budget,
         may_skip: bool,
+        drifts: th.Tensor | None,
     ) -> None:
         self._fit, self._actors, self._starts, self._budget = fit, actors, starts, budget
         self._descents = {i: Descent(actors[i].parameters(), 1e-2, momentum=0.9) for i in movers}
         self._widths = [actor.unclipped.last.out_features for actor in actors]
         self._bounds = 1.5 * starts.amin(0) - 1, 1.5 * starts.amax(0) + 1
         self._ends = starts[:1]
-        self.horizon, self._may_skip = horizon, may_skip
+        self.horizon, self._may_skip, self._drifts = horizon, may_skip, drifts
 
     def train(self, job: str, full: float, first: float = 0.0, last: float = 1.0) -> None:
         """Do the part from `first` to `last` of a run that has `full` updates on a large problem."""
@@ -59,8 +63,9 @@ class Imagination:
             chosen = th.multinomial(priority, _TRAJECTORIES, replacement=True)
             self._update(candidates[chosen], priority[chosen], width, progress)
 
-    def _play(self, states: th.Tensor, nudges: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
-        """The states, one more than there are steps, and the steps' margins."""
+    def _play(self, starts: th.Tensor, nudges: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
+        """The states, one more than there are steps, and the steps' margins. A start may be followed by its drift."""
+        states, *drift = starts.split(self._starts.shape[1], 1)
         dynamics, visited, taken = self._fit.dynamics, [states], []
         for nudge in [None] * self._n_steps if nudges is None else nudges.unbind():
             actions = (
@@ -71,6 +76,8 @@ class Imagination:
             if self._stride > 1:
                 middle = states + self._stride / 2 * (arrivals - states)
                 arrivals = states + self._stride * (dynamics(middle, actions) - middle)
+            if drift:
+                arrivals = arrivals + self._stride * drift[0]
             states = arrivals.clamp(*self._bounds)
             visited.append(states)
             taken.append(actions)
@@ -97,6 +104,8 @@ class Imagination:
         candidates = self._starts[some_rows(self._starts, n)]
         if self._fit.runs_on or not self._fit.has_target:
             candidates[: n // 10] = self._ends[some_rows(self._ends, n // 10)]
+        if self._drifts is not None:
+            candidates = th.cat([candidates, self._drifts[some_rows(self._drifts, n)]], 1)
         outcomes, ends = [], []
         for batch in candidates.split(512):
             path, margins = self._play(batch)

@@ -176,6 +176,15 @@ def arrivals_of(fit: Fit, states: th.Tensor, actions: th.Tensor, rows: th.Tensor
 
 
 @th.no_grad()
+def drifts_in(fit: Fit, played: Round) -> th.Tensor:
+    """For each episode, the mean of what `Fit.dynamics` missed. Noise averages out, and a hidden parameter does not."""
+    known, errors = played.counts & ~played.lost, th.zeros_like(played.rows)
+    states, arrivals = (fit.features.standardize(rows[known]) for rows in (played.rows, played.arrivals))
+    errors[known] = arrivals - fit.dynamics(states, played.actions[known])
+    return errors.sum(0) / known.sum(0).clamp(min=len(known) // 2 + 1)[:, None]
+
+
+@th.no_grad()
 def margin_columns(fit: Fit, arrivals: th.Tensor, actions: th.Tensor, margins: th.Tensor) -> th.Tensor:
     """Real margins in the fit's columns and units. The pieces of an unnamed one are shifted to have `g` as minimum."""
     if fit.margin_names:

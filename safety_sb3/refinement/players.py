@@ -15,7 +15,7 @@ from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import some_rows
 from safety_sb3.refinement.horizons import Horizons
 from safety_sb3.refinement.imagination import Imagination, imitate
-from safety_sb3.refinement.one_step import Transitions
+from safety_sb3.refinement.one_step import Transitions, drifts_in
 from safety_sb3.refinement.rollouts import Plan, Rollouts, Trial
 from safety_sb3.stepping.game import Act
 
@@ -40,6 +40,7 @@ class Players:
         self.acts, self._earlier = list(self.own), dict(fit.actors)
         self.trial = self._try("Trying the learner's controller", 0.04, self.own)
         self.has_new_controller = False
+        self._drifts: th.Tensor | None = None
 
     @property
     def horizons(self) -> Horizons:
@@ -82,6 +83,12 @@ class Players:
         starts = fit.features.standardize(self._rollouts.starts(0.05, 200_000))
         starts = th.cat([starts[some_rows(starts, 200_000)], states[some_rows(states, 30_000)]])
         sample = states[some_rows(states, 50_000)]
+        if fit.risk is not None:
+            # The model predicts the typical step, but a quantile is decided by the episodes that are not typical.
+            plans = partial(Plan, max(1, self.horizons.recovery // 4))
+            self._drifts = th.cat(
+                [drifts_in(fit, one) for one in self._rollouts.record("Exploring", 0.005, self.own, plans)]
+            )
         copies = [self._copy(player, act, sample) for player, act in enumerate(self.own)]
         is_game = len(copies) > 1
         actors = self._new_controller(deepcopy(copies), starts, _UPDATES * (0.7 if is_game else 1))
@@ -104,7 +111,8 @@ class Players:
         gain, error = self._gain(trial, self.trial)
         horizons = self.horizons
         if not horizons.has_few_losses or gain < 0 or gain > 2 * error:
-            return gain > 0
+            # What a risk asks for shows in few episodes. So a tie goes to the controller that was trained for it.
+            return gain > (0 if self._drifts is None else -error)
         # Where nearly every start is won, the starts cannot tell two controllers apart. The same pushes can.
         push = max(1, horizons.recovery // 3)
         plan = Plan(horizons.lookahead, push, push, driver=self.own[0])
@@ -127,11 +135,13 @@ class Players:
         imitate(actor, states, actions, self._budget)
         return actor
 
+    def _imagination(self, actors: list[Actor], movers: list[int], starts: th.Tensor) -> Imagination:
+        horizon = self.horizons.recovery
+        return Imagination(self._fit, actors, movers, starts, horizon, self._budget, self._may_skip, self._drifts)
+
     def _new_controller(self, actors: list[Actor], starts: th.Tensor, full: float) -> list[Actor] | None:
         """The actors after training against each other, or None if that leads nowhere."""
-        run = Imagination(
-            self._fit, actors, list(range(len(actors))), starts, self.horizons.recovery, self._budget, self._may_skip
-        )
+        run = self._imagination(actors, list(range(len(actors))), starts)
         run.train("Improving the controller", full, last=_PAUSE)
         acts = [self._acting(0, actors[0]), *self.own[1:]]
         trial = self._try("Trying the new controller", 0.02, acts)
@@ -153,10 +163,7 @@ class Players:
         """
         usual = self._try("Trying the learner's adversary", 0.03, [control, self.own[1]])
         adversary = deepcopy(actors[1])
-        run = Imagination(
-            self._fit, [actors[0], adversary], [1], starts, self.horizons.recovery, self._budget, self._may_skip
-        )
-        run.train("Training a new adversary", _UPDATES / 4)
+        self._imagination([actors[0], adversary], [1], starts).train("Training a new adversary", _UPDATES / 4)
         trial = self._try("Trying the new adversary", 0.03, [control, self._acting(1, adversary)])
         gain, error = self._gain(trial, usual)
         if gain > 2 * error:
