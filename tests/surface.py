@@ -16,6 +16,7 @@ from safety_sb3.cli import app
 MODULES = (
     *("safety_sb3", "safety_sb3.backups", "safety_sb3.envs", "safety_sb3.sdf", "safety_sb3.testing"),
     *("safety_sb3_contrib", "safety_sb3_lipschitz", "safety_sb3_logs", "safety_sb3_tasks"),
+    *("safety_sb3_deploy", "safety_sb3_sims", "safety_sb3_zoo"),
 )
 NAMED_IN_CHECKPOINTS = ("safety_sb3.engine.defaults.LateDecay",)
 
