@@ -38,6 +38,8 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
     """
 
     SAVED_STATE: ClassVar[dict[str, str]] = {"rollouts": "_rollouts"}
+    _AVOID_RATE = 8e-4
+    """A learning adversary adds to the noise."""
     _rollouts = 0
 
     def __init__(

@@ -47,6 +47,8 @@ class AbstractPPO(OnPolicyLearner, PPO):
     algorithm = "PPO"
     SAVED_STATE: ClassVar[dict[str, str]] = {"adapted_learning_rate": "_adapted_lr"}
     _LATER_KEYWORDS = ("value_lambda", "prior_coef", "focus_on_boundary")
+    _AVOID_RATE = 1.2e-3
+    """SOAP's rate without a target. min(g, V') turns the noise of a high one into a steady fall."""
     _adapted_lr: float | None = None
 
     def __init__(
@@ -85,9 +87,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
             # Short returns say which action was better. Long ones show up a loop that never arrives.
             settings |= {"gae_lambda": 0.6, "value_lambda": 0.9 if is_avoid else 1.0}
         settings |= {"focus_on_boundary": is_avoid, "n_epochs": settings["n_epochs"] + (-1 if is_avoid else 1)}
-        # min(g, V') turns the noise of a high rate into a steady fall, and a learning adversary adds to that noise.
-        calm = 1.2e-3 if self.n_players == 1 else 8e-4
-        return defaults.preconditioned(settings, given, calm if is_avoid else 1e-2)
+        return defaults.preconditioned(settings, given, self._AVOID_RATE if is_avoid else 1e-2)
 
     def _can_learn_each_margin(self, given: dict[str, Any]) -> bool:
         hooks = ("train", "collect_rollouts", "value_heads", "network_value")
