@@ -17,7 +17,7 @@ test-slow: .venv/.installed-dev ## Run the others, before a release
 
 # The mathematics, the updates, the wrappers, the filters and the promises to users.
 QUICK_TESTS := tests/test_backups.py tests/test_buffers_replay.py tests/test_buffers_rollout.py tests/test_fast_updates.py \
-	tests/test_gamma_anneal.py tests/test_learners.py tests/test_released_surface.py tests/test_roster.py tests/test_sdf.py \
+	tests/test_gamma_anneal.py tests/test_learners.py tests/test_roster.py tests/test_sdf.py \
 	tests/test_tensor_env.py tests/test_two_players.py tests/engine/test_collection.py tests/engine/test_format1.py \
 	tests/engine/test_sharpened_units.py tests/envs tests/league tests/shield/test_certificate.py \
 	tests/shield/test_filters.py tests/verify/test_evaluation.py tests/verify/test_oracle.py tests/wrappers

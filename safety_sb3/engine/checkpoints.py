@@ -18,6 +18,7 @@ from safety_sb3.errors import ContractError
 from safety_sb3.files import limits
 from safety_sb3.files.archive import Checkpoint, locate, open_checkpoint, write_checkpoint
 from safety_sb3.files.atomic import File
+from safety_sb3.files.moved import old_names
 from safety_sb3.registry import plugins_behind
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, device_for
 from safety_sb3.stepping.margins import as_names
@@ -94,9 +95,7 @@ class Checkpointed(Refinable):
         sb3_zip = io.BytesIO()
         self._saved_statistics = self._wrapper_statistics()
         super().save(sb3_zip, exclude, include)
-        # An earlier release would misread any of these.
-        is_later = self._margin_names or self._refined or self._memory or self.critic_only or self._time_scale > 1
-        write_checkpoint(path, sb3_zip, self._manifest(), 2 if is_later else 1)
+        write_checkpoint(path, sb3_zip, self._manifest())
 
     def _settings(self) -> dict[str, Any]:
         aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
@@ -104,7 +103,7 @@ class Checkpointed(Refinable):
         for name in (*self._keywords(), *self._mode.options):
             if name not in self._NOT_SETTINGS:
                 values[name] = getattr(self, self._SETTING_ATTRIBUTES.get(name, name), _Unknown)
-        return {name: value for name, value in values.items() if name not in ("history", "critic_only") or value}
+        return values
 
     def _manifest(self) -> dict[str, Any]:
         settings, custom = {}, []
@@ -172,7 +171,8 @@ class Checkpointed(Refinable):
             saved = decode(manifest["settings"]["policy_kwargs"])
             if replaced["policy_kwargs"].items() <= saved.items():
                 kwargs["custom_objects"] = replaced | {"policy_kwargs": saved}
-        model = super().load(locate(path), batch, device, *args, **kwargs, _awaits_seed=True)
+        with old_names():
+            model = super().load(locate(path), batch, device, *args, **kwargs, _awaits_seed=True)
         if not repeated.items() <= model.policy_kwargs.items():
             raise ContractError(
                 f"policy_kwargs={repeated} is not what {path} was saved with: {model.policy_kwargs}. Leave it out."

@@ -15,6 +15,7 @@ from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, TensorReplayBuffer
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.errors import ContractError
 from safety_sb3.files.atomic import write_atomically
+from safety_sb3.files.moved import old_names
 from safety_sb3.hindsight import HindsightReplayBuffer
 from safety_sb3.stepping.ports import Port, Step
 from safety_sb3.stepping.user_normalizer import as_given
@@ -97,7 +98,8 @@ class Replaying(Checkpointed, OffPolicyAlgorithm):
         """
         own = self.replay_buffer
         try:
-            super().load_replay_buffer(path, truncate_last_traj)
+            with old_names():
+                super().load_replay_buffer(path, truncate_last_traj)
             self._adopt_buffer(loaded := self.replay_buffer)
         finally:
             self.replay_buffer = own

@@ -19,18 +19,18 @@ from safety_sb3.files import limits
 from safety_sb3.files.atomic import File, write_atomically
 
 MANIFEST = "safety_sb3.json"
-FORMAT_VERSIONS = (1, 2)
-"""A file is written in format 2 only if it holds what a reader of format 1 would misread."""
+FORMAT_VERSION = 3
 
 
 class DamagedError(ContractError):
     """A checkpoint's contents are not what `save` wrote."""
 
 
-def write_checkpoint(file: File, sb3_zip: io.BytesIO, manifest: dict[str, Any], version: int = 1) -> None:
+def write_checkpoint(file: File, sb3_zip: io.BytesIO, manifest: dict[str, Any]) -> None:
     """Add the manifest to SB3's zip and write it out. A file of that name stays whole until the new one is."""
     with zipfile.ZipFile(sb3_zip, "a") as archive:
-        archive.writestr(MANIFEST, json.dumps({"format_version": version, **manifest}, indent=1, allow_nan=False))
+        text = json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1, allow_nan=False)
+        archive.writestr(MANIFEST, text)
     with write_atomically(file, ".zip") as out:
         out.write(sb3_zip.getbuffer())
 
@@ -55,10 +55,10 @@ class Checkpoint:
         self._require_small(archive)
         limits.require_within("its manifest's bytes", self.size_of(MANIFEST), limits.MANIFEST_BYTES)
         self.manifest = limits.parsed_manifest(self._read(MANIFEST))
-        if self.manifest["format_version"] not in FORMAT_VERSIONS:
+        if self.manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise ContractError(
                 f"{file} is in checkpoint format {self.manifest['format_version']!r}, and this version reads "
-                f"formats up to {FORMAT_VERSIONS[-1]}. Upgrade safety_sb3."
+                f"formats up to {FORMAT_VERSION}. Upgrade safety_sb3."
             )
 
     def _require_small(self, archive: zipfile.ZipFile) -> None:

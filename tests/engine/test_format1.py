@@ -1,6 +1,7 @@
 """Files that the first release wrote. Every later one must open them, whole, with the same outputs."""
 
 import json
+import sys
 from copy import deepcopy
 from pathlib import Path
 
@@ -66,3 +67,13 @@ def test_parameters_pass_between_an_old_model_and_a_new_default_one(name):
     np.testing.assert_array_equal(old.value(obs), values)
     for model in (old, new):
         assert not np.array_equal(model.value(obs), model.learn(128).value(obs))
+
+
+@pytest.mark.parametrize("loader", [s3.load, s3.SafetyPPO1P.load])
+def test_a_default_checkpoint_names_an_optimiser_that_has_moved(loader):
+    folder = DATA.parent / "default1"
+    stored = json.loads((folder / "expected.json").read_text())
+    model = loader(folder / "SafetyPPO1P", s3.make_tensor_env("safety_sb3/DoubleIntegrator-v0", 4), "cpu")
+    np.testing.assert_allclose(model.value(stored["observations"]), stored["values"]["SafetyPPO1P"], atol=1e-5)
+    assert isinstance(model.learn(1).policy.optimizer, s3.Soap)
+    assert "safety_sb3.engine.soap" not in sys.modules

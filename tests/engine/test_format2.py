@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import safety_sb3 as s3
+from tests import stored as code
 
 DATA = Path(__file__).parents[1] / "data" / "format2"
 EXPECTED = json.loads((DATA / "expected.json").read_text())
@@ -38,3 +39,24 @@ def test_a_certified_filter_gives_its_outputs(name):
     assert found.keys() == stored["outputs"].keys()
     for key, expected in stored["outputs"].items():
         np.testing.assert_allclose(found[key], expected, atol=2e-3 if key == "safe_action" else 1e-5, err_msg=key)
+
+
+CERTIFIED = DATA.parent / "certified2"
+DECIDED = json.loads((CERTIFIED / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", DECIDED["decisions"])
+def test_a_certificate_still_fits_its_controller(name):
+    kind, *arguments = code.filters(CERTIFIED)[name]
+    shield = kind(*arguments, certificate=s3.Certificate.load(CERTIFIED / f"{name}.json"))
+    np.testing.assert_allclose(code.decisions(shield), DECIDED["decisions"][name], atol=2e-3)
+
+
+def test_a_model_that_was_refined_behind_a_normalising_wrapper(tmp_path):
+    s3.load(CERTIFIED / "wrapped.zip").save(tmp_path / "again")
+    model, stored = s3.load(tmp_path / "again"), DECIDED["wrapped"]
+    obs = np.float32(stored["observations"])
+    found = {"value": model.value(obs), "control": model.predict(obs)[0], "q_value": model.q_value(obs, [0.5])}
+    for key, answer in found.items():
+        np.testing.assert_allclose(answer, stored[key], atol=1e-5, err_msg=key)
+    s3.Certificate.load(CERTIFIED / "wrapped.json", model)

@@ -1,3 +1,0 @@
-"""A released import path."""
-
-from safety_sb3.storage.rollout import ModeRolloutBuffer as ModeRolloutBuffer

@@ -1,0 +1,24 @@
+"""Stored files name classes by their modules. This is the one table of those that have moved since."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+
+MOVED = {
+    "safety_sb3.engine.rollout": "safety_sb3.storage.rollout",
+    "safety_sb3.engine.soap": "safety_sb3.updates.soap",
+    "safety_sb3.league.two_players": "safety_sb3.engine.two_players",
+}
+
+
+@contextmanager
+def old_names() -> Iterator[None]:
+    """Let pickle find the moved modules. SB3 calls it itself, and takes no unpickler."""
+    added = {old: import_module(new) for old, new in MOVED.items() if old not in sys.modules}
+    sys.modules.update(added)
+    try:
+        yield
+    finally:
+        for old in added:
+            del sys.modules[old]
