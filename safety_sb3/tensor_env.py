@@ -19,6 +19,17 @@ from safety_sb3.errors import ContractError
 TensorStep = tuple[Obs, th.Tensor, th.Tensor, th.Tensor, th.Tensor | None]
 
 
+def copied(value: Any) -> Any:
+    """A value that shares no array or tensor with the given one, which may hold them in dicts, tuples and lists."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        return {key: copied(part) for key, part in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(copied, value))
+    return value.clone() if isinstance(value, th.Tensor) else value
+
+
 class TensorVecEnv(ABC):
     """A batch of environments on one device. Implement `reset` and `step_tensor`; the rest is optional.
 
@@ -120,10 +131,6 @@ class TensorWrapper(TensorVecEnv):
         """The env under all wrappers."""
         return self.venv.unwrapped if isinstance(self.venv, TensorWrapper) else self.venv
 
-    @property
-    def _resets_singly(self) -> bool:
-        return type(self.unwrapped).reset_where is not TensorVecEnv.reset_where
-
     def _observe(self, obs: Obs) -> Obs:
         return obs
 
@@ -141,7 +148,7 @@ class TensorWrapper(TensorVecEnv):
         return self._observe(obs)
 
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
-        obs, g, dones, timeouts, l_x = self.venv.step_tensor(actions)
+        obs, g, dones, timeouts, l_x = self.venv.step_tensor(copied(actions))
         self._on_obs(obs)
         self.final_obs = None if self.venv.final_obs is None else self._observe(self.venv.final_obs)
         self.executed_action = self.venv.executed_action

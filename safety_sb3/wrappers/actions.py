@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from safety_sb3._arrays import Array, namespace, where
+from safety_sb3._arrays import Array
 from safety_sb3._observations import Obs
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.stepping.actions import require_usable_actions
-from safety_sb3.tensor_env import TensorVecEnv
-from safety_sb3.wrappers._action_map import ActionMap
-from safety_sb3.wrappers._kinds import Wrappable, described, opened
+from safety_sb3.tensor_env import copied
+from safety_sb3.wrappers._layer import Layer, Outcome, Wrappable, attribute, described, joined
 
 HELD = "held_action"
 
@@ -34,7 +33,7 @@ def with_disturbance(env: Wrappable, bound: Any) -> Any:
     Returns:
         An env of the same kind.
     """
-    return _Disturbed(opened(env), bound).wrapped()
+    return Disturbed.around(env, bound)
 
 
 @described
@@ -48,7 +47,7 @@ def flatten_actions(env: Wrappable, disturbance: Sequence[str] | str = ()) -> An
     Returns:
         An env of the same kind.
     """
-    return _Flattened(opened(env), [disturbance] if isinstance(disturbance, str) else list(disturbance)).wrapped()
+    return Flattened.around(env, [disturbance] if isinstance(disturbance, str) else list(disturbance))
 
 
 @described
@@ -67,15 +66,11 @@ def incremental_actions(env: Wrappable, max_change: Any, initial: Any = None) ->
     Returns:
         An env of the same kind.
     """
-    return _Incremental(opened(env), max_change, initial).wrapped()
+    return Incremental.around(env, max_change, initial)
 
 
 def _box(low: Any, high: Any) -> spaces.Box:
     return spaces.Box(np.concatenate(low, dtype=np.float32), np.concatenate(high, dtype=np.float32))
-
-
-def _join(*arrays: Array) -> Array:
-    return namespace(*arrays).concatenate(arrays, -1)
 
 
 def _bounds(space: spaces.Space, wrapper: str) -> tuple[np.ndarray, np.ndarray]:
@@ -92,28 +87,45 @@ def _for_each_entry(name: str, values: Any, n: int) -> np.ndarray:
     return np.resize(array, n)
 
 
-class _Disturbed(ActionMap):
+class _NewActions(Layer):
+    """From a flat Box action to the env's own. What the env reports as executed is put back into these terms."""
+
+    def _offer(self, low: Any, high: Any) -> None:
+        self.action_space = _box(low, high)
+        self._range = self._array(self.action_space.low), self._array(self.action_space.high)
+
+    def _clipped(self, action: Any) -> Array:
+        return self._flat(action).clip(*self._range)
+
+    def _member(self, flat: Array, space: Any) -> Array:
+        action = self._shaped(flat, space)
+        # The float32 nearest to a bound can lie outside it.
+        return action if self._rows else action.clip(space.low, space.high)
+
+
+class Disturbed(_NewActions):
+    """What `with_disturbance` returns."""
+
     def __init__(self, env: Any, bound: Any) -> None:
         super().__init__(env)
-        if self.ctrl_action_dim is not None:
-            raise ContractError(f"The env is a game already (ctrl_action_dim={self.ctrl_action_dim}). Use it as it is.")
+        if (dim := attribute(env, "ctrl_action_dim")) is not None:
+            raise ContractError(f"The env is a game already (ctrl_action_dim={dim}). Use it as it is.")
         low, high = _bounds(env.action_space, "with_disturbance")
         bounds = _for_each_entry("bound", bound, len(low))
         if bounds.min() < 0 or bounds.max() == 0:
             raise ContractError(f"bound={bound} disturbs nothing. Pass magnitudes, at least one of them above 0.")
-        self.action_space = _box([low, -bounds[bounds > 0]], [high, bounds[bounds > 0]])
-        self.ctrl_action_dim = self._dim = len(low)
-        self._limits, self._spread = (self.array(low), self.array(high)), self.array(np.eye(len(low))[bounds > 0])
+        self._offer([low, -bounds[bounds > 0]], [high, bounds[bounds > 0]])
+        self.ctrl_action_dim, self._own = len(low), env.action_space
+        self._limits, self._spread = (self._array(low), self._array(high)), self._array(np.eye(len(low))[bounds > 0])
 
-    def _sum(self, action: Array) -> Array:
-        return (action[..., : self._dim] + action[..., self._dim :] @ self._spread).clip(*self._limits)
-
-    def apply(self, action: Array) -> Array:
-        return self.shaped(self._sum(action), self.env.action_space)
-
-    def revert(self, action: Array, executed: Any) -> Array:
-        control = action[..., : self._dim] + self.flat(executed) - self._sum(action)
-        return _join(control.clip(*self._limits), action[..., self._dim :])
+    def _step(self, action: Any) -> Outcome:
+        action = self._clipped(action)
+        control, push = action[..., : self.ctrl_action_dim], action[..., self.ctrl_action_dim :]
+        total = (control + push @ self._spread).clip(*self._limits)
+        step = self._step_env(self._member(total, self._own))
+        if (executed := step.info.get("executed_action")) is not None:
+            step.info["executed_action"] = joined((control + self._flat(executed) - total).clip(*self._limits), push)
+        return step
 
 
 Path = tuple[str | int, ...]
@@ -131,7 +143,9 @@ def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces
         yield path, space
 
 
-class _Flattened(ActionMap):
+class Flattened(_NewActions):
+    """What `flatten_actions` returns."""
+
     def __init__(self, env: Any, disturbance: list[str]) -> None:
         super().__init__(env)
         keys = list(env.action_space) if isinstance(env.action_space, spaces.Dict) else []
@@ -144,41 +158,42 @@ class _Flattened(ActionMap):
         leaves = sorted(_leaves(env.action_space), key=lambda leaf: order.index(leaf[0][0]) if keys else 0)  # type: ignore[arg-type]
         low, high = zip(*(_bounds(space, "flatten_actions") for _, space in leaves), strict=True)
         edges = np.cumsum([0, *map(len, low)]).tolist()
-        self.action_space = _box(low, high)
+        self._offer(low, high)
+        self._own = env.action_space
         self._columns = {path: slice(edges[i], edges[i + 1]) for i, (path, _) in enumerate(leaves)}
         if disturbance:
             self.ctrl_action_dim = min(part.start for path, part in self._columns.items() if path[0] in disturbance)
 
     def _part(self, action: Array, space: spaces.Space, path: Path) -> Any:
         if path in self._columns:
-            return self.shaped(action[..., self._columns[path]], space)
+            return self._member(action[..., self._columns[path]], space)
         parts = {key: self._part(action, child, (*path, key)) for key, child in _children(space)}
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
-    def apply(self, action: Array) -> Any:
-        return self._part(action, self.env.action_space, ())
+    def _step(self, action: Any) -> Outcome:
+        step = self._step_env(self._part(self._clipped(action), self._own, ()))
+        if (ran := step.info.get("executed_action")) is not None:
+            step.info["executed_action"] = joined(*(self._flat(reduce(getitem, path, ran)) for path in self._columns))
+        return step
 
-    def revert(self, action: Array, executed: Any) -> Array:
-        return _join(*(self.flat(reduce(getitem, path, executed)) for path in self._columns))
 
+class Incremental(_NewActions):
+    """What `incremental_actions` returns."""
 
-class _Incremental(ActionMap):
     def __init__(self, env: Any, max_change: Any, initial: Any) -> None:
         super().__init__(env)
         low, high = _bounds(env.action_space, "incremental_actions")
-        dim = self._dim = self.ctrl_action_dim or len(low)
+        dim = self._dim = attribute(env, "ctrl_action_dim") or len(low)
         change = _for_each_entry("max_change", max_change, dim)
         if change.min() <= 0:
             raise ContractError(f"max_change={max_change} cannot move the control. Pass numbers above 0.")
-        self.action_space = _box([-change, low[dim:]], [change, high[dim:]])
+        self._offer([-change, low[dim:]], [change, high[dim:]])
         low, high = low[:dim], high[:dim]
         first = np.zeros(dim).clip(low, high) if initial is None else _for_each_entry("initial", initial, dim)
         if not np.allclose(first, first.clip(low, high)):
             raise ContractError(f"initial={initial} is outside the env's box. Pass a control from {low} to {high}.")
-        self._limits = self.array(low), self.array(high)
-        self._held = self._first = self.array(
-            np.tile(first, (env.num_envs, 1)) if isinstance(env, TensorVecEnv) else first
-        )
+        self._limits, self._own = (self._array(low), self._array(high)), env.action_space
+        self._held = self._first = self._array(np.tile(first, (*self._rows, 1)))
         seen = env.observation_space
         if isinstance(seen, spaces.Box) and len(seen.shape) == 1:
             self.observation_space = _box([seen.low, low], [seen.high, high])
@@ -188,19 +203,22 @@ class _Incremental(ActionMap):
                 raise ContractError(f"The observation has a key {HELD!r} already. Rename it.")
             self.observation_space = spaces.Dict(subspaces | {HELD: _box([low], [high])})
 
-    def apply(self, action: Array) -> Array:
-        self._held = (self._held + action[..., : self._dim]).clip(*self._limits)
-        return self.shaped(_join(self._held, action[..., self._dim :]), self.env.action_space)
+    def _step(self, action: Any) -> Outcome:
+        action, dim = self._clipped(action), self._dim
+        self._held = sent = (self._held + action[..., :dim]).clip(*self._limits)
+        step = self._step_env(self._member(joined(sent, action[..., dim:]), self._own))
+        if (executed := step.info.get("executed_action")) is not None:
+            ran = self._flat(copied(executed))
+            self._held = ran[..., :dim]
+            step.info["executed_action"] = joined(action[..., :dim] + self._held - sent, ran[..., dim:])
+        return step
 
-    def revert(self, action: Array, executed: Any) -> Array:
-        sent, self._held = self._held, self.flat(executed)[..., : self._dim] + 0
-        return _join(action[..., : self._dim] + self._held - sent, self.flat(executed)[..., self._dim :])
+    def _begin(self, obs: Obs, envs: Array) -> Obs:
+        self._held = self._choose(envs, self._first, self._held)
+        return obs
 
-    def forget(self, envs: Array = True) -> None:
-        self._held = where(envs, self._first, self._held)
-
-    def observe(self, obs: Obs) -> Obs:
-        is_box = isinstance(self.observation_space, spaces.Box)
-        shown = _join(self.array(obs), self._held) if is_box else self._held
-        shown = shown.astype(np.float32) if isinstance(shown, np.ndarray) else shown
-        return shown if is_box else {**(obs if isinstance(obs, dict) else {"observation": obs}), HELD: shown}
+    def _observe(self, obs: Obs, envs: Array = None) -> Obs:
+        if isinstance(space := self.observation_space, spaces.Box):
+            return self._shaped(joined(self._flat(obs), self._held), space)
+        held = self._shaped(copied(self._held), space[HELD])
+        return {**(obs if isinstance(obs, dict) else {"observation": obs}), HELD: held}

@@ -1,25 +1,23 @@
 """An env behind a safety filter, so that a task policy can learn while it is shielded."""
 
-import math
 import warnings
 from typing import Any
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
-from safety_sb3._observations import Obs, flat, map_parts, to_device
+from safety_sb3._arrays import Array
+from safety_sb3._observations import Obs, map_parts, to_device
 from safety_sb3.controller import observed_space, unread_keys
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.privileged import without
 from safety_sb3.shield.filter import Carried, SafetyFilter
 from safety_sb3.shield.provenance import identify_env, simulator_name
-from safety_sb3.stepping.batching import Wrapper, as_batch, layers
+from safety_sb3.stepping.batching import as_batch, channels_first
 from safety_sb3.stepping.game import has_disturbance, split
 from safety_sb3.stepping.user_normalizer import statistics_of
-from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorVecNormalize, TensorWrapper
-from safety_sb3.wrappers._kinds import Wrappable, control_dim_of, described, flags, opened
+from safety_sb3.tensor_env import TensorVecNormalize, copied
+from safety_sb3.wrappers._layer import Layer, Outcome, Wrappable, attribute, described, joined, wrappers_of
 
 
 @described
@@ -39,30 +37,12 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
         An env of the same kind. A Gymnasium one sets `info["intervened"]`. A tensor one has the attribute
             `intervened`, and logs `env/intervention_rate`.
     """
-    env = opened(env)
     if not isinstance(shield, SafetyFilter):
         raise ContractError(f"A {type(shield).__name__} is not a filter. Pass safety_sb3.BarrierFilter(model, ...).")
-    model, own = shield.controller, shield.controller.action_space
-    is_game = model.disturbance_space is not None and has_disturbance(own, env.action_space)
-    dim = control_dim_of(env) or (spaces.flatdim(own) if is_game else None)
-    control = env.action_space if dim is None else split(env.action_space, dim)[0]
-    shapes = map_parts(
-        lambda space: _channels_first(space, space.shape), without(env.observation_space, unread_keys(model))
-    )
-    if control != own or shapes != map_parts(lambda space: space.shape, observed_space(model)):
-        raise ContractError(
-            f"The filter's model observes {observed_space(model)} and controls {own}, but the env has "
-            f"{env.observation_space} and {control}. Build the env as it was built for that model."
-        )
+    filtered = Filtered.around(env, shield)
     shield._warn_of_arrivals()
-    _warn_of_another_env(env, shield)
-    if not isinstance(env, TensorVecEnv):
-        return Filtered(env, shield, dim)
-    if any(isinstance(layer, TensorVecNormalize) and statistics_of(layer) for layer in layers(env)):
-        raise ContractError(
-            "A filter needs the env's own units. Apply with_filter first, and TensorVecNormalize after it."
-        )
-    return TensorFiltered(env, shield, dim)
+    _warn_of_another_env(filtered, shield)
+    return filtered
 
 
 def _warn_of_another_env(env: Any, shield: SafetyFilter) -> None:
@@ -80,74 +60,63 @@ def _warn_of_another_env(env: Any, shield: SafetyFilter) -> None:
         )
 
 
-def _channels_first(space: spaces.Space, axes: tuple[int, ...]) -> tuple[int, ...]:
-    is_last = is_image_space(space) and not is_image_space_channels_first(space)  # type: ignore[arg-type]
-    return (axes[2], axes[0], axes[1]) if is_last else axes
+class Filtered(Layer):
+    """What `with_filter` returns."""
 
-
-class Filtered(Wrapper):
-    """`with_filter` on a Gymnasium env."""
-
-    def __init__(self, env: Any, shield: SafetyFilter, dim: int | None) -> None:
+    def __init__(self, env: Any, shield: SafetyFilter) -> None:
         super().__init__(env)
-        self.shield, self._dim = shield, dim
+        model, own = shield.controller, shield.controller.action_space
+        is_game = model.disturbance_space is not None and has_disturbance(own, env.action_space)
+        self.shield, self._dim = shield, attribute(env, "ctrl_action_dim") or (spaces.flatdim(own) if is_game else None)
+        control = env.action_space if self._dim is None else split(env.action_space, self._dim)[0]
+        self._seen_as = channels_first(env.observation_space)
+        shapes = map_parts(lambda part: part.shape, without(self._seen_as, unread_keys(model)))
+        if control != own or shapes != map_parts(lambda part: part.shape, observed_space(model)):
+            raise ContractError(
+                f"The filter's model observes {observed_space(model)} and controls {own}, but the env has "
+                f"{env.observation_space} and {control}. Build the env as it was built for that model."
+            )
+        if any(isinstance(wrapper, TensorVecNormalize) and statistics_of(wrapper) for wrapper in wrappers_of(env)):
+            raise ContractError(
+                "A filter needs the env's own units. Apply with_filter first, and TensorVecNormalize after it."
+            )
+        self._state = Carried()
+        if self._rows:
+            self.intervened = th.zeros(self._rows, dtype=th.bool, device=model.device)
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        self._obs, self._carried = map_parts(np.array, obs), Carried()
-        return obs, info
+    def _observe(self, obs: Obs, envs: Array = None) -> Obs:
+        self._obs = copied(obs)
+        return obs
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        control = action if self._dim is None else np.asarray(action)[: self._dim]
-        safe, intervened, self._carried = self.shield._filter(self._obs, control, self._carried)
-        if self._dim is not None:
-            safe = np.concatenate([safe, np.asarray(action, safe.dtype)[self._dim :]])
-        obs, reward, terminated, truncated, info = self.env.step(safe)
-        self._obs, executed = map_parts(np.array, obs), info.get("executed_action")
-        if executed is None:
-            executed = safe
-        else:
-            self._carried = self.shield._amended(self._carried, th.tensor(np.reshape(executed, (1, -1))))
-        return obs, reward, terminated, truncated, info | {"executed_action": executed, "intervened": bool(intervened)}
+    def _as_seen(self, own: Any, seen: Any, part: th.Tensor) -> th.Tensor:
+        part = part.reshape(*self._rows, *own.shape)
+        return part if own.shape == seen.shape else part.permute(0, 3, 1, 2)
 
+    def _step(self, action: Any) -> Outcome:
+        rows = self._flat(action)
+        control, intervened = self._decide(proposal := rows[..., : self._dim])
+        safe = self._shaped(joined(self._flat(control), rows[..., proposal.shape[-1] :]), self.action_space)
+        step = self._step_env(safe)
+        if (executed := step.info.get("executed_action")) is not None:
+            self._amend(th.as_tensor(copied(self._flat(executed))))
+        step.info |= {"executed_action": safe if executed is None else executed, "intervened": intervened}
+        return step
 
-class TensorFiltered(TensorWrapper):
-    """`with_filter` on a tensor env."""
+    def _metrics(self) -> dict[str, Any]:
+        return {"intervention_rate": self.shield.intervention_rate}
 
-    def __init__(self, venv: TensorVecEnv, shield: SafetyFilter, dim: int | None) -> None:
-        super().__init__(venv)
-        self.shield, self._dim = shield, dim or math.prod(venv.action_space.shape or ())
-        self.intervened = th.zeros(self.num_envs, dtype=th.bool, device=shield.controller.device)
-        self._carried = Carried()
+    def _decide(self, proposal: Array) -> tuple[Array, Array]:
+        if not self._rows:
+            control, intervened, self._state = self.shield._filter(self._obs, proposal, self._state)
+            return control, bool(intervened)
+        device = self.shield.controller.device
+        obs = map_parts(self._as_seen, self.observation_space, self._seen_as, to_device(self._obs, device))
+        decision, self._state = self.shield._advance(obs, proposal.to(device), self._state)
+        return decision.actions, decision.intervened
 
-    def _on_obs(self, obs: Obs) -> None:
-        def copy(space: spaces.Space, part: th.Tensor) -> th.Tensor:
-            part = part.reshape(self.num_envs, *space.shape or ())
-            return part.permute(0, *_channels_first(space, tuple(range(1, part.ndim)))).clone()
+    def _amend(self, executed: th.Tensor) -> None:
+        self._state = self.shield._amended(self._state, executed.reshape(-1, executed.shape[-1]))
 
-        self._obs = map_parts(copy, self.observation_space, to_device(obs, self.shield.controller.device))
-
-    def reset(self) -> Obs:
-        self._carried = Carried()
-        return super().reset()
-
-    def reset_where(self, envs: th.Tensor) -> Obs:
-        self._carried = self._carried.cleared(envs)
-        return super().reset_where(envs)
-
-    def step_tensor(self, actions: th.Tensor) -> TensorStep:
-        rows = flat(actions).to(self.intervened.device)
-        decision, carried = self.shield._advance(self._obs, rows[:, : self._dim], self._carried)
-        rows = th.cat([decision.actions, rows[:, self._dim :]], dim=1)
-        dtype = th.float32 if isinstance(self.action_space, spaces.Box) else actions.dtype
-        safe = rows.to(self.device, dtype).reshape(actions.shape)
-        result = super().step_tensor(safe.clone())
-        if self.executed_action is None:
-            self.executed_action = safe
-        else:
-            carried = self.shield._amended(carried, flat(self.executed_action))
-        self.intervened, self._carried = decision.intervened, carried.cleared(flags(self, "dones", result[2]))
-        return result
-
-    def metrics(self) -> dict[str, Any]:
-        return {**super().metrics(), "intervention_rate": self.shield.intervention_rate}
+    def _begin(self, obs: Obs, envs: Array) -> Obs:
+        self._state = self._state.cleared(envs) if self._rows else Carried()
+        return obs

@@ -13,7 +13,7 @@ from safety_sb3.shield.provenance import CHANGES, describe_call
 from safety_sb3.stepping import game
 from safety_sb3.stepping.batching import AnyEnv, as_batch, attribute
 from safety_sb3.stepping.memory import forgotten
-from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.tensor_env import TensorVecEnv, copied
 
 
 class FixedDisturbance(VecEnvWrapper):
@@ -38,9 +38,9 @@ class FixedDisturbance(VecEnvWrapper):
 
     def reset(self) -> VecEnvObs:
         """Start new episodes."""
-        self._obs = self.venv.reset()
+        self._obs = copied(self.venv.reset())
         self._state: th.Tensor | None = None
-        return self._obs
+        return copied(self._obs)
 
     def step_async(self, actions: np.ndarray) -> None:
         """Begin a step.
@@ -56,13 +56,14 @@ class FixedDisturbance(VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         """Finish the step."""
-        self._obs, rewards, dones, infos = self.venv.step_wait()
+        obs, rewards, dones, infos = self.venv.step_wait()
+        self._obs, infos = copied(obs), [dict(info) for info in infos]
         for i, info in enumerate(infos):
             if info.get("executed_action") is not None:
                 self._controls[i] = info["executed_action"] = info["executed_action"][: self._dim]
         if self._memory is not None:
             self._state = forgotten(self._memory.after(self._seen, th.from_numpy(self._controls)), dones)
-        return self._obs, rewards, dones, infos
+        return obs, rewards, dones, infos
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """An attribute of the wrapped envs. `ctrl_action_dim` is None, since this is no longer a game.

@@ -1,24 +1,27 @@
 """Hold each action for several steps, and combine their margins without adding them."""
 
+import math
+from operator import add
 from typing import Any
 
-import numpy as np
-import torch as th
-
-from safety_sb3._arrays import Array, maximum, minimum, where
-from safety_sb3._observations import choose_rows
+from safety_sb3._arrays import maximum, minimum
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.stepping.batching import Wrapper
-from safety_sb3.stepping.margins import as_column, as_number, as_row
-from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
-from safety_sb3.wrappers._kinds import Wrappable, arrived_in, described, flags, named_margins, names_of, opened
+from safety_sb3.tensor_env import copied
+from safety_sb3.wrappers._layer import Layer, Outcome, Wrappable, described
+
+_COMBINED: dict[str, tuple[Any, Any]] = {
+    "lowest_l_x": (minimum, math.inf),
+    "policy_mask": (minimum, True),
+    "task_reward": (add, 0),
+}
+"""How the entries of two steps' infos become one, and the value that changes nothing."""
 
 
 @described
 def repeat_actions(env: Wrappable, times: int) -> Any:
     """Take each action for several steps. `g` is their lowest, and `l` their highest before any failure.
 
-    Each named margin is the lowest of its own values, and so is `policy_mask`.
+    Each named margin is the lowest of its own values, and so is `policy_mask`. The lowest `l` is in `lowest_l_x`.
     The end of an episode cuts the repeats short. A tensor env must step all its rows, so a row that has ended is
     reset once more afterwards; without `reset_where`, its next episode begins up to `times - 1` steps after its start.
     `executed_action` is dropped, as no single action ran: put a filter outside this wrapper.
@@ -31,100 +34,57 @@ def repeat_actions(env: Wrappable, times: int) -> Any:
         An env of the same kind.
     """
     require_counts(times=times)
-    env = opened(env)
-    return (TensorRepeatActions if isinstance(env, TensorVecEnv) else RepeatActions)(env, int(times))
+    return RepeatActions.around(env, int(times))
 
 
-class _Margins:
-    """The margins of consecutive steps, combined. A NaN among them stays a NaN."""
-
-    g: Array = None
-    l: Array = None
-
-    def add(self, g: Array, l: Array, running: Array = True) -> None:
-        if self.g is None:
-            self.g, self.l = g + 0, None if l is None else where(g < 0, minimum(l, g), l)
-            return
-        if (l is None) != (self.l is None):
-            raise ContractError("The env gave l_x on some of the repeated steps only. Set it on every step.")
-        self.g = where(running, minimum(self.g, g), self.g)
-        if l is not None:
-            self.l = where(running & (self.g >= 0), maximum(self.l, l), self.l)
-
-
-class RepeatActions(Wrapper):
-    """`repeat_actions` on a Gymnasium env."""
+class RepeatActions(Layer):
+    """What `repeat_actions` returns. A NaN among the margins stays a NaN."""
 
     repeats_actions = True
 
     def __init__(self, env: Any, times: int) -> None:
         super().__init__(env)
-        self._times, self._names = times, names_of(env)
+        self._times, self._combined = times, _COMBINED | ({"margins": (minimum, math.inf)} if self._names else {})
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        margins, task_rewards, named, masks = _Margins(), [], [], []
-        for _ in range(self._times):
-            obs, g, terminated, truncated, info = self.env.step(action)
-            l = None if info.get("l_x") is None else as_number("info['l_x']", info["l_x"])
-            margins.add(as_number("The reward", g), l)
-            if self._names:
-                named.append(as_row("info['margins']", info.get("margins"), self._names).copy())
-            task_rewards += [info["task_reward"]] if "task_reward" in info else []
-            masks += [] if info.get("policy_mask") is None else [info["policy_mask"]]
-            if terminated or truncated:
+    def _once(self, action: Any) -> Outcome:
+        step = self._step_env(action)
+        step.reward, info = self._margin("The reward", step.reward), step.info
+        info.pop("executed_action", None)
+        if info.get("l_x") is not None:
+            info["l_x"] = self._margin("l_x", info["l_x"])
+            info.setdefault("lowest_l_x", info["l_x"])
+        if self._names:
+            info["margins"] = self._named_margins(step)
+        info |= {key: copied(info[key]) for key in self._combined if key in info}
+        return step
+
+    def _step(self, action: Any) -> Outcome:
+        total = self._once(action)
+        g, l, ended = total.reward, total.info.get("l_x"), None
+        if l is not None:
+            total.info["l_x"] = self._choose(g < 0, minimum(l, g), l)
+        for _ in range(1, self._times):
+            if not self._rows and total.dones:
                 break
-        info = {key: value for key, value in info.items() if key != "executed_action"}
-        if margins.l is not None:
-            info["l_x"] = float(margins.l)
-        if named:
-            info["margins"] = np.min(named, axis=0)
-        if masks:
-            info["policy_mask"] = min(masks)
-        if task_rewards:
-            info["task_reward"] = sum(task_rewards)
-        return obs, float(margins.g), terminated, truncated, info
+            ended, total = total.dones, self._followed_by(total, self._once(action))
+        if ended is not None:
+            self._restart(ended)
+        return total
 
-
-class TensorRepeatActions(TensorWrapper):
-    """`repeat_actions` on a tensor env."""
-
-    repeats_actions = True
-    policy_mask: th.Tensor | None = None
-
-    def __init__(self, venv: Any, times: int) -> None:
-        super().__init__(venv)
-        self._times = times
-
-    def step_tensor(self, actions: th.Tensor) -> TensorStep:
-        margins, size, task_reward = _Margins(), (self.num_envs, self.device), 0
-        has_final_obs, has_lost_one, self.policy_mask = False, False, None
-        dones = timeouts = ended_early = th.zeros(self.num_envs, dtype=th.bool, device=self.device)
-        for i in range(self._times):
-            obs, g, raw_dones, raw_timeouts, l_x = self.venv.step_tensor(actions.clone())
-            l = None if l_x is None else as_column("step_tensor's l_x", l_x, *size)
-            margins.add(as_column("step_tensor's g", g, *size), l, ~dones)
-            if (named := named_margins(self.venv)) is not None:
-                self.margins: th.Tensor = (
-                    where(dones[:, None], self.margins, minimum(self.margins, named)) if i else named
-                )
-            if hasattr(self.venv, "task_reward"):
-                self.task_reward = task_reward = task_reward + self.venv.task_reward.reshape(-1) * ~dones
-            if isinstance(mask := getattr(self.venv, "policy_mask", None), th.Tensor):
-                drove = flags(self, "policy_mask", mask) | dones
-                self.policy_mask = drove if self.policy_mask is None else drove & self.policy_mask
-            ends = flags(self, "dones", raw_dones)
-            # An env may set it only on steps that end an episode.
-            has_final_obs |= self.venv.final_obs is not None
-            has_lost_one |= self.venv.final_obs is None and bool((ends & ~dones).any())
-            arrived = arrived_in(self.venv, obs, ends)
-            self.final_obs = arrived if i == 0 else choose_rows(dones, self.final_obs, arrived)
-            ended_early, timeouts = dones, timeouts | (flags(self, "timeouts", raw_timeouts) & ~dones)
-            dones = dones | ends
-        if has_lost_one or not has_final_obs:
-            self.final_obs = None
-        if self._resets_singly and ended_early.any():
-            obs = self.venv.reset_where(ended_early)
-        return obs, margins.g, dones, timeouts, margins.l
-
-
-REPEATS = (RepeatActions, TensorRepeatActions)
+    def _followed_by(self, before: Outcome, step: Outcome) -> Outcome:
+        """The two as one step. An env that had ended before counts with what it had then."""
+        running, info = ~before.dones, step.info
+        g = self._choose(running, minimum(before.reward, step.reward), before.reward)
+        if ((l := before.info.get("l_x")) is None) != (info.get("l_x") is None):
+            raise ContractError("The env gave l_x on some of the repeated steps only. Set it on every step.")
+        if l is not None:
+            info["l_x"] = self._choose(running & (g >= 0), maximum(l, info["l_x"]), l)
+        for key, (combine, neutral) in self._combined.items():
+            if (earlier := before.info.get(key)) is not None or info.get(key) is not None:
+                now = neutral if info.get(key) is None else self._choose(running, info[key], neutral)
+                info[key] = now if earlier is None else combine(earlier, now)
+        # An env may set final_obs only on steps that end an episode.
+        is_known = before.has_final_obs or not before.dones.any()
+        is_known &= step.has_final_obs or not (step.dones & running).any()
+        obs, timeouts = self._choose(running, step.obs, before.obs), before.timeouts | (step.timeouts & running)
+        return Outcome(obs, g, before.dones | step.dones, timeouts, info, is_known)

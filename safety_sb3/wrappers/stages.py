@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import torch as th
-
 from safety_sb3 import backups
 from safety_sb3._arrays import minimum
 from safety_sb3._observations import to_numpy
@@ -12,9 +10,8 @@ from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.episodes import require_running_on
-from safety_sb3.tensor_env import TensorStep, TensorVecEnv
-from safety_sb3.wrappers._kinds import Wrappable, described, names_of, opened
-from safety_sb3.wrappers.margins import Margins, Rewrite, TensorMargins, WithMargins
+from safety_sb3.wrappers._layer import Outcome, Wrappable, described, joined
+from safety_sb3.wrappers.margins import NewMargins
 
 
 @described
@@ -30,7 +27,7 @@ def within_target(env: Wrappable) -> Any:
     Returns:
         An env of the same kind.
     """
-    return _rewritten(env, {"inside the target": lambda _obs, l: _given(l)}, None, terminate=True)
+    return StageMargins.around(env, True)
 
 
 @described
@@ -46,18 +43,12 @@ def with_handover(env: Wrappable, first: Learner, threshold: float = 0.0) -> Any
         An env of the same kind.
     """
     require_stage(first, backups.AVOID, threshold)
-
-    def target(obs: Any, l: Any) -> Any:
-        if isinstance(_given(l), th.Tensor) and l.ndim:
-            return th.minimum(l.flatten(), th.as_tensor(first.value(to_numpy(obs)), device=l.device) - threshold)
-        return minimum(l, first.value(obs) - threshold)
-
-    return _rewritten(env, {}, target, terminate=False)
+    return StageMargins.around(env, False, first, threshold)
 
 
 def running_on(env: Wrappable) -> Any:
     """For the first stage of reach-always-avoid: the env as it is, unless it ends episodes in its target."""
-    return _rewritten(env, {}, None, terminate=False)
+    return StageMargins.around(env, False)
 
 
 def require_stage(model: Any, mode: str, threshold: float) -> None:
@@ -72,35 +63,30 @@ def require_stage(model: Any, mode: str, threshold: float) -> None:
         raise ContractError(f"threshold={threshold} would hand over where the first stage fails. Pass 0 or more.")
 
 
-def _given(l: Any) -> Any:
-    if l is None:
-        raise ContractError("A two-stage problem needs a target, and the env gives no l_x. Give it on every step.")
-    return l
-
-
-def _rewritten(env: Wrappable, limits: dict[str, Rewrite], l: Rewrite | None, terminate: bool) -> Any:
-    names = names_of(env := opened(env))
-    margins = Margins(limits, l, (*names, *limits) if names else (), keeps_g=True)
-    return (TensorStageMargins if isinstance(env, TensorVecEnv) else StageMargins)(env, margins, False, terminate)
-
-
-class StageMargins(WithMargins):
-    """The env's reward is still the margin, so what changes it underneath must still be refused."""
+class StageMargins(NewMargins):
+    """A stage's env. The env's reward is still the margin, so what changes it underneath must still be refused."""
 
     supplies_margin = False
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        _, g, terminated, _, info = result = super().step(action)
-        require_running_on(terminated and g >= 0 and _given(info.get("l_x")) >= 0)
-        return result
+    def __init__(self, env: Any, stays: bool, first: Learner | None = None, threshold: float = 0.0) -> None:
+        super().__init__(env, terminate=stays)
+        self._stays, self._first, self._threshold = stays, first, threshold
+        self.margin_names = (*self._names, "inside the target") if stays and self._names else self._names
 
-
-class TensorStageMargins(TensorMargins):
-    """The same on a tensor env."""
-
-    supplies_margin = False
-
-    def step_tensor(self, actions: th.Tensor) -> TensorStep:
-        _, g, dones, timeouts, l = result = super().step_tensor(actions)
-        require_running_on((dones & ~timeouts & (g >= 0) & (_given(l).flatten() >= 0)).any())
-        return result
+    def _step(self, action: Any) -> Outcome:
+        step = self._step_env(action)
+        self._require_arrivals(step, step.has_final_obs)
+        if (info := step.info).get("l_x") is None:
+            raise ContractError("A two-stage problem needs a target, and the env gives no l_x. Give it on every step.")
+        g, l = self._margin("The reward", step.reward), self._margin("l_x", info["l_x"])
+        info.setdefault("task_reward", step.reward)
+        if self._stays:
+            # Behind repeat_actions, l_x is the highest of several steps, any of which may have left the target.
+            g = minimum(g, inside := minimum(l, info.get("lowest_l_x", l)))
+            if self._names:
+                info["margins"] = joined(self._named_margins(step), inside[..., None])
+        if self._first is not None:
+            value = self._first.value(to_numpy(step.obs) if self._rows else step.obs)
+            l = info["l_x"] = minimum(l, self._margin("The first stage's value", self._array(value)) - self._threshold)
+        require_running_on((step.dones & ~step.timeouts & (g >= 0) & (l >= 0)).any())
+        return self._with_g(step, g)

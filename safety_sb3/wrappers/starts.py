@@ -1,18 +1,18 @@
 """Start episodes from states of the user's choice."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
 
+from safety_sb3._arrays import Array
 from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
-from safety_sb3.stepping.batching import Wrapper
-from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper
-from safety_sb3.wrappers._kinds import Wrappable, arrived_in, described, flags, named_margins, opened, wrappers_of
+from safety_sb3.tensor_env import TensorWrapper
+from safety_sb3.wrappers._layer import Layer, Wrappable, described, wrappers_of
 
 
 @described
@@ -30,111 +30,72 @@ def with_starts(env: Wrappable, starts: Any, place: Callable[..., Any] | None = 
     Returns:
         An env of the same kind. A Gymnasium `reset` that is given `options` keeps the env's own start.
     """
-    env = opened(env)
-    if isinstance(env, TensorWrapper):
-        raise ContractError(f"with_starts would bypass {type(env).__name__}. Apply it before other wrappers.")
-    if any(isinstance(wrapper, WithStarts) for wrapper in wrappers_of(env)):
-        raise ContractError("The env has its starts from with_starts already. Build it anew with the other starts.")
-    base = env if isinstance(env, TensorVecEnv) else env.unwrapped
-    place = place or getattr(type(base), "place", None)
-    if not callable(place):
-        raise ContractError(
-            f"{type(base).__name__} has no method place. Pass place=, a function that puts the env into a state and "
-            "returns its observation."
-        )
-    return (TensorStarts if isinstance(env, TensorVecEnv) else WithStarts)(env, _Starts(starts), place)
+    if isinstance(starts, spaces.Space):
+        if not (isinstance(starts, spaces.Box) and starts.is_bounded()):
+            raise ContractError(f"starts={starts} cannot be drawn from uniformly. Pass a Box with finite bounds.")
+    elif not callable(starts):
+        starts = np.array(starts)
+        if starts.ndim < 2 or len(starts) == 0:
+            raise ContractError(f"starts has the shape {starts.shape}. Pass a row for each state, as [[x, v]].")
+    return WithStarts.around(env, starts, place)
 
 
-class _Starts:
-    def __init__(self, starts: Any) -> None:
-        if isinstance(starts, spaces.Space):
-            if not (isinstance(starts, spaces.Box) and starts.is_bounded()):
-                raise ContractError(f"starts={starts} cannot be drawn from uniformly. Pass a Box with finite bounds.")
-        elif not callable(starts):
-            starts = np.array(starts)
-            if starts.ndim < 2 or len(starts) == 0:
-                raise ContractError(f"starts has the shape {starts.shape}. Pass a row for each state, as [[x, v]].")
-        self._starts = starts
-
-    def draw(self, rng: np.random.Generator, n: int) -> np.ndarray:
-        starts = self._starts
-        if isinstance(starts, spaces.Box):
-            return rng.uniform(starts.low, starts.high, (n, *starts.shape))
-        if not callable(starts):
-            return starts[rng.integers(len(starts), size=n)]
-        states = np.array(starts(rng, n))
-        if states.ndim < 2 or len(states) != n:
-            raise ContractError(
-                f"starts(rng, {n}) returned the shape {states.shape}. Return {n} rows, one for each state."
-            )
-        return states
+def _draw(starts: Any, rng: np.random.Generator, n: int) -> np.ndarray:
+    if isinstance(starts, spaces.Box):
+        return rng.uniform(starts.low, starts.high, (n, *starts.shape))
+    if not callable(starts):
+        return starts[rng.integers(len(starts), size=n)]
+    states = np.array(starts(rng, n))
+    if states.ndim < 2 or len(states) != n:
+        raise ContractError(f"starts(rng, {n}) returned the shape {states.shape}. Return {n} rows, one for each state.")
+    return states
 
 
-def _placed(obs: Obs) -> Obs:
-    if obs is None:
-        raise ContractError("place returned None. Return the observation of the new state.")
-    return obs
+class WithStarts(Layer):
+    """What `with_starts` returns. A tensor env is placed after each reset, and a Gymnasium env within its own."""
 
+    next_start: np.ndarray | None = None
+    """On a Gymnasium env, the state that the next reset takes in place of a drawn one."""
 
-class WithStarts(Wrapper):
-    """`with_starts` on a Gymnasium env."""
-
-    def __init__(self, env: Any, starts: _Starts, place: Callable[..., Any]) -> None:
+    def __init__(self, env: Any, starts: Any, place: Any) -> None:
         super().__init__(env)
-        self._starts, self._place = starts, place
-        self.next_start: np.ndarray | None = None
+        if isinstance(env, TensorWrapper):
+            raise ContractError(f"with_starts would bypass {type(env).__name__}. Apply it before other wrappers.")
+        if any(isinstance(wrapper, WithStarts) for wrapper in wrappers_of(env)):
+            raise ContractError("The env has its starts from with_starts already. Build it anew with the other starts.")
+        self._starts, self._place = starts, place or getattr(type(self.unwrapped), "place", None)
+        if not callable(self._place):
+            raise ContractError(
+                f"{type(self.unwrapped).__name__} has no method place. Pass place=, a function that puts the env into "
+                "a state and returns its observation."
+            )
+        self._reseed(None)
 
-    def _draw_start(self) -> np.ndarray:
-        chosen, self.next_start = self.next_start, None
-        return self._starts.draw(self.unwrapped.np_random, 1)[0] if chosen is None else chosen
+    def _reseed(self, seed: int | None) -> None:
+        self._rng = np.random.default_rng(seed) if self._rows else None
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        base = self.unwrapped
-        reset = base.reset
+    def _placed(self, *args: Any) -> Obs:
+        if (obs := self._place(self.unwrapped, *args)) is None:
+            raise ContractError("place returned None. Return the observation of the new state.")
+        return obs
 
-        def reset_and_place(**kwargs: Any) -> tuple[Any, dict[str, Any]]:
-            # The env's info is dropped, since it speaks of the start that is replaced.
-            reset(**kwargs)
-            obs = _placed(self._place(base, self._draw_start()))
-            space = base.observation_space
-            return np.asarray(obs, space.dtype) if isinstance(space, spaces.Box) else obs, {}
+    def _begin(self, obs: Obs, envs: Array) -> Obs:
+        if self._rows and envs.any():
+            return self._placed(self._array(_draw(self._starts, self._rng, *self._rows)), envs.clone())
+        return obs
 
+    def _reset_and_place(self, reset: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        # The env's info is dropped, since it speaks of the start that is replaced.
+        reset(**kwargs)
+        base, chosen, self.next_start = self.unwrapped, self.next_start, None
+        obs = self._placed(_draw(self._starts, base.np_random, 1)[0] if chosen is None else np.array(chosen))
+        space = base.observation_space
+        return np.asarray(obs, space.dtype) if isinstance(space, spaces.Box) else obs, {}
+
+    def reset(self, **kwargs: Any) -> Any:
+        reset = super().reset  # type: ignore[misc]
+        if self._rows or kwargs.get("options"):
+            return reset(**kwargs)
         # Placed under all wrappers, so that they treat this observation as they treat any other.
-        with swapped(base, reset=reset if kwargs.get("options") else reset_and_place):
-            return self.env.reset(**kwargs)
-
-
-class TensorStarts(TensorWrapper):
-    """`with_starts` on a tensor env."""
-
-    def __init__(self, venv: Any, starts: _Starts, place: Callable[..., Any]) -> None:
-        super().__init__(venv)
-        self._starts, self._place, self._rng = starts, place, np.random.default_rng()
-
-    def seed(self, seed: int | None = None) -> None:
-        super().seed(seed)
-        self._rng = np.random.default_rng(seed)
-
-    def _start(self, envs: th.Tensor) -> Obs:
-        states = th.as_tensor(self._starts.draw(self._rng, self.num_envs), dtype=th.float32, device=self.device)
-        return _placed(self._place(self.venv, states, envs))
-
-    def reset(self) -> Obs:
-        self.venv.reset()
-        return self._start(th.ones(self.num_envs, dtype=th.bool, device=self.device))
-
-    def reset_where(self, envs: th.Tensor) -> Obs:
-        self.venv.reset_where(envs)
-        return self._start(envs)
-
-    def step_tensor(self, actions: th.Tensor) -> TensorStep:
-        obs, g, raw_dones, timeouts, l_x = super().step_tensor(actions)
-        dones = flags(self, "dones", raw_dones)
-        if (margins := named_margins(self.venv)) is not None:
-            self.margins = margins
-        if dones.any():
-            # Placing may overwrite the env's own tensors.
-            g, timeouts, l_x = g.clone(), timeouts.clone(), None if l_x is None else l_x.clone()
-            self.final_obs = None if self.final_obs is None else arrived_in(self, obs, dones)
-            obs = self._start(dones)
-        return obs, g, dones, timeouts, l_x
+        with swapped(self.unwrapped, reset=partial(self._reset_and_place, self.unwrapped.reset)):
+            return reset(**kwargs)

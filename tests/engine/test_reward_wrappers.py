@@ -52,15 +52,18 @@ def margins(env):
 
 
 @pytest.mark.parametrize("name", SINGLE)
-@pytest.mark.filterwarnings("ignore:Margins outside")
-def test_it_is_refused_outside_the_margin_only(name):
+def test_it_is_refused_outside_the_margin_and_a_frame_skip_inside_too(name):
     def buried():
         return wrappers.RecordEpisodeStatistics(s3.repeat_actions(SINGLE[name](margins(gym.make(CART))), 1))
 
     with pytest.raises(s3.ContractError, match=f"{name} around env 0.*(with_margins|repeat_actions)"):
         quick("Safety", "A2C", buried())
     assert quick("Cumulative", "A2C", buried()).learn(8)._n_updates
-    assert quick("Safety", "A2C", margins(SINGLE[name](gym.make(CART)))).learn(8)._n_updates
+    if name in ("MaxAndSkipObservation", "RepeatAction", "MaxAndSkipEnv"):
+        with pytest.raises(s3.ContractError, match=f"after {name} miss the failures"):
+            margins(SINGLE[name](gym.make(CART)))
+    else:
+        assert quick("Safety", "A2C", margins(SINGLE[name](gym.make(CART)))).learn(8)._n_updates
 
 
 @pytest.mark.parametrize("name", BATCHED)

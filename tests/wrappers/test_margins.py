@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 
 import safety_sb3 as s3
 from tests.toys import CART, Resettable, Script, Tensorized, quick, reference
@@ -99,6 +100,8 @@ def test_bad_arguments(env, keywords, message):
         s3.with_margins(env, **{"g": np.sum} | keywords)
 
 
-def test_a_frame_skip_inside_gives_a_warning():
-    with pytest.warns(UserWarning, match="miss the failures between two decisions"):
-        s3.with_margins(gym.wrappers.MaxAndSkipObservation(gym.make(CART)), np.sum)
+@pytest.mark.parametrize("of", ["observation", "env"])
+@pytest.mark.parametrize("skip", [gym.wrappers.MaxAndSkipObservation, MaxAndSkipEnv])
+def test_a_frame_skip_inside_is_refused(skip, of):
+    with pytest.raises(s3.ContractError, match=r"miss the failures between two decisions.*repeat_actions"):
+        s3.with_margins(gym.wrappers.TimeLimit(skip(gym.make(CART), 2), 5), np.sum, of=of)

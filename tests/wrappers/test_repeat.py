@@ -44,6 +44,11 @@ def test_the_next_episode_does_not_leak_into_the_last(played, last, timeout):
     assert (g, l, done, timed_out, arrived, next_t) == (last, -1, 1, timeout, [0, 2], 0)
 
 
+def test_leaving_the_target_between_two_decisions_is_not_staying(played):
+    run = played(Script([(5, 1), (5, -0.5), (5, 2), (5, 2)]), lambda env: s3.within_target(thrice(env)))
+    assert_allclose(run.table(1)[0, :3], [-0.5, 1, 0])
+
+
 def test_without_reset_where_the_next_episode_has_begun():
     run = Played("tensor", Script([1.0, 0.5], [0.1] * 9), thrice, tensor_class=Tensorized)
     assert_allclose(run.table(1)[0], [0.5, 1, 1, 0, 2, 1, 1])
