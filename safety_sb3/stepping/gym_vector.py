@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from safety_sb3._numpy_view import BatchView
-from safety_sb3._observations import map_parts
+from safety_sb3._observations import map_parts, parts
 from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
 
@@ -34,6 +34,7 @@ class GymVectorView(BatchView):
                 f"With shared_memory=False, {source} makes up a step with reward 0 even after a reset. Pass "
                 "shared_memory=True, or autoreset_mode=AutoresetMode.SAME_STEP."
             )
+        self._known_copies: set[str] = set()
 
     def _is_theirs(self, name: str) -> bool:
         """Whether the single envs have it. Asking them for a missing one ends the workers of an AsyncVectorEnv."""
@@ -53,20 +54,24 @@ class GymVectorView(BatchView):
         return super().env_method(method_name, *args, indices=indices, **kwargs)
 
     def reset(self) -> VecEnvObs:
-        obs, _ = self.source.reset(seed=self._seeds[0], options=self._options[0] or None)
+        obs, columns = self.source.reset(seed=self._seeds[0], options=self._options[0] or None)
         self._reset_seeds()
         self._reset_options()
-        return deepcopy(obs)
+        self._before = obs, _ = deepcopy(obs), columns
+        return obs
 
     def step_wait(self) -> VecEnvStepReturn:
         inner = self.source.unwrapped
         with swapped(inner, _add_info=partial(_add_exactly, inner._add_info)):
             obs, rewards, terminated, truncated, columns = self.source.step(self._actions)
         obs, dones = deepcopy(obs), np.logical_or(terminated, truncated)
-        infos = columns if isinstance(columns, list) else [self._info_of(columns, i) for i in range(self.num_envs)]
+        infos = [self._info_of(columns, i) for i in range(self.num_envs)]
         for i in np.flatnonzero(dones).tolist():
             if self._autoreset == AutoresetMode.SAME_STEP:
                 final_obs, infos[i] = infos[i].get("final_obs"), infos[i].get("final_info", infos[i])
+                if isinstance(inner, AsyncVectorEnv):
+                    final = {**parts(final_obs), "l_x": infos[i].get("l_x")}
+                    self._refuse_overwriting(self._row(*self._before, i), final, self._row(obs, columns, i))
             else:
                 final_obs = map_parts(lambda part, i=i: part[i], obs)
             # Gymnasium's vector RecordEpisodeStatistics miscounts after a partial reset. Learners count for themselves.
@@ -74,9 +79,29 @@ class GymVectorView(BatchView):
             infos[i] |= {"terminal_observation": final_obs, "TimeLimit.truncated": not terminated[i]}
         if dones.any() and self._autoreset != AutoresetMode.SAME_STEP:
             obs = deepcopy(self.source.reset(options={"reset_mask": dones})[0])
+        self._before = obs, columns
         return obs, np.array(rewards, np.float32), dones, infos
 
-    def _info_of(self, columns: dict[str, Any], i: int) -> dict[str, Any]:
+    def _row(self, obs: Any, columns: Any, i: int) -> dict[str, Any]:
+        """What a reset could overwrite: one env's arrays, and the `l_x` in its info."""
+        arrays = {key: part[i] for key, part in parts(obs).items() if part.ndim > 1}
+        return arrays | {"l_x": self._info_of(columns, i).get("l_x")}
+
+    def _refuse_overwriting(self, before: dict[str, Any], final: dict[str, Any], start: dict[str, Any]) -> None:
+        """Gymnasium's workers reset before they send the last step, and let nobody step their envs in another way."""
+        for key in start.keys() - self._known_copies:
+            if not np.array_equal(final[key], start[key]):
+                self._known_copies.add(key)
+            elif not np.array_equal(final[key], before[key]):
+                raise ContractError(
+                    f"An episode's last {key or 'observation'} jumped to that of the next start, so in {self.source} "
+                    "the reset overwrites what its step returned. Return copies, or pass "
+                    "autoreset_mode=AutoresetMode.NEXT_STEP."
+                )
+
+    def _info_of(self, columns: dict[str, Any] | list[dict[str, Any]], i: int) -> dict[str, Any]:
+        if isinstance(columns, list):
+            return columns[i]
         if "_l_x" in columns and self.num_envs > 1 and np.asarray(columns["l_x"]).dtype.kind in "iu":
             raise ContractError(
                 f"info['l_x'] arrived as the integers {columns['l_x']}. Gymnasium rounds the whole column when the "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -151,7 +152,7 @@ class _FixedStart(gym.Wrapper):
             placers[0].next_start = np.asarray(self.options["state"], float)
             return self.env.reset(seed=seed)
         try:
-            return self.env.reset(seed=seed, options=dict(self.options))
+            return self.env.reset(seed=seed, options=deepcopy(self.options))
         except TypeError as error:
             if "unexpected keyword argument 'options'" not in str(error):
                 raise

@@ -2,6 +2,7 @@
 
 import random
 import zipfile
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +13,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMo
 
 import safety_sb3 as s3
 from safety_sb3.files.archive import MANIFEST
+from safety_sb3.stepping.final_steps import keeping_final_steps
 from tests.toys import CART, Duel, Noise, Script, Tensorized, batch, quick, reference, same_weights
 
 BOX = spaces.Box(-1, 1, (2,))
@@ -53,6 +55,8 @@ class Reusing(gym.Wrapper):
 BATCHES = {
     "alone": lambda make: make(),
     "DummyVecEnv": lambda make: VecFrameStack(batch("numpy", [make(), make()]), 2),
+    "SubprocVecEnv": lambda make: VecFrameStack(SubprocVecEnv([make, make], "fork"), 2),
+    "AsyncVectorEnv": lambda make: gym.vector.AsyncVectorEnv([make, make]),
     "same step": lambda make: gym.vector.SyncVectorEnv([make], autoreset_mode=gym.vector.AutoresetMode.SAME_STEP),
 }
 
@@ -60,14 +64,65 @@ BATCHES = {
 @pytest.mark.parametrize("form", BATCHES)
 def test_an_env_that_reuses_its_array_gives_the_same_model(form):
     makers = (lambda: Noise(BOX, BOX), lambda: Reusing(Noise(BOX, BOX)))
-    assert same_weights(*(quick("ReachAvoid", "PPO", BATCHES[form](make)).learn(32) for make in makers))
+    models = [quick("ReachAvoid", "PPO", BATCHES[form](make)).learn(32) for make in makers]
+    for model in models:
+        model.env.close()
+    assert same_weights(*models)
 
 
-def test_in_another_process_that_is_pointed_out():
-    env = SubprocVecEnv([lambda: Reusing(Noise(BOX, BOX))], "fork")
-    with pytest.warns(UserWarning, match="Return a copy from step"):
-        quick("Safety", "PPO", env).learn(64)
-    env.close()
+def test_workers_give_what_sb3_gives_for_an_env_that_returns_copies():
+    def make(n):
+        return Script([(1.0, 0.1)] * n + [(-1.0, 0.2)], [(2.0, 0.3)] * 3)
+
+    stock = batch("numpy", [make(1), make(2)])
+    workers = SubprocVecEnv([lambda n=n: Reusing(make(n)) for n in (1, 2)], "fork")
+    step = keeping_final_steps(workers)
+    np.testing.assert_equal(workers.reset(), stock.reset())
+    for _ in range(12):
+        np.testing.assert_equal(step(np.zeros((2, 1))), stock.step(np.zeros((2, 1))))
+    workers.close()
+
+
+class Marking(gym.Wrapper):
+    """Every start is the same. With `reuses`, that part of the observation or the info is always the same object."""
+
+    def __init__(self, reuses):
+        super().__init__(Noise(BOX, BOX))
+        self.observation_space, self.reuses = spaces.Dict(x=BOX, y=BOX, constant=BOX), reuses
+        self.x, self.info = np.zeros(2, np.float32), {}
+
+    def given(self, obs, l):
+        self.x[:], self.info["l_x"] = obs, l
+        obs = {"x": self.x if self.reuses == "x" else self.x.copy(), "y": self.x.copy(), "constant": BOX.high}
+        return obs, self.info if self.reuses == "l_x" else dict(self.info)
+
+    def reset(self, **kwargs):
+        self.env.reset(**kwargs)
+        return self.given(0, 1.0)
+
+    def step(self, action):
+        obs, *rest, info = self.env.step(action)
+        obs, info = self.given(obs, info["l_x"])
+        return obs, *rest, info
+
+
+@pytest.mark.parametrize("reuses", ["x", "l_x"])
+def test_workers_that_cannot_send_the_last_step_before_the_reset_are_refused(reuses):
+    def learn(part, mode):
+        with closing(gym.vector.AsyncVectorEnv([lambda: Marking(part)], autoreset_mode=mode)) as env:
+            return quick("ReachAvoid", "PPO", env, "MultiInputPolicy").learn(16)
+
+    modes = gym.vector.AutoresetMode
+    with pytest.raises(s3.ContractError, match=f"last {reuses} jumped.*NEXT_STEP"):
+        learn(reuses, modes.SAME_STEP)
+    assert same_weights(learn(reuses, modes.NEXT_STEP), learn(None, modes.SAME_STEP))
+
+
+def test_envs_may_share_one_info():
+    envs = [Reusing(Script([(1.0, l)] * 3)) for l in (-0.5, 0.5)]
+    envs[1].info = envs[0].info
+    (env := batch("numpy", envs)).reset()
+    assert [info["l_x"] for info in keeping_final_steps(env)(np.zeros((2, 1)))[3]] == [-0.5, 0.5]
 
 
 def test_inference_mode_leaves_nothing_unusable_behind(load, path):

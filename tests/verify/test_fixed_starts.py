@@ -40,6 +40,26 @@ def test_an_env_that_ignores_the_options_is_refused(make, message):
         s3.evaluate_starts(quick("Safety", "PPO", make()), make, [{"angle": 0.1}, {"angle": 0.2}])
 
 
+class Drifting(gym.Env):
+    """It keeps the array that it is started from, and moves it in place."""
+
+    observation_space = action_space = gym.spaces.Box(-9, 9, (1,), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        self.x = options["state"] if options else np.zeros(1)
+        return self.x.copy(), {}
+
+    def step(self, action):
+        self.x += 1
+        return self.x.copy(), float(5 - self.x[0]), False, False, {}
+
+
+def test_an_env_may_change_the_start_that_it_was_given():
+    starts = np.array([[1.0], [2.0]])
+    report = s3.evaluate_starts(quick("Safety", "PPO", Drifting()), Drifting, starts, max_ep_steps=2)
+    assert (starts.tolist(), report.lowest_margin.tolist()) == ([[1], [2]], [2, 1])
+
+
 def test_with_starts_lends_its_place():
     def make():
         return s3.with_starts(pendulum(), gym.spaces.Box(-1, 1, (2,)), place)
