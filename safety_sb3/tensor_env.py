@@ -30,6 +30,33 @@ def copied(value: Any) -> Any:
     return value.clone() if isinstance(value, th.Tensor) else value
 
 
+class Flags(th.Tensor):
+    """A tensor env's `dones` or `timeouts` for SB3's callbacks, which use NumPy's functions and methods on them."""
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.numpy(force=True), dtype)
+
+    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+        return function(*_in_numpy(args), **{name: _in_numpy(value) for name, value in kwargs.items()})
+
+    def __array_ufunc__(self, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(getattr(function, method), (), args, kwargs)
+
+    def astype(self, dtype: Any) -> np.ndarray:
+        """A NumPy array of that type."""
+        return np.array(self, dtype)
+
+    def copy(self) -> np.ndarray:
+        """A NumPy array."""
+        return np.array(self)
+
+
+def _in_numpy(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_in_numpy, value))
+    return value.numpy(force=True) if isinstance(value, th.Tensor) else value
+
+
 class TensorVecEnv(ABC):
     """A batch of environments on one device. Implement `reset` and `step_tensor`; the rest is optional.
 

@@ -32,7 +32,7 @@ from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, device_fo
 from safety_sb3.stepping.game import Act, refuse_game
 from safety_sb3.stepping.memory import LONGEST, Memory
 from safety_sb3.stepping.recurrence import RecurrentMemory
-from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
+from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, refuse_unsaved_statistics
 from safety_sb3.stepping.user_normalizer import find_normalizer, restore_statistics, statistics_of
 from safety_sb3.tensor_env import TensorVecEnv
 
@@ -331,7 +331,7 @@ class Learner(GammaAnnealMixin, Answering):
         self._check_players(env)
         if self._mode.is_margin:
             refuse_reward_wrappers(env)
-            warn_of_unsaved_statistics(env)
+            refuse_unsaved_statistics(env)
         if (self.history or self.critic_only or self.recurrent_width()) and statistics_of(find_normalizer(env)):
             raise ContractError(
                 "A memory and critic_only need observations in the env's units. Take the normalising wrapper off, and "

@@ -17,13 +17,29 @@ from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 from safety_sb3._observations import Obs, from_parts, parts
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.actions import require_usable_actions
-from safety_sb3.stepping.foreign import refuse_bare_simulator
 from safety_sb3.stepping.gym_vector import GymVectorView
 from safety_sb3.stepping.margins import as_names, as_number
 from safety_sb3.tensor_env import TensorVecEnv, TensorWrapper
 
 BatchedEnv: TypeAlias = VecEnv | TensorVecEnv
 AnyEnv: TypeAlias = BatchedEnv | gym.Env | gym.vector.VectorEnv | str
+
+_ADAPTERS = {
+    ("brax", "Env"): "from_brax",
+    ("envpool", "EnvPoolMixin"): "from_envpool",
+    ("isaaclab", "DirectRLEnv"): "from_isaac_lab",
+    ("isaaclab", "ManagerBasedRLEnv"): "from_isaac_lab",
+    ("isaaclab_rl", "RslRlVecEnvWrapper"): "from_isaac_lab",
+    ("mani_skill", "BaseEnv"): "from_maniskill",
+    ("mani_skill", "ManiSkillVectorEnv"): "from_maniskill",
+    ("mjlab", "ManagerBasedRlEnv"): "from_mjlab",
+    ("mjlab", "RslRlVecEnvWrapper"): "from_mjlab",
+    ("mujoco_playground", "MjxEnv"): "from_playground",
+    ("vmas", "Environment"): "from_vmas",
+}
+"""Batched simulators that would be misread without their adapter, by package and base class, so none is imported."""
+_ADDED_BY_MAKE = "gymnasium.wrappers.common", "mani_skill.utils.registration"
+"""Any other wrapper may have made an ordinary env of the simulator."""
 
 
 def _channels_last(space: spaces.Space) -> list[str]:
@@ -53,21 +69,30 @@ class _ChannelsFirst(TensorWrapper):
         return from_parts({**parts(obs), **{key: parts(obs)[key].permute(0, 3, 1, 2) for key in self._keys}}, obs)
 
 
-class Wrapper(gym.Wrapper):
-    """Passes on only the keywords that `reset` was given, as SB3 does. An env's own `reset` may take no `options`."""
+class PlainReward(gym.Wrapper):
+    """Lets the reward be a one-element array or tensor, which SB3's `Monitor` and `DummyVecEnv` cannot store."""
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        """Passes on only the keywords that it was given, as SB3 does. An env's own `reset` may take no `options`."""
         return self.env.reset(**kwargs)
-
-
-class PlainReward(Wrapper):
-    """Lets the reward be a one-element array or tensor, which SB3's `Monitor` and `DummyVecEnv` cannot store."""
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         # A flag is a fair reward for a Cumulative learner. check_env reports a margin that is never negative.
         number = float(reward) if isinstance(reward, bool | np.bool_) else as_number("The reward", reward)
         return obs, number, terminated, truncated, info
+
+
+def refuse_bare_simulator(env: Any) -> None:
+    """Name the adapter, if this is a simulator that needs one."""
+    while type(env).__module__ in _ADDED_BY_MAKE:
+        env = env.env
+    for cls in type(env).__mro__:
+        if adapter := _ADAPTERS.get((package := cls.__module__.partition(".")[0], cls.__name__)):
+            raise ContractError(
+                f"This {type(env).__name__} is a simulator of {package}, whose batches and resets need an adapter. "
+                f"Install the plugin safety-sb3-sims, and pass safety_sb3_sims.{adapter}(env, g=...)."
+            )
 
 
 def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> BatchedEnv:

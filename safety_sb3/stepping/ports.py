@@ -19,11 +19,10 @@ from safety_sb3.modes import Mode
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv, has_attribute, margin_names_of
 from safety_sb3.stepping.final_steps import keeping_final_steps
-from safety_sb3.stepping.flags import Flags
 from safety_sb3.stepping.margins import as_column, as_number, as_row, as_table
 from safety_sb3.stepping.memory import Memory, forgotten
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
-from safety_sb3.tensor_env import TensorVecEnv
+from safety_sb3.tensor_env import Flags, TensorVecEnv
 
 _FLOAT = np.dtype(np.float32)
 _CPU = th.device("cpu")

@@ -1,8 +1,8 @@
-"""Finds wrappers that change the reward, and so move a margin's zero level."""
+"""Finds wrappers that move a margin's zero level, hide failures, or keep statistics that cannot be saved."""
 
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import gymnasium as gym
@@ -19,7 +19,7 @@ _RESHAPE = (
     gym.wrappers.NormalizeReward,
     gym.wrappers.vector.NormalizeReward,
 )
-FRAME_SKIPS = (
+_FRAME_SKIPS = (
     gym.wrappers.MaxAndSkipObservation,
     gym.wrappers.AtariPreprocessing,
     atari_wrappers.MaxAndSkipEnv,
@@ -27,6 +27,9 @@ FRAME_SKIPS = (
     *filter(None, [vars(gym.wrappers).get("RepeatAction")]),
 )
 RUNNING_NORMALIZERS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
+HIDDEN_FAILURES = (
+    "miss the failures between two decisions. Apply with_margins first, or your own, and then repeat_actions."
+)
 
 
 class _Unseen:
@@ -34,8 +37,9 @@ class _Unseen:
 
 
 def refuse_reward_wrappers(env: BatchedEnv) -> None:
-    """Raise if a wrapper changes the reward on its way out from where the margin is supplied."""
+    """Raise if a wrapper changes the reward on its way out from where the margin is supplied, or skips steps before."""
     stack = _batch_layers(env)
+    singles = _single_wrappers(stack[-1])
     for layer in stack:
         if isinstance(layer, VecNormalize) and layer.norm_reward:
             raise ContractError(
@@ -43,23 +47,31 @@ def refuse_reward_wrappers(env: BatchedEnv) -> None:
                 "Pass norm_reward=False; the learner scales margins itself."
             )
         if _supplies_margin([type(layer)], "the batch of envs"):
+            refuse_frame_skips(cls for wrappers in singles for cls in chain(*wrappers))
             return
-    for i, wrappers in enumerate(_single_wrappers(stack[-1])):
-        for candidates in wrappers:
+    for i, wrappers in enumerate(singles):
+        for depth, candidates in enumerate(wrappers, 1):
             if _supplies_margin(candidates, f"env {i}"):
+                refuse_frame_skips(chain(*wrappers[depth:]))
                 break
 
 
-def warn_of_unsaved_statistics(env: BatchedEnv) -> None:
-    """Warn if observations pass through running statistics that a checkpoint cannot hold."""
+def refuse_frame_skips(inside: Iterable[type]) -> None:
+    """Raise if one of these classes, of the wrappers inside the one that supplies the margin, skips steps."""
+    for cls in inside:
+        if issubclass(cls, _FRAME_SKIPS) or getattr(cls, "repeats_actions", False):
+            raise ContractError(f"Margins applied after {cls.__name__} {HIDDEN_FAILURES}")
+
+
+def refuse_unsaved_statistics(env: BatchedEnv) -> None:
+    """Raise if observations pass through running statistics that a checkpoint cannot hold."""
     stack = _batch_layers(env)
     singles = [cls for wrappers in _single_wrappers(stack[-1]) for candidates in wrappers for cls in candidates]
     if any(issubclass(cls, RUNNING_NORMALIZERS) for cls in (*map(type, stack), *singles)):
-        warnings.warn(
+        raise ContractError(
             "The statistics of Gymnasium's NormalizeObservation are neither saved with the model nor frozen for "
             "evaluation, so on another copy of the env its values would be wrong. Remove the wrapper: the learner "
-            "standardises observations itself.",
-            stacklevel=1,
+            "standardises observations itself."
         )
 
 
@@ -77,9 +89,9 @@ def _supplies_margin(candidates: list[type], where: str) -> bool:
     for cls in candidates:
         if issubclass(cls, _Unseen):
             fault = "may change the reward, but only a subprocess knows its class. Import its module here too."
-        elif getattr(cls, "supplies_margin", False) or not issubclass(cls, _RESHAPE + FRAME_SKIPS):
+        elif getattr(cls, "supplies_margin", False) or not issubclass(cls, _RESHAPE + _FRAME_SKIPS):
             continue
-        elif issubclass(cls, FRAME_SKIPS):
+        elif issubclass(cls, _FRAME_SKIPS):
             fault = "adds up rewards, so that a failure can hide in a positive sum. Use safety_sb3.repeat_actions."
         else:
             fault = (

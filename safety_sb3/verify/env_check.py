@@ -19,7 +19,7 @@ from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, action_masks, has_attribute
 from safety_sb3.stepping.ports import Port, open_port
-from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
+from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, refuse_unsaved_statistics
 
 _FEWEST = 300
 """The steps that each env takes by default, however many envs there are."""
@@ -49,7 +49,7 @@ def check_env(env: AnyEnv, mode: str = backups.AVOID, *, steps: int | None = Non
         if (dim := game.declared_control_dim(batch)) is not None:
             game.split(batch.action_space, dim)
         if judge.is_margin:
-            warn_of_unsaved_statistics(batch)
+            refuse_unsaved_statistics(batch)
         run = _Run(open_port(batch, judge), steps or max(_FEWEST, 5000 // batch.num_envs))
     findings = [*_observation_findings(run), *_ending_findings(run)]
     if judge.is_margin:

@@ -15,8 +15,7 @@ from safety_sb3._observations import Obs, choose_rows, from_user, storage_dtype
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.provenance import CHANGES, describe_call
 from safety_sb3.stepping.arena import derived_seed
-from safety_sb3.stepping.batching import layers
-from safety_sb3.stepping.foreign import refuse_bare_simulator
+from safety_sb3.stepping.batching import layers, refuse_bare_simulator
 from safety_sb3.stepping.game import split
 from safety_sb3.stepping.margins import as_column, as_names, as_number, as_row, as_table
 from safety_sb3.stepping.reward_wrappers import gym_wrappers
@@ -89,8 +88,6 @@ class Layer:
     action_space: Any
     observation_space: Any
     unwrapped: Any
-    _step_env: Callable[[Any], Outcome]
-    """Steps the wrapped env, with a copy of the action."""
     _rows: tuple[int, ...] = ()
     _seed: int | None = None
     _resets_singly = True
@@ -115,6 +112,10 @@ class Layer:
                 "vector env, wrap each env before it is vectorised."
             )
         return vars(cls)["_OnTensors" if isinstance(env, TensorVecEnv) else "_OnGymnasium"](env, *args)
+
+    def _step_env(self, action: Any) -> Outcome:
+        """Step the wrapped env, with a copy of the action."""
+        raise NotImplementedError
 
     def _step(self, action: Any) -> Outcome:
         return self._step_env(action)

@@ -1,6 +1,5 @@
 """An env behind a safety filter, so that a task policy can learn while it is shielded."""
 
-import warnings
 from typing import Any
 
 import torch as th
@@ -15,7 +14,7 @@ from safety_sb3.shield.filter import Carried, SafetyFilter
 from safety_sb3.shield.provenance import identify_env, simulator_name
 from safety_sb3.stepping.batching import as_batch, channels_first
 from safety_sb3.stepping.game import has_disturbance, split
-from safety_sb3.stepping.user_normalizer import statistics_of
+from safety_sb3.stepping.reward_wrappers import RUNNING_NORMALIZERS
 from safety_sb3.tensor_env import TensorVecNormalize, copied
 from safety_sb3.wrappers._layer import Layer, Outcome, Wrappable, attribute, described, joined, wrappers_of
 
@@ -31,7 +30,7 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
     Args:
         env: A Gymnasium env, its id, or a `TensorVecEnv`, which observes and acts as the filter's model was trained
             to. Put any normalising wrapper outside.
-        shield: A filter of any kind. If its certificate was made on another env, you get a warning.
+        shield: A filter of any kind. Its certificate, if it has one, must have been made on this env.
 
     Returns:
         An env of the same kind. A Gymnasium one sets `info["intervened"]`. A tensor one has the attribute
@@ -41,11 +40,11 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
         raise ContractError(f"A {type(shield).__name__} is not a filter. Pass safety_sb3.BarrierFilter(model, ...).")
     filtered = Filtered.around(env, shield)
     shield._warn_of_arrivals()
-    _warn_of_another_env(filtered, shield)
+    _refuse_another_env(filtered, shield)
     return filtered
 
 
-def _warn_of_another_env(env: Any, shield: SafetyFilter) -> None:
+def _refuse_another_env(env: Any, shield: SafetyFilter) -> None:
     if (certificate := shield.certificate) is None:
         return
     batch = as_batch(env, monitor_wrapper=False)
@@ -53,10 +52,9 @@ def _warn_of_another_env(env: Any, shield: SafetyFilter) -> None:
     # Format 1 has only words for its env, which name a System with its parameters, and any other by its class.
     is_same = here == certificate.env if certificate.env else simulator_name(batch) in certificate.starts
     if not is_same:
-        warnings.warn(
+        raise ContractError(
             f"The filter's certificate is for {certificate.env or certificate.starts}. It says nothing of this env, "
-            f"{here}. Certify the filter on this one, or build it with threshold= in place of the certificate.",
-            stacklevel=4,
+            f"{here}. Certify the filter on this one, or build it with threshold= in place of the certificate."
         )
 
 
@@ -76,10 +74,11 @@ class Filtered(Layer):
                 f"The filter's model observes {observed_space(model)} and controls {own}, but the env has "
                 f"{env.observation_space} and {control}. Build the env as it was built for that model."
             )
-        if any(isinstance(wrapper, TensorVecNormalize) and statistics_of(wrapper) for wrapper in wrappers_of(env)):
-            raise ContractError(
-                "A filter needs the env's own units. Apply with_filter first, and TensorVecNormalize after it."
-            )
+        for inner in wrappers_of(env):
+            if isinstance(inner, RUNNING_NORMALIZERS) or (isinstance(inner, TensorVecNormalize) and inner.norm_obs):
+                raise ContractError(
+                    f"A filter needs the env's own units. Apply with_filter first, and {type(inner).__name__} after it."
+                )
         self._state = Carried()
         if self._rows:
             self.intervened = th.zeros(self._rows, dtype=th.bool, device=model.device)

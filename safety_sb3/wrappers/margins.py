@@ -12,11 +12,10 @@ from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.margins import as_names
-from safety_sb3.stepping.reward_wrappers import FRAME_SKIPS, RUNNING_NORMALIZERS
+from safety_sb3.stepping.reward_wrappers import HIDDEN_FAILURES, RUNNING_NORMALIZERS, refuse_frame_skips
 from safety_sb3.tensor_env import TensorVecNormalize
 from safety_sb3.wrappers._layer import Layer, Outcome, Wrappable, described, wrappers_of
 from safety_sb3.wrappers.hardware import Noisy
-from safety_sb3.wrappers.repeat import RepeatActions
 
 Margin = Callable[[Any], Any]
 
@@ -88,19 +87,20 @@ class NewMargins(Layer):
         return step
 
 
+def _counted(calls: list[None], step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    calls.append(None)
+    return step(*args, **kwargs)
+
+
 class WithMargins(NewMargins):
     """What `with_margins` returns. Its `functions` are the limits and then any target, each with its name."""
 
     supplies_margin = True
 
     def __init__(self, env: Any, functions: list[Any], names: tuple[str, ...], of_env: bool, terminate: bool) -> None:
-        for wrapper in wrappers_of(env):
+        refuse_frame_skips(map(type, wrappers := wrappers_of(env)))
+        for wrapper in wrappers:
             inner = type(wrapper).__name__
-            if isinstance(wrapper, (RepeatActions, *FRAME_SKIPS)):
-                raise ContractError(
-                    f"Margins applied after {inner} miss the failures between two decisions. Apply with_margins "
-                    "first, and then skip frames with repeat_actions."
-                )
             if not of_env and isinstance(wrapper, (*RUNNING_NORMALIZERS, TensorVecNormalize)):
                 raise ContractError(
                     f"Margins applied after {inner} would be computed from standardised observations, so that their "
@@ -113,6 +113,19 @@ class WithMargins(NewMargins):
                 )
         super().__init__(env, terminate)
         self._functions, self.margin_names, self._of_env = functions, names, of_env
+        modules = [type(wrapper).__module__ for wrapper in wrappers]
+        self._may_skip = not all(module.startswith(("gymnasium.", "safety_sb3.")) for module in modules)
+
+    def _step_env(self, action: Any) -> Outcome:
+        if not self._may_skip:
+            return super()._step_env(action)
+        # Only counting tells whether a user's own wrapper skips frames.
+        name, calls = "step_tensor" if self._rows else "step", list[None]()
+        with swapped(base := self.unwrapped, **{name: partial(_counted, calls, getattr(base, name))}):
+            step = super()._step_env(action)
+        if len(calls) > 1:
+            raise ContractError(f"Margins applied after a wrapper that takes {len(calls)} steps {HIDDEN_FAILURES}")
+        return step
 
     def _read(self, subject: Any) -> Array:
         """A column for each function."""

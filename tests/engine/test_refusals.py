@@ -177,7 +177,7 @@ def test_a_mode_object_is_not_taken_for_its_name():
 
 
 def test_statistics_that_cannot_be_saved():
-    with pytest.warns(UserWarning, match="NormalizeObservation are neither saved"):
+    with pytest.raises(s3.ContractError, match="NormalizeObservation are neither saved"):
         quick("Safety", "A2C", gym.wrappers.NormalizeObservation(gym.make(CART)))
 
 

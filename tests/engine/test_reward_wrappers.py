@@ -1,6 +1,7 @@
 """A wrapper that changes the reward moves the margin's zero level."""
 
 import os
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -82,6 +83,14 @@ def test_it_is_found_in_any_env_of_any_batch(batch):
         quick("Safety", "A2C", bad)
     good.close()
     bad.close()
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("skip", [wrappers.MaxAndSkipObservation, partial(s3.repeat_actions, times=2)])
+def test_a_frame_skip_inside_a_margin_of_ones_own(batch, skip):
+    env = BATCHES[batch]([lambda: OwnMargin(skip(gym.make(CART)))])
+    with closing(env), pytest.raises(s3.ContractError, match="miss the failures between two decisions"):
+        s3.check_env(env)
 
 
 @pytest.mark.parametrize("door", ["constructor", "set_env", "load", "Class.load", "evaluate", "check_env"])

@@ -203,14 +203,14 @@ def test_a_certificate_of_the_controller_does_not_vouch_for_a_filter():
         s3.certify(s3.BarrierFilter(model), calm(), **SMALL)
 
 
-def test_a_certified_filter_on_another_env_gets_a_warning():
+def test_a_certified_filter_on_another_env_is_refused():
     model, box = perfect_cart(with_q=True), spaces.Box(-0.1, 0.1, (2,))
     shield = s3.BarrierFilter(model, certificate=s3.certify(s3.BarrierFilter(model), calm(), nominal=throttle, **SMALL))
     with warnings.catch_warnings(action="error"):
         s3.with_filter(calm(3), shield)
         s3.with_filter(s3.with_starts(CART, box), shield)
     for other in (calm(wall=0.5), s3.make_tensor_env(CART, 2), s3.with_starts(CART, spaces.Box(-0.1, 0.2, (2,)))):
-        with pytest.warns(UserWarning, match="says nothing of this env"):
+        with pytest.raises(s3.ContractError, match="says nothing of this env"):
             s3.with_filter(other, shield)
 
 

@@ -72,6 +72,7 @@ def test_an_env_that_does_not_fit_is_refused():
         (CART, model, "not a filter"),
         (gym.make(CART, max_acceleration=2), s3.ValueFilter(model), "controls"),
         (normalized, s3.ValueFilter(model), "own units"),
+        (gym.wrappers.NormalizeObservation(gym.make(CART)), s3.ValueFilter(model), "own units"),
     ]:
         with pytest.raises(s3.ContractError, match=message):
             s3.with_filter(env, shield)

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 
 import safety_sb3 as s3
+from safety_sb3.tensor_env import TensorWrapper
 from tests.toys import CART, Resettable, Script, Tensorized, quick, reference
 from tests.wrappers.conftest import Played
 
@@ -105,3 +106,31 @@ def test_bad_arguments(env, keywords, message):
 def test_a_frame_skip_inside_is_refused(skip, of):
     with pytest.raises(s3.ContractError, match=r"miss the failures between two decisions.*repeat_actions"):
         s3.with_margins(gym.wrappers.TimeLimit(skip(gym.make(CART), 2), 5), np.sum, of=of)
+
+
+class Stuttering(gym.Wrapper):
+    """Its second step is two."""
+
+    n = 0
+
+    def step(self, action):
+        self.n += 1
+        return [self.env.step(action) for _ in range(self.n)][-1]
+
+
+class TensorStuttering(TensorWrapper):
+    n = 0
+
+    def step_tensor(self, actions):
+        self.n += 1
+        return [TensorWrapper.step_tensor(self, actions) for _ in range(self.n)][-1]
+
+
+@pytest.mark.parametrize("of", ["observation", "env"])
+def test_a_frame_skip_of_ones_own_is_refused_when_it_skips(kind, played, of):
+    skip = TensorStuttering if kind == "tensor" else Stuttering
+    g = (lambda _: torch.ones(1)) if of == "env" else (lambda obs: obs[..., 1])
+    run = played(Script([5.0] * 9), lambda env: s3.with_margins(skip(env), g, of=of))
+    assert run.step().g == [1]
+    with pytest.raises(s3.ContractError, match="takes 2 steps miss the failures"):
+        run.step()
