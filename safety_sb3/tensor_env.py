@@ -19,6 +19,44 @@ from safety_sb3.errors import ContractError
 TensorStep = tuple[Obs, th.Tensor, th.Tensor, th.Tensor, th.Tensor | None]
 
 
+def copied(value: Any) -> Any:
+    """A value that shares no array or tensor with the given one, which may hold them in dicts, tuples and lists."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        return {key: copied(part) for key, part in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(copied, value))
+    return value.clone() if isinstance(value, th.Tensor) else value
+
+
+class Flags(th.Tensor):
+    """A tensor env's `dones` or `timeouts` for SB3's callbacks, which use NumPy's functions and methods on them."""
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.numpy(force=True), dtype)
+
+    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+        return function(*_in_numpy(args), **{name: _in_numpy(value) for name, value in kwargs.items()})
+
+    def __array_ufunc__(self, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(getattr(function, method), (), args, kwargs)
+
+    def astype(self, dtype: Any) -> np.ndarray:
+        """A NumPy array of that type."""
+        return np.array(self, dtype)
+
+    def copy(self) -> np.ndarray:
+        """A NumPy array."""
+        return np.array(self)
+
+
+def _in_numpy(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_in_numpy, value))
+    return value.numpy(force=True) if isinstance(value, th.Tensor) else value
+
+
 class TensorVecEnv(ABC):
     """A batch of environments on one device. Implement `reset` and `step_tensor`; the rest is optional.
 
@@ -120,10 +158,6 @@ class TensorWrapper(TensorVecEnv):
         """The env under all wrappers."""
         return self.venv.unwrapped if isinstance(self.venv, TensorWrapper) else self.venv
 
-    @property
-    def _resets_singly(self) -> bool:
-        return type(self.unwrapped).reset_where is not TensorVecEnv.reset_where
-
     def _observe(self, obs: Obs) -> Obs:
         return obs
 
@@ -141,7 +175,7 @@ class TensorWrapper(TensorVecEnv):
         return self._observe(obs)
 
     def step_tensor(self, actions: th.Tensor) -> TensorStep:
-        obs, g, dones, timeouts, l_x = self.venv.step_tensor(actions)
+        obs, g, dones, timeouts, l_x = self.venv.step_tensor(copied(actions))
         self._on_obs(obs)
         self.final_obs = None if self.venv.final_obs is None else self._observe(self.venv.final_obs)
         self.executed_action = self.venv.executed_action

@@ -1,6 +1,7 @@
 """A wrapper that changes the reward moves the margin's zero level."""
 
 import os
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -52,15 +53,18 @@ def margins(env):
 
 
 @pytest.mark.parametrize("name", SINGLE)
-@pytest.mark.filterwarnings("ignore:Margins outside")
-def test_it_is_refused_outside_the_margin_only(name):
+def test_it_is_refused_outside_the_margin_and_a_frame_skip_inside_too(name):
     def buried():
         return wrappers.RecordEpisodeStatistics(s3.repeat_actions(SINGLE[name](margins(gym.make(CART))), 1))
 
     with pytest.raises(s3.ContractError, match=f"{name} around env 0.*(with_margins|repeat_actions)"):
         quick("Safety", "A2C", buried())
     assert quick("Cumulative", "A2C", buried()).learn(8)._n_updates
-    assert quick("Safety", "A2C", margins(SINGLE[name](gym.make(CART)))).learn(8)._n_updates
+    if name in ("MaxAndSkipObservation", "RepeatAction", "MaxAndSkipEnv"):
+        with pytest.raises(s3.ContractError, match=f"after {name} miss the failures"):
+            margins(SINGLE[name](gym.make(CART)))
+    else:
+        assert quick("Safety", "A2C", margins(SINGLE[name](gym.make(CART)))).learn(8)._n_updates
 
 
 @pytest.mark.parametrize("name", BATCHED)
@@ -79,6 +83,14 @@ def test_it_is_found_in_any_env_of_any_batch(batch):
         quick("Safety", "A2C", bad)
     good.close()
     bad.close()
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("skip", [wrappers.MaxAndSkipObservation, partial(s3.repeat_actions, times=2)])
+def test_a_frame_skip_inside_a_margin_of_ones_own(batch, skip):
+    env = BATCHES[batch]([lambda: OwnMargin(skip(gym.make(CART)))])
+    with closing(env), pytest.raises(s3.ContractError, match="miss the failures between two decisions"):
+        s3.check_env(env)
 
 
 @pytest.mark.parametrize("door", ["constructor", "set_env", "load", "Class.load", "evaluate", "check_env"])
