@@ -38,6 +38,7 @@ nav:
           - Try a filter on logs: replay.md
       - Extend:
           - Bring your own controller: controllers.md
+          - Bring your own dynamics: dynamics.md
           - Write a plugin: plugins.md
           - Come from safety-stable-baselines: migrating.md
       - Worked examples:

@@ -42,6 +42,7 @@ from .dqn import (
     ReachAvoidDQN1P as ReachAvoidDQN1P,
     SafetyDQN1P as SafetyDQN1P,
 )
+from .dynamics import Dynamics as Dynamics, as_dynamics as as_dynamics
 from .engine.off_policy import OffPolicyLearner as OffPolicyLearner
 from .engine.on_policy import OnPolicyLearner as OnPolicyLearner
 from .engine.players import OnePlayer as OnePlayer, PairOfPlayers as PairOfPlayers
@@ -122,6 +123,7 @@ from .shield.review import Review as Review, review as review
 from .shield.rollout import RolloutFilter as RolloutFilter
 from .stepping.batching import action_masks as action_masks
 from .tensor_env import TensorVecEnv as TensorVecEnv, TensorVecNormalize as TensorVecNormalize
+from .transitions import TransitionBatch as TransitionBatch, Transitions as Transitions
 from .two_stage import TwoStageController as TwoStageController
 from .updates.soap import Soap as Soap
 from .verify.attack import AttackResult as AttackResult, best_response_attack as best_response_attack

@@ -117,7 +117,7 @@ class Actor(nn.Module):
         return self.unclipped(states).clamp(-1, 1)
 
 
-class Dynamics(nn.Module):
+class NextState(nn.Module):
     """The next state: a linear prediction, and a network for what that leaves, in units of its size."""
 
     linear: th.Tensor
@@ -198,7 +198,7 @@ class Fit(nn.Module):
         sizes, n_states = [spaces.flatdim(space) for space in player_spaces], self.features.size
         # The players that it acts for, by their index. The learner's own actors play the others.
         self.actors = nn.ModuleDict({str(i): Actor(n_states, n, width) for i, n in enumerate(sizes) if replaces[i]})
-        self.dynamics = Dynamics(n_states, sum(sizes), width)
+        self.dynamics = NextState(n_states, sum(sizes), width)
         self.register_buffer("scales", th.ones(n_pieces + has_target))
         self.register_buffer("level", th.zeros(()))
         self._build_columns(n_pieces)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from tqdm.auto import tqdm
 
 _FULL_SIZE = 12
-"""Problems with this many entries in an observation get the most steps."""
+"""Observations of this many entries get the most steps. Smaller ones need fewer, and larger ones cost more each."""
 _MOST_STEPS = 14_000_000
+"""With their gradient steps, these take about three minutes of one core on a batched env."""
 _STEPS_PER_ENV, _FEWEST_STEPS = 40_000, 300_000
 """Few copies of an env are the sign of a slow simulator, so the default also depends on their number."""
 

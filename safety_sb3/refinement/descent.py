@@ -1,14 +1,13 @@
-"""Gradient descent as every fit here does it, and the table that holds their data."""
+"""Gradient descent as every fit here does it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch as th
 
 from safety_sb3.updates.soap import Soap
 
 BATCH = 512
-_MOST_ENTRIES = 2**26
-"""The numbers in one table: 256 MB."""
+"""The networks are so small that a smaller batch would save little time."""
 
 
 class Descent:
@@ -27,44 +26,15 @@ class Descent:
         self._optimizer.step()
 
 
-class Table:
-    """Columns of equal length, in bounded memory. When it is full, it thins old and new rows alike."""
-
-    def __init__(self, most_rows: int) -> None:
-        self._most_rows, self._share = most_rows, 1.0
-        self._chunks: list[list[th.Tensor]] = []
-        self._n_rows = 0
-
-    def __len__(self) -> int:
-        return self._n_rows
-
-    def add(self, *columns: th.Tensor) -> None:
-        """Append rows."""
-        self._append(list(columns), self._share)
-        width = sum(column.shape[1:].numel() for column in columns)
-        while self._n_rows > min(self._most_rows, _MOST_ENTRIES // width):
-            chunks, self._chunks, self._n_rows = self._chunks, [], 0
-            self._share *= 0.75
-            while chunks:
-                self._append(chunks.pop(), 0.75)
-
-    def _append(self, columns: list[th.Tensor], share: float) -> None:
-        if share < 1:
-            kept = (th.rand(len(columns[0])) < share).nonzero()[:, 0].to(columns[0].device)
-            columns = [column[kept] for column in columns]
-        self._chunks.append(columns)
-        self._n_rows += len(columns[0])
-
-    def columns(self) -> list[th.Tensor]:
-        """All rows."""
-        if len(self._chunks) > 1:
-            self._chunks = [[th.cat(pieces) for pieces in zip(*self._chunks, strict=True)]]
-        return self._chunks[0]
-
-
 def some_rows(column: th.Tensor, n: int = BATCH) -> th.Tensor:
     """`n` random indices into a column."""
     return th.randint(len(column), (n,), device=column.device)
+
+
+@th.no_grad()
+def in_batches(function: Callable[..., th.Tensor], *columns: th.Tensor, size: int = 1024) -> th.Tensor:
+    """The function of many rows, so few at a time that its layers stay in the cache."""
+    return th.cat([function(*batch) for batch in zip(*(column.split(size) for column in columns), strict=True)])
 
 
 def nearness(value: th.Tensor, width: float) -> th.Tensor:

@@ -8,7 +8,7 @@ from safety_sb3.refinement.rollouts import Plan, Trial
 from safety_sb3.verify.drivers import Driver
 
 _LATE = 0.001
-"""The share of episodes that may be decided after the lookahead."""
+"""The share of episodes that may be decided after the lookahead. It is small against the 0.6% that may fail."""
 _ENOUGH = 20
 """With fewer decided episodes than this, their times say nothing."""
 

@@ -10,12 +10,13 @@ from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import Descent, nearness, some_rows
 
 _TRAJECTORIES = 256
+"""In one update. Its steps run one after another, so their number decides its time more than this does."""
 _MOST_STEPS = 48
-"""For a longer horizon, each imagined step stands for several real ones."""
+"""For a longer horizon, each imagined step stands for several real ones, since an update pays for each."""
 _RESCORE = 25
-"""Updates between two searches for starts near the safe set's edge."""
+"""Updates between two searches for starts near the safe set's edge. A search plays 16 updates' trajectories."""
 _WIDEST, _NARROWEST = 0.15, 0.03
-"""What counts as near the edge, in units of the margins' scales, at the beginning and at the end."""
+"""What counts as near the edge, in the margins' scales. It narrows, since a poor actor's edge is not the last one."""
 
 
 def imitate(actor: Actor, states: th.Tensor, actions: th.Tensor, budget: Budget) -> None:
@@ -46,6 +47,7 @@ class Imagination:
         self._fit, self._actors, self._starts, self._budget = fit, actors, starts, budget
         self._descents = {i: Descent(actors[i].parameters(), 1e-2, momentum=0.9) for i in movers}
         self._widths = [actor.unclipped.last.out_features for actor in actors]
+        # The model is free to diverge outside its data, so imagined states stay near the starts' box.
         self._bounds = 1.5 * starts.amin(0) - 1, 1.5 * starts.amax(0) + 1
         self._ends = starts[:1]
         self.horizon, self._may_skip, self._drifts = horizon, may_skip, drifts

@@ -2,52 +2,51 @@
 
 import torch as th
 
+from safety_sb3.dynamics import encoded
 from safety_sb3.networks.fitted import Fit
 from safety_sb3.refinement.budget import Budget
-from safety_sb3.refinement.descent import Descent, Table, nearness, quantile_loss, some_rows
+from safety_sb3.refinement.descent import Descent, in_batches, nearness, quantile_loss, some_rows
 from safety_sb3.refinement.rollouts import Round
+from safety_sb3.transitions import TransitionBatch, Transitions
 
 MOST_PIECES = 128
-"""An unnamed margin is first fitted as the minimum of up to this many pieces."""
+"""An unnamed margin is first fitted as the minimum of up to this many pieces, of which only the needed stay."""
 _SLIGHT = 0.03
-"""An effect of the action on the margins, in their scales, that is left to Q's correction."""
+"""An effect of the action on the margins, in their scales, that their fit's error would hide. Q's correction has it."""
 _GENTLY = 5e-4, 0.01
 """The rate and the softness for pieces that have been found. Larger steps let one of them swallow the others."""
 
 
-class Transitions:
+class OneStep:
     """Single steps from real rounds, and the fit of `Fit.dynamics` and `Fit.margins` to them."""
 
     def __init__(self, fit: Fit, budget: Budget) -> None:
-        self._fit, self._budget, self._table, self._is_fitted = fit, budget, Table(500_000), False
+        self._fit, self._budget, self.transitions, self._is_fitted = fit, budget, Transitions(), False
         self._reads_actions = True
 
     def add(self, played: Round) -> None:
         """Keep a round's steps up to the handover, and ever fewer after it, where the states settle."""
         age = th.arange(len(played.counts), device=played.counts.device)[:, None] - played.handover
-        kept = played.counts & (th.rand_like(played.rows[..., 0]) * age.abs() < 10) | (played.counts & played.ends)
-        self._table.add(
-            *(one[kept] for one in (played.rows, played.actions, played.arrivals, played.margins, played.lost))
-        )
+        # All steps within 10 of the handover are kept. An ending always is, since it shows where a margin is 0.
+        is_drawn = th.rand_like(played.steps.obs[..., 0]) * age.abs() < 10
+        self.transitions.add(played.steps.take(played.counts & (is_drawn | played.steps.ends)))
 
     def measure_units(self, keep_features: bool) -> None:
         """Set the fit's units from the data, so that nothing else depends on the env's."""
-        rows, _, arrivals, margins, _ = self._table.columns()
+        batch = self.transitions.batch()
         if not keep_features:
-            self._fit.features.measure(th.cat([rows, arrivals]))
-        sizes = margins.abs()
+            self._fit.features.measure(th.cat([batch.obs, batch.next_obs]))
+        sizes = th.cat([batch.margins, batch.signals], 1).abs()
+        # The mean steps in for a margin that is 0 at most steps.
         scales = th.maximum(sizes.median(0).values, sizes.mean(0) / 10)
         scales = th.where(scales > 0, scales, 1.0)
         n_pieces = self._fit.margins.n_pieces
         self._fit.scales[:n_pieces] = scales[: n_pieces if self._fit.margin_names else 1]
         self._fit.scales[n_pieces:] = scales[-1]
 
-    @th.no_grad()
-    def steps(self) -> tuple[th.Tensor, th.Tensor, th.Tensor, th.Tensor]:
-        """States, actions, the states arrived in, and the margins in the env's units."""
-        rows, actions, arrivals, margins, lost = self._table.columns()
-        states = self._fit.features.standardize(rows)
-        return states, actions, arrivals_of(self._fit, states, actions, arrivals, lost), margins
+    def steps(self) -> tuple[th.Tensor, ...]:
+        """All that it holds, as `for_networks` gives them."""
+        return for_networks(self._fit, self.transitions.batch())
 
     def learn(self, effort: float = 1.0) -> None:
         """Fit both networks, or go on fitting them to what has been added since."""
@@ -78,11 +77,10 @@ class Transitions:
         return all(change.square().mean().sqrt() < _SLIGHT for change in changes)
 
     def _learn_dynamics(self, n_updates: int) -> None:
-        rows, actions, arrivals, _, lost = self._table.columns()
-        dynamics, standardize = self._fit.dynamics, self._fit.features.standardize
-        if lost.all():
+        batch, dynamics = self.transitions.batch(), self._fit.dynamics
+        if batch.lost.all():
             return
-        states, actions, arrivals = standardize(rows[~lost]), actions[~lost], standardize(arrivals[~lost])
+        states, actions, arrivals, _ = for_networks(self._fit, batch.take(~batch.lost))
         if not self._is_fitted:
             inputs, change = th.cat([states, actions], 1), arrivals - states
             wide = inputs.cpu().double()
@@ -167,29 +165,32 @@ def _needed(pieces: th.Tensor) -> list[int]:
     return kept
 
 
-def arrivals_of(fit: Fit, states: th.Tensor, actions: th.Tensor, rows: th.Tensor, lost: th.Tensor) -> th.Tensor:
-    """The states that steps arrived in. Where the env hid one, it is predicted."""
-    arrivals = fit.features.standardize(rows)
-    if lost.any():
-        arrivals[lost] = fit.dynamics(states[lost], actions[lost])
-    return arrivals
+@th.no_grad()
+def for_networks(fit: Fit, batch: TransitionBatch) -> tuple[th.Tensor, ...]:
+    """States, encoded actions, the states arrived in, and the margins followed by any `l`, in the env's units.
+
+    Where the env hid an arrival, it is predicted.
+    """
+    states, arrivals = (fit.features.standardize(rows) for rows in (batch.obs, batch.next_obs))
+    actions = encoded(fit, batch.action)
+    if batch.lost.any():
+        arrivals[batch.lost] = fit.dynamics(states[batch.lost], actions[batch.lost])
+    return states, actions, arrivals, th.cat([batch.margins, batch.signals], 1)
 
 
 @th.no_grad()
 def drifts_in(fit: Fit, played: Round) -> th.Tensor:
     """For each episode, the mean of what `Fit.dynamics` missed. Noise averages out, and a hidden parameter does not."""
-    known, errors = played.counts & ~played.lost, th.zeros_like(played.rows)
-    states, arrivals = (fit.features.standardize(rows[known]) for rows in (played.rows, played.arrivals))
-    errors[known] = arrivals - fit.dynamics(states, played.actions[known])
+    known, errors = played.counts & ~played.steps.lost, th.zeros_like(played.steps.obs)
+    states, actions, arrivals, _ = for_networks(fit, played.steps.take(known))
+    errors[known] = arrivals - fit.dynamics(states, actions)
     return errors.sum(0) / known.sum(0).clamp(min=len(known) // 2 + 1)[:, None]
 
 
-@th.no_grad()
 def margin_columns(fit: Fit, arrivals: th.Tensor, actions: th.Tensor, margins: th.Tensor) -> th.Tensor:
     """Real margins in the fit's columns and units. The pieces of an unnamed one are shifted to have `g` as minimum."""
     if fit.margin_names:
         return margins / fit.scales
-    pieces = th.cat([fit.margins(*batch) for batch in zip(arrivals.split(4096), actions.split(4096), strict=True)])
-    pieces = pieces[:, : fit.margins.n_pieces]
+    pieces = in_batches(fit.margins, arrivals, actions, size=4096)[:, : fit.margins.n_pieces]
     pieces = pieces - pieces.amin(1, keepdim=True) + margins[:, :1] / fit.scales[0]
     return th.cat([pieces, margins[:, 1:] / fit.scales[-1]], 1)

@@ -15,11 +15,12 @@ from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import some_rows
 from safety_sb3.refinement.horizons import Horizons
 from safety_sb3.refinement.imagination import Imagination, imitate
-from safety_sb3.refinement.one_step import Transitions, drifts_in
+from safety_sb3.refinement.one_step import OneStep, drifts_in
 from safety_sb3.refinement.rollouts import Plan, Rollouts, Trial
 from safety_sb3.stepping.game import Act
 
 _UPDATES = 1600
+"""For a new controller. On a game each update moves both players, so it gets fewer."""
 _PAUSE = 0.35
 """At this share of its training, the new controller is tried, and the model learns where it goes."""
 _HOPELESS = 0.05
@@ -29,12 +30,10 @@ _HOPELESS = 0.05
 class Players:
     """The players as they stand: at first the model's own. Those that are replaced end up in `fit.actors`."""
 
-    def __init__(
-        self, model: Controller, fit: Fit, rollouts: Rollouts, transitions: Transitions, budget: Budget
-    ) -> None:
+    def __init__(self, model: Controller, fit: Fit, rollouts: Rollouts, one_step: OneStep, budget: Budget) -> None:
         self._model, self._fit, self._rollouts, self._budget = model, fit, rollouts, budget
         # A window shifts by whole steps, so it cannot be extrapolated over several.
-        self._transitions, self._may_skip = transitions, rollouts.port.memory is None
+        self._one_step, self._may_skip = one_step, rollouts.port.memory is None
         both: list[Act] = [partial(controls, model), partial(disturbances, model)]
         self.own = both[: len(fit.player_spaces)]
         self.acts, self._earlier = list(self.own), dict(fit.actors)
@@ -65,11 +64,11 @@ class Players:
         """Gather steps for the one-step model, from pushed episodes."""
         plans = partial(self.horizons.pushed, length=max(1, self.horizons.recovery // 2))
         for played in self._rollouts.record("Exploring", share, acts, plans):
-            self._transitions.add(played)
+            self._one_step.add(played)
 
     def shrink(self) -> None:
         """Replace each player by an imitation of the fit's width, however well that does."""
-        states = self._transitions.steps()[0]
+        states = self._one_step.steps()[0]
         for player, act in enumerate(self.own):
             actor = self._earlier[str(player)] = self._copy(player, act, states[some_rows(states, 50_000)])
             self.own[player] = self._acting(player, actor)
@@ -79,7 +78,7 @@ class Players:
 
     def improve(self) -> None:
         """Replace the players where new ones do better."""
-        fit, states = self._fit, self._transitions.steps()[0]
+        fit, states = self._fit, self._one_step.steps()[0]
         starts = fit.features.standardize(self._rollouts.starts(0.05, 200_000))
         starts = th.cat([starts[some_rows(starts, 200_000)], states[some_rows(states, 30_000)]])
         sample = states[some_rows(states, 50_000)]
@@ -149,7 +148,7 @@ class Players:
         if gain < -_HOPELESS - 2 * error:
             return None
         self.explore([self._acting(player, actor) for player, actor in enumerate(actors)], 0.015)
-        self._transitions.learn(0.5)
+        self._one_step.learn(0.5)
         # The new controller's failures show the horizon better. It shrinks only halfway, or late failures would return.
         needed = Horizons.of(trial, self._fit.has_target).recovery
         run.horizon = max(needed, (needed + run.horizon) // 2)

@@ -18,17 +18,16 @@ from safety_sb3.errors import ContractError
 from safety_sb3.networks.fitted import Fit
 from safety_sb3.questions import controls, values
 from safety_sb3.refinement.budget import Budget
-from safety_sb3.refinement.descent import Table
-from safety_sb3.refinement.labels import label
-from safety_sb3.refinement.one_step import MOST_PIECES, Transitions
+from safety_sb3.refinement.one_step import MOST_PIECES, OneStep
 from safety_sb3.refinement.players import Players
 from safety_sb3.refinement.report import RefinementReport, scores
 from safety_sb3.refinement.rollouts import Plan, Rollouts, Trial
-from safety_sb3.refinement.values import THRESHOLDS, fit_q, fit_value, set_level
+from safety_sb3.refinement.values import THRESHOLDS, fit_q, fit_value, label, set_level
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.filter import ValueFilter
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import Port
+from safety_sb3.transitions import Table
 from safety_sb3.verify.drivers import Driver
 
 _VALUE_UPDATES = 5000
@@ -69,12 +68,12 @@ class Procedure:
             # The actors of an earlier refinement stay, unless better ones are found.
             self.fit.actors.load_state_dict(earlier.actors.state_dict())
             self.fit.features.load_state_dict(earlier.features.state_dict())
-        self._rollouts, self._transitions = Rollouts(port, self.fit, budget, max_steps), Transitions(self.fit, budget)
-        self.players = Players(model, self.fit, self._rollouts, self._transitions, budget)
+        self._rollouts, self._one_step = Rollouts(port, self.fit, budget, max_steps), OneStep(self.fit, budget)
+        self.players = Players(model, self.fit, self._rollouts, self._one_step, budget)
         # Telling the pieces of an unnamed margin apart takes more steps than learning named ones.
         self.players.explore(self.players.own, 0.02 if port.margin_names else 0.04)
-        self._transitions.measure_units(keep_features=any(replaces))
-        self._transitions.learn()
+        self._one_step.measure_units(keep_features=any(replaces))
+        self._one_step.learn()
         if all(isinstance(space, spaces.Box) for space in player_spaces):
             if self._is_resized:
                 self.players.shrink()
@@ -104,13 +103,13 @@ class Procedure:
             self._gather(labels, held_out, 0.72 / len(shares), pushed_share, pushed)
             if not (len(labels) and len(held_out)):
                 raise ContractError("Too few episodes were played to fit a value. Pass more steps, or a higher effort.")
-            self._transitions.learn(0.5 * share)
+            self._one_step.learn(0.5 * share)
             n_updates = self._budget.updates(_VALUE_UPDATES * share)
             states, outcomes, weights = labels.columns()
             fit_value(self.fit, states, outcomes, weights, risk or 0.5, n_updates, self._budget, nominal is not None)
             states, outcomes = held_out.columns()
             set_level(self.fit, states, outcomes, risk)
-            fit_q(self.fit, self._transitions, self._budget)
+            fit_q(self.fit, self._one_step, self._budget)
 
     def _gather(self, labels: Table, held_out: Table, share: float, pushed_share: float, pushed: Any) -> None:
         horizons, n_episodes = self.players.horizons, 0
@@ -122,7 +121,7 @@ class Procedure:
         density = max(1.0, _LABELS / 4 * horizons.lookahead / self._budget.steps)
         for played in self._rollouts.record("Rolling out", share, self.players.acts, plan):
             if played.handover:
-                self._transitions.add(played)
+                self._one_step.add(played)
             states, outcomes, age, episode = label(self.fit, played, horizons.lookahead, density)
             is_held_out = (episode + n_episodes) % 10 == 0
             n_episodes += played.counts.shape[1]

@@ -1,7 +1,5 @@
 """Whether an observation and an action decide what follows, judged without any way to set the env's state."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -13,31 +11,23 @@ from safety_sb3.refinement.descent import Descent, quantile_loss, some_rows
 from safety_sb3.stepping.episodes import Watcher, run_episodes
 from safety_sb3.stepping.memory import PAST, newest
 from safety_sb3.stepping.ports import Port, Step
+from safety_sb3.transitions import Table
 
 _LONGEST = 40
 """Episodes are cut short, so that the steps come from many of them."""
 _UPDATES = 600
+"""Few, since the fit only has to show whether its error still falls."""
 _NOTICEABLE = 0.08
-"""The share of an entry's usual change that may stay unexplained."""
+"""The share of an entry's usual change that may stay unexplained, since so short a fit errs on any env."""
 _PLATEAU = 0.85
 """If four times the data and training leave this much of the error, then it is not the network's."""
 
 
-class RandomSteps(NamedTuple):
-    """Steps under uniformly random actions, each a row."""
-
-    inputs: th.Tensor
-    """The observation with any past, and the action."""
-    changes: th.Tensor
-    """Of the observation."""
-    episodes: th.Tensor
-
-
 class _Gatherer(Watcher):
-    def __init__(self, port: Port, space: spaces.Space) -> None:
+    def __init__(self, port: Port, space: spaces.Space, steps: Table) -> None:
         super().__init__()
         self._port, self._space, self._episodes = port, space, np.zeros(port.n_envs, int)
-        self.steps: list[RandomSteps] = []
+        self._steps = steps
 
     def act(self, obs: Obs) -> th.Tensor:
         self._actions = self._port.units.uniform(batch_length(obs))
@@ -55,16 +45,16 @@ class _Gatherer(Watcher):
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         inputs = th.cat([as_rows(self._space, obs), as_rows(self._port.env.action_space, self._actions)], 1)
         changes, kept = self._present(step.next_obs) - self._present(obs), th.as_tensor(envs & ~step.lost)
-        self.steps.append(RandomSteps(inputs.cpu()[kept], changes.cpu()[kept], th.tensor(self._episodes)[kept]))
+        self._steps.add(inputs.cpu()[kept], changes.cpu()[kept], th.tensor(self._episodes)[kept])
 
 
-def random_steps(port: Port, space: spaces.Space, n_steps: int) -> RandomSteps:
-    """About so many steps, of which the inputs are those of `space`."""
-    gatherer = _Gatherer(port, space)
-    while len(gatherer.steps) * port.n_envs < 8 * n_steps and sum(len(one.inputs) for one in gatherer.steps) < n_steps:
-        longest = min(_LONGEST, max(8, n_steps // port.n_envs))
+def random_steps(port: Port, space: spaces.Space, n_steps: int) -> Table:
+    """About so many random steps of a new port: the observation in `space` with the action, its change, the episode."""
+    steps = Table(n_steps + _LONGEST * port.n_envs)
+    gatherer, longest = _Gatherer(port, space, steps), min(_LONGEST, max(8, n_steps // port.n_envs))
+    while port.n_steps * port.n_envs < 8 * n_steps and len(steps) < n_steps:
         run_episodes(port, gatherer.act, None, port.n_envs, longest, watcher=gatherer)
-    return RandomSteps(*map(th.cat, zip(*gatherer.steps, strict=True)))
+    return steps
 
 
 class _Predictor(nn.Module):
@@ -79,22 +69,23 @@ class _Predictor(nn.Module):
         return offset + gain * self.factor(inputs)
 
 
-def unexplained_share(steps: RandomSteps) -> float:
+def unexplained_share(steps: Table) -> float:
     """Of the entry that is least predictable, the share of its usual change that no fit explains; 0 if each is.
 
     Medians are taken, since the rare jumps of contacts are hard to fit and yet not random.
     """
-    sizes = (
-        (steps.changes - steps.changes.median(0).values).abs().median(0).values if len(steps.inputs) else th.zeros(0)
-    )
+    if not len(steps):
+        return 0.0
+    inputs, changes, episodes = steps.columns()
+    sizes = (changes - changes.median(0).values).abs().median(0).values
     # A change that is lost in the rounding of its entry looks random.
-    moves = sizes > 1e-5 * steps.inputs.abs().median(0).values.max() if len(sizes) else sizes > 0
-    is_held_out, is_few = steps.episodes % 5 == 0, steps.episodes % 5 == 1
+    moves = sizes > 1e-5 * inputs.abs().median(0).values.max()
+    is_held_out, is_few = episodes % 5 == 0, episodes % 5 == 1
     if not moves.any() or min(is_held_out.sum(), is_few.sum()) < 200:
         return 0.0
-    features = Features(spaces.Box(-np.inf, np.inf, steps.inputs.shape[1:]))
-    features.measure(steps.inputs)
-    inputs, targets = features(steps.inputs), (steps.changes - steps.changes.mean(0))[:, moves] / sizes[moves]
+    features = Features(spaces.Box(-np.inf, np.inf, inputs.shape[1:]))
+    features.measure(inputs)
+    inputs, targets = features(inputs), (changes - changes.mean(0))[:, moves] / sizes[moves]
 
     def errors(rows: th.Tensor, n_updates: int) -> th.Tensor:
         network, given, wanted = _Predictor(inputs.shape[1], targets.shape[1]), inputs[rows], targets[rows]

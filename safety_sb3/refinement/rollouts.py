@@ -1,7 +1,7 @@
 """Real episodes for `refine`, played in rounds: each env plays one, and then all are reset."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,11 @@ import torch as th
 from safety_sb3._observations import Obs, batch_length, to_device
 from safety_sb3.networks.fitted import Fit, as_rows
 from safety_sb3.refinement.budget import Budget
-from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.episodes import Watcher, run_episodes
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import Port, Step
+from safety_sb3.transitions import MOST_NUMBERS, TransitionBatch
 from safety_sb3.verify.drivers import Driver
-
-_MOST_ENTRIES = 2**26
-"""The observations' numbers that one round may record. Beyond that, some envs sit it out."""
 
 
 @dataclass(frozen=True)
@@ -41,20 +38,11 @@ class Plan:
 
 @dataclass
 class Round:
-    """The steps of a round, as tensors of shape `(steps, envs, ...)`. Observations are as `as_rows` gives them."""
+    """A round's `steps` and `counts` have the shape `(steps, envs, ...)`."""
 
-    rows: th.Tensor
-    actions: th.Tensor
-    """As `Fit.encode` gives them."""
-    arrivals: th.Tensor
-    margins: th.Tensor
-    """The named margins, or `g`. With a target, `l` follows."""
+    steps: TransitionBatch
     counts: th.Tensor
     """Whether the step belongs to the env's episode."""
-    lost: th.Tensor
-    """Whether the env hid where the step arrived."""
-    ends: th.Tensor
-    """Whether the step fails, or the env ends there for another reason than time."""
     takeover: th.Tensor
     """For each env, the step from which all actions were the controller's. A filter can put it before the handover."""
     handover: int
@@ -74,17 +62,18 @@ class Trial:
 class _Play(Watcher):
     """Chooses the actions of one round as its plan says, and keeps the steps."""
 
-    def __init__(self, fit: Fit, players: list[Act], plan: Plan, units: ActionUnits, n_envs: int) -> None:
+    def __init__(self, fit: Fit, players: list[Act], plan: Plan, port: Port, keeps_steps: bool) -> None:
         super().__init__(plan.driver if isinstance(plan.driver, Driver) else None)
         if isinstance(plan.driver, Driver) and plan.driver.shield is not None:
             plan.driver.shield.threshold = plan.threshold
-        self._fit, self._players, self._plan, self._units = fit, players, plan, units
-        self._widths = [math.prod(space.shape or ()) for space in fit.player_spaces]
-        self.time, self.keeps_observations = 0, True
+        self._fit, self._players, self._plan, self._units = fit, players, plan, port.units
+        self.time, self._keeps_steps = 0, keeps_steps
         self.at_handover: Obs = None
-        self.steps: list[tuple[np.ndarray, ...]] = []
-        self.observations: list[tuple[th.Tensor, ...]] = []
-        device = units.device
+        self._flags: list[tuple[np.ndarray, ...]] = []
+        self._steps: list[tuple[Any, ...]] = []
+        device, n_envs = port.units.device, port.n_envs
+        # No earlier round has used these numbers, since each took a step.
+        self._episodes = port.n_steps * n_envs + np.arange(n_envs)
         # Pushes differ in length, in how many entries of the action they take over, and in how long they hold them.
         self._push_starts = plan.handover + 1 - (1.3 * (plan.push + 1)) ** th.rand(n_envs, 1, device=device).sqrt()
         self._strength = th.rand(n_envs, 1, device=device).sqrt() * 1.2
@@ -103,7 +92,8 @@ class _Play(Watcher):
             actions = self._joint([drive, *self._players[1:]], seen)
         if is_early and self.time >= plan.handover - plan.push:
             if plan.is_unfiltered and isinstance(plan.driver, Driver):
-                pushed = th.cat([plan.driver.proposals.to(actions), actions[:, self._widths[0] :]], 1)
+                proposals = plan.driver.proposals.to(actions)
+                pushed = th.cat([proposals, actions[:, proposals.shape[1] :]], 1)
             else:
                 pushed = self._disturbed(actions, batch_length(obs))
             actions = th.where((self.time >= self._push_starts.floor()) & pushed.isfinite(), pushed, actions)
@@ -128,42 +118,37 @@ class _Play(Watcher):
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         # Not passed on: the driver's counts are of no use here, and in some rounds it never acts.
         self.time += 1
-        if self.time <= self._plan.handover and isinstance(self._plan.driver, Driver):
-            self._plan.driver.remember(step)
         if self.time <= self._plan.handover:
             self._takeover[envs & self._is_foreign.cpu().numpy()] = self.time
-        margins = step.g[:, None] if step.margins is None else step.margins
-        if self._fit.has_target:
-            margins = np.column_stack([margins, step.signals["l_x"]])
-        if not self.keeps_observations:
-            margins = np.column_stack([step.g, margins[:, -1]])
-        self.steps.append((margins, envs.copy(), step.lost, (step.dones & ~step.timeouts) | (step.g < 0)))
-        if self.keeps_observations:
-            space, n = self._fit.features.space, self.n_playing
-            before, after = (as_rows(space, one)[:n] for one in (obs, step.next_obs))
-            self.observations.append((before, self._actions[:n], after))
+            if isinstance(self._plan.driver, Driver):
+                self._plan.driver.remember(step)
+        signals = step.signals["l_x"][:, None] if self._fit.has_target else np.empty((len(envs), 0), step.g.dtype)
+        self._flags.append((envs.copy(), step.g < 0, (signals >= 0).any(1)))
+        if self._keeps_steps:
+            before, after = (as_rows(self._fit.features.space, one) for one in (obs, step.next_obs))
+            margins = step.g[:, None] if step.margins is None else step.margins
+            ends = (step.dones & ~step.timeouts) | (step.g < 0)
+            columns = before, self._actions, after, margins, signals, ends, step.lost, self._episodes
+            self._steps.append(tuple(column[: self._n_playing] for column in columns))
 
     def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
-        self.n_playing = int(envs.sum())
+        self._n_playing = int(envs.sum())
         return super().starts(envs, values)
 
     def recorded(self) -> Round:
-        device, n = self._fit.level.device, self.n_playing
-        rows, actions, arrivals = (th.stack(column).to(device) for column in zip(*self.observations, strict=True))
-        margins, counts, lost, ends = (
-            th.as_tensor(np.stack(column)[:, :n], device=device) for column in zip(*self.steps, strict=True)
-        )
-        encoded = self._fit.encode(actions.flatten(0, 1).split(self._widths, 1)).unflatten(0, actions.shape[:2])
-        takeover = th.as_tensor(self._takeover[:n], device=device)
-        return Round(rows, encoded, arrivals, margins, counts, lost, ends, takeover, self._plan.handover)
+        def joined(column: Sequence[Any]) -> th.Tensor:
+            stack: Any = th.stack if isinstance(column[0], th.Tensor) else np.stack
+            return th.as_tensor(stack(column), device=self._fit.level.device)
+
+        steps, n = TransitionBatch(*map(joined, zip(*self._steps, strict=True))), self._n_playing
+        counts = joined([flags[0][:n] for flags in self._flags])
+        return Round(steps, counts, th.as_tensor(self._takeover[:n], device=counts.device), self._plan.handover)
 
     def outcome(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which envs reached the handover, which of all won from there, and at which step that was decided."""
-        margins, counts = (
-            np.stack(column)[self._plan.handover :] for column in list(zip(*self.steps, strict=True))[:2]
-        )
-        failed = counts & (margins[..., 0] < 0)
-        arrived = counts & ~failed & (margins[..., 1] >= 0) & self._fit.has_target
+        counts, is_failure, is_in_target = np.stack(self._flags[self._plan.handover :], 1)
+        failed = counts & is_failure
+        arrived = counts & ~failed & is_in_target
         won = arrived.any(0) if self._fit.has_target else ~failed.any(0)
         if self._fit.runs_on:
             won &= ~failed.any(0)
@@ -184,12 +169,12 @@ class Rollouts:
         self._budget.begin(job, math.ceil(allowed))
         while spent < allowed:
             plan, n_episodes = plans(), port.n_envs
-            play = _Play(self._fit, players, plan, port.units, port.n_envs)
-            play.keeps_observations, last = keep, self._max_steps
+            play, last = _Play(self._fit, players, plan, port, keep), self._max_steps
             if plan.length is not None:
-                last = min(plan.handover + plan.length, last or math.inf)  # type: ignore[assignment]
+                last = min(plan.handover + plan.length, last or plan.handover + plan.length)
                 if keep:
-                    n_episodes = min(n_episodes, max(1, _MOST_ENTRIES // (2 * last * self._fit.features.size)))  # type: ignore[operator]
+                    # Where the observations would not fit into a table, some envs sit the round out.
+                    n_episodes = min(n_episodes, max(1, MOST_NUMBERS // (2 * last * self._fit.features.size)))
             with th.no_grad():
                 run_episodes(port, play.act, None, n_episodes, last, watcher=play)
             cost = (play.time + 1) * port.n_envs

@@ -1,33 +1,75 @@
-"""Fit the value to labelled states, set its zero level, and fit Q."""
+"""Label real states with what followed, fit the value to them, set its zero level, and fit Q."""
 
-from collections.abc import Callable
+import math
+from typing import NamedTuple
 
 import torch as th
 from torch.nn import functional as F
 
 from safety_sb3.networks.fitted import Fit
 from safety_sb3.refinement.budget import Budget
-from safety_sb3.refinement.descent import BATCH, Descent, nearness, quantile_loss, some_rows
-from safety_sb3.refinement.one_step import Transitions, margin_columns
+from safety_sb3.refinement.descent import BATCH, Descent, in_batches, nearness, quantile_loss, some_rows
+from safety_sb3.refinement.one_step import OneStep, for_networks, margin_columns
+from safety_sb3.refinement.rollouts import Round
 
 FALSE_SAFE = 0.006
-"""Without `risk`, the level aims at this share of failures among the states that are called safe."""
+"""Without `risk`, the share of failures among the states called safe. It leaves room below a certificate's usual 1%."""
 BOLDEST, WARIEST = 0.5, 0.05
-"""But a state right at the level fails with a probability between these two."""
+"""But a state right at the level fails with a probability between these. A share alone would let many easy states
+excuse hopeless ones, and would leave no state safe in a noisy env."""
 THRESHOLDS = 0.15
 """A filter's threshold is seldom certified above this, in units of a margin's scale."""
 _RESCORE = 250
-"""Updates between two searches for states near the safe set's edge."""
+"""Updates between two searches for states near the safe set's edge. A search values all that they will draw from."""
 _SHARPNESS = 0.02
-"""The value, in units of a margin's scale, at which the odds of winning are e to 1."""
+"""The value, in a margin's scale, at which the odds of winning are e to 1. Further out, only the regression counts."""
 _FLATNESS = 0.4
 """The price on Q's correction changing with the action. One action changes Q so little that a correction's own
 wiggles would rival that, and make a barrier filter chatter. It is too low to hide a real drop in value."""
 
 
+class Labels(NamedTuple):
+    """A row for each labelled state."""
+
+    states: th.Tensor
+    outcomes: th.Tensor
+    """In the columns and units of `Fit.outcomes`. The episode is won if none is negative."""
+    age: th.Tensor
+    """The steps since the controller took over."""
+    episode: th.Tensor
+    """The index of its episode in the round."""
+
+
 @th.no_grad()
-def _in_batches(function: Callable[..., th.Tensor], *columns: th.Tensor) -> th.Tensor:
-    return th.cat([function(*batch) for batch in zip(*(column.split(1024) for column in columns), strict=True)])
+def label(fit: Fit, played: Round, lookahead: int, density: float) -> Labels:
+    """The states from which only the controller acted, and whose undiscounted outcome is known.
+
+    Neighbours on a trajectory say much the same, so a state of some age is kept with probability `density / (age + 1)`.
+    """
+    first = min(int(played.takeover.min()), len(played.counts) - 1)
+    steps, counts = played.steps.take(slice(first, None)), played.counts[first:]
+    if fit.margin_names:
+        columns = th.cat([steps.margins, steps.signals], 2) / fit.scales
+    else:
+        columns = steps.obs.new_zeros(*counts.shape, len(fit.scales))
+        _, actions, arrivals, margins = for_networks(fit, steps.take(counts))
+        columns[counts] = margin_columns(fit, arrivals, actions, margins)
+    nothing = steps.obs.new_tensor([math.inf] * fit.margins.n_pieces + [-math.inf] * fit.has_target)
+    outcomes, later = th.where(counts[..., None], columns, nothing), nothing.expand(counts.shape[1], -1)
+    for time in reversed(range(len(counts))):
+        outcomes[time] = later = fit.backup(outcomes[time], later)
+
+    age = th.arange(first, len(played.counts), device=counts.device)[:, None] - played.takeover
+    length = played.counts.sum(0) - played.takeover
+    # An episode that was cut off may have been about to fail, or to arrive.
+    is_known = (counts & steps.ends).any(0) | (length - age >= lookahead)
+    if fit.has_target:
+        has_arrived = outcomes[..., -1] >= 0
+        is_known = is_known | (
+            ~has_arrived & (length >= lookahead) if fit.runs_on else has_arrived | (length >= lookahead)
+        )
+    kept = counts & (age >= 0) & is_known & (th.rand_like(steps.obs[..., 0]) * (age + 1) < density)
+    return Labels(fit.features.standardize(steps.obs[kept]), outcomes[kept], age[kept], kept.nonzero()[:, 1])
 
 
 def _emphasis(predicted: th.Tensor, labels: th.Tensor) -> th.Tensor:
@@ -70,7 +112,7 @@ def fit_value(
             candidates = some_rows(states, min(BATCH * n_batches, 4 * len(states)))
             priority = weights[candidates]
             if update:
-                said = _in_batches(fit.outcomes, states[candidates]).amin(1)
+                said = in_batches(fit.outcomes, states[candidates]).amin(1)
                 priority = priority * (nearness(said - centre, width) + 0.02)
             batches = candidates[th.multinomial(priority, BATCH * n_batches, replacement=True)].view(n_batches, -1)
         i = batches[update % _RESCORE]
@@ -79,7 +121,7 @@ def fit_value(
 
 def set_level(fit: Fit, states: th.Tensor, outcomes: th.Tensor, risk: float | None) -> None:
     """Choose `fit.level` on states that the value was not fitted to."""
-    said, order = _in_batches(fit.outcomes, states).amin(1).sort(descending=True)
+    said, order = in_batches(fit.outcomes, states).amin(1).sort(descending=True)
     lost = (outcomes.amin(1) < 0)[order]
     # Entry i is for the level that calls the i best states safe.
     failures = F.pad(lost.cumsum(0), (1, 0))
@@ -101,14 +143,14 @@ def set_level(fit: Fit, states: th.Tensor, outcomes: th.Tensor, risk: float | No
     fit.level.fill_(max(min(max(0.0, lowest), highest), 0.0 if risk is None else -th.inf))
 
 
-def fit_q(fit: Fit, transitions: Transitions, budget: Budget) -> None:
+def fit_q(fit: Fit, one_step: OneStep, budget: Budget) -> None:
     """Q is the value of the predicted next state. Train the correction that makes it that of the real one."""
-    states, actions, arrivals, margins = transitions.steps()
+    states, actions, arrivals, margins = one_step.steps()
     i = some_rows(states, min(2 * len(states), budget.updates(200_000)))
     states, actions, arrivals = states[i], actions[i], arrivals[i]
-    later = _in_batches(fit.outcomes, arrivals) - fit.level
+    later = in_batches(fit.outcomes, arrivals) - fit.level
     real = fit.backup(margin_columns(fit, arrivals, actions, margins[i]), later)
-    predicted, inputs = _in_batches(fit.predicted, states, actions), th.cat([states, actions], 1)
+    predicted, inputs = in_batches(fit.predicted, states, actions), th.cat([states, actions], 1)
     is_wrong = (predicted.amin(1) >= 0) != (real.amin(1) >= 0)
     priority = nearness(th.minimum(real, predicted).amin(1), 0.15) + 0.05 + is_wrong
     descent, n_updates = Descent(fit.correction.parameters(), 8e-3), budget.updates(1000)

@@ -10,6 +10,7 @@ from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.imagination import Imagination
 from safety_sb3.refinement.one_step import drifts_in
 from safety_sb3.refinement.rollouts import Round
+from safety_sb3.transitions import TransitionBatch
 
 
 def point_below_a_wall():
@@ -29,7 +30,9 @@ def test_a_hidden_parameter_drifts_and_noise_averages_out():
     arrivals = rows + th.stack([0.1 * actions[..., 0] + wind, th.randn(shape)], 2)
     counts, lost = th.ones(shape, dtype=th.bool), th.zeros(shape, dtype=th.bool)
     counts[80:, :250], arrivals[80:, :250], lost[3], arrivals[3] = False, th.nan, True, 1e6
-    drifts = drifts_in(fit, Round(rows, actions, arrivals, None, counts, lost, None, None, 0))
+    unused = th.zeros(*shape, 1)
+    steps = TransitionBatch(rows, actions, arrivals, unused, unused, unused, lost, unused)
+    drifts = drifts_in(fit, Round(steps, counts, None, 0))
     np.testing.assert_allclose(drifts[:, 0], wind, atol=1e-5)
     assert 0.09 < drifts[:, 1].std() < 0.12
 

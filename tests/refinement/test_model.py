@@ -14,7 +14,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import safety_sb3 as s3
 from safety_sb3.refinement import procedure
-from safety_sb3.refinement.descent import Table
 from tests.known import perfect_cart
 from tests.toys import CART, quick, reference
 
@@ -169,15 +168,6 @@ def test_refusals():
         with pytest.raises(s3.ContractError, match=message):
             s3.refine(*arguments, **keywords)
     assert not hasattr(model, "q_value")
-
-
-def test_a_table_stays_within_its_bound_and_favours_no_rows():
-    table = Table(5000)
-    for i in range(100):
-        table.add(torch.full((1000,), float(i)))
-    (column,) = table.columns()
-    assert 3000 < len(column) <= 5000
-    assert float(column.mean()) == pytest.approx(49.5, abs=2.5)
 
 
 def test_a_width_replaces_all_networks_is_stored_and_lasts(refined, tmp_path):

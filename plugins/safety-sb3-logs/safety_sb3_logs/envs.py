@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 
 import safety_sb3 as s3
-from safety_sb3_logs.simulator import Simulator
+from safety_sb3_logs.simulator import Prediction, Simulator
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -23,7 +23,7 @@ class _Plant:
         self.limit, self._outside = self.simulator.limit if limit is None else limit, outside
         if not (self.limit > 0 and 0 <= outside <= 1):
             raise s3.ContractError(f"Pass a positive limit, and outside from 0 to 1, not {limit} and {outside}.")
-        self._logged = self.simulator._starts
+        self._logged = self.simulator.starts
         self._centre, self._width = (self._logged.max(0) + self._logged.min(0)) / 2, np.ptp(self._logged, axis=0)
         self.observation_space = gym.spaces.Box(-_LARGEST, _LARGEST, self._centre.shape)
 
@@ -33,13 +33,8 @@ class _Plant:
         anywhere = self._centre + self._width * rng.uniform(-0.5, 0.5, logged.shape) * 4 ** rng.random((n, 1))
         return np.where(rng.random((n, 1)) < self._outside, anywhere, logged)
 
-    def step(self, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any, np.ndarray]:
-        space = self.simulator.action_space
-        actions = np.reshape(actions, (len(states), -1))
-        step = self.simulator.predict(states, actions.clip(space.low, space.high) if space.shape else actions)
-        # Far outside, the depth of a failure would only upset the learner's scale.
-        doubted = np.maximum(self.limit - step.uncertainty, -self.simulator.limit)
-        return step.obs, np.minimum(step.g, doubted), step.l, step.uncertainty
+    def step(self, states: np.ndarray, actions: np.ndarray) -> Prediction:
+        return self.simulator.cautious(states, actions, self.limit)
 
 
 class LearnedEnv(gym.Env):

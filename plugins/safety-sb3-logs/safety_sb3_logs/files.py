@@ -115,7 +115,7 @@ class LogFile:
             raise s3.ContractError(f"{self._path} ends within a quote, which would swallow the new rows. Close it.")
         text = self._decoded(self._content or b"")
         text += self._layout.newline * (not text.endswith(("\n", "\r")))
-        return text + csv_file.rows_of(earlier._continued_by(log), self._layout)
+        return text + csv_file.rows_of(earlier.continuation(log), self._layout)
 
     def _encoded(self, text: str) -> bytes:
         try:

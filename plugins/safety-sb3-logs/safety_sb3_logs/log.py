@@ -76,6 +76,24 @@ class Log:
         """The number of rows that have a next one."""
         return len(self.episode) - self.n_episodes
 
+    def transitions(self) -> s3.Transitions:
+        """All its steps in their order, with episodes numbered from 0. A log shows no ending but `g < 0`."""
+        rows, is_last = np.flatnonzero(~self.is_last), self.is_last
+        g, signals = self.g[rows + 1], np.empty((len(rows), 0)) if self.l is None else self.l[rows + 1, None]
+        batch = s3.TransitionBatch(
+            obs=self.obs[rows],
+            action=self.action[rows],
+            next_obs=self.obs[rows + 1],
+            margins=g[:, None],
+            signals=signals,
+            ends=g < 0,
+            lost=np.zeros(len(rows), bool),
+            episode=is_last.cumsum()[rows],
+        )
+        store = s3.Transitions(len(is_last), most_numbers=np.inf)
+        store.add(batch)
+        return store
+
     def columns(self) -> dict[str, np.ndarray]:
         """Every column of numbers, by name. A name that is taken, such as `g`, gets its position: `g[0]`."""
         margins = {"g": self.g} if self.l is None else {"g": self.g, "l": self.l}
@@ -116,7 +134,7 @@ class Log:
         Args:
             later: A log with the same columns. If either log's are only numbered, they count by position.
         """
-        later = self._continued_by(later)
+        later = self.continuation(later)
         episode = np.concatenate(
             [self.episode, later.episode if self.episode.dtype.kind in "iuf" else later.episode.astype(str)]
         )
@@ -124,8 +142,12 @@ class Log:
         l = None if self.l is None or later.l is None else np.concatenate([self.l, later.l])
         return Log(episode, **joined, l=l, names=self.names)
 
-    def _continued_by(self, later: "Log") -> "Log":
-        """The other log, with this one's names and with episode numbers that follow this one's."""
+    def continuation(self, later: "Log") -> "Log":
+        """The other log, with this one's names and with episode numbers that follow this one's.
+
+        Args:
+            later: As for `merged`.
+        """
         own, theirs = ((log.obs.shape[1], log.action.shape[1], log.l is not None) for log in (self, later))
         are_named = not any(all(name.partition("_")[2].isdigit() for name in log.names) for log in (self, later))
         d, moves = own[0], are_named and self.names != later.names

@@ -29,23 +29,51 @@ class Prediction(NamedTuple):
     uncertainty: np.ndarray
 
 
-class Simulator:
+class Simulator(s3.Dynamics):
     """What `fit` returns. Print it for its held-out errors. As an env it is `safety_sb3/Learned-v0`.
+
+    It is a `safety_sb3.Dynamics`, and so a `RolloutFilter` takes it as it is.
 
     Attributes:
         method: `"gp"` or `"ensemble"`.
         limit: The uncertainty at which a step fails by default.
         errors: For each observation and margin, the root-mean-square error of one step on held-out episodes.
         action_space: The actions that it takes.
+        starts: The logged observations that it was fitted to.
     """
 
     def __init__(self, arrays: dict[str, Any], regressor: Any) -> None:
-        self._arrays, self._regressor = arrays, regressor
+        # As its file gives them back, so that a certificate that names it still fits once it is loaded.
+        self._arrays, self._regressor = {name: np.asarray(one) for name, one in arrays.items()}, regressor
         self.method, self.limit = str(arrays["method"]), float(arrays["limit"])
         self.errors = dict(zip(map(str, arrays["names"]), np.ravel(arrays["errors"]).tolist(), strict=True))
         low, high = (np.asarray(arrays[f"action_{side}"], np.float32) for side in ("low", "high"))
         self.action_space: Any = spaces.Discrete(int(high[0]) + 1) if arrays["is_discrete"] else spaces.Box(low, high)
-        self._starts: np.ndarray = arrays["starts"]
+        self.starts: np.ndarray = arrays["starts"]
+
+    def __call__(self, obs: Any, action: Any) -> tuple[Any, ...]:
+        """`(next_obs, g)`, and `l` if the log had it. As in the env, `g` is negative where a step leaves the data.
+
+        Args:
+            obs: Observations, of shape `(n, d)`.
+            action: A row for each.
+        """
+        step = self.cautious(obs, action, self.limit)
+        return (step.obs, step.g) if step.l is None else (step.obs, step.g, step.l)
+
+    def cautious(self, obs: Any, action: Any, limit: float) -> Prediction:
+        """As `predict`, with the actions clipped to their box, and with `min(g, limit - uncertainty)` as `g`.
+
+        Args:
+            obs: Observations, of shape `(n, d)`.
+            action: A row for each.
+            limit: The uncertainty at which a step fails.
+        """
+        obs, action = self._checked(obs, action)
+        space = self.action_space
+        step = self.predict(obs, action.clip(space.low, space.high) if space.shape else action)
+        # Far outside, the depth of a failure would only upset the learner's scale.
+        return step._replace(g=np.minimum(step.g, np.maximum(limit - step.uncertainty, -self.limit)))
 
     def predict(self, obs: Any, action: Any) -> Prediction:
         """One step of a batch, as a tuple of `obs`, `g`, `l` and `uncertainty`. This `g` leaves the uncertainty out.
@@ -54,21 +82,24 @@ class Simulator:
             obs: Observations, of shape `(n, d)`.
             action: A row for each.
         """
-        own, obs = self._arrays, np.asarray(obs, float)
-        if (
-            obs.ndim != 2
-            or obs.shape[1] != (d := self._starts.shape[1])
-            or np.size(action) != len(obs) * len(own["action_low"])
-        ):
-            raise s3.ContractError(
-                f"Got observations of shape {obs.shape} and actions of shape {np.shape(action)}. Pass rows of "
-                f"{self._starts.shape[1]} and of {len(own['action_low'])} numbers."
-            )
-        inputs = (np.hstack([obs, np.reshape(action, (len(obs), -1))]) - own["centre"]) / own["spread"]
-        residuals, doubts = self._regressor.predict(inputs)
+        own, d, (obs, action) = self._arrays, self.starts.shape[1], self._checked(obs, action)
+        inputs = (np.hstack([obs, action]) - own["centre"]) / own["spread"]
+        # A row that is not finite, as after a rollout has diverged, gets NaN and spoils no other.
+        is_finite = np.isfinite(inputs).all(1, keepdims=True)
+        residuals, doubts = self._regressor.predict(np.where(is_finite, inputs, 0))
+        inputs, doubts = np.where(is_finite, inputs, np.nan), np.where(is_finite[:, 0], doubts, np.nan)
         outputs = inputs @ own["slopes"] + own["offsets"] + residuals * own["residual_scale"]
         l = outputs[:, d + 1] if outputs.shape[1] > d + 1 else None
         return Prediction(obs + outputs[:, :d], outputs[:, d], l, doubts * own["doubt_scale"])
+
+    def _checked(self, obs: Any, action: Any) -> tuple[np.ndarray, np.ndarray]:
+        obs, d, m = np.asarray(obs, float), self.starts.shape[1], len(self._arrays["action_low"])
+        if obs.ndim != 2 or obs.shape[1] != d or np.size(action) != len(obs) * m:
+            raise s3.ContractError(
+                f"Got observations of shape {obs.shape} and actions of shape {np.shape(action)}. Pass rows of "
+                f"{d} and of {m} numbers."
+            )
+        return obs, np.reshape(action, (len(obs), m))
 
     def __str__(self) -> str:
         own, width = self._arrays, max(map(len, ["column", *self.errors]))
@@ -128,11 +159,10 @@ def fit(log: Log | str | os.PathLike[str], method: str = "gp", *, action_space: 
     log, rng = log if isinstance(log, Log) else read_log(log), np.random.default_rng(seed)
     if log.n_transitions < _FEWEST:
         raise s3.ContractError(f"The log has {log.n_transitions} transitions, and a fit needs {_FEWEST}. Collect more.")
-    rows, margins = np.flatnonzero(~log.is_last), np.column_stack([log.g] if log.l is None else [log.g, log.l])
-    inputs = np.hstack([log.obs[rows], log.action[rows]])
-    outputs = np.hstack([log.obs[rows + 1] - log.obs[rows], margins[rows + 1]])
-    arrays = _action_arrays(log.action[rows], action_space)
-    is_held = _held_out(log, rows, rng)
+    steps = log.transitions().batch()
+    obs, action, next_obs = (column.numpy() for column in (steps.obs, steps.action, steps.next_obs))
+    inputs, outputs = np.hstack([obs, action]), np.hstack([next_obs - obs, steps.margins, steps.signals])
+    arrays, is_held = _action_arrays(action, action_space), _held_out(steps.episode.numpy(), rng)
     centre, spread = inputs.mean(0), _spread(inputs)
     inputs = (inputs - centre) / spread
     design = np.column_stack([inputs, np.ones(len(inputs))])
@@ -144,7 +174,7 @@ def fit(log: Log | str | os.PathLike[str], method: str = "gp", *, action_space: 
     tested = rng.permutation(np.flatnonzero(is_held))[:_MOST_TESTED]
     predicted, doubts = regressor.predict(inputs[tested])
     highest_doubt, limit = _TOLERANCE * max(np.quantile(doubts, _USUAL), 1e-9), np.quantile(np.abs(log.g), 0.95) or 1.0
-    changes = np.hstack([log.obs, margins])
+    changes = np.diff(np.column_stack([log.obs, log.g, *[log.l] * (log.l is not None)]), axis=0)[~log.is_last[:-1]]
     arrays |= {
         "method": method,
         "names": [name for i, name in enumerate(log.columns()) if not log.obs.shape[1] <= i < len(log.names)],
@@ -155,11 +185,11 @@ def fit(log: Log | str | os.PathLike[str], method: str = "gp", *, action_space: 
         "residual_scale": scale,
         "limit": limit,
         "doubt_scale": limit / highest_doubt,
-        "starts": log.obs[rows],
+        "starts": obs,
         "errors": _rms(predicted * scale - residuals[tested]),
-        "changes": _rms(changes[rows[tested] + 1] - changes[rows[tested]]),
+        "changes": _rms(changes[tested]),
         "beyond_limit": np.mean(doubts > highest_doubt),
-        "n_transitions": len(rows),
+        "n_transitions": len(obs),
         "n_tested": len(tested),
     }
     return Simulator(arrays, regressor.with_more(inputs[is_held], residuals[is_held] / scale))
@@ -174,11 +204,10 @@ def _spread(columns: np.ndarray) -> np.ndarray:
     return np.maximum(columns.std(0), 1e-5 * np.abs(columns).max(0) + 1e-12)
 
 
-def _held_out(log: Log, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _held_out(episode: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Whole episodes, or stretches of long ones: a step's neighbours in time would give it away."""
-    longest = -(-len(rows) // 50)
-    episode = (log.is_last.cumsum() - log.is_last)[rows]
-    within = np.arange(len(rows)) - episode.searchsorted(episode)
+    longest = -(-len(episode) // 50)
+    within = np.arange(len(episode)) - episode.searchsorted(episode)
     groups = (within % longest == 0).cumsum() - 1
     return np.isin(groups, rng.permutation(groups[-1] + 1)[: max(round(_HELD_OUT * (groups[-1] + 1)), 1)])
 

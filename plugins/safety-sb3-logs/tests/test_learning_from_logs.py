@@ -105,6 +105,54 @@ def test_leaving_the_data_is_a_failure_in_both_forms(method):
     check_env(single.unwrapped, skip_render_check=True)
 
 
+def test_a_log_converts_to_its_steps():
+    log = logs.Log(["a", "a", "a", "b", "c", "c"], np.arange(6), 10 + np.arange(6), [3, 2, -1, 5, 4, 1], -np.arange(6))
+    steps = log.transitions().batch()
+    assert torch.column_stack(steps).tolist() == [
+        [0, 10, 1, 2, -1, False, False, 0],
+        [1, 11, 2, -1, -2, True, False, 0],
+        [4, 14, 5, 1, -5, False, False, 2],
+    ]
+
+
+def test_a_simulator_is_dynamics_in_which_leaving_the_data_fails():
+    rng = np.random.default_rng(2)
+    obs, action = rng.uniform(-0.8, 0.8, (100, 2)), rng.uniform(-0.8, 0.8, (100, 1))
+    (after, g, l), truth = fitted("gp")(obs, action), swinging(obs, action)
+    np.testing.assert_allclose([*after.T, l], [*truth.T, truth[:, 1]], atol=0.01)
+    assert ((g > 0) & (g < 2.01 - truth[:, 0] ** 2)).all()
+    g = fitted("gp")([[0.2, 0.1], [0.2, 3.0], [np.inf, 0]], [[0.5]] * 3)[1]
+    assert (g[0] > 0, g[1] < 0, np.isnan(g[2])) == (True, True, True)
+
+
+class Brakes(s3.Controller):
+    """Its value passes everything, so that only the simulation decides."""
+
+    def control(self, obs):
+        return (-20 * obs[:, 1:]).clamp(-1, 1)
+
+    def value(self, obs):
+        return torch.ones(len(obs))
+
+
+def test_a_rollout_filter_on_a_simulator_stops_in_time_and_its_certificate_fits_the_saved_one(tmp_path):
+    env = s3.make_tensor_env(CART, 256)
+    simulator = logs.fit(logs.collect(env, steps=5000, seed=0, max_ep_steps=4), action_space=env.action_space)
+    brakes = Brakes(env.observation_space, env.action_space)
+    obs = np.random.default_rng(0).uniform(-0.9, 0.9, (300, 2))
+    intervened = s3.RolloutFilter(brakes, simulator, 25)(obs, np.zeros((300, 1)))[1]
+    room = 1 - np.abs(obs[:, 0] + 0.05 * obs[:, 1] + obs[:, 1] * np.abs(obs[:, 1]) / 2)
+    assert intervened[room < -0.02].all()
+    assert (room < -0.02).sum() > 10
+    assert intervened[room > 0.1].mean() < 0.1
+
+    certificate = s3.certify(s3.RolloutFilter(brakes, simulator, 2), env, 0.5, nominal="random", horizon=1)
+    simulator.save(tmp_path / "simulator")
+    assert s3.RolloutFilter(brakes, logs.Simulator.load(tmp_path / "simulator"), certificate=certificate).horizon == 2
+    with pytest.raises(s3.ContractError, match="dynamics"):
+        s3.RolloutFilter(brakes, fitted("gp"), certificate=certificate)
+
+
 def test_starts_lie_in_the_data_and_around_it():
     inside, around = (
         s3.make_tensor_env(LEARNED, 500, simulator=fitted("gp"), outside=share).reset() for share in (0, 1)
