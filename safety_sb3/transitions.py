@@ -102,9 +102,11 @@ class Transitions:
         Args:
             batch: Its columns may be NumPy arrays too. Each is as wide as in the first batch.
         """
-        columns = [th.as_tensor(column).detach().clone() for column in batch]
+        *tables, ends, lost, episode = (th.as_tensor(column).detach().clone() for column in batch)
+        # Flags of 0 and 1 would index rows where they should mask them.
+        columns = [*tables, ends.bool(), lost.bool(), episode]
         shapes = [tuple(column.shape) for column in columns]
-        widths = self._widths or [shape[1:] for shape in shapes]
+        widths = self._widths or [*((table.shape[1:].numel(),) for table in tables), (), (), ()]
         if shapes != (expected := [(len(columns[0]), *width) for width in widths]):
             raise ContractError(f"The batch's columns have the shapes {shapes}. Pass {expected}.")
         self._widths = widths

@@ -134,12 +134,15 @@ def test_a_store_copies_what_it_is_given_and_refuses_what_does_not_fit():
     store, batch = s3.Transitions(), numbered(0, 3)
     with pytest.raises(s3.ContractError, match="empty"):
         store.batch()
-    store.add(batch)
+    with pytest.raises(s3.ContractError, match="have the shapes"):
+        store.add(batch._replace(margins=batch.margins[:, 0]))
+    store.add(batch._replace(lost=[1, 0, 0]))
     batch.obs[:] = -1
     for other in (numbered(3, 3, width=4), batch._replace(ends=np.zeros(2, bool))):
         with pytest.raises(s3.ContractError, match="have the shapes"):
             store.add(other)
     store.add(numbered(3, 2))
     assert store.batch().obs[:, 0].tolist() == [0, 1, 2, 3, 4]
+    assert store.batch().take(store.batch().lost).obs[:, 0].tolist() == [0, 3]
     with pytest.raises(s3.ContractError, match="1 or more"):
         s3.Transitions(0)
