@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch as th
 
+from safety_sb3._arrays import Array
 from safety_sb3.errors import ContractError
 
 MOST_NUMBERS = 2**26
@@ -13,7 +14,7 @@ _KEPT = 0.75
 
 
 class TransitionBatch(NamedTuple):
-    """Steps in the env's units, as tensors with a row for each.
+    """Steps in the env's units, as arrays or tensors with a row for each.
 
     Attributes:
         obs: The flat observation before the step. `refine` writes categories one-hot.
@@ -26,14 +27,14 @@ class TransitionBatch(NamedTuple):
         episode: A number that the steps of one episode share.
     """
 
-    obs: th.Tensor
-    action: th.Tensor
-    next_obs: th.Tensor
-    margins: th.Tensor
-    signals: th.Tensor
-    ends: th.Tensor
-    lost: th.Tensor
-    episode: th.Tensor
+    obs: Array
+    action: Array
+    next_obs: Array
+    margins: Array
+    signals: Array
+    ends: Array
+    lost: Array
+    episode: Array
 
     def take(self, rows: Any) -> "TransitionBatch":
         """Some of the steps.
@@ -100,7 +101,7 @@ class Transitions:
         """Store a copy of some steps.
 
         Args:
-            batch: Its columns may be NumPy arrays too. Each is as wide as in the first batch.
+            batch: Each of its columns is as wide as in the first batch.
         """
         *tables, ends, lost, episode = (th.as_tensor(column).detach().clone() for column in batch)
         # Flags of 0 and 1 would index rows where they should mask them.

@@ -69,7 +69,7 @@ class _Play(Watcher):
         self._fit, self._players, self._plan, self._units = fit, players, plan, port.units
         self.time, self._keeps_steps = 0, keeps_steps
         self.at_handover: Obs = None
-        self._flags: list[tuple[np.ndarray, ...]] = []
+        self._flags: list[tuple[Any, ...]] = []
         self._steps: list[tuple[Any, ...]] = []
         device, n_envs = port.units.device, port.n_envs
         # No earlier round has used these numbers, since each took a step.

@@ -44,7 +44,8 @@ class Simulator(s3.Dynamics):
 
     def __init__(self, arrays: dict[str, Any], regressor: Any) -> None:
         # As its file gives them back, so that a certificate that names it still fits once it is loaded.
-        self._arrays, self._regressor = {name: np.asarray(one) for name, one in arrays.items()}, regressor
+        self._arrays: dict[str, Any] = {name: np.asarray(one) for name, one in arrays.items()}
+        self._regressor = regressor
         self.method, self.limit = str(arrays["method"]), float(arrays["limit"])
         self.errors = dict(zip(map(str, arrays["names"]), np.ravel(arrays["errors"]).tolist(), strict=True))
         low, high = (np.asarray(arrays[f"action_{side}"], np.float32) for side in ("low", "high"))
@@ -174,7 +175,8 @@ def fit(log: Log | str | os.PathLike[str], method: str = "gp", *, action_space: 
     tested = rng.permutation(np.flatnonzero(is_held))[:_MOST_TESTED]
     predicted, doubts = regressor.predict(inputs[tested])
     highest_doubt, limit = _TOLERANCE * max(np.quantile(doubts, _USUAL), 1e-9), np.quantile(np.abs(log.g), 0.95) or 1.0
-    changes = np.diff(np.column_stack([log.obs, log.g, *[log.l] * (log.l is not None)]), axis=0)[~log.is_last[:-1]]
+    margins = [log.g] if log.l is None else [log.g, log.l]
+    changes = np.diff(np.column_stack([log.obs, *margins]), axis=0)[~log.is_last[:-1]]
     arrays |= {
         "method": method,
         "names": [name for i, name in enumerate(log.columns()) if not log.obs.shape[1] <= i < len(log.names)],
