@@ -6,32 +6,16 @@ from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.modes import BUILT_IN, Mode
 from safety_sb3.registry.discovery import IN_PROCESS, REGISTRY
 from safety_sb3.registry.hookspecs import (
-    AlgorithmSpec,
-    ClassSpec,
-    CommandSpec,
-    EnvSpec,
-    LearnerSpec,
-    ModeSpec,
-    RecipeSpec,
-    hookimpl,
+    AlgorithmSpec as AlgorithmSpec,
+    ClassSpec as ClassSpec,
+    CommandSpec as CommandSpec,
+    EnvSpec as EnvSpec,
+    LearnerSpec as LearnerSpec,
+    ModeSpec as ModeSpec,
+    RecipeSpec as RecipeSpec,
+    hookimpl as hookimpl,
 )
 from safety_sb3.registry.plugin import Plugin, specs_of
-
-__all__ = [
-    "AlgorithmSpec",
-    "ClassSpec",
-    "CommandSpec",
-    "EnvSpec",
-    "LearnerSpec",
-    "ModeSpec",
-    "RecipeSpec",
-    "get_learner",
-    "get_mode",
-    "hookimpl",
-    "list_learners",
-    "register_plugin",
-    "unregister_plugin",
-]
 
 
 def list_learners() -> list[str]:

@@ -50,6 +50,7 @@ class Catalogue:
                 if (holder := self.offers[type(spec)].get(key)) is not None:
                     raise _clash(key, [holder.plugin], [plugin])
                 self.offers[type(spec)][key] = Offer(spec, plugin)
+        self._prefixes = {offer.spec.prefix: offer for offer in self.offers[ModeSpec].values()}
         self.learners: dict[str, Entry] = {}
         for mode, (suffix, algorithm) in product(self.offers[ModeSpec].values(), self.offers[AlgorithmSpec].items()):
             name, entry = mode.spec.prefix + suffix, Entry(mode, suffix, algorithm)
@@ -59,20 +60,17 @@ class Catalogue:
         for name, written in self.offers[LearnerSpec].items():
             self.learners[name] = (self.learners.get(name) or self._parsed(name))._replace(written=written)
 
-    def _prefixes(self) -> dict[str, Offer]:
-        return {offer.spec.prefix: offer for offer in self.offers[ModeSpec].values()}
-
     def _prefix_of(self, name: str) -> str:
-        return max((prefix for prefix in self._prefixes() if name.startswith(prefix)), key=len, default="")
+        return max((prefix for prefix in self._prefixes if name.startswith(prefix)), key=len, default="")
 
     def _parsed(self, name: str) -> Entry:
         prefix = self._prefix_of(name)
         if not prefix or not name[len(prefix) : -2][:1].isupper():
             raise ContractError(
-                f"{name!r} breaks the naming law: a learner is one of {', '.join(self._prefixes())}, then an "
+                f"{name!r} breaks the naming law: a learner is one of {', '.join(self._prefixes)}, then an "
                 "algorithm, then 1P or 2P."
             )
-        return Entry(self._prefixes()[prefix], name.removeprefix(prefix), None)
+        return Entry(self._prefixes[prefix], name.removeprefix(prefix), None)
 
     def mode(self, name: str) -> Mode:
         """A mode that is on offer."""
@@ -117,7 +115,7 @@ class Catalogue:
             return f"{stem} exists only as {' and '.join(others)}. Two players need an algorithm for them: {games}."
         algorithms = ", ".join(dict.fromkeys(suffix[:-2] for suffix in suffixes))
         return (
-            f"{did_you_mean(name, self.learners)} A name is a mode ({', '.join(self._prefixes())}), an algorithm "
+            f"{did_you_mean(name, self.learners)} A name is a mode ({', '.join(self._prefixes)}), an algorithm "
             f"({algorithms}) and 1P or 2P. Plugins add others, as in a clone: pip install ./plugins/safety-sb3-contrib"
         ).strip()
 

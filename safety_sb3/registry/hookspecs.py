@@ -4,7 +4,6 @@ A spec names its object as `"module:attribute"`, so that listing it imports noth
 in-process may give the object itself.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,6 @@ import pluggy
 GROUP = "safety_sb3"
 API_VERSION = 1
 
-hookspec = pluggy.HookspecMarker(GROUP)
 hookimpl = pluggy.HookimplMarker(GROUP)
 """Marks a function of a plugin as a hook."""
 
@@ -123,43 +121,6 @@ class ClassSpec:
 
 
 Spec = ModeSpec | AlgorithmSpec | LearnerSpec | EnvSpec | RecipeSpec | CommandSpec | ClassSpec
-
-
-@hookspec
-def safety_sb3_modes() -> Iterable[ModeSpec]:  # type: ignore[empty-body]
-    """The modes that this plugin offers."""
-
-
-@hookspec
-def safety_sb3_algorithms() -> Iterable[AlgorithmSpec]:  # type: ignore[empty-body]
-    """The algorithms that this plugin offers."""
-
-
-@hookspec
-def safety_sb3_learners() -> Iterable[LearnerSpec]:  # type: ignore[empty-body]
-    """The learners that this plugin offers."""
-
-
-@hookspec
-def safety_sb3_envs() -> Iterable[EnvSpec]:  # type: ignore[empty-body]
-    """The envs that this plugin offers."""
-
-
-@hookspec
-def safety_sb3_recipes() -> Iterable[RecipeSpec]:  # type: ignore[empty-body]
-    """The recipes that this plugin offers."""
-
-
-@hookspec
-def safety_sb3_commands() -> Iterable[CommandSpec]:  # type: ignore[empty-body]
-    """The commands that this plugin offers."""
-
-
-@hookspec
-def safety_sb3_classes() -> Iterable[ClassSpec]:  # type: ignore[empty-body]
-    """The classes that this plugin offers for learners' keywords."""
-
-
 HOOKS: dict[str, type] = {
     "safety_sb3_modes": ModeSpec,
     "safety_sb3_algorithms": AlgorithmSpec,
@@ -169,3 +130,4 @@ HOOKS: dict[str, type] = {
     "safety_sb3_commands": CommandSpec,
     "safety_sb3_classes": ClassSpec,
 }
+"""Each hook takes no argument, and returns a list of its kind of spec."""

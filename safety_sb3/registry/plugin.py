@@ -3,15 +3,16 @@
 import pkgutil
 import re
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import pluggy
 from gymnasium.envs.registration import ENV_ID_RE
 
 from safety_sb3.errors import ContractError, did_you_mean
-from safety_sb3.registry import hookspecs
 from safety_sb3.registry.hookspecs import (
     API_VERSION,
+    GROUP,
     HOOKS,
     AlgorithmSpec,
     ClassSpec,
@@ -64,8 +65,8 @@ def specs_of(namespace: Any) -> tuple[Spec, ...]:
             f"It targets plugin API {version!r}, and this safety_sb3 has API {API_VERSION}. Upgrade the older one."
         )
     # A manager of its own, so that one plugin's fault cannot reach another.
-    manager = pluggy.PluginManager(hookspecs.GROUP)
-    manager.add_hookspecs(hookspecs)
+    manager = pluggy.PluginManager(GROUP)
+    manager.add_hookspecs(SimpleNamespace(**dict.fromkeys(HOOKS, pluggy.HookspecMarker(GROUP)(lambda: None))))
     manager.register(namespace)
     marked = [caller.name for caller in manager.get_hookcallers(namespace) or ()]
     for name in (*marked, *(name for name in dir(namespace) if name.startswith("safety_sb3_"))):

@@ -30,6 +30,7 @@ BAD = {
     "raises": (offering("Raises") + "@s3.hookimpl\ndef safety_sb3_envs(): 1 / 0", "ZeroDivisionError"),
     "misspelt": (offering("Misspelt") + offering("X", "safety_sb3_mode"), "Did you mean 'safety_sb3_modes'"),
     "unmarked": (offering("Unmarked", mark=""), "not marked with @safety_sb3.hookimpl"),
+    "asks": (offering("Asks").replace("()", "(config)"), "config"),
     "future": (offering("Future") + "SAFETY_SB3_API = 2", "targets plugin API 2"),
     "lawless": (offering("my_algorithm"), "breaks the naming law"),
     "usurper": (offering("SAC"), r"SAC1P is offered both by 'builtin' \(from safety-sb3\) and by 'usurper'"),
