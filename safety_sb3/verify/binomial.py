@@ -4,13 +4,27 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
+from scipy.special import betaincc, betainccinv
 
 
 def upper_bound(failures: Any, n: Any, risk: float) -> np.ndarray:
     """The rate at which so few `failures` in `n` trials have the probability `risk`; 1 if all trials failed."""
-    successes = np.asarray(n - failures, float)
-    return np.where(successes > 0, betaincinv(failures + 1, np.maximum(successes, 1e-9), 1 - risk), 1.0)
+    a, successes = np.broadcast_arrays(failures + 1.0, n - failures)
+    bound = np.where(successes > 0, betainccinv(a, successes, risk), 1.0)
+    # SciPy's inverse can be far too low, as at 999 failures in 10⁸, so the distribution itself has the last word.
+    is_off = (successes > 0) & ~np.isclose(betaincc(a, successes, bound), risk, rtol=1e-8, atol=0)
+    bound[is_off] = _bisected(a[is_off], successes[is_off], risk)
+    return bound
+
+
+def _bisected(a: np.ndarray, b: np.ndarray, risk: float) -> np.ndarray:
+    """The lowest rates at which the tail is at most `risk`. Geometric steps find a tiny one to full precision."""
+    low, high = np.full(len(a), 1e-100), np.ones(len(a))
+    for _ in range(64 if len(a) else 0):
+        middle = np.sqrt(low * high)
+        suffices = betaincc(a, b, middle) <= risk
+        low, high = np.where(suffices, low, middle), np.where(suffices, middle, high)
+    return high
 
 
 def trials_needed(epsilon: float, risk: float, rate: float = 0.0) -> int:
