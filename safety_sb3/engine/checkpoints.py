@@ -239,7 +239,7 @@ class Checkpointed(Refinable):
         limits.require_within("its time scale less 1", model._time_scale - 1, limits.TIME_SCALE)
         stored = {"policy": checkpoint.tensors("policy", device)}
         model._needs_buffer = env is not None
-        with limits.networks_within(checkpoint.size_of("policy.pth")):
+        with limits.networks_within(checkpoint.size_of_tensors()):
             model._setup_model()
         state_dicts, variables = model._get_torch_save_params()
         stored |= {name: checkpoint.tensors(name, device) for name in state_dicts if name not in stored}

@@ -81,6 +81,10 @@ class Checkpoint:
         """An entry's unpacked bytes."""
         return self._archive.getinfo(name).file_size
 
+    def size_of_tensors(self) -> int:
+        """The unpacked bytes of all that SB3 stored as tensors. A learner may keep networks beside its policy."""
+        return sum(entry.file_size for entry in self._archive.infolist() if entry.filename.endswith(".pth"))
+
     def tensors(self, name: str, device: th.device) -> Any:
         """What SB3 stored under this name, if it is only tensors and plain data."""
         stored = io.BytesIO(self._read(f"{name}.pth"))

@@ -58,8 +58,8 @@ def parsed_manifest(text: bytes) -> Any:
 
 
 def _short_int(digits: str) -> int:
-    # Python's integers have no end, and multiplying long ones takes quadratic time.
-    require_within("a number's digits", len(digits), 40)
+    # Python's integers have no end, and multiplying long ones takes quadratic time. Any `int(a float)` fits.
+    require_within("a number's digits", len(digits), 400)
     return int(digits)
 
 
@@ -85,13 +85,13 @@ def check_counts(settings: dict[str, Any], n_envs: int) -> None:
     require_within("n_envs", n_envs, ENVS)
     require_within("n_steps × n_envs", settings.get("n_steps", 1) * float(n_envs), ROLLOUT_STEPS)
     for name in ("buffer_size", "batch_size"):
-        require_within(name, settings.get(name, 0), BUFFER_STEPS)
+        require_within(name, settings.get(name) or 0, BUFFER_STEPS)
 
 
 def check_tensors(data: Any, max_bytes: int) -> None:
     """A stored tensor can be a huge view of a few bytes."""
     sizes = [item.numel() * item.element_size() for item in _contents(data) if isinstance(item, th.Tensor)]
-    require_within("its tensors' bytes", sum(sizes), max_bytes)
+    require_within("its tensors' bytes", sum(sizes), max_bytes, "If that is right, pass a higher max_bytes.")
 
 
 @contextmanager
@@ -100,19 +100,14 @@ def networks_within(stored_bytes: int) -> Iterator[None]:
 
     A layer registers its parameters before it writes to them, so a huge one has taken no memory yet.
     """
-    thread, total = threading.get_ident(), 0
+    thread, total, limit = threading.get_ident(), 0, 2 * stored_bytes
 
     def count(_module: Any, _name: str, parameter: th.Tensor | None) -> None:
         nonlocal total
         if parameter is not None and threading.get_ident() == thread:
             # Even an empty tensor takes room in a file, so countless tiny layers are stopped too.
             total += 100 + parameter.numel() * parameter.element_size()
-            require_within(
-                "its networks' bytes", total, 2 * stored_bytes, "That is twice its stored weights. Use another copy."
-            )
+            require_within("its networks' bytes", total, limit, "That is twice its stored weights. Use another copy.")
 
-    handle = register_module_parameter_registration_hook(count)
-    try:
+    with register_module_parameter_registration_hook(count):
         yield
-    finally:
-        handle.remove()
