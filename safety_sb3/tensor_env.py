@@ -41,6 +41,8 @@ class TensorVecEnv(ABC):
             they belong to the states arrived in, before any reset.
         policy_mask: Set it in `step_tensor` to 0 for each env in which another controller drove, and to 1 elsewhere.
             Such a step trains an on-policy learner's value, but not its actor.
+        lasting_draws: If the simulator draws something that outlasts an episode, such as each copy's friction, a few
+            words that name it. `certify` then refuses the env.
     """
 
     final_obs: Obs | None = None

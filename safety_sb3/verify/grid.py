@@ -47,16 +47,17 @@ class Grid:
         """Every node as a row, in the order of a flattened array of `shape`."""
         return np.stack(np.meshgrid(*self.axes, indexing="ij"), axis=-1).reshape(self.size, -1)
 
-    def _weights(self, states: np.ndarray) -> sparse.csr_array:
-        """The matrix that takes values at the nodes to their multilinear interpolation at `states`."""
-        n, index = len(states), np.int32 if max(self.size, len(states) << len(self.shape)) < 2**31 else np.int64
-        columns, weights = np.zeros((1, n), index), np.ones((1, n), np.float32)
-        for i, (axis, count) in enumerate(zip(self.axes, self.shape, strict=True)):
-            place = (states[:, i] - axis[0]) / (axis[1] - axis[0])
-            place = place % count if i in self.periodic else place.clip(0, count - 1)
-            below = place.astype(index)
-            share, sides = (place - below).astype(np.float32), np.stack([below, below + 1]) % count
-            columns = (columns[:, None] * count + sides).reshape(-1, n)
-            weights = (weights[:, None] * np.stack([1 - share, share])).reshape(-1, n)
-        starts = np.arange(0, columns.size + 1, len(columns), dtype=index)
-        return sparse.csr_array((weights.T.ravel(), columns.T.ravel(), starts), shape=(n, self.size))
+
+def interpolation(grid: Grid, states: np.ndarray) -> sparse.csr_array:
+    """The matrix that takes values at the nodes to their multilinear interpolation at `states`."""
+    n, index = len(states), np.int32 if max(grid.size, len(states) << len(grid.shape)) < 2**31 else np.int64
+    columns, weights = np.zeros((1, n), index), np.ones((1, n), np.float32)
+    for i, (axis, count) in enumerate(zip(grid.axes, grid.shape, strict=True)):
+        place = (states[:, i] - axis[0]) / (axis[1] - axis[0])
+        place = place % count if i in grid.periodic else place.clip(0, count - 1)
+        below = place.astype(index)
+        share, sides = (place - below).astype(np.float32), np.stack([below, below + 1]) % count
+        columns = (columns[:, None] * count + sides).reshape(-1, n)
+        weights = (weights[:, None] * np.stack([1 - share, share])).reshape(-1, n)
+    starts = np.arange(0, columns.size + 1, len(columns), dtype=index)
+    return sparse.csr_array((weights.T.ravel(), columns.T.ravel(), starts), shape=(n, grid.size))

@@ -1,10 +1,8 @@
 """The truth for small problems, by value iteration on a grid."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +14,7 @@ from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
 from safety_sb3.verify.comparison import Comparison, compare
-from safety_sb3.verify.grid import Grid
+from safety_sb3.verify.grid import Grid, interpolation
 
 Margin = Callable[[np.ndarray], np.ndarray]
 _MOST_SWEEPS = 10_000
@@ -52,15 +50,16 @@ class _Problem:
                 _checked(name, margin(after), (n,)).astype(np.float32)
                 for name, margin in (("g", self.g), *self.signals.items())
             )
-            moves.append(_Move(self.grid._weights(after), g, dict(zip(self.signals, signals, strict=True))))
+            moves.append(_Move(interpolation(self.grid, after), g, dict(zip(self.signals, signals, strict=True))))
         return moves
 
-    def first_worth(self, move: _Move, has_horizon: bool) -> np.ndarray:
-        """Where the iteration starts. With a goal and no horizon, that is from below: optimism would stay for ever."""
-        terminal = self.worth(move, None)
-        if has_horizon or self.mode.arrived is None:
-            return terminal
-        return np.minimum(terminal, self.mode.target(move.g, np.float32(-1e30), True, self.gamma, move.signals))
+    def worst(self, moves: list[_Move], values: np.ndarray | None, has_horizon: bool) -> np.ndarray:
+        """One sweep's worth of a control against its worst reply."""
+        worths = [self.worth(move, values) for move in moves]
+        if values is None and not has_horizon and self.mode.arrived is not None:
+            # With a goal and no horizon, the iteration starts from below: optimism would stay for ever.
+            worths += [self.mode.target(move.g, np.float32(-1e30), True, self.gamma, move.signals) for move in moves]
+        return np.min(worths, axis=0)
 
     def worth(self, move: _Move, values: np.ndarray | None) -> np.ndarray:
         """The backup of a move; with no values, its terminal one."""
@@ -84,22 +83,46 @@ def _checked(name: str, result: Any, shape: tuple[int, ...]) -> np.ndarray:
 class GridSolution:
     """What `solve_grid` found. Its methods take one state or a batch, and look one step ahead onto the grid.
 
+    Args:
+        problem: What `solve_grid` made of its arguments.
+        horizon: As in `solve_grid`.
+        tolerance: Likewise.
+        progress_bar: Likewise.
+
     Attributes:
         grid: The grid.
         values: The value at each node, in the grid's shape.
         sweeps: The number of backups made.
-        converged: Whether what they left to change is within the tolerance.
+        converged: Whether what they left to change is within the tolerance. Without a horizon it always is.
     """
 
-    grid: Grid
-    values: np.ndarray
-    sweeps: int
-    converged: bool
-    _problem: _Problem
-    _ahead: np.ndarray | None
-    """The values before the last sweep."""
-    _steps_to_win: np.ndarray
-    """The sweeps for which each node was valued as a loss."""
+    def __init__(self, problem: _Problem, horizon: int | None, tolerance: float, progress_bar: bool) -> None:
+        self.grid, self._problem, self.converged = problem.grid, problem, False
+        nodes = self.grid.nodes
+        moves = [problem.moves(nodes, control) for control in problem.controls]
+        # The sweeps for which each node was valued as a loss.
+        self._steps_to_win = np.zeros(self.grid.size, np.float32)
+        values: Any = None
+        change, limit = np.inf, int(horizon or _MOST_SWEEPS)
+        with tqdm(range(1, limit + 1), "sweeps", horizon or np.inf, disable=not progress_bar) as sweeps:
+            for self.sweeps in sweeps:
+                # Queries back up once more, so they start from the values before the last sweep.
+                self._ahead = ahead = values
+                values = np.max([problem.worst(row, ahead, bool(horizon)) for row in moves], axis=0)
+                self._steps_to_win += ~problem.mode.certifies(values)
+                before, change = change, np.inf if ahead is None else float(np.abs(values - ahead).max())
+                sweeps.set_postfix(change=change, refresh=False)
+                # A small change that does not shrink is a slow drift. It is taken to last 100 more sweeps.
+                lasts = min(before / (before - change), 100) if change < before < np.inf else 100
+                self.converged = bool(change * lasts <= tolerance * np.abs(values).max())
+                if self.converged and (horizon is None or change == 0):
+                    break
+        if horizon is None and not self.converged:
+            raise ContractError(
+                f"After {limit:,} sweeps, values still change by {change:.2g}, so states that fail later would count "
+                "as safe. Pass a horizon, a lower gamma, or dynamics with a longer time step."
+            )
+        self.values: np.ndarray = values.reshape(self.grid.shape)
 
     def _ask(self, states: Any, answer: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         states, dim = np.asarray(states, float), len(self.grid.shape)
@@ -174,9 +197,8 @@ class GridSolution:
         """
         if states is None:
             nodes = self.grid.nodes
-            states = np.random.default_rng(0).permutation(nodes[~self._problem.mode.failed(self._problem.g(nodes))])[
-                :50_000
-            ]
+            alive = nodes[~self._problem.mode.failed(self._problem.g(nodes))]
+            states = np.random.default_rng(0).permutation(alive)[:50_000]
         return compare(model, self.value, states, observe)
 
 
@@ -213,7 +235,8 @@ def solve_grid(
         mode: A mode or its name; by default reach-avoid if `l` is given, and otherwise safety.
         signals: A function of the states for each further signal of a plugin's mode.
         gamma: The discount. 1 gives the true set.
-        horizon: The steps to look ahead; by default as many as it takes to converge.
+        horizon: The steps to look ahead; by default as many as it takes to converge. A problem that has not converged
+            after 10,000 is refused.
         tolerance: The change that may be left to come, going by the last two sweeps, as a share of the largest value.
         max_bytes: A problem that would take more memory is refused; 2 GiB by default.
         progress_bar: Whether to show the sweeps.
@@ -229,36 +252,7 @@ def solve_grid(
     others = None if disturbances is None else _choices("disturbances", disturbances)
     problem = _Problem(grid, dynamics, g, used, _choices("controls", controls), others, chosen, gamma)
     _require_room(problem, max_bytes)
-
-    nodes, solution, values = grid.nodes, GridSolution(), None
-    moves = [problem.moves(nodes, control) for control in problem.controls]
-    solution.grid, solution._problem, solution.converged = grid, problem, False
-    solution._steps_to_win, change = np.zeros(grid.size, np.float32), np.inf
-    with tqdm(
-        range(1, int(horizon or _MOST_SWEEPS) + 1), "sweeps", horizon or np.inf, disable=not progress_bar
-    ) as sweeps:
-        for solution.sweeps in sweeps:
-            solution._ahead = ahead = values
-            worth = (
-                partial(problem.first_worth, has_horizon=bool(horizon))
-                if ahead is None
-                else partial(problem.worth, values=ahead)
-            )
-            values = np.max([np.min([worth(move) for move in row], axis=0) for row in moves], axis=0)
-            solution._steps_to_win += ~chosen.certifies(values)
-            before, change = change, np.inf if ahead is None else float(np.abs(values - ahead).max())
-            sweeps.set_postfix(change=change, refresh=False)
-            # A small change that does not shrink is a slow drift. It is taken to last 100 more sweeps.
-            lasts = min(before / (before - change), 100) if change < before < np.inf else 100
-            solution.converged = bool(change * lasts <= tolerance * np.abs(values).max())
-            if solution.converged and (horizon is None or change == 0):
-                break
-    if horizon is None and not solution.converged:
-        warnings.warn(
-            f"After {_MOST_SWEEPS} sweeps, values still change by {change:.2g}. Pass a horizon.", stacklevel=2
-        )
-    solution.values = np.reshape(values, grid.shape)  # type: ignore[arg-type]
-    return solution
+    return GridSolution(problem, horizon, tolerance, progress_bar)
 
 
 def _choices(name: str, given: Any) -> np.ndarray:

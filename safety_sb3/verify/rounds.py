@@ -22,7 +22,7 @@ from safety_sb3.questions import controls
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.arena import reseed
-from safety_sb3.stepping.batching import declared_time_limit
+from safety_sb3.stepping.batching import attribute, declared_time_limit
 from safety_sb3.stepping.episodes import Watcher, failed_late, run_episodes
 from safety_sb3.verify import independence
 from safety_sb3.verify.contests import Contest, contest
@@ -143,6 +143,11 @@ class Rounds(Watcher):
 
     def require_independence(self, is_shared: bool) -> tuple[int, int]:
         """Refuse an env whose first rounds repeat each other. Returns the rounds that took, and the copies to count."""
+        if lasting := attribute(self._port.env, "lasting_draws"):
+            raise ContractError(
+                f"What this env draws through {lasting} lasts beyond an episode, so the episodes are not independent "
+                "draws. Certify on an env that draws everything anew at each reset."
+            )
         n_envs = n_counted = self._port.n_envs
         n_rounds = min(max(512 // n_envs, 4), 24)
         starts, steps = np.concatenate([self._marks(index) for index in range(n_rounds)], axis=1)

@@ -109,9 +109,12 @@ def test_bad_grids_are_refused(arguments):
 
 
 def test_a_slow_drift_is_not_taken_for_convergence():
-    with pytest.warns(UserWarning, match="still change"):
-        solution = s3.solve_grid(s3.Grid(-1.5, 1.5, 7), lambda s, u: s + 5e-5 * u, lambda s: 1 - abs(s[:, 0]), [1])
+    problem = s3.Grid(-1.5, 1.5, 7), lambda s, u: s + 5e-5 * u, lambda s: 1 - abs(s[:, 0]), [1]
+    with pytest.raises(s3.ContractError, match=r"still change.*Pass a horizon"):
+        s3.solve_grid(*problem)
+    solution = s3.solve_grid(*problem, horizon=1000)
     assert not solution.converged
+    assert solution.value([0.5]) == pytest.approx(0.45, abs=1e-3)
 
 
 def test_the_reach_avoid_control_arrives_where_waiting_is_as_good():

@@ -1,6 +1,5 @@
 """mjlab and Isaac Lab, which share the interface of a manager-based env."""
 
-import warnings
 from functools import partial
 from typing import Any
 
@@ -46,12 +45,7 @@ class Managed(Adapter):
     def __init__(self, env: Any, **settings: Any) -> None:
         self.simulator = env
         if "startup" in env.event_manager.available_modes or env.curriculum_manager.active_terms:
-            warnings.warn(
-                "This task has startup events or a curriculum. What these draw lasts beyond an episode, so a "
-                "certificate covers only these copies as they are now. Certify on a task whose events run at each "
-                "reset, without a curriculum.",
-                stacklevel=4,
-            )
+            self.lasting_draws = "its startup events or its curriculum"
         task = f"{type(env.cfg).__name__} with {', '.join(env.observation_manager.active_terms)}"
         # Without a time_out term the length is 0, or is never acted on.
         super().__init__(task, env.num_envs, env.single_action_space, env.max_episode_length or None, **settings)

@@ -88,12 +88,12 @@ def test_mjlabs_groups_bounds_and_nans():
         s3.check_env(broken)
 
 
-def test_mjlabs_go1_warns_that_its_copies_keep_their_draws():
+def test_mjlabs_go1_runs_but_is_not_certified_while_its_copies_keep_their_draws():
     bare = mjlab(2, "Mjlab-Velocity-Flat-Unitree-Go1")
-    with pytest.warns(UserWarning, match="startup events"):
-        env = sims.from_mjlab(
-            bare, lambda sim: sim.scene["robot"].data.root_link_pos_w[:, 2] - 0.1, of="simulator", action_bound=1
-        )
+    env = sims.from_mjlab(
+        bare, lambda sim: sim.scene["robot"].data.root_link_pos_w[:, 2] - 0.1, of="simulator", action_bound=1
+    )
+    assert "startup events" in env.lasting_draws
     env.reset()
     assert env.step_tensor(torch.zeros(2, 12))[1].min() > 0.1
 
