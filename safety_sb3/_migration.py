@@ -1,7 +1,7 @@
 """Names that programs written for safety-stable-baselines use. `docs/migrating.md` lists what still differs."""
 
 import re
-import sys
+import traceback
 from typing import Any, NoReturn
 
 BICYCLE = (
@@ -21,7 +21,7 @@ def new_learner_name(name: str) -> str | None:
 
 def refuse_name(message: str) -> NoReturn:
     """For a package's `__getattr__`. `from package import name` would replace an `AttributeError` with its own text."""
-    is_import = sys._getframe(2).f_code.co_name == "_handle_fromlist"
+    is_import = traceback.extract_stack(limit=3)[0].name == "_handle_fromlist"
     raise (ImportError if is_import else AttributeError)(message)
 
 

@@ -1,6 +1,6 @@
 """Replay for a model with `history`. It stores each step once, and puts the windows together as it samples."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -17,7 +17,7 @@ from safety_sb3.stepping.memory import Memory, newest
 class HistoryReplayBuffer(ReachAvoidReplayBuffer):
     """It takes and gives windows of `memory`, and its columns hold plain observations."""
 
-    _STORED: ClassVar[tuple[str, ...]] = (*ReachAvoidReplayBuffer._STORED, "_ages")
+    _ALSO_STORED = ("_ages",)
 
     def __init__(
         self, size: int, _windows: spaces.Space, *args: Any, memory: Memory, on_device: bool, **kwargs: Any

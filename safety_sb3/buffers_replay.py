@@ -22,6 +22,8 @@ from safety_sb3.storage.columns import Storage, write
 from safety_sb3.storage.returns import nested_returns
 from safety_sb3.tensor_env import TensorVecNormalize
 
+_STORED = "observations", "next_observations", "actions", "rewards", "signals", "dones", "timeouts", "usable"
+
 
 class ReplayChains(NamedTuple):
     """A batch of runs of up to `n_steps` consecutive steps. The last four fields have the shape `(batch, n_steps)`."""
@@ -65,10 +67,8 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
 
     is_weighted: ClassVar[bool] = False
 
-    _STORED: ClassVar[tuple[str, ...]] = (
-        *("observations", "next_observations", "actions", "rewards", "signals"),
-        *("dones", "timeouts", "usable", "_continues"),
-    )
+    _ALSO_STORED: ClassVar[tuple[str, ...]] = ()
+    """The columns that a subclass adds to a run folder's copy of the buffer."""
 
     def __init__(
         self,
@@ -116,22 +116,34 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
         """Note that the next step does not follow the last one, as after a reset from outside."""
         self._running = np.zeros(self.n_envs, bool)
 
-    def _attach(self, env: Any) -> None:
-        """A learner tells which env it collects from."""
+    def attach(self, env: Any) -> None:
+        """A learner calls this when it takes the buffer over, or changes its env.
+
+        Args:
+            env: The env that it collects from, or None.
+        """
 
     def _columns(self) -> dict[str, Array]:
         """Every array with a row for each step of all envs."""
-        named = {name: getattr(self, name) for name in self._STORED}
+        named = {name: getattr(self, name) for name in (*_STORED, "_continues", *self._ALSO_STORED)}
         return {f"{name}/{key}": part for name, column in named.items() for key, part in parts(column).items()}
 
-    def _store(self, path: Path) -> None:
-        """Write the filled rows, without pickle."""
+    def store(self, path: Path) -> None:
+        """Write the filled rows, without pickle.
+
+        Args:
+            path: The `.npz` file to write.
+        """
         filled = {name: to_numpy(th.as_tensor(column[: self.size()])) for name, column in self._columns().items()}
         with write_atomically(path) as file:
             np.savez(file, position=self.pos, **filled)
 
-    def _restore(self, path: Path) -> None:
-        """Read what `_store` wrote into a new buffer of the same size."""
+    def restore(self, path: Path) -> None:
+        """Read stored rows into a new buffer of the same size.
+
+        Args:
+            path: What `store` wrote.
+        """
         try:
             with np.load(path, allow_pickle=False) as stored:
                 for name, column in self._columns().items():

@@ -14,6 +14,7 @@ from safety_sb3._observations import Obs, to_numpy
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer, ReplayChains
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.batching import BatchedEnv, has_attribute
+from safety_sb3.stepping.ports import Step
 from safety_sb3.stepping.user_normalizer import find_normalizer, statistics_of
 from safety_sb3.tensor_env import TensorVecEnv
 
@@ -39,7 +40,7 @@ class HindsightReplayBuffer(ReachAvoidReplayBuffer):
         kwargs: As for `ReachAvoidReplayBuffer`.
     """
 
-    _STORED = (*ReachAvoidReplayBuffer._STORED, "_steps_left", "_runs_on")
+    _ALSO_STORED = "_steps_left", "_runs_on"
     _differed: Any = False
     _margin: Callable[[th.Tensor, th.Tensor], Any] | None = None
 
@@ -74,8 +75,8 @@ class HindsightReplayBuffer(ReachAvoidReplayBuffer):
         self._steps_left = np.full((self.buffer_size, self.n_envs), -1, np.int32)
         self._runs_on = np.zeros(1, bool)
 
-    def _restore(self, path: Path) -> None:
-        super()._restore(path)
+    def restore(self, path: Path) -> None:
+        super().restore(path)
         # The steps without an end are each env's newest.
         self._open = (self._steps_left[: self.size()] < 0).sum(0)
 
@@ -83,7 +84,7 @@ class HindsightReplayBuffer(ReachAvoidReplayBuffer):
         # The env is no part of the data. A learner that loads the buffer gives it its own.
         return {**vars(self), "_margin": None}
 
-    def _attach(self, env: BatchedEnv | None) -> None:
+    def attach(self, env: BatchedEnv | None) -> None:
         if env is None:
             return
         if not has_attribute(env, _METHOD):
@@ -109,9 +110,14 @@ class HindsightReplayBuffer(ReachAvoidReplayBuffer):
             )
         return l.to(achieved.device, th.float32).flatten()
 
-    def _in_hindsight(self, obs: Obs, l: np.ndarray, lost: np.ndarray) -> tuple[Obs, np.ndarray]:
-        """A step's arrival as if it had been the goal, and its `l` then. The env's own `l` is checked on the way."""
-        if lost.any():
+    def in_hindsight(self, step: Step) -> tuple[Obs, np.ndarray]:
+        """A step's arrival as if it had been the goal, and its `l` then.
+
+        Args:
+            step: A step of every env. Its own `l` is checked on the way.
+        """
+        obs, l = step.next_obs, step.signals["l_x"]
+        if step.lost.any():
             raise ContractError("Hindsight needs what an episode's last step achieved. Let the env set final_obs.")
         both = self._target_margin(
             obs[ACHIEVED].repeat_interleave(2, 0), th.stack([obs[DESIRED], obs[ACHIEVED]], 1).flatten(0, 1)

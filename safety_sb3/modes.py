@@ -53,10 +53,9 @@ class Mode:
     strict: bool = False
     edge: float | None = None
 
+    # A certificate hashes these two names with any Controller that holds a mode, so they cannot be renamed.
     _ends_with_arrival: ClassVar[bool] = True
-    """Whether arriving settles an episode."""
     _must_stay: ClassVar[bool] = False
-    """Whether an arrival counts only if it lasts to the episode's end, and for at least half of its steps."""
 
     def __post_init__(self) -> None:
         # `dataclasses.replace` would carry the edge over to a backup whose zero level it may move.
@@ -76,6 +75,16 @@ class Mode:
     def keeps_pessimism(self) -> bool:
         """Whether a value that is too low recovers only at the rate 1 - γ, as it does without a goal to lift it."""
         return self.is_margin and self.arrived is None
+
+    @property
+    def ends_with_arrival(self) -> bool:
+        """Whether arriving settles an episode."""
+        return self._ends_with_arrival
+
+    @property
+    def must_stay(self) -> bool:
+        """Whether an arrival counts only if it lasts to the episode's end, and for at least half of its steps."""
+        return self._must_stay
 
     def with_options(self, **options: Any) -> "Mode":
         """A copy with other values for some of `options`.

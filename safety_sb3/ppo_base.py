@@ -136,7 +136,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
         self.policy.set_training_mode(True)
         self._set_learning_rate()
         update, needs_kl = self._make_update(), self.adaptive_lr or self.target_kl is not None
-        with self.rollout_buffer._unchanged():
+        with self.rollout_buffer.unchanged():
             for left in reversed(range(self.n_epochs)):
                 figures, finished = self._epoch(update, with_figures=needs_kl or not left)
                 self._n_updates += 1

@@ -106,8 +106,8 @@ def test_a_stored_buffer_goes_on_with_its_open_episodes(tmp_path):
     def make():
         return quick("ReachAvoid", "DQN", Tape(), **HINDSIGHT, learning_starts=1000)
 
-    make().learn(30).replay_buffer._store(tmp_path / "replay.npz")
-    (model := make()).replay_buffer._restore(tmp_path / "replay.npz")
+    make().learn(30).replay_buffer.store(tmp_path / "replay.npz")
+    (model := make()).replay_buffer.restore(tmp_path / "replay.npz")
     obs = model.learn(30).replay_buffer.sample(2000).observations
     ahead = (obs["desired_goal"] - obs["achieved_goal"])[obs["desired_goal"] >= 0]
     assert set(ahead.tolist()) == {1, 2, 3, 4}
@@ -161,7 +161,7 @@ def test_a_full_buffer_is_restored_full(tmp_path, steps):
     def make():
         return quick("ReachAvoid", "DQN", Tape(), **HINDSIGHT, learning_starts=1000, buffer_size=13)
 
-    (stored := make().learn(steps).replay_buffer)._store(tmp_path / "replay.npz")
-    (restored := make().replay_buffer)._restore(tmp_path / "replay.npz")
+    (stored := make().learn(steps).replay_buffer).store(tmp_path / "replay.npz")
+    (restored := make().replay_buffer).restore(tmp_path / "replay.npz")
     starts = [set(one.sample(2000).observations["achieved_goal"].flatten().tolist()) for one in (stored, restored)]
     assert (restored.size(), starts[1]) == (13, starts[0])

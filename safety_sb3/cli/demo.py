@@ -21,6 +21,12 @@ def full_throttle(obs: np.ndarray) -> np.ndarray:
     return np.ones((len(obs), 1))
 
 
+def compare_with_closed_form(value: Any, cart: s3.envs.DoubleIntegrator) -> "s3.Comparison":
+    """A learned value beside the true one, on a grid over the starts."""
+    centres = (np.arange(200) + 0.5) / 200
+    return s3.compare(value, cart.true_value, cart.start(np.stack(np.meshgrid(centres, centres), axis=-1)))
+
+
 def demo(
     out: options.Picture = Path("safe_set.png"),
     steps: Annotated[int, typer.Option(help="Env steps to train for.", min=1)] = _STEPS,
@@ -28,8 +34,6 @@ def demo(
 ) -> None:
     """Learn and refine the safe set of a cart between two walls, certify a filter for a reckless driver, export it."""
     import torch
-
-    from safety_sb3.verify.closed_form import compare_with_closed_form
 
     # Networks this small only lose time to more threads.
     torch.set_num_threads(1)

@@ -78,7 +78,7 @@ class Replaying(Checkpointed, OffPolicyAlgorithm):
                 f"{self._input_space} and {self.action_space}. Use a buffer from the same env and history."
             )
         if isinstance(buffer, ReachAvoidReplayBuffer):
-            if (kept := buffer._n_margins) != self._n_margins:
+            if (kept := buffer.n_margins) != self._n_margins:
                 raise ContractError(
                     f"The replay buffer keeps {kept} named margins, and this learner has {self._n_margins}. "
                     "Use a buffer from the same env."
@@ -86,7 +86,7 @@ class Replaying(Checkpointed, OffPolicyAlgorithm):
             if kept:
                 # A new buffer takes the learner's names.
                 self._require_margins(vars(buffer).setdefault("margin_names", self._margin_names), "replay buffer")
-            buffer._attach(self.env)
+            buffer.attach(self.env)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """SB3's `load_replay_buffer`, which unpickles the file. A buffer of another mode is refused.
@@ -125,7 +125,7 @@ class Replaying(Checkpointed, OffPolicyAlgorithm):
         if self.replay_buffer is None or self.replay_buffer.size() == 0:
             self.replay_buffer = self._make_buffer()
         elif isinstance(self.replay_buffer, ReachAvoidReplayBuffer):
-            self.replay_buffer._attach(self.env)
+            self.replay_buffer.attach(self.env)
 
     def _store(self, buffer: Any, port: Port, step: Step, usable: np.ndarray) -> None:
         obs, next_obs, g = self._last_obs, step.next_obs, step.g
@@ -140,7 +140,7 @@ class Replaying(Checkpointed, OffPolicyAlgorithm):
         action = port.units.to_unit(step.executed_action)
         if isinstance(buffer, HindsightReplayBuffer):
             # The networks also meet relabelled steps, which the normaliser and the ceiling must make room for.
-            arrived, l = buffer._in_hindsight(next_obs, step.signals["l_x"], step.lost)
+            arrived, l = buffer.in_hindsight(step)
             self.policy.margin_scale.raise_ceiling(np.minimum(l, g)[usable])  # type: ignore[operator, union-attr]
             if self.normalize_obs:
                 self.policy.obs_normalizer.update(arrived)  # type: ignore[operator, union-attr]

@@ -142,7 +142,7 @@ class TwoPlayers(PairOfPlayers):
         return otherwise if own is None else FloatSchedule(own)(self._current_progress_remaining)
 
     def _archived_disturbances(self) -> list[Act]:
-        return [] if self.leaderboard is None else [self._revived(1, m.agent) for m in self.leaderboard._dstbs]
+        return [] if self.leaderboard is None else [self._revived(1, m.agent) for m in self.leaderboard.dstbs]
 
     def _revived(self, side: int, weights: dict[str, th.Tensor]) -> Act:
         past = PastActor(self._players[side], self.policy)
@@ -162,7 +162,7 @@ class TwoPlayers(PairOfPlayers):
                 self._play_round(league)
             if league.dstb_steps and (slices := self._archived_slices()) is not None:
                 drawn = np.random.choice(len(league.dstb_steps), len(slices), p=league.opponent_weights())
-                opponents = [self._revived(1, league._dstbs[i].agent) for i in drawn]
+                opponents = [self._revived(1, league.dstbs[i].agent) for i in drawn]
                 self._opponents = list(zip(slices, opponents, strict=True))
         return super()._start_rollout()
 
@@ -203,7 +203,7 @@ class TwoPlayers(PairOfPlayers):
             self.env.seed(int(np.random.randint(2**30)))
             self._last_obs = None
         self.logger.record("league/nash_gap", league.nash_gap)
-        self.logger.record("league/worst_score", float(league._newest.min()))
+        self.logger.record("league/worst_score", float(league.newest.min()))
         self.logger.record("league/opponents", len(league.dstb_steps))
         if self.leaderboard_dir is not None:
             self._write_round(league, Path(self.leaderboard_dir))

@@ -8,9 +8,8 @@ from safety_sb3.envs.air3d import Air3D
 from safety_sb3.envs.bicycle import Bicycle5D
 from safety_sb3.envs.double_integrator import DoubleIntegrator
 from safety_sb3.envs.dubins import Dubins
-from safety_sb3.envs.gymnasium_env import SystemEnv
 from safety_sb3.envs.set_point import SetPointCart
-from safety_sb3.envs.system import System
+from safety_sb3.envs.system import System, SystemEnv
 from safety_sb3.errors import ContractError, did_you_mean, require_counts
 from safety_sb3.registry import REGISTRY, EnvSpec
 

@@ -17,9 +17,6 @@ class SystemTensorEnv(TensorVecEnv):
         observations, actions = system.spaces(discrete)
         super().__init__(num_envs, observations, actions, device)
         self.system, self.discrete, self.max_episode_steps = system, discrete, max_episode_steps
-        self.ctrl_action_dim, self.margin_names = system._ctrl_action_dim, system.margin_names
-        if hasattr(system, "compute_target_margin"):
-            self.compute_target_margin = system.compute_target_margin
         self._generator = th.Generator(self.device)
         self.seed()
 
@@ -60,6 +57,6 @@ class SystemTensorEnv(TensorVecEnv):
         terminated = (g < 0) | (l >= 0) if system.ends_on_arrival else g < 0
         timeouts = (self._age >= self.max_episode_steps) & ~terminated
         dones = timeouts | terminated
-        self.margins = system.margins(self.state) if self.margin_names else None
+        self.margins = system.margins(self.state) if system.margin_names else None
         self.final_obs = system.observe(self.state)
         return self.reset_where(dones), g, dones, timeouts, l

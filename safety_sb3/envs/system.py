@@ -6,11 +6,11 @@ from dataclasses import fields
 from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
 from safety_sb3._arrays import Array, namespace
-from safety_sb3.envs.gymnasium_env import SystemEnv
 from safety_sb3.errors import ContractError
 
 if TYPE_CHECKING:
@@ -158,7 +158,7 @@ class System(ABC):
         third = slope(state + dt / 2 * second)
         return state + dt / 6 * (first + 2 * (second + third) + slope(state + dt * third))
 
-    def as_env(self, discrete: bool = False, render_mode: str | None = None) -> SystemEnv:
+    def as_env(self, discrete: bool = False, render_mode: str | None = None) -> "SystemEnv":
         """The system as a Gymnasium env, without a time limit.
 
         Args:
@@ -169,7 +169,7 @@ class System(ABC):
         # SB3 asks every env that it builds from an id for a render mode, and tries again without on a TypeError.
         if render_mode is not None and type(self).draw is System.draw:
             raise TypeError(f"{type(self).__name__} has no rendering. Leave render_mode out.")
-        return SystemEnv(self, discrete, render_mode)
+        return self._declared(SystemEnv(self, discrete, render_mode))
 
     def as_tensor_env(
         self, num_envs: int, device: "th.device | str", max_episode_steps: int, discrete: bool = False
@@ -184,7 +184,7 @@ class System(ABC):
         """
         from safety_sb3.envs.batched_env import SystemTensorEnv
 
-        return SystemTensorEnv(self, num_envs, device, discrete, max_episode_steps)
+        return self._declared(SystemTensorEnv(self, num_envs, device, discrete, max_episode_steps))
 
     def spaces(self, discrete: bool) -> tuple[spaces.Space, spaces.Space]:
         """The observation space and the action space.
@@ -203,9 +203,13 @@ class System(ABC):
     def _bounds(self) -> list[Any]:
         return [self.control_bound, self.disturbance_bound] if self.disturbance else [self.control_bound]
 
-    @property
-    def _ctrl_action_dim(self) -> int | None:
-        return int(np.size(self.control_bound)) if self.disturbance else None
+    def _declared(self, env: Any) -> Any:
+        """Either form of env, with the attributes from which learners read its players, margins and goal."""
+        env.ctrl_action_dim = int(np.size(self.control_bound)) if self.disturbance else None
+        env.margin_names = self.margin_names
+        if hasattr(self, "compute_target_margin"):
+            env.compute_target_margin = self.compute_target_margin
+        return env
 
     def inputs(self, action: Array, discrete: bool) -> list[Array]:
         """The control and any disturbance in an action, clipped to their bounds.
@@ -223,3 +227,55 @@ class System(ABC):
             players.append(namespace(action).stack(own, -1) if np.ndim(bounds) else own[0])
             first += len(own)
         return players
+
+
+class SystemEnv(gym.Env):
+    """One copy of a system. The reward is `g`, `info["l_x"]` is `l`, and an episode terminates at `g < 0`."""
+
+    def __init__(self, system: Any, discrete: bool = False, render_mode: str | None = None) -> None:
+        if render_mode not in (None, "rgb_array"):
+            raise ContractError(f"render_mode={render_mode!r} is not offered. Pass 'rgb_array'.")
+        self.system, self.discrete, self.render_mode = system, discrete, render_mode
+        self.metadata = {"render_modes": ["rgb_array"] * bool(render_mode), "render_fps": 1 / system.dt}
+        self.observation_space, self.action_space = system.spaces(discrete)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        system = self.system
+        state = system.start_from(options) if options else system.start(self.np_random.random(system.state_dim))
+        return self.place(state), self._info()
+
+    def place(self, state: Any) -> Any:
+        """Put the system into a state, and observe it."""
+        if np.shape(state) != (self.system.state_dim,):
+            raise ContractError(f"A state has {self.system.state_dim} numbers, but got the shape {np.shape(state)}.")
+        self.state = np.array(state, np.float64)
+        return self._observation()
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        action = np.reshape(action, self.action_space.shape or ()).astype(np.float64)
+        self.state = self.system.step(self.state, *self.system.inputs(action, self.discrete))
+        g, info = float(self.system.g(self.state)), self._info()
+        return self._observation(), g, g < 0 or (self.system.ends_on_arrival and info["l_x"] >= 0), False, info
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            raise ContractError("This env renders nothing. Make it with render_mode='rgb_array'.")
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+        from matplotlib.figure import Figure
+
+        canvas = FigureCanvasAgg(Figure(figsize=(4.8, 4.8), dpi=100))
+        self.system.draw(self.state, canvas.figure.subplots())
+        canvas.draw()
+        return np.array(canvas.buffer_rgba())[..., :3]
+
+    def _observation(self) -> Any:
+        obs = self.system.observe(self.state)
+        if isinstance(obs, dict):
+            return {key: part.astype(np.float32) for key, part in obs.items()}
+        return obs.astype(np.float32)
+
+    def _info(self) -> dict[str, Any]:
+        l = self.system.l(self.state)
+        named = {"margins": self.system.margins(self.state)} if self.system.margin_names else {}
+        return named if l is None else named | {"l_x": float(l)}

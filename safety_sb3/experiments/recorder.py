@@ -43,7 +43,7 @@ def restore_replay(model: Any, checkpoint: Path) -> None:
     if (buffer := getattr(model, "replay_buffer", None)) is None:
         return
     if _replay_of(checkpoint).exists():
-        buffer._restore(_replay_of(checkpoint))
+        buffer.restore(_replay_of(checkpoint))
     else:
         warnings.warn(f"{checkpoint.name} has no replay buffer, so training goes on with an empty one.", stacklevel=1)
 
@@ -142,7 +142,7 @@ class RunRecorder(BaseCallback):
         self.model.save(path := folder / CHECKPOINTS / mark.file)
         buffer = getattr(self.model, "replay_buffer", None)
         if isinstance(buffer, ReachAvoidReplayBuffer) and not mark.ends_stage:
-            buffer._store(_replay_of(path))
+            buffer.store(_replay_of(path))
         if self._run.recipe.stages is None:
             with path.open("rb") as source, write_atomically(folder / MODEL) as copy:
                 shutil.copyfileobj(source, copy)

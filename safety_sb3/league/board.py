@@ -33,6 +33,9 @@ class Leaderboard:
     Attributes:
         board: The scores, with a row for each control and a column for each disturbance. The last column is the
             idle disturbance.
+        ctrls: The `Member` of each row.
+        dstbs: That of each column but the last.
+        newest: The newest control's scores, which are kept even if that control is not.
         nash_gap: What the newest two players could gain, together, by each switching to the league's best reply to
             the other. 0 at an equilibrium; NaN before the first admission.
     """
@@ -54,20 +57,19 @@ class Leaderboard:
             raise ContractError(f"opponent_sampling={opponent_sampling!r} is unknown. Pass 'softmax' or 'nash'.")
         self.save_top_k_ctrl, self.save_top_k_dstb = save_top_k_ctrl, save_top_k_dstb
         self.softmax_rationality, self.opponent_sampling = softmax_rationality, opponent_sampling
-        self._ctrls: list[Member] = []
-        self._dstbs: list[Member] = []
-        # The newest control's row, which is kept even if that control is not.
-        self.board, self._newest, self.nash_gap = np.zeros((0, 1)), np.zeros(1), float("nan")
+        self.ctrls: list[Member] = []
+        self.dstbs: list[Member] = []
+        self.board, self.newest, self.nash_gap = np.zeros((0, 1)), np.zeros(1), float("nan")
 
     @property
     def ctrl_steps(self) -> list[int]:
         """The env steps after which each row's control was archived."""
-        return [member.step for member in self._ctrls]
+        return [member.step for member in self.ctrls]
 
     @property
     def dstb_steps(self) -> list[int]:
         """The same for each column's disturbance, but for the idle one."""
-        return [member.step for member in self._dstbs]
+        return [member.step for member in self.dstbs]
 
     def admit(self, step: int, ctrl: Any, dstb: Any, play: Callable[[Any, Any], float], name: str = "") -> None:
         """Play the pairings that two new players add, and then evict the weakest beyond the limits; the older on a tie.
@@ -80,49 +82,49 @@ class Leaderboard:
             name: Their label in tables; by default the step.
         """
         name = name or f"{step:,}"
-        board, dstbs = self.board, self._dstbs
+        board, dstbs = self.board, self.dstbs
         if dstb is not None:
-            board = np.insert(board, len(dstbs), [play(member.agent, dstb) for member in self._ctrls], axis=1)
+            board = np.insert(board, len(dstbs), [play(member.agent, dstb) for member in self.ctrls], axis=1)
             dstbs = [*dstbs, Member(name, step, dstb)]
         newest = np.array([play(ctrl, member.agent) for member in dstbs] + [play(ctrl, None)], float)
-        self.board, self._newest = np.vstack([board, newest]), newest
-        self._ctrls, self._dstbs = [*self._ctrls, Member(name, step, ctrl)], dstbs
+        self.board, self.newest = np.vstack([board, newest]), newest
+        self.ctrls, self.dstbs = [*self.ctrls, Member(name, step, ctrl)], dstbs
         self.nash_gap = float(self.board[:, -1 if dstb is None else -2].max() - newest.min())
-        if len(self._ctrls) > self.save_top_k_ctrl:
+        if len(self.ctrls) > self.save_top_k_ctrl:
             weakest = int(self._weakest_first()[0])
-            del self._ctrls[weakest]
+            del self.ctrls[weakest]
             self.board = np.delete(self.board, weakest, axis=0)
-        if len(self._dstbs) > self.save_top_k_dstb:
+        if len(self.dstbs) > self.save_top_k_dstb:
             mildest = int(self.board[:, :-1].mean(axis=0).argmax())
-            del self._dstbs[mildest]
-            self.board, self._newest = np.delete(self.board, mildest, axis=1), np.delete(self._newest, mildest)
+            del self.dstbs[mildest]
+            self.board, self.newest = np.delete(self.board, mildest, axis=1), np.delete(self.newest, mildest)
 
     def _weakest_first(self) -> np.ndarray:
         return np.lexsort((self.board.mean(axis=1), self.board.min(axis=1)))
 
     def ranking(self) -> list[str]:
         """The controls' names, best first."""
-        return [self._ctrls[i].name for i in self._weakest_first()[::-1]]
+        return [self.ctrls[i].name for i in self._weakest_first()[::-1]]
 
     def nash(self) -> tuple[np.ndarray, np.ndarray, float]:
         """The equilibrium of the matrix game without the idle column: both players' mixtures, and its value."""
-        if not self._dstbs:
+        if not self.dstbs:
             raise ContractError("The league has no disturbance yet. Train a two-player learner, or admit one.")
         ctrl, value = _maximin(self.board[:, :-1])
         return ctrl, _maximin(-self.board[:, :-1].T)[0], value
 
     def opponent_weights(self) -> np.ndarray:
         """The probability with which each archived disturbance is drawn as an opponent."""
-        if self.opponent_sampling == "nash" or not self._dstbs:
+        if self.opponent_sampling == "nash" or not self.dstbs:
             return self.nash()[1]
-        above_lowest = self._newest[:-1] - self._newest[:-1].min()
+        above_lowest = self.newest[:-1] - self.newest[:-1].min()
         if self.board.min() < 0 or self.board.max() > 1:
             above_lowest /= above_lowest.max() or 1
         weights = np.exp(-self.softmax_rationality * above_lowest)
         return weights / weights.sum()
 
     def _ranked(self) -> tuple[list[str], list[str], np.ndarray]:
-        columns = [member.name for member in self._dstbs] + ["idle"]
+        columns = [member.name for member in self.dstbs] + ["idle"]
         return self.ranking(), columns, self.board[self._weakest_first()[::-1]]
 
     def __str__(self) -> str:
@@ -142,19 +144,29 @@ class Leaderboard:
         Returns:
             The matplotlib figure.
         """
-        from safety_sb3.league.heat_map import draw_heat_map
+        from matplotlib.figure import Figure
 
-        if not self._ctrls:
+        if not self.ctrls:
             raise ContractError("The league has no members to draw yet.")
-        figure = draw_heat_map(*self._ranked())
+        rows, columns, scores = self._ranked()
+        figure = Figure(figsize=(3.5 + 0.8 * len(columns), 2 + 0.5 * len(rows)), layout="constrained")
+        axes = figure.subplots()
+        image = axes.imshow(scores, cmap="Blues", aspect="auto")
+        for (i, j), score in np.ndenumerate(scores):
+            is_dark = score - scores.min() > 0.6 * np.ptp(scores)
+            axes.text(j, i, f"{score:.3g}", ha="center", va="center", color="white" if is_dark else "black")
+        axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right", parse_math=False)
+        axes.set_yticks(range(len(rows)), rows, parse_math=False)
+        axes.set(xlabel="disturbance", ylabel="control, best first")
+        figure.colorbar(image, label="the control's score")
         if path is not None:
             figure.savefig(path, dpi=150)
         return figure
 
     def state_dict(self) -> dict[str, Any]:
         """The members and scores as lists and tensors, which is how a checkpoint holds them."""
-        members = {"ctrls": [list(member) for member in self._ctrls], "dstbs": [list(m) for m in self._dstbs]}
-        return members | {"board": th.tensor(self.board), "newest": th.tensor(self._newest), "nash_gap": self.nash_gap}
+        members = {"ctrls": [list(member) for member in self.ctrls], "dstbs": [list(m) for m in self.dstbs]}
+        return members | {"board": th.tensor(self.board), "newest": th.tensor(self.newest), "nash_gap": self.nash_gap}
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         """Take over members and scores.
@@ -163,8 +175,8 @@ class Leaderboard:
             state: What `state_dict` returned.
             strict: Unused; SB3 passes it.
         """
-        self._ctrls, self._dstbs = ([Member(*member) for member in state[side]] for side in ("ctrls", "dstbs"))
-        self.board, self._newest = (state[name].cpu().numpy().copy() for name in ("board", "newest"))
+        self.ctrls, self.dstbs = ([Member(*member) for member in state[side]] for side in ("ctrls", "dstbs"))
+        self.board, self.newest = (state[name].cpu().numpy().copy() for name in ("board", "newest"))
         self.nash_gap = state["nash_gap"]
 
 

@@ -65,7 +65,7 @@ class Registry:
                 loaded.append(replace(_described(point), specs=specs_of(point.load())))
             except (Exception, SystemExit) as error:
                 cause = str(error) if isinstance(error, ContractError) else f"{type(error).__name__}: {error}"
-                failed.append(replace(_described(point), problem=cause))
+                failed.append(replace(_described(point), problem=" ".join(cause.split())))
         # Modes first, since one plugin may write a learner for another's.
         for plugin in sorted(loaded, key=lambda plugin: not any(isinstance(s, ModeSpec) for s in plugin.specs)):
             try:

@@ -76,10 +76,10 @@ class Tally:
         self.failed |= self.mode.failed(step.g)
         if self.mode.arrived is not None:
             inside = self.mode.arrived(**step.signals) & ~self.failed
-            if not self.mode._ends_with_arrival:
+            if not self.mode.ends_with_arrival:
                 require_running_on((inside & step.dones & ~step.timeouts).any())
             np.copyto(running["arrival"], running["length"], where=~running["arrived"])
-            running["arrived"] = inside if self.mode._must_stay else inside | running["arrived"]
+            running["arrived"] = inside if self.mode.must_stay else inside | running["arrived"]
 
     def verdicts(self, envs: np.ndarray) -> np.ndarray:
         """The finished records of the episodes where `envs` is true."""
@@ -89,7 +89,7 @@ class Tally:
         """The records, with `safe` and `won` filled in."""
         episodes["safe"] = episodes["lowest"] >= 0
         # Passing through the target as the time runs out is no stay.
-        has_lasted = 2 * episodes["arrival"] <= episodes["length"] + 1 if self.mode._must_stay else True
+        has_lasted = 2 * episodes["arrival"] <= episodes["length"] + 1 if self.mode.must_stay else True
         episodes["won"] = self.mode.won(episodes["safe"], episodes["arrived"] & has_lasted)
         return episodes
 
@@ -176,7 +176,7 @@ def run_episodes(
         out_of_time = playing & ~step.dones & (tally.running["length"] >= (max_steps or ENDLESS))
         if max_steps is None and out_of_time.any():
             raise ContractError(f"An episode has run {ENDLESS} steps. Give the env a time limit, or pass max_ep_steps.")
-        is_won = tally.running["arrived"] & (watcher.stops_on_arrival and port.mode._ends_with_arrival)
+        is_won = tally.running["arrived"] & (watcher.stops_on_arrival and port.mode.ends_with_arrival)
         settle(playing & (step.dones | tally.failed | out_of_time | is_won))
         obs, starting = step.obs, step.dones & (owed > 0) & (new_round is None)
         playing |= starting

@@ -103,9 +103,14 @@ class Memory:
         kept = [half[:, -self.length * width :] for half, width in zip(halves, self._widths, strict=True)]
         return self.joined(newest(self.space, window), th.cat(kept, 1))
 
+    @property
+    def layout(self) -> tuple[list[str], tuple[int, int]]:
+        """The keys that it remembers, and the widths of one observation and of one control."""
+        return self._keys, self._widths
+
     def holds(self, other: "Memory") -> bool:
         """Whether the other's window can be `narrowed` out of this one's."""
-        return self.length >= other.length and (self._keys, self._widths) == (other._keys, other._widths)
+        return self.length >= other.length and self.layout == other.layout
 
 
 def _bounds(space: Any) -> np.ndarray:

@@ -11,8 +11,8 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from safety_sb3._arrays import upload
-from safety_sb3._observations import Obs, choose_rows, map_parts, parts, storage_dtype
+from safety_sb3._arrays import namespace, upload
+from safety_sb3._observations import Obs, choose_rows, from_user, map_parts, parts, storage_dtype
 from safety_sb3._torch import keep_freed_memory
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
@@ -101,7 +101,9 @@ class Port(ABC):
         self.n_steps += 1
         step, is_finite = self._step(self.units.clip(actions.to(self.device).reshape(self.n_envs, -1)))
         if not is_finite:
-            self._require_finite(step)
+            self._require_finite({"the reward": step.g, **step.signals, "executed_action": step.executed_action})
+            self._require_finite_obs(step.next_obs)
+            self._require_finite_obs(step.obs)
         if step.margins is not None:
             self._require_minimum(step.margins, step.g)
         if (memory := self.memory) is not None:
@@ -119,10 +121,8 @@ class Port(ABC):
         return column != 0
 
     def _require_minimum(self, margins: np.ndarray, g: np.ndarray) -> None:
-        if not (finite := np.isfinite(margins)).all():
-            i, column = np.argwhere(~finite)[0]
-            cause = f"the margin {self.margin_names[column]!r} is {margins[i, column]}"
-            raise self._refusal(cause, i, "Return a finite number.")
+        if not np.isfinite(margins).all():
+            self._require_finite({f"the margin {name!r}": margins[:, i] for i, name in enumerate(self.margin_names)})
         lowest, self._sum_of_g = margins.min(1), self._sum_of_g + float(np.abs(g).mean())
         # An env may compute the two in different precisions.
         if (differs := np.abs(lowest - g) > 1e-4 * np.abs(g) + 1e-5 * self._sum_of_g / self.n_steps).any():
@@ -135,18 +135,15 @@ class Port(ABC):
     def _step(self, actions: th.Tensor) -> tuple[Step, bool]:
         """The record, and whether its numbers add up to a finite sum, which is a quick test that all are finite."""
 
-    def _require_finite(self, step: Step) -> None:
-        columns = {"the reward": step.g, **step.signals, "executed_action": step.executed_action.cpu().numpy()}
+    def _require_finite(self, columns: dict[str, Any], remedy: str = "Return a finite number.") -> None:
         for name, column in columns.items():
-            if not (finite := np.isfinite(column).reshape(self.n_envs, -1).all(1)).all():
-                i = int(np.argmin(finite))
-                raise self._refusal(f"{name} is {column[i]}", i, "Return a finite number.")
-        self._require_finite_obs(step.next_obs)
-        self._require_finite_obs(step.obs)
+            if not (finite := namespace(column).isfinite(column).reshape(self.n_envs, -1).all(1)).all():
+                i = int(from_user(finite).argmin())
+                raise self._refusal(f"{name} is {from_user(column)[i]}", i, remedy)
 
-    @abstractmethod
     def native(self, obs: Obs) -> Obs:
         """Tensors in the form that this kind of env returns, which is what SB3's callbacks expect."""
+        return obs
 
     def endings(self, step: Step) -> dict[str, Any]:
         """Where episodes ended, for callbacks."""
@@ -172,12 +169,8 @@ class Port(ABC):
         return map_parts(convert, self.env.observation_space, obs)
 
     def _require_finite_obs(self, obs: Obs) -> None:
-        for key, part in parts(obs).items():
-            finite = part.isfinite().reshape(self.n_envs, -1).all(1)
-            if not finite.all():
-                i = int(finite.int().argmin())
-                name = f"observation[{key!r}]" if key else "the observation"
-                raise self._refusal(f"{name} is {part[i].cpu().numpy()}", i, "Return finite numbers.")
+        named = {f"observation[{key!r}]" if key else "the observation": part for key, part in parts(obs).items()}
+        self._require_finite(named, "Return finite numbers.")
 
     def _refusal(self, cause: str, env_index: int, remedy: str) -> ContractError:
         return ContractError(f"In env {env_index} at step {self.n_steps}, {cause}. {remedy}")
@@ -225,19 +218,15 @@ class NumpyPort(Port):
         step.info_keys = keys
         if self.reads_policy_mask and "policy_mask" in keys:
             step.policy_mask = self._as_mask(np.array([self._flag(info.get("policy_mask")) for info in infos]))
-        return step, self._is_finite(step, bool(replaced))
+        tensors = _float_parts(obs, next_obs, *[actions] * bool(replaced))
+        arrays = (g, *signals.values(), *map(th.Tensor.numpy, tensors))
+        # The sum of squares, since NumPy has no quicker reduction for small arrays.
+        return step, math.isfinite(sum(map(np.vdot, arrays, arrays)))
 
     def _flag(self, given: Any) -> float:
         if given is None or isinstance(given, bool | np.bool_):
             return float(given is None or given)
         return as_number(f"At step {self.n_steps}, info['policy_mask']", given)
-
-    @staticmethod
-    def _is_finite(step: Step, with_actions: bool) -> bool:
-        tensors = _float_parts(step.obs, step.next_obs, *[step.executed_action] * with_actions)
-        arrays = (step.g, *step.signals.values(), *map(th.Tensor.numpy, tensors))
-        # The sum of squares, since NumPy has no quicker reduction for small arrays.
-        return math.isfinite(sum(map(np.vdot, arrays, arrays)))
 
     def _margins(self, infos: list[dict[str, Any]]) -> np.ndarray | None:
         if not (names := self.margin_names):
@@ -252,8 +241,6 @@ class NumpyPort(Port):
     def _signal(self, infos: list[dict[str, Any]], name: str) -> np.ndarray:
         values: list[Any] = [info.get(name) for info in infos]
         for i, value in () if _NUMBERS.issuperset(map(type, values)) else enumerate(values):
-            if isinstance(value, float | np.float32):
-                continue
             if value is None:
                 raise self._refusal(
                     f"info has no {name!r} (its keys are {list(infos[i])}), which the {self.mode.name} mode needs",
@@ -272,9 +259,6 @@ class TensorPort(Port):
     def __init__(self, env: TensorVecEnv, mode: Mode) -> None:
         super().__init__(env, mode, env.device)
         self._infos: list[dict[str, Any]] = [{} for _ in range(self.n_envs)]
-
-    def native(self, obs: Obs) -> Obs:
-        return obs
 
     def endings(self, step: Step) -> dict[str, Any]:
         dones, timeouts = ((column != 0).as_subclass(Flags) for column in step.flags_on_device)

@@ -26,6 +26,12 @@ class Storage:
     on_device = False
     """Whether the columns are tensors on `device`, and not NumPy arrays."""
 
+    @property
+    def n_margins(self) -> int:
+        """The number of named margins that it keeps, or 0."""
+        # Pickled buffers hold it under this name.
+        return self._n_margins
+
     def _column(self, shape: tuple[int, ...] = (), dtype: th.dtype = th.float32) -> Array:
         shape = (self.buffer_size, self.n_envs, *shape)
         if self.on_device and self.device.type != "cpu":

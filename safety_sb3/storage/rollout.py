@@ -244,7 +244,7 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
         return order
 
     @contextmanager
-    def _unchanged(self) -> Iterator[None]:
+    def unchanged(self) -> Iterator[None]:
         """Within the block nothing is written, so that all epochs share one conversion to the networks' units."""
         self._held = self._for_training()
         try:

@@ -1,7 +1,7 @@
 """What an adapter for a batched simulator must get right."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -33,9 +33,9 @@ def check_adapter(env: TensorVecEnv, margin: Callable[[Any], Any], steps: int = 
     """
     require(isinstance(env, TensorVecEnv), f"A {type(env).__name__} is no TensorVecEnv.")
     require(bool(limit := declared_time_limit(env)), "The env has no attribute max_episode_steps.")
-    play = _play(env, steps, seed, seed)
-    starts, ages, n_failures, n_timeouts = [play.first], np.zeros(env.num_envs, int), 0, 0
-    for step in play.steps:
+    first, played = _play(env, steps, seed)
+    starts, ages, n_failures, n_timeouts = [first], np.zeros(env.num_envs, int), 0, 0
+    for step in played:
         ages, failed, ended = ages + 1, step.g < 0, th.as_tensor(step.dones)
         require(not step.lost.any(), "An episode ended, and final_obs is not set.")
         wanted = th.as_tensor(margin(step.next_obs)).numpy(force=True)
@@ -57,13 +57,8 @@ def check_adapter(env: TensorVecEnv, margin: Callable[[Any], Any], steps: int = 
         f"Random actions gave {n_failures} failures and {n_timeouts} timeouts. Choose limits at which both occur.",
     )
     require(_are_distinct(*starts), "Some episodes began at the same start, so they are no independent draws.")
-    _check_seeds(env, play, seed)
+    _check_seeds(env, first, played, seed)
     _check_single_resets(env)
-
-
-class _Play(NamedTuple):
-    first: th.Tensor
-    steps: list[Step]
 
 
 def _rows(obs: Obs) -> th.Tensor:
@@ -74,24 +69,21 @@ def _are_distinct(*batches: th.Tensor) -> bool:
     return len(th.cat(batches).unique(dim=0)) == sum(map(len, batches))
 
 
-def _play(env: TensorVecEnv, steps: int, seed: int, seed_of_actions: int) -> _Play:
+def _play(env: TensorVecEnv, steps: int, seed: int) -> tuple[th.Tensor, list[Step]]:
+    """The starts, and the random steps from them."""
     port = open_port(env, get_mode(backups.AVOID))
-
-    def actions() -> Iterator[th.Tensor]:
-        env.action_space.seed(seed_of_actions)
-        for _ in range(steps):
-            yield th.as_tensor(np.array([env.action_space.sample() for _ in range(env.num_envs)]))
-
     env.seed(seed)
-    return _Play(_rows(port.reset()), [port.step(action) for action in actions()])
+    env.action_space.seed(seed)
+    actions = (np.array([env.action_space.sample() for _ in range(env.num_envs)]) for _ in range(steps))
+    return _rows(port.reset()), [port.step(th.as_tensor(action)) for action in actions]
 
 
-def _check_seeds(env: TensorVecEnv, play: _Play, seed: int) -> None:
-    again = _play(env, min(_REPLAYED, len(play.steps)), seed, seed)
-    pairs = [(play.first, again.first), (_rows(play.steps[len(again.steps) - 1].obs), _rows(again.steps[-1].obs))]
+def _check_seeds(env: TensorVecEnv, first: th.Tensor, played: list[Step], seed: int) -> None:
+    first_again, again = _play(env, min(_REPLAYED, len(played)), seed)
+    pairs = [(first, first_again), (_rows(played[len(again) - 1].obs), _rows(again[-1].obs))]
     require(all(th.allclose(*pair, 1e-3, 1e-4) for pair in pairs), "The same seed and actions gave other episodes.")
-    require(_are_distinct(play.first, _rows(env.reset())), "A second reset repeated the starts of the first.")
-    require(_are_distinct(play.first, _play(env, 0, seed + 1, seed).first), "Neighbouring seeds share a start.")
+    require(_are_distinct(first, _rows(env.reset())), "A second reset repeated the starts of the first.")
+    require(_are_distinct(first, _play(env, 0, seed + 1)[0]), "Neighbouring seeds share a start.")
 
 
 def _check_single_resets(env: TensorVecEnv) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from safety_sb3.engine.keywords import keywords_of
 from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.errors import ContractError
 from safety_sb3.loading import load
@@ -66,7 +67,7 @@ def _env_and_defaults(cls: Any, small: dict[str, Any]) -> tuple[GraphEnv, dict[s
     if not isinstance(env.action_space, spaces.Box):
         # DQN and its kin count this in env steps, and the others in updates.
         defaults["target_update_interval"] = env.num_envs
-    return env, {name: value for name, value in defaults.items() if name in cls._keywords()}
+    return env, {name: value for name, value in defaults.items() if name in keywords_of(cls)}
 
 
 def _values(model: Any) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch as th
@@ -17,7 +16,7 @@ from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena
-from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, action_masks, has_attribute
+from safety_sb3.stepping.batching import AnyEnv, action_masks, has_attribute
 from safety_sb3.stepping.ports import Port, open_port
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, warn_of_unsaved_statistics
 
@@ -72,19 +71,13 @@ class _Run:
         for _ in range(n_steps):
             # Actions that are held for a while go further than fresh ones at every step.
             if hold == 0 or is_masked:
-                actions, hold = (
-                    (_allowed_actions if is_masked else _random_actions)(port.env),
-                    int(np.random.choice([1, 3, 10, 30])),
-                )
+                actions, hold = _random_actions(port, is_masked), int(np.random.choice([1, 3, 10, 30]))
             step, hold = port.step(actions), hold - 1
             self._note_bounds(step.next_obs)
             stale += int((step.dones & ~step.lost & _same_rows(step.obs, step.next_obs)).sum())
-            rows.append({"g": step.g, "dones": step.dones, "timeouts": step.timeouts, "lost": step.lost} | step.signals)
-        columns = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        self.g, self.dones, self.timeouts, self.lost = (
-            columns.pop(name) for name in ("g", "dones", "timeouts", "lost")
-        )
-        self.signals, self.stale = columns, stale
+            rows.append([step.g, step.dones, step.timeouts, step.lost, *step.signals.values()])
+        self.g, self.dones, self.timeouts, self.lost, *signals = map(np.stack, zip(*rows, strict=True))
+        self.signals, self.stale = dict(zip(step.signals, signals, strict=True)), stale
         offers = "margins" in step.infos[0] or isinstance(getattr(port.env, "margins", None), th.Tensor)
         self.has_unnamed_margins = offers and not (port.margin_names or has_attribute(port.env, "margin_names"))
         self.first = np.vstack([np.ones_like(self.dones[:1]), self.dones[:-1]])
@@ -101,17 +94,11 @@ class _Run:
                 self.ranges[key] = np.minimum(low, values.min(0)), np.maximum(high, values.max(0))
 
 
-def _random_actions(env: BatchedEnv) -> th.Tensor:
-    space = env.action_space
-    if isinstance(space, spaces.Box):
-        return th.as_tensor(np.random.uniform(space.low, space.high, (env.num_envs, *space.shape))).float()
-    counts = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
-    return th.as_tensor(np.random.randint(counts, size=(env.num_envs, *(space.shape or ()))))
-
-
-def _allowed_actions(env: Any) -> th.Tensor:
-    """Random actions within the env's `action_masks()`, which has a group of entries for each choice."""
-    return th.stack([(th.rand(group.shape) + group.cpu()).argmax(dim=1) for group in action_masks(env)], dim=1)
+def _random_actions(port: Port, is_masked: bool) -> th.Tensor:
+    if not is_masked:
+        return port.units.from_unit(port.units.uniform(port.n_envs))
+    # The env's masks have a group of entries for each choice.
+    return th.stack([(th.rand(group.shape) + group.cpu()).argmax(dim=1) for group in action_masks(port.env)], dim=1)
 
 
 def _same_rows(a: Obs, b: Obs) -> np.ndarray:

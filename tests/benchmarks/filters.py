@@ -11,9 +11,8 @@ import numpy as np
 import torch
 
 import safety_sb3 as s3
-from safety_sb3.cli.demo import full_throttle
+from safety_sb3.cli.demo import compare_with_closed_form, full_throttle
 from safety_sb3.tensor_env import TensorWrapper
-from safety_sb3.verify.closed_form import compare_with_closed_form
 from tests.benchmarks.models import trained
 from tests.benchmarks.store import path_of
 from tests.benchmarks.table import Table

@@ -5,7 +5,6 @@ import time
 import gymnasium as gym
 
 import safety_sb3 as s3
-from safety_sb3.envs.gymnasium_env import SystemEnv
 from tests.benchmarks.problems import PROBLEMS
 from tests.benchmarks.store import once, path_of
 
@@ -18,7 +17,7 @@ def train(name, algorithm, seed, steps=None, envs=64, prefix=None, **settings):
     problem, steps = PROBLEMS[name], steps or STEPS[algorithm]
     discrete = any(part in algorithm for part in ("DQN", "IQN", "Maskable"))
     if envs == 1:
-        env = gym.wrappers.TimeLimit(SystemEnv(problem.system, discrete), problem.time_limit)
+        env = gym.wrappers.TimeLimit(problem.system.as_env(discrete), problem.time_limit)
     else:
         env = problem.env(envs, discrete)
         env.action_masks = lambda: [[True] * 3] * envs

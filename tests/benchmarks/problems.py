@@ -9,7 +9,6 @@ import torch
 import safety_sb3 as s3
 from safety_sb3._arrays import like, minimum, namespace
 from safety_sb3.envs import Air3D, DoubleIntegrator, Dubins
-from safety_sb3.envs.batched_env import SystemTensorEnv
 from safety_sb3.envs.system import System
 from tests.benchmarks.store import once
 
@@ -84,7 +83,7 @@ class Problem:
         return "Safety" if self.system.l(np.zeros(self.system.state_dim)) is None else "ReachAvoid"
 
     def env(self, n, discrete=False):
-        return SystemTensorEnv(self.system, n, "cpu", discrete, self.time_limit)
+        return self.system.as_tensor_env(n, "cpu", self.time_limit, discrete)
 
     @cached_property
     def solution(self):

@@ -110,7 +110,7 @@ def reliability():
 
 
 def fast_loop(algorithm, hertz, seed):
-    from safety_sb3.verify.closed_form import compare_with_closed_form
+    from safety_sb3.cli.demo import compare_with_closed_form
 
     def env(n):
         return cart.as_tensor_env(n, "cpu", 5 * hertz)

@@ -11,8 +11,8 @@ from matplotlib.image import imread
 from typer.testing import CliRunner
 
 from safety_sb3.cli import app
+from safety_sb3.cli.demo import compare_with_closed_form
 from safety_sb3.envs import DoubleIntegrator
-from safety_sb3.verify.closed_form import compare_with_closed_form
 
 ROOT = Path(__file__).parents[2]
 

@@ -56,7 +56,7 @@ def test_worst_is_the_lowest_over_the_archive():
         return batch("numpy", [Duel(lambda x, u, d: x + 1 - 100 * d) for _ in range(n)])
 
     model = quick("Safety", "PPO2P", env(4), leaderboard_freq=64).learn(192)
-    for member, push in zip(model.leaderboard._dstbs, [-0.5, 0.5, 0.0], strict=True):
+    for member, push in zip(model.leaderboard.dstbs, [-0.5, 0.5, 0.0], strict=True):
         member.agent["actor.action_net.weight"].zero_()
         member.agent["actor.action_net.bias"].fill_(push)
     archive = [lambda obs, act=act: act(obs).numpy() for act in model._archived_disturbances()]

@@ -5,7 +5,6 @@ from matplotlib.contour import ContourSet
 from PIL import Image
 
 import safety_sb3 as s3
-from safety_sb3.league.heat_map import draw_heat_map
 from tests.known import Lottery, known, perfect_cart
 from tests.toys import CART, Script, batch, quick, reference
 
@@ -88,4 +87,5 @@ def test_episodes_that_follow_each_other_in_an_env_are_kept_apart(kind):
 def test_dollar_signs_in_names_stay_text():
     ones = np.ones(2)
     s3.StartsReport([{"$a_$": 0}, {"$a_$": 1}], ones, ones > 0, ones > 0, ones, ones).plot().draw_without_rendering()
-    draw_heat_map(["$a_$"], ["$b^$"], np.ones((1, 1))).draw_without_rendering()
+    (board := s3.Leaderboard()).admit(0, "control", "disturbance", lambda *_: 1.0, name="$a_$")
+    board.plot().draw_without_rendering()

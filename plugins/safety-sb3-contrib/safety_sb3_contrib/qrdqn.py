@@ -30,6 +30,9 @@ class AbstractQRDQN(QuantileLearner, QRDQN):
     def quantiles(self, obs: Any, actions: th.Tensor) -> th.Tensor:
         return _of_actions(self.quantile_net(obs), actions)
 
+    def greedy_actions(self, obs: Any) -> th.Tensor:
+        return self.quantile_net(obs).mean(dim=1).argmax(dim=1, keepdim=True)
+
     def next_value(self, next_obs: Any) -> th.Tensor:
         atoms = self.quantile_net_target(next_obs) / self.sharpness
         actions = self.greedy_actions(next_obs) if self.learning_mode.is_margin else atoms.mean(dim=1).argmax(dim=1)

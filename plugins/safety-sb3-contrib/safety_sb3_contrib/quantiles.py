@@ -59,14 +59,13 @@ class QuantileLearner(s3.OnePlayer, s3.OffPolicyLearner):
 
         return self.value_from(obs, at_level, state)
 
+    @abstractmethod
     def greedy_actions(self, obs: Any) -> th.Tensor:
         """The controller's actions, as the replay buffer stores them.
 
         Args:
             obs: A batch of tensors.
         """
-        actions = self.control_actor()._predict(obs, deterministic=True)
-        return actions.reshape(actions.shape[0], -1)
 
     @property
     def sharpness(self) -> float:

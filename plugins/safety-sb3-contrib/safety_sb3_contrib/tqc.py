@@ -32,6 +32,9 @@ class AbstractTQC(QuantileLearner, TQC):
     def quantiles(self, obs: Any, actions: th.Tensor) -> th.Tensor:
         return self.critic(obs, actions).flatten(1)
 
+    def greedy_actions(self, obs: Any) -> th.Tensor:
+        return self.actor(obs, deterministic=True)
+
     def next_value(self, next_obs: Any) -> th.Tensor:
         kept = self.critic.quantiles_total - self.top_quantiles_to_drop_per_net * self.critic.n_critics
         if self.learning_mode.is_margin:

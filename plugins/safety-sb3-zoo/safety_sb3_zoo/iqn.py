@@ -77,8 +77,12 @@ class QuantileNetwork(BasePolicy):
         advantages = values[..., 1:]
         return values[..., :1] + advantages - advantages.mean(dim=2, keepdim=True)
 
+    def greedy(self, obs: Any) -> th.Tensor:
+        """The action that is best at the acting levels, for each observation."""
+        return self(obs, self.acting_levels).mean(dim=1).argmax(dim=1)
+
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
-        return self(observation, self.acting_levels).mean(dim=1).argmax(dim=1)
+        return self.greedy(observation)
 
 
 class IQNPolicy(DQNPolicy):
@@ -177,10 +181,10 @@ class AbstractIQN(s3.AbstractDQN, QuantileRegression):
         return _of_actions(self.q_net(obs, self.q_net.mean_levels), actions).mean(dim=1)
 
     def network_value(self, obs: Any) -> th.Tensor:
-        return self.network_q(obs, self.q_net._predict(obs))
+        return self.network_q(obs, self.q_net.greedy(obs))
 
     def next_value(self, next_obs: Any) -> th.Tensor:
-        actions = (self.q_net if self.double else self.q_net_target)._predict(next_obs)
+        actions = (self.q_net if self.double else self.q_net_target).greedy(next_obs)
         return _of_actions(self.q_net_target(next_obs, _drawn_levels(len(actions), self.device)), actions)
 
     def value(self, obs: Any, state: Any = None, *, quantile: float | None = None) -> np.ndarray:
@@ -200,6 +204,6 @@ class AbstractIQN(s3.AbstractDQN, QuantileRegression):
         level = th.tensor([[_checked_level("quantile", quantile)]], device=self.device)
 
         def at_level(batch: Any) -> th.Tensor:
-            return _of_actions(self.q_net(batch, level), self.q_net._predict(batch))[:, 0]
+            return _of_actions(self.q_net(batch, level), self.q_net.greedy(batch))[:, 0]
 
         return self.value_from(obs, at_level, state)
