@@ -3,7 +3,6 @@
 import pkgutil
 import re
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import pluggy
@@ -66,7 +65,7 @@ def specs_of(namespace: Any) -> tuple[Spec, ...]:
         )
     # A manager of its own, so that one plugin's fault cannot reach another.
     manager = pluggy.PluginManager(GROUP)
-    manager.add_hookspecs(SimpleNamespace(**dict.fromkeys(HOOKS, pluggy.HookspecMarker(GROUP)(lambda: None))))
+    manager.add_hookspecs(type("Hooks", (), dict.fromkeys(HOOKS, pluggy.HookspecMarker(GROUP)(lambda: None))))
     manager.register(namespace)
     marked = [caller.name for caller in manager.get_hookcallers(namespace) or ()]
     for name in (*marked, *(name for name in dir(namespace) if name.startswith("safety_sb3_"))):
