@@ -13,14 +13,14 @@ from safety_sb3.cli import options
 def compare(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders that hold some.")],
     metric: Annotated[str | None, typer.Option(help="A column of metrics.csv; by default the success rate.")] = None,
-    out: options.Picture = Path("compare.png"),
+    out: Annotated[Path, options.PICTURE] = Path("compare.png"),
     as_json: options.AsJson = False,
 ) -> None:
     """Plot runs over their seeds, with 95% intervals, against steps and against training time."""
     from safety_sb3.experiments.curves import draw_groups
 
     groups = s3.compare_runs(runs, metric, 0.95)
-    draw_groups(groups, 0.95).savefig(str(out), dpi=130)
+    options.save_picture(draw_groups(groups, 0.95), out)
     lines = [
         f"{groups[0]['metric']}, at the last step that all seeds have",
         "    mean  95% interval        runs         steps  seconds  settings",

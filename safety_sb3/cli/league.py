@@ -38,5 +38,5 @@ def league(
     limit = max_steps or host.recipe.evaluation.max_ep_steps
     board = s3.LeagueEvaluator(host.envs(episodes), episodes, seed, limit).rank(agents)
     if out is not None:
-        board.plot(out)
+        options.save_picture(board.plot(), out, dpi=150)
     options.show(board, dict(zip(("controls", "disturbances", "scores"), board._ranked(), strict=True)), as_json)

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from safety_sb3.errors import ContractError
+from safety_sb3.files.atomic import write_atomically
 
 _PICTURES = (".png", ".pdf", ".svg", ".jpg")
 
@@ -68,7 +69,14 @@ def writable_picture(path: Path | None) -> Path | None:
     return path
 
 
-Picture = Annotated[Path | None, typer.Option(help="The picture to write.", dir_okay=False, callback=writable_picture)]
+PICTURE = typer.Option(help="The picture to write.", dir_okay=False, callback=writable_picture)
+Picture = Annotated[Path | None, PICTURE]
+
+
+def save_picture(figure: Any, path: Path, dpi: int = 130) -> None:
+    """Write a matplotlib figure. If that fails, an earlier picture stays whole."""
+    with write_atomically(path) as file:
+        figure.savefig(file, format=path.suffix[1:], dpi=dpi)
 
 
 def require_replaceable(path: Path, suffix: str) -> None:

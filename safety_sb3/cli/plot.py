@@ -56,7 +56,7 @@ def plot(
         else:
             played = s3.record_trajectories(model, batch := chosen.envs(count), count, seed, max_ep_steps=limit)
             figure = _slice(model, batch, played, axes) if kind is Kind.value else s3.plot_trajectories(played, axes)
-    figure.savefig(path := out or chosen.beside(f"{kind}.png"), dpi=130)
+    options.save_picture(figure, path := out or chosen.beside(f"{kind}.png"))
     options.show(f"Wrote {path}", {"file": path, "kind": kind}, as_json)
 
 

@@ -166,8 +166,8 @@ def _go_on(run: Run, stop: Stop, watch: Watch | None, prepared: _Prepared | None
             with ExitStack() as stack:
                 stage, prepared = (0, prepared) if prepared else _next_stage(run, state, stack)
                 state.recipe = run.recipe.to_dict()
-                _abandon_later_checkpoints(run, state)
                 state.save(run.path)
+                _abandon_later_checkpoints(run, state)
                 if prepared and not _train_stage(run, state, stage, stop, watch, prepared):
                     return
             prepared = None

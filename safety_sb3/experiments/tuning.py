@@ -21,6 +21,7 @@ from safety_sb3 import cluster
 from safety_sb3.errors import ContractError, one_line
 from safety_sb3.experiments.search_space import Plan
 from safety_sb3.experiments.trials import Trial, read_trials, run_trial
+from safety_sb3.files.atomic import write_atomically
 from safety_sb3.registry.plugin import Plugin
 
 _DISTRIBUTIONS: dict[str, Any] = {
@@ -100,7 +101,8 @@ def _in_worker(config: dict[str, Any], folder: Path, plan: Plan, plugins: list[P
     except Exception as error:
         # Not raised, so that the worker lives on and a search learns to keep away.
         _end(folder, trial, "failed", one_line(error), may_pass=isinstance(error, OSError | MemoryError))
-        trial._file(folder).with_suffix(".traceback").write_text(traceback.format_exc(), encoding="utf-8")
+        with write_atomically(trial._file(folder).with_suffix(".traceback")) as file:
+            file.write(traceback.format_exc().encode())
         report(0.0, 0.0, 0.0)
 
 

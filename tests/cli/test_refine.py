@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 
 import numpy as np
@@ -32,6 +34,43 @@ def test_the_other_commands_take_the_refined_model_and_an_earlier_certificate_st
     assert "weights" in run("export run", 1).output
     shutil.copy(folder / "model.zip", "lone.zip")
     assert data(f"refine lone.zip --env run/recipe.yaml {BRIEFLY}")["file"] == "lone.refined.zip"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize("writes", [0, 1])
+def test_a_disk_that_fills_at_either_write_leaves_the_run_its_refined_model(writes, monkeypatch):
+    folder = s3.train(RECIPE | {"refine": {"effort": 0.01, "improve": False}}, "run").path
+    before, left = contents(folder), iter(range(writes))
+
+    def filling(_descriptor):
+        if next(left, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", filling)
+        assert "No space left" in run(f"refine run --seed 2 {BRIEFLY}", 1).stderr
+    assert contents(folder).items() >= before.items()
+    run(f"refine run --seed 2 {BRIEFLY}")
+    assert (
+        contents(folder)["refined_model.1.zip"] == before["refined_model.zip"] != contents(folder)["refined_model.zip"]
+    )
+
+
+@pytest.mark.parametrize("line", ["plot run --kind curves", "compare run"])
+def test_a_picture_that_cannot_be_written_leaves_the_earlier_one(line):
+    resource = pytest.importorskip("resource")
+    folder = s3.train(RECIPE, "run").path
+    run(f"{line} --out run/a.svg")
+    before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        run(f"{line} --out run/a.svg", 1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(folder) == before
 
 
 def test_the_filter_that_was_certified_is_the_one_that_is_evaluated_and_exported():

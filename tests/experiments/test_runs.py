@@ -109,6 +109,18 @@ def test_a_damaged_checkpoint_or_table_end_is_gone_back_from(tmp_path):
         assert_one_history(s3.resume(tmp_path))
 
 
+def test_no_checkpoint_is_moved_while_the_state_still_names_it(tmp_path, monkeypatch):
+    def full(_descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = crashed(PPO, tmp_path).checkpoints
+    os.truncate(before[-1], 1000)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.warns(UserWarning, match="checkpoint before it"), pytest.raises(OSError, match="No space left"):
+        s3.resume(tmp_path)
+    assert s3.Run(tmp_path).checkpoints == before
+
+
 def test_a_run_that_died_before_its_first_checkpoint_starts_again(tmp_path):
     crashed(PPO, tmp_path / "a", at=100)
     assert same_weights(s3.resume(tmp_path / "a").model(), s3.train(PPO, tmp_path / "b").model())
