@@ -25,6 +25,7 @@ def check_env(
     """Play random actions in an env, and explain any mistakes in it. Fails if a learner would refuse the env."""
     from safety_sb3.cli import subject
     from safety_sb3.experiments import building, reading
+    from safety_sb3.experiments.recipe import parts_of
 
     if Path(target).is_dir() or target.endswith(".zip"):
         chosen = subject.Subject(Path(target), env, trusted=trusted)
@@ -32,7 +33,7 @@ def check_env(
         mode = mode or (None if chosen.run else getattr(chosen.model, "second", chosen.model).mode)
     else:
         recipe = subject.recipe_of_env(env or target)
-    part = recipe._parts()[-1]
+    part = parts_of(recipe)[-1]
     part = part.model_copy(update={"env_kwargs": part.env_kwargs | dict(map(reading.assignment, env_kwargs or ()))})
     mode = mode or s3.get_learner(str(part.learner)).mode
     with warnings.catch_warnings(record=True) as caught:

@@ -1,15 +1,14 @@
 """The arguments that several commands share, and how results are printed."""
 
-import dataclasses
 import itertools
 import json
-import math
 import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic_core import to_json
 
 from safety_sb3.errors import ContractError
 from safety_sb3.files.atomic import write_atomically
@@ -22,13 +21,6 @@ class _Kind(StrEnum):
     VALUE = "value"
 
 
-RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a name that `safety-sb3 plugins` lists.")
-]
-Settings = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as seed=1 or hyperparameters.gamma=0.95."),
-]
 Target = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a model file.")]
 EnvName = Annotated[
     str | None,
@@ -53,11 +45,9 @@ FilterKind = Annotated[
 Kappa = Annotated[float | None, typer.Option(help="For a barrier filter: nearer to 1, it acts earlier.", min=0, max=1)]
 MaxSteps = Annotated[int | None, typer.Option(help="End episodes after this many steps.", min=1)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
-TimeBudget = Annotated[float | None, typer.Option(metavar="SECONDS", help="Save and stop after this long.")]
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster to join; by default a local Ray.")
 ]
-Workers = Annotated[int | None, typer.Option(help="The most trials at once; by default one for each CPU.", min=1)]
 
 
 def writable_picture(path: Path | None) -> Path | None:
@@ -90,20 +80,9 @@ def numbered(path: Path) -> Path:
     return next(file for i in itertools.count(1) if not (file := path.with_stem(f"{path.stem}.{i}")).exists())
 
 
-def _plain(data: Any) -> Any:
-    if dataclasses.is_dataclass(data) or hasattr(data, "model_dump"):
-        data = vars(data)
-    if isinstance(data, dict):
-        return {str(key): _plain(value) for key, value in data.items()}
-    if hasattr(data, "tolist"):
-        return _plain(data.tolist())
-    if isinstance(data, list | tuple):
-        return [_plain(item) for item in data]
-    if isinstance(data, float) and not math.isfinite(data):
-        return None
-    return str(data) if isinstance(data, Path) else data
-
-
 def show(text: Any, data: Any, as_json: bool) -> None:
     """Print the text, or the data as strict JSON, in which NaN is null."""
-    typer.echo(json.dumps(_plain(data), indent=1, allow_nan=False) if as_json else str(text))
+    if as_json:
+        plain = json.loads(to_json(data, inf_nan_mode="null", fallback=lambda array: array.tolist()))
+        text = json.dumps(plain, indent=1, allow_nan=False)
+    typer.echo(str(text))

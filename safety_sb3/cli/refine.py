@@ -6,6 +6,7 @@ import typer
 
 import safety_sb3 as s3
 from safety_sb3.cli import options
+from safety_sb3.experiments.stopping import resume_command
 
 
 def refine(
@@ -28,7 +29,6 @@ def refine(
 ) -> None:
     """Improve a model's controller, fit its value to rollouts, and save the result as a new file."""
     from safety_sb3.cli import subject
-    from safety_sb3.experiments.hints import resume_command
     from safety_sb3.experiments.recipe import REFINING_ENVS
     from safety_sb3.experiments.run import REFINED
 

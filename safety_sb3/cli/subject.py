@@ -9,6 +9,7 @@ import torch as th
 import safety_sb3 as s3
 from safety_sb3.experiments import building, certified, names
 from safety_sb3.experiments.reading import assignment
+from safety_sb3.experiments.run import load_model, model_file
 
 
 class Subject:
@@ -35,11 +36,11 @@ class Subject:
     def model(self) -> Any:
         if self.run is None:
             return s3.load(self.path, trusted=self._trusted)
-        return self.run._load(self._file, self._trusted)
+        return load_model(self.run, self._file, self._trusted)
 
     @property
     def _file(self) -> Path:
-        return self.run._model_file(self._best, self._refined) if self.run and self.path.is_dir() else self.path
+        return model_file(self.run, self._best, self._refined) if self.run and self.path.is_dir() else self.path
 
     @cached_property
     def recipe(self) -> s3.Recipe:

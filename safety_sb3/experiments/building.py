@@ -19,7 +19,7 @@ from safety_sb3.envs import make_tensor_env
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments import names
 from safety_sb3.experiments.keywords import BadEntryError, declared_by
-from safety_sb3.experiments.recipe import Recipe
+from safety_sb3.experiments.recipe import Recipe, parts_of
 from safety_sb3.registry import REGISTRY, EnvSpec, get_learner
 from safety_sb3.stepping.batching import BatchedEnv, PlainReward, as_batch, policy_for
 from safety_sb3.warm_starts import freeze, warm_start
@@ -156,7 +156,7 @@ def new_learner(recipe: Recipe, env: BatchedEnv) -> Any:
 def settings_with_code(recipe: Recipe) -> dict[str, dict[str, Any]]:
     """By learner, the settings of each stage whose hyperparameters name code. A checkpoint has those only as pickle."""
     settings = {}
-    for part in (part for part in recipe._parts() if names.names_code(part.hyperparameters)):
+    for part in (part for part in parts_of(recipe) if names.names_code(part.hyperparameters)):
         with closing(batch_env(part, part.n_envs)) as env:
             settings[str(part.learner)] = new_learner(part.model_copy(update={"warm_start": None}), env)._settings()
     return settings

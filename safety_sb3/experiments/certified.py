@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from safety_sb3.errors import ContractError
-from safety_sb3.experiments.run import CHECKPOINTS, STATE, Run
+from safety_sb3.experiments.run import CHECKPOINTS, STATE, Run, load_model, model_file
 from safety_sb3.loading import load
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
@@ -38,11 +38,11 @@ def load_filter(
         trusted: Allows a model with code in it to be opened with pickle, as in `load`.
     """
     run = run_of(path := Path(path).expanduser())
-    file = run._model_file() if run is not None and path.is_dir() else path
+    file = model_file(run) if run is not None and path.is_dir() else path
     remedy = f"Make one with: safety-sb3 certify {path} --nominal DRIVER --filter barrier"
     if not (proof_file := Path(certificate or beside(file, CERTIFICATE, run is not None))).is_file():
         raise ContractError(f"There is no certificate at {proof_file}. {remedy}")
-    model = load(file, trusted=trusted) if run is None else run._load(file, trusted)
+    model = load(file, trusted=trusted) if run is None else load_model(run, file, trusted)
     proof = Certificate.load(proof_file, model)
     if (kind := {"BarrierFilter": BarrierFilter, "ValueFilter": ValueFilter}.get(proof.filter or "")) is None:
         covered = f"a {proof.filter}, which needs your dynamics" if proof.filter else "no filter"

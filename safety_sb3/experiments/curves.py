@@ -14,6 +14,7 @@ from safety_sb3._percent import exact_percent
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments.edits import flattened
 from safety_sb3.experiments.history import SECONDS, STEPS
+from safety_sb3.experiments.recipe import parts_of
 from safety_sb3.experiments.run import STATE, Run
 
 Runs = Iterable[Run | str | os.PathLike[str]]
@@ -91,7 +92,7 @@ def _label(settings: tuple[tuple[str, str], ...], shared: set[tuple[str, str]], 
         for key, value in settings
         if (key, value) not in shared
     ]
-    return ", ".join(own) or " then ".join(str(part.learner) for part in run.recipe._parts())
+    return ", ".join(own) or " then ".join(str(part.learner) for part in parts_of(run.recipe))
 
 
 def _curve(tables: list[dict[str, np.ndarray]], axis: str, metric: str, confidence: float) -> dict[str, np.ndarray]:

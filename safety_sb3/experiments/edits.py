@@ -7,7 +7,7 @@ from typing import Any
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments.reading import load_recipe
 from safety_sb3.experiments.recipe import Recipe
-from safety_sb3.experiments.run import RECIPE, Run
+from safety_sb3.experiments.run import RECIPE, Run, state_of
 
 _IN_THE_CHECKPOINT = ("learner", "hyperparameters", "seed", "warm_start", "stages")
 _CHANGES_TRAINING = ("env", "env_kwargs", "wrappers", "tensor", "n_envs", "steps")
@@ -34,7 +34,7 @@ def _changes(before: dict[str, Any], recipe: Recipe, sections: tuple[str, ...]) 
 
 def recipe_to_go_on_with(run: Run) -> Recipe:
     """An unfinished run's recipe, unless it has an edit that the saved learner would ignore."""
-    state, loaded = run._state(), load_recipe(file := run.path / RECIPE)
+    state, loaded = state_of(run), load_recipe(file := run.path / RECIPE)
     if not state.checkpoints:
         return loaded
     if state.recipe is None or state.recipe == run.recipe.to_dict():
@@ -57,7 +57,7 @@ def recipe_to_go_on_with(run: Run) -> Recipe:
 
 def warn_if_edited(run: Run) -> None:
     """For a finished run, which no edit changes."""
-    before = run._state().recipe
+    before = state_of(run).recipe
     if before and (changes := _changes(before, run.recipe, _IN_THE_CHECKPOINT + _CHANGES_TRAINING)):
         warnings.warn(
             f"{run.path / RECIPE} was edited ({changes}), but the run has finished. To train on, {_START_ANOTHER}.",

@@ -64,9 +64,6 @@ class History(KVWriter):
         numbers = {key: value for key, value in key_values.items() if isinstance(value, Real | np.number)}
         self._logged |= {key: float(value) for key, value in numbers.items() if key not in _SINCE_RESUMING}
 
-    def close(self) -> None:
-        """No file is held open."""
-
     def add_row(self, steps: int, seconds: float) -> None:
         """Store all that has been logged since the last row. A step has one row."""
         row, self._logged = self._logged | {STEPS: steps, SECONDS: round(seconds, 3)}, {}

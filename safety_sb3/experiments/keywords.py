@@ -3,19 +3,19 @@
 import inspect
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
-from safety_sb3.errors import ContractError
+from pydantic import TypeAdapter, ValidationError
+
+from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments.yaml_file import Key, MaybeThousands, as_number
 
 Kinds: TypeAlias = tuple[Any, ...]
 """The types that a keyword takes; empty if nothing is known."""
 
-_TRUTHS = {"true": True, "false": False}
-_OTHER_TRUTHS = {"yes": True, "on": True, "1": True, "no": False, "off": False, "0": False}
 _BY_NAME = {kind.__name__: kind for kind in (bool, int, float, str, Path)}
 
 
@@ -36,6 +36,13 @@ def at(*key: Any) -> Iterator[None]:
         raise BadEntryError(str(error), (*key, *getattr(error, "key", ()))) from error
 
 
+def require_known(receiver: str, keywords: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a keyword that is not among those known."""
+    for key in keywords:
+        if key not in known:
+            raise BadEntryError(f"{receiver} has no keyword {key!r}.{did_you_mean(key, known)}", (key,))
+
+
 def declared_by(*receivers: Any) -> dict[str, Kinds]:
     """For each parameter of some functions or classes, its annotated types, or else its default's."""
     return {name: _kinds(p) for receiver in receivers for name, p in inspect.signature(receiver).parameters.items()}
@@ -54,11 +61,6 @@ def _kinds(parameter: inspect.Parameter) -> Kinds:
 def takes_text(kinds: Kinds) -> bool:
     """Whether text is among the types."""
     return any(kind in (str, Path, os.PathLike) or get_origin(kind) in (Literal, os.PathLike) for kind in kinds)
-
-
-def is_doubtful(value: Any) -> bool:
-    """Whether its meaning depends on the type that is wanted."""
-    return isinstance(value, str | MaybeThousands)
 
 
 def typed(keywords: dict[str, Any], declared: dict[str, Kinds], otherwise: Kinds = ()) -> dict[str, Any]:
@@ -85,8 +87,9 @@ def typed(keywords: dict[str, Any], declared: dict[str, Kinds], otherwise: Kinds
 
 def _spelt(name: str, text: str, kinds: Kinds) -> Any:
     word, is_flag, is_number = text.strip().lower(), bool in kinds, int in kinds or float in kinds
-    if word in (truths := _TRUTHS | _OTHER_TRUTHS if is_flag else _TRUTHS):
-        return truths[word]
+    if is_flag or word in ("true", "false"):
+        with suppress(ValidationError):
+            return TypeAdapter(bool).validate_python(word)
     if text == "None" or (word in ("none", "null") and (is_flag or is_number)):
         return None
     if (number := as_number(text.strip())) is not None:

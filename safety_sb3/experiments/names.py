@@ -18,8 +18,9 @@ from safety_sb3 import wrappers
 from safety_sb3.engine import codec
 from safety_sb3.engine.keywords import keywords_of
 from safety_sb3.errors import ContractError, did_you_mean
-from safety_sb3.experiments.keywords import BadEntryError, Kinds, at, declared_by, is_doubtful, takes_text, typed
-from safety_sb3.experiments.recipe import Recipe
+from safety_sb3.experiments.keywords import BadEntryError, Kinds, at, declared_by, require_known, takes_text, typed
+from safety_sb3.experiments.recipe import Recipe, learner_name
+from safety_sb3.experiments.yaml_file import MaybeThousands
 from safety_sb3.registry import REGISTRY, EnvSpec, get_learner, get_mode
 
 _CODE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
@@ -86,8 +87,8 @@ def inner_keywords(make: Callable[..., Any]) -> dict[str, Kinds]:
 
 def typed_for_env(env: str, keywords: dict[str, Any]) -> dict[str, Any]:
     """An env's keywords, in the types that it declares."""
-    doubtful, declared = {key for key, value in keywords.items() if is_doubtful(value)}, dict[str, Kinds]()
-    if doubtful:
+    declared: dict[str, Kinds] = {}
+    if doubtful := {key for key, value in keywords.items() if isinstance(value, str | MaybeThousands)}:
         maker = env_maker(env)
         entry = gym.registry[env].entry_point if env in gym.registry else maker
         entry = imported(entry) if isinstance(entry, str) else entry
@@ -134,8 +135,7 @@ def _wrapper_call(entry: Any) -> tuple[str, Any, dict[str, Any]]:
 def _check_call(function: Any, name: str, keywords: dict[str, Any], *leading: Any) -> None:
     signature = inspect.signature(function)
     if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-        for key in keywords.keys() - signature.parameters.keys():
-            raise BadEntryError(f"{name} has no keyword {key!r}.{did_you_mean(key, signature.parameters)}", (key,))
+        require_known(name, keywords, signature.parameters)
     try:
         signature.bind(*leading, **keywords)
     except TypeError as error:
@@ -178,12 +178,10 @@ def _object(key: str, value: Any) -> Any:
 
 def _typed_keywords(cls: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """A learner's keywords, with numbers and flags of the types that its constructors declare."""
-    known = [*cls._keywords(), *get_mode(cls.mode).options]
-    for key in keywords:
-        if key in _SET_BY_THE_RUN:
-            raise BadEntryError(f"{key} cannot be set under hyperparameters. {_SET_BY_THE_RUN[key]}", (key,))
-        if key not in known or key.startswith("_"):
-            raise BadEntryError(f"{cls.__name__} has no keyword {key!r}.{did_you_mean(key, known)}", (key,))
+    for key in keywords.keys() & _SET_BY_THE_RUN.keys():
+        raise BadEntryError(f"{key} cannot be set under hyperparameters. {_SET_BY_THE_RUN[key]}", (key,))
+    known = (*cls._keywords(), *get_mode(cls.mode).options)
+    require_known(cls.__name__, keywords, [key for key in known if not key.startswith("_")])
     declared = declared_by(*(vars(base)["__init__"] for base in cls.__mro__[::-1] if "__init__" in vars(base)))
     # What is nested goes to networks, optimisers and schedules, which take no numerals as text.
     result = typed(keywords, declared, otherwise=(int, float))
@@ -213,24 +211,9 @@ def _check_policy(cls: Any, keywords: dict[str, Any]) -> None:
     if not isinstance(given := keywords.get("policy_kwargs") or {}, dict):
         raise BadEntryError(f"policy_kwargs is {given!r}, but should be a mapping.", ("policy_kwargs",))
     # A class of the user's may take any keyword.
-    known = keywords_of(cls.policy_aliases[policy]) if isinstance(policy, str) else given
-    for key in given.keys() - set(known):
-        raise BadEntryError(f"{policy} has no keyword {key!r}.{did_you_mean(key, known)}", ("policy_kwargs", key))
-
-
-def _checked_section(section: Any, env: str, shared: dict[str, Any]) -> Any:
-    """A recipe or a stage."""
-    with at("env_kwargs"):
-        update: dict[str, Any] = {"env_kwargs": typed_for_env(env, section.env_kwargs)}
-    for i, entry in enumerate(section.wrappers or ()):
-        with at("wrappers", i):
-            update.setdefault("wrappers", []).append(_typed_wrapper(entry))
-    if section.learner is not None:
-        with at("learner"):
-            cls = get_learner(section.learner)
-        with at("hyperparameters"):
-            update["hyperparameters"] = _typed_keywords(cls, shared | section.hyperparameters)
-    return section.model_copy(update=update)
+    if isinstance(policy, str):
+        with at("policy_kwargs"):
+            require_known(policy, given, keywords_of(cls.policy_aliases[policy]))
 
 
 def with_evaluation_keywords(recipe: Recipe, keywords: dict[str, Any]) -> Recipe:
@@ -239,31 +222,42 @@ def with_evaluation_keywords(recipe: Recipe, keywords: dict[str, Any]) -> Recipe
     return recipe.model_copy(update={"evaluation": recipe.evaluation.model_copy(update={"env_kwargs": keywords})})
 
 
-def checked(recipe: Recipe) -> Recipe:
-    """The recipe with its keywords in their types, if all that it names can be found."""
-    extend_path(recipe.python_path)
+def settle(recipe: Recipe, data: dict[str, Any]) -> None:
+    """Check that all that a recipe names can be found, and give the keywords in its `data` their types."""
+    extend_path(data["python_path"])
     with at("env"):
         env_maker(recipe.env)
-    with at("evaluation", "env_kwargs"):
-        recipe = with_evaluation_keywords(recipe, recipe.evaluation.env_kwargs)
     if recipe.refine is not None and recipe.refine.nominal not in (None, "random", "hostile"):
         with at("refine", "nominal"):
             imported(str(recipe.refine.nominal))
-    recipe = _checked_section(recipe, recipe.env, {})
-    if (stages := recipe.stages) is None:
-        return recipe
-    shared: dict[str, Any] = {}
+    with at("evaluation"):
+        _settle_section(data.get("evaluation") or {}, recipe.env, {})
+    _settle_section(data, recipe.env, {})
+    if recipe.stages is None:
+        return
+    given, shared = data.get("hyperparameters") or {}, dict[str, Any]()
     for name, prefix in (("first", "Safety"), ("second", "ReachAvoid")):
         with at("stages", name):
-            stage = _checked_section(getattr(stages, name), recipe.env, recipe.hyperparameters)
-            if get_mode(get_learner(stage.learner).mode).prefix != prefix:
-                raise BadEntryError(f"the {name} stage needs a {prefix} learner, not {stage.learner}.", ("learner",))
-        # What the stages share stays at the top, where an override can still reach it.
-        own = {
-            key: value for key, value in stage.hyperparameters.items() if key in getattr(stages, name).hyperparameters
-        }
-        shared |= {key: value for key, value in stage.hyperparameters.items() if key not in own}
-        stages = stages.model_copy(update={name: stage.model_copy(update={"hyperparameters": own})})
+            shared |= _settle_section(stage := data["stages"][name], recipe.env, given)
+            if get_mode(get_learner(learner := learner_name(stage["learner"])).mode).prefix != prefix:
+                raise BadEntryError(f"the {name} stage needs a {prefix} learner, not {learner}.", ("learner",))
     # One that both stages replace is never used, but is still written out.
-    unused = typed({key: value for key, value in recipe.hyperparameters.items() if key not in shared}, {}, (float,))
-    return recipe.model_copy(update={"stages": stages, "hyperparameters": recipe.hyperparameters | shared | unused})
+    unused = typed({key: value for key, value in given.items() if key not in shared}, {}, (float,))
+    data["hyperparameters"] = given | shared | unused
+
+
+def _settle_section(data: dict[str, Any], env: str, shared: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `shared` hyperparameters that it uses. They stay at the top, where an override can reach them."""
+    with at("env_kwargs"):
+        data["env_kwargs"] = typed_for_env(env, data.get("env_kwargs") or {})
+    for i, entry in enumerate(data.get("wrappers") or ()):
+        with at("wrappers", i):
+            data["wrappers"][i] = _typed_wrapper(entry)
+    if data.get("learner") is None:
+        return {}
+    with at("learner"):
+        cls = get_learner(learner_name(data["learner"]))
+    with at("hyperparameters"):
+        keywords = _typed_keywords(cls, shared | (own := data.get("hyperparameters") or {}))
+    data["hyperparameters"] = {key: value for key, value in keywords.items() if key in own}
+    return {key: value for key, value in keywords.items() if key not in own}

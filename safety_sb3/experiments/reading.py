@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments import names, yaml_file
 from safety_sb3.experiments.keywords import BadEntryError
-from safety_sb3.experiments.recipe import KEEP_DOUBTS, Recipe, Section
-from safety_sb3.experiments.yaml_file import Document, Key
+from safety_sb3.experiments.recipe import Recipe, Section
+from safety_sb3.experiments.yaml_file import Document
 from safety_sb3.registry import REGISTRY, RecipeSpec
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Recipe
@@ -31,37 +31,31 @@ def load_recipe(source: Source, overrides: Overrides = ()) -> Recipe:
         source: A registered name, a YAML file, a mapping or a `Recipe`. A file wins over a name.
         overrides: Texts such as `"hyperparameters.gamma=0.95"`, or a mapping from such keys to values.
     """
-    label, folder, document = _opened(source)
-    document = overridden(document, overrides, label)
-    with _placed(document, label):
-        return names.checked(_with_paths(validated(document, label, KEEP_DOUBTS), folder))
+    with reading(source, overrides) as recipe:
+        return recipe
 
 
 @contextmanager
-def _placed(document: Document, label: str) -> Iterator[None]:
+def reading(source: Source, overrides: Overrides) -> Iterator[Recipe]:
+    """As `load_recipe`. Within the block, the fault of an entry that only building reveals gets its place too."""
+    document, folder = _opened(source)
+    _override(document, overrides)
     try:
-        yield
+        _locate(recipe := validated(document), document.data, folder)
+        # On the data as written, since validation forgets which numbers might have a thousands separator.
+        names.settle(recipe, document.data)
+        yield validated(document)
     except BadEntryError as error:
-        raise ContractError(f"{_place(document, error.key, label)}: {error}") from error
+        raise document.fault(error.key, error) from error
 
 
-def blaming(source: Source, overrides: Overrides) -> AbstractContextManager[None]:
-    """Within the block, the fault of an entry that only building reveals gets its place in the recipe too."""
-    label, _, document = _opened(source)
-    return _placed(overridden(document, overrides, label), label)
-
-
-def _opened(source: Any) -> tuple[str, Path, Document]:
-    """What to call it, the folder that its paths start from, and its content."""
+def _opened(source: Any) -> tuple[Document, Path]:
+    """Its content, and the folder that its paths start from."""
     if isinstance(source, Recipe | Mapping):
-        return (
-            "The recipe",
-            Path.cwd(),
-            Document(_plain(source.to_dict() if isinstance(source, Recipe) else source), {}),
-        )
+        return Document(source, "The recipe"), Path.cwd()
     path, offers = Path(source).expanduser(), REGISTRY.catalogue().offers[RecipeSpec]
     if path.exists() and not path.is_dir():
-        return str(path), path.absolute().parent, yaml_file.read(path)
+        return yaml_file.read(path), path.absolute().parent
     if (name := str(source).lower()) in offers:
         return _opened(offers[name].resolve())
     if path.is_dir():
@@ -74,6 +68,8 @@ def _opened(source: Any) -> tuple[str, Path, Document]:
 
 def _plain(value: Any) -> Any:
     """A copy in which no two keys share a value, as YAML's aliases do."""
+    if isinstance(value, Section):
+        return value.model_dump(exclude_none=True)
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -89,45 +85,45 @@ def assignment(text: str) -> tuple[str, Any]:
     return key.strip(), yaml_file.parse(value.strip(), text, has_lines=False).data
 
 
-def overridden(document: Document, overrides: Overrides, label: str) -> Document:
-    """A copy with other values at some dotted keys."""
-    if not isinstance(document.data, dict):
-        found = "empty" if document.data is None else "no mapping"
-        raise ContractError(f"{label} is {found}. A recipe is lines of `key: value`, with a space after the colon.")
-    data, places = _plain(document.data), dict(document.places)
+def _override(document: Document, overrides: Overrides) -> None:
+    """Give it data of its own, with other values at some dotted keys."""
+    data = document.data = _plain(document.data)
+    if not isinstance(data, dict):
+        found = "empty" if data is None else "no mapping"
+        raise ContractError(
+            f"{document.name} is {found}. A recipe is lines of `key: value`, with a space after the colon."
+        )
     texts = [overrides] if isinstance(overrides, str) else overrides
     for dotted, value in texts.items() if isinstance(texts, Mapping) else map(assignment, texts):
         *parents, last = key = tuple(dotted.split("."))
         section, place = data, f"In the override of {dotted}"
         for depth, name in enumerate(parents, 1):
             if section.get(name) is None:
-                section[name], places[key[:depth]] = {}, place
+                section[name], document.places[key[:depth]] = {}, place
             if not isinstance(section := section[name], dict):
                 raise ContractError(f"{place}: {name} has no keys of its own. Give it a whole new value.")
         section[last] = _plain(value)
-        places = {path: old for path, old in places.items() if path[: len(key)] != key} | {key: place}
-    return Document(data, places)
+        document.places = {path: old for path, old in document.places.items() if path[: len(key)] != key} | {key: place}
 
 
-def validated(document: Document, label: str, context: Any = None) -> Recipe:
+def validated(document: Document) -> Recipe:
     """The recipe, if its keys and values are of the right kinds. Nothing is imported."""
     try:
-        return Recipe.model_validate(document.data, context=context)
+        return Recipe.model_validate(document.data)
     except ValidationError as error:
         # A later format explains all else, and a misspelt key explains a missing one.
         problem = min(error.errors(), key=lambda e: (e["loc"] != ("format_version",), e["type"] != "extra_forbidden"))
-        raise ContractError(f"{_place(document, problem['loc'], label)}: {_explained(problem)}") from error
-
-
-def _place(document: Document, key: Key, label: str) -> str:
-    return next((document.places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in document.places), label)
+        raise document.fault(problem["loc"], _explained(problem)) from error
 
 
 def _explained(problem: Any) -> str:
     key, kind = problem["loc"], problem["type"]
     dotted = ".".join(map(str, key))
     if kind == "extra_forbidden":
-        known = _section_at(key[:-1]).model_fields
+        known = Recipe.model_fields
+        for name in key[:-1]:
+            section: Any = known[name].annotation
+            known = (get_args(section) or [section])[0].model_fields
         hint = did_you_mean(str(key[-1]), known) or f" The keys are {', '.join(known)}."
         if len(key) == 1 and "?" not in hint:
             hint += f" A keyword of the learner goes under hyperparameters, as hyperparameters.{dotted}."
@@ -140,16 +136,8 @@ def _explained(problem: Any) -> str:
     return f"{dotted} is {problem['input']!r:.60}, but {wanted}."
 
 
-def _section_at(key: Key) -> type[Section]:
-    section: Any = Recipe
-    for name in key:
-        annotation = section.model_fields[name].annotation
-        section = (get_args(annotation) or [annotation])[0]
-    return section
-
-
-def _with_paths(recipe: Recipe, folder: Path) -> Recipe:
-    """With absolute paths, and with the folders of the local modules that it names, so that it runs from anywhere."""
+def _locate(recipe: Recipe, data: dict[str, Any], folder: Path) -> None:
+    """Give it absolute paths and the folders of the local modules that it names, so that it runs from anywhere."""
     modules = {name for name in _modules(recipe.model_dump(exclude={"file_hashes"})) if len(name) < 80}
     local = [
         str(place)
@@ -157,12 +145,10 @@ def _with_paths(recipe: Recipe, folder: Path) -> Recipe:
         if any((place / f"{name}.py").is_file() or any((place / name).glob("*.py")) for name in modules)
     ]
     given = [os.path.abspath(folder / Path(entry).expanduser()) for entry in recipe.python_path]
-    update: dict[str, Any] = {"python_path": list(dict.fromkeys(given or local))}
+    data["python_path"] = list(dict.fromkeys(given or local))
     if recipe.warm_start is not None:
         path = Path(recipe.warm_start.model).expanduser()
-        path = folder / path if (folder / path).exists() else path.absolute()
-        update["warm_start"] = recipe.warm_start.model_copy(update={"model": str(path)})
-    return recipe.model_copy(update=update)
+        data["warm_start"]["model"] = str(folder / path if (folder / path).exists() else path.absolute())
 
 
 def _modules(value: Any) -> Iterator[str]:

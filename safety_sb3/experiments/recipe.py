@@ -1,28 +1,17 @@
 """What a recipe holds."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    ValidationInfo,
-    WrapValidator,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from safety_sb3.experiments import yaml_file
+from safety_sb3.files.atomic import write_atomically
 from safety_sb3.registry import REGISTRY
 
 FORMAT_VERSION = 1
 REFINING_ENVS = 1024
 """The copies on which a run is refined, if its env has a tensor form."""
-KEEP_DOUBTS = {"keep_doubts": True}
 
 
 def _plain_count(value: Any) -> Any:
@@ -34,31 +23,15 @@ def _plain_count(value: Any) -> Any:
     return value if number is None else number
 
 
-def _as_written(value: Any, check: Any, info: ValidationInfo) -> Any:
-    """Validation would make a plain float of a `MaybeThousands`. The context `KEEP_DOUBTS` prevents that."""
-
-    def restored(given: Any, checked: Any) -> Any:
-        if isinstance(given, dict):
-            return {key: restored(given[key], item) for key, item in checked.items()}
-        if isinstance(given, list):
-            return list(map(restored, given, checked))
-        return given if isinstance(given, yaml_file.MaybeThousands) else checked
-
-    return restored(value, check(value)) if info.context == KEEP_DOUBTS else check(value)
-
-
-def _learner_name(name: Any) -> Any:
-    if not isinstance(name, str):
-        return name
-    # An unknown name is left for the check of names, so that a run's recipe can be read without its plugin.
-    return {known.lower(): known for known in REGISTRY.catalogue().learners}.get(name.strip().lower(), name)
+def learner_name(name: Any) -> Any:
+    """In its own letter case. An unknown one is left as it is, so that a run can be read without its plugin."""
+    return {known.lower(): known for known in REGISTRY.catalogue().learners}.get(str(name).strip().lower(), name)
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_plain_count)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_plain_count)]
-LearnerName = Annotated[str, BeforeValidator(_learner_name)]
-Value = Annotated[JsonValue, WrapValidator(_as_written)]
-Keywords = dict[str, Value]
+LearnerName = Annotated[str, BeforeValidator(learner_name)]
+Keywords = dict[str, JsonValue]
 Reduction = Literal["last", "sum", "mean", "min", "max"]
 
 
@@ -110,7 +83,7 @@ class Stage(Section):
     steps: Count | None = None
     n_envs: Count | None = None
     env_kwargs: Keywords = {}
-    wrappers: list[Value] | None = None
+    wrappers: list[JsonValue] | None = None
     hyperparameters: Keywords = {}
 
 
@@ -130,7 +103,7 @@ class Recipe(Section):
     learner: LearnerName | None = None
     env: str
     env_kwargs: Keywords = {}
-    wrappers: list[Value] = []
+    wrappers: list[JsonValue] = []
     n_envs: Count = 1
     tensor: bool | None = None
     one_simulator: bool | None = None
@@ -198,26 +171,25 @@ class Recipe(Section):
         Args:
             path: The file to write.
         """
-        from safety_sb3.files.atomic import write_atomically
-
-        with write_atomically(Path(path)) as file:
+        with write_atomically(path) as file:
             file.write(self.to_yaml().encode())
 
-    def _parts(self) -> list["Recipe"]:
-        """A recipe of one learner for each stage. The run's steps are shared in proportion to the stages' own."""
-        if self.stages is None:
-            return [self]
-        one, two = self.stages.first.steps or 1, self.stages.second.steps or 1
-        first_steps = min(max(round(self.steps * one / (one + two)), 1), self.steps - 1)
-        return [
-            self.model_copy(
-                update=stage.model_dump(exclude_none=True)
-                | {
-                    "steps": steps,
-                    "stages": None,
-                    "env_kwargs": self.env_kwargs | stage.env_kwargs,
-                    "hyperparameters": self.hyperparameters | stage.hyperparameters,
-                }
-            )
-            for stage, steps in ((self.stages.first, first_steps), (self.stages.second, self.steps - first_steps))
-        ]
+
+def parts_of(recipe: Recipe) -> list[Recipe]:
+    """A recipe of one learner for each stage. The run's steps are shared in proportion to the stages' own."""
+    if (stages := recipe.stages) is None:
+        return [recipe]
+    one, two = stages.first.steps or 1, stages.second.steps or 1
+    first_steps = min(max(round(recipe.steps * one / (one + two)), 1), recipe.steps - 1)
+    return [
+        recipe.model_copy(
+            update=stage.model_dump(exclude_none=True)
+            | {
+                "steps": steps,
+                "stages": None,
+                "env_kwargs": recipe.env_kwargs | stage.env_kwargs,
+                "hyperparameters": recipe.hyperparameters | stage.hyperparameters,
+            }
+        )
+        for stage, steps in ((stages.first, first_steps), (stages.second, recipe.steps - first_steps))
+    ]

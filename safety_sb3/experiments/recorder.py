@@ -1,9 +1,11 @@
 """The callback that keeps a run's folder up to date as a learner trains."""
 
+import operator
 import shutil
 import time
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +15,24 @@ from stable_baselines3.common.logger import Logger
 
 from safety_sb3._swap import swapped
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer
+from safety_sb3.errors import did_you_mean
 from safety_sb3.eval_callbacks import log_report, rank_of
-from safety_sb3.experiments.episode_metrics import EpisodeMetrics
 from safety_sb3.experiments.history import History, Row
-from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, Mark, Run, State
+from safety_sb3.experiments.recipe import parts_of
+from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, STATE, Mark, Run, State, write_record
 from safety_sb3.experiments.stopping import Stop
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import BatchedEnv
+from safety_sb3.stepping.margins import as_number
 from safety_sb3.verify.evaluation import evaluate
 
+Watch = Callable[[Row], None]
 _ROWS, _CLOSEST_ROWS = 200, 1000
 """A stage logs about this many rows, but not within fewer steps of each other."""
 EVALUATION_SEED = 2**30 + 12_345
 """All runs are evaluated from the same starts."""
+_REDUCTIONS: dict[str, Any] = {"last": operator.itemgetter(-1), "sum": sum, "mean": np.mean, "min": min, "max": max}
 
 
 def best_of(run: Run, stage: int) -> Path:
@@ -48,6 +54,41 @@ def restore_replay(model: Any, checkpoint: Path) -> None:
         warnings.warn(f"{checkpoint.name} has no replay buffer, so training goes on with an empty one.", stacklevel=1)
 
 
+class _EpisodeMetrics:
+    """For each name in `info`, the last, sum, mean, min or max over the steps of an episode that have it."""
+
+    def __init__(self, reductions: Mapping[str, str]) -> None:
+        self._reductions, self._unseen = reductions, set(reductions)
+        self._running: dict[tuple[int, str], list[float]] = defaultdict(list)
+        self._ended: dict[str, list[float]] = defaultdict(list)
+        self._offered: list[str] | None = None
+
+    def add(self, infos: list[dict[str, Any]], dones: np.ndarray) -> None:
+        """Count a step of every env."""
+        for name, reduction in self._reductions.items():
+            for i, info in enumerate(infos):
+                if (given := info.get(name)) is not None:
+                    self._unseen.discard(name)
+                    value = float(given) if isinstance(given, bool | np.bool_) else as_number(f"info[{name!r}]", given)
+                    self._running[i, name].append(value)
+                if dones[i]:
+                    self._offered = list(info)
+                    if values := self._running.pop((i, name), None):
+                        self._ended[name].append(_REDUCTIONS[reduction](values))
+
+    def means(self) -> dict[str, float]:
+        """Over the episodes that have ended since the last call."""
+        while self._offered is not None and self._unseen:
+            name = self._unseen.pop()
+            warnings.warn(
+                f"No info has had the episode metric {name!r} so far.{did_you_mean(name, self._offered)} "
+                f"The keys were {self._offered}.",
+                stacklevel=1,
+            )
+        ended, self._ended = self._ended, defaultdict(list)
+        return {name: float(np.mean(figures)) for name, figures in ended.items()}
+
+
 class RunRecorder(BaseCallback):
     """Logs, evaluates and saves one stage, and stops it when asked."""
 
@@ -62,15 +103,15 @@ class RunRecorder(BaseCallback):
         model: Any,
         eval_env: BatchedEnv | None,
         stop: Stop,
-        watch: Callable[[Row], None] | None,
+        watch: Watch | None,
     ) -> None:
         super().__init__()
-        self._run, self._state, self._stage, self._recipe = run, state, stage, run.recipe._parts()[stage]
+        self._run, self._state, self._stage, self._recipe = run, state, stage, parts_of(run.recipe)[stage]
         self._eval_env, self._stop, self._watch = eval_env, stop, watch
         last = state.checkpoints[-1] if state.checkpoints else None
         self._offset = last.steps - model.num_timesteps if last else 0
         self._history = History(run.path, last.rows if last else 0)
-        self._metrics = EpisodeMetrics(self._recipe.episode_metrics)
+        self._metrics = _EpisodeMetrics(self._recipe.episode_metrics)
         self._origin = time.monotonic() - (last.seconds if last else 0.0)
         steps = self._recipe.steps
         self._periods = (
@@ -135,7 +176,7 @@ class RunRecorder(BaseCallback):
         if (rank := rank_of(self.model, report)) >= self._state.best.get(self._stage, (-np.inf, -np.inf)):
             self.model.save(best_of(self._run, self._stage))
             self._state.best[self._stage] = rank
-            self._state.save(self._run.path)
+            write_record(self._state, self._run.path / STATE)
 
     def _save(self, mark: Mark) -> None:
         folder = self._run.path
@@ -147,6 +188,6 @@ class RunRecorder(BaseCallback):
             with path.open("rb") as source, write_atomically(folder / MODEL) as copy:
                 shutil.copyfileobj(source, copy)
         self._state.checkpoints.append(mark)
-        self._state.save(folder)
+        write_record(self._state, folder / STATE)
         for old in set(path.parent.glob("*.replay.npz")) - {_replay_of(path)}:
             old.unlink()

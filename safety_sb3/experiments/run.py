@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -14,22 +14,33 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from safety_sb3.diagnosis import Finding
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building, names, yaml_file
-from safety_sb3.experiments.hints import resume_command
 from safety_sb3.experiments.history import read_rows
 from safety_sb3.experiments.reading import validated
+from safety_sb3.experiments.stopping import resume_command
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.loading import load, load_with_settings
 
-RECIPE, STATE, MODEL, BEST, CHECKPOINTS, LOCK = (
-    "recipe.yaml",
-    "run.json",
-    "model.zip",
-    "best_model.zip",
-    "checkpoints",
-    ".lock",
-)
+RECIPE, STATE, PLAN, CHECKPOINTS, LOCK = "recipe.yaml", "run.json", "sweep.json", "checkpoints", ".lock"
+MODEL, BEST = "model.zip", "best_model.zip"
 REFINED = "refined_model.zip"
 """A file of its own, so that the checkpoints, and any certificate for them, stay as they are."""
+_Record = TypeVar("_Record", bound=BaseModel)
+
+
+def write_record(record: BaseModel, path: Path) -> None:
+    """Store it as JSON."""
+    with write_atomically(path) as file:
+        file.write(record.model_dump_json(indent=1).encode())
+
+
+def read_record(kind: type[_Record], path: Path, remedy: str = "Restore it") -> _Record:
+    """What `write_record` stored. The `remedy` is for a damaged file."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        is_later = any("format_version" in problem["loc"] for problem in error.errors())
+        cause = "is in a later format. Upgrade safety_sb3" if is_later else f"is damaged. {remedy}"
+        raise ContractError(f"{path} {cause}.") from error
 
 
 class Mark(BaseModel):
@@ -58,10 +69,6 @@ class State(BaseModel):
     findings: list[Finding] = []
     """What `diagnose` found as the run finished."""
 
-    def save(self, folder: Path) -> None:
-        with write_atomically(folder / STATE) as file:
-            file.write(self.model_dump_json(indent=1).encode())
-
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
@@ -81,7 +88,7 @@ def claimed(folder: Path) -> Iterator[None]:
 def require_unused(folder: Path) -> None:
     """Refuse a place that holds anything."""
     if folder.is_file() or any(not _is_leftover(path) for path in folder.glob("*")):
-        is_ours = (folder / STATE).exists() or (folder / "sweep.json").exists()
+        is_ours = (folder / STATE).exists() or (folder / PLAN).exists()
         go_on = f", or go on there with: {resume_command(folder)}" if is_ours else "."
         raise ContractError(f"{folder} already exists, and is never overwritten. Choose another folder{go_on}")
 
@@ -106,7 +113,7 @@ class Run:
         if not (file := self.path / RECIPE).is_file():
             cause = f"it has no {RECIPE}" if self.path.exists() else "it does not exist"
             raise ContractError(f"{self.path} is not a run folder: {cause}. Pass the --out folder of train.")
-        self.recipe = validated(yaml_file.read(file), str(file))
+        self.recipe = validated(yaml_file.read(file))
         if self.recipe.seed is None or not self.recipe.versions:
             raise ContractError(
                 f"{self.path} is not a run folder: train did not write its {RECIPE}. Pass that file to train, "
@@ -116,37 +123,25 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
-    def _state(self) -> State:
-        if not (file := self.path / STATE).exists():
-            if any((self.path / name).exists() for name in (MODEL, CHECKPOINTS)):
-                raise ContractError(f"{file} is missing, so the run's progress is unknown. Restore it.")
-            return State()
-        try:
-            return State.model_validate_json(file.read_bytes())
-        except ValidationError as error:
-            is_later = error.errors()[0]["loc"] == ("format_version",)
-            cause = "is in a later format. Upgrade safety_sb3" if is_later else "is damaged. Restore it"
-            raise ContractError(f"{file} {cause}.") from error
-
     @property
     def finished(self) -> bool:
         """Whether it has trained for the recipe's steps, and done any refining that the recipe asks for."""
-        return self._state().finished
+        return state_of(self).finished
 
     @property
     def findings(self) -> list[Finding]:
         """What `diagnose` found in its model as it finished. A later `refine` does not change them."""
-        return self._state().findings
+        return state_of(self).findings
 
     @property
     def steps(self) -> int:
         """The env steps up to its newest checkpoint."""
-        return max((mark.steps for mark in self._state().checkpoints), default=0)
+        return max((mark.steps for mark in state_of(self).checkpoints), default=0)
 
     @property
     def checkpoints(self) -> list[Path]:
         """Its checkpoints that are still there, oldest first."""
-        paths = [self.path / CHECKPOINTS / mark.file for mark in self._state().checkpoints]
+        paths = [self.path / CHECKPOINTS / mark.file for mark in state_of(self).checkpoints]
         return [path for path in paths if path.exists()]
 
     def metrics(self) -> dict[str, np.ndarray]:
@@ -163,31 +158,11 @@ class Run:
             trusted: Allows a model with code in it to be opened with pickle, as in `load`. Without it, nothing that
                 the folder names is imported or run.
         """
-        return self._load(self._model_file(best), trusted)
-
-    def _model_file(self, best: bool = False, refined: bool = True) -> Path:
-        if refined and not best and (self.path / REFINED).exists():
-            return self.path / REFINED
-        if not (path := self.path / (BEST if best else MODEL)).exists():
-            remedy = "It has had no evaluation." if self.finished else f"Go on with: {resume_command(self.path)}"
-            raise ContractError(f"The run has no {path.name} yet. {remedy}")
-        return path
-
-    @property
-    def _device(self) -> str:
-        return str(self.recipe.hyperparameters.get("device", "auto"))
-
-    def _load(self, path: Path, trusted: bool) -> Any:
-        if trusted:
-            names.extend_path(self.recipe.python_path)
-        return load(path, None, self._device, trusted=trusted)
-
-    def _reopen(self, path: Path, env: Any = None) -> Any:
-        """For training and scoring, which run the recipe's code anyway. It takes the place of the file's pickle."""
-        return load_with_settings(path, env, self._device, self._settings_with_code)
+        return load_model(self, model_file(self, best), trusted)
 
     @cached_property
-    def _settings_with_code(self) -> dict[str, dict[str, Any]]:
+    def code_settings(self) -> dict[str, dict[str, Any]]:
+        # For `reopen`. Kept, since finding them builds an env.
         return building.settings_with_code(self.recipe)
 
     def make_env(self, n_envs: int | None = None, **env_kwargs: Any) -> Any:
@@ -198,3 +173,38 @@ class Run:
             env_kwargs: Keywords that replace the recipe's.
         """
         return building.user_env(self.recipe, n_envs, **env_kwargs)
+
+
+def state_of(run: Run) -> State:
+    """How far it has got."""
+    if (file := run.path / STATE).exists():
+        return read_record(State, file)
+    if any((run.path / name).exists() for name in (MODEL, CHECKPOINTS)):
+        raise ContractError(f"{file} is missing, so the run's progress is unknown. Restore it.")
+    return State()
+
+
+def model_file(run: Run, best: bool = False, refined: bool = True) -> Path:
+    """That of its best model, or of its latest."""
+    if refined and not best and (run.path / REFINED).exists():
+        return run.path / REFINED
+    if not (path := run.path / (BEST if best else MODEL)).exists():
+        remedy = "It has had no evaluation." if run.finished else f"Go on with: {resume_command(run.path)}"
+        raise ContractError(f"The run has no {path.name} yet. {remedy}")
+    return path
+
+
+def load_model(run: Run, path: Path, trusted: bool) -> Any:
+    """One of its models. Unless it is trusted, nothing that the folder names is imported or run."""
+    if trusted:
+        names.extend_path(run.recipe.python_path)
+    return load(path, None, _device(run), trusted=trusted)
+
+
+def reopen(run: Run, path: Path, env: Any = None) -> Any:
+    """For training and scoring, which run the recipe's code anyway. It takes the place of the file's pickle."""
+    return load_with_settings(path, env, _device(run), run.code_settings)
+
+
+def _device(run: Run) -> str:
+    return str(run.recipe.hyperparameters.get("device", "auto"))

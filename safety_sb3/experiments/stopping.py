@@ -1,13 +1,35 @@
-"""When a run stops early: on a signal, or when its time is up."""
+"""When a run stops early, on a signal or when its time is up, and how to go on."""
 
+import os
+import shlex
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 from safety_sb3.errors import ContractError
+
+
+def resume_command(folder: Path) -> str:
+    """The command that goes on in a folder, quoted so that the shell takes any name as it is."""
+    words = ["safety-sb3", "resume", os.path.join(".", folder) if str(folder).startswith("-") else str(folder)]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+@contextmanager
+def handling(handlers: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
+    """Other handlers of signals within the block, which gets the earlier ones. Only the main thread has any."""
+    is_main = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, one) or signal.SIG_DFL for number, one in handlers.items() if is_main}
+    try:
+        yield earlier
+    finally:
+        for number, one in earlier.items():
+            signal.signal(number, one)
 
 
 class Stop:
@@ -28,7 +50,6 @@ class Stop:
     @contextmanager
     def holding_signals(self) -> Iterator[None]:
         """Ctrl-C and SIGTERM take their usual effect only after the block. A second Ctrl-C takes it at once."""
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         first_at = 0.0
 
         def note(number: int, _frame: Any) -> None:
@@ -39,22 +60,11 @@ class Stop:
             elif number == signal.SIGINT and time.monotonic() - first_at > 1:
                 raise KeyboardInterrupt
 
-        earlier = {number: signal.signal(number, note) for number in numbers}
-        self._usual_handlers = {number: signal.SIG_DFL if one is None else one for number, one in earlier.items()}
-        try:
+        with handling({signal.SIGINT: note, signal.SIGTERM: note}) as self._usual_handlers:
             yield
-        finally:
-            for number, handler in self._usual_handlers.items():
-                signal.signal(number, handler)
         if self._signal is not None:
             signal.raise_signal(self._signal)
 
-    @contextmanager
-    def passing_signals(self) -> Iterator[None]:
+    def passing_signals(self) -> AbstractContextManager[Any]:
         """Within `holding_signals`, a block that has nothing to save, and so is stopped at once."""
-        held = {number: signal.signal(number, handler) for number, handler in self._usual_handlers.items()}
-        try:
-            yield
-        finally:
-            for number, handler in held.items():
-                signal.signal(number, handler)
+        return handling(self._usual_handlers)

@@ -9,15 +9,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from safety_sb3.errors import ContractError, require_counts, require_extra
-from safety_sb3.experiments.reading import Overrides, Source, load_recipe, overridden, validated
-from safety_sb3.experiments.run import claimed, require_unused
-from safety_sb3.experiments.search_space import Plan
+from safety_sb3.experiments.reading import Overrides, Source, load_recipe
+from safety_sb3.experiments.run import PLAN, claimed, read_record, require_unused, write_record
 from safety_sb3.experiments.training import resolve
-from safety_sb3.experiments.trials import SweepResult, Trial, read_trials, summarize
-from safety_sb3.experiments.yaml_file import Document, MaybeThousands
-from safety_sb3.files.atomic import write_atomically
+from safety_sb3.experiments.trials import Plan, SweepResult, Trial, read_trials, summarize, trial_file
+from safety_sb3.experiments.yaml_file import MaybeThousands
 
-PLAN, BEST_RECIPE = "sweep.json", "best_recipe.yaml"
+BEST_RECIPE = "best_recipe.yaml"
 Watch = Callable[[Trial], None]
 
 
@@ -94,14 +92,12 @@ def resume_sweep(
     require_extra("A sweep", "tune", "ray", "optuna", "ray.tune")
     if not (file := Path(path).expanduser().absolute() / PLAN).is_file():
         raise ContractError(f"{path} is not a sweep's folder: it has no {PLAN}. Pass the --out folder of sweep.")
-    try:
-        plan = Plan.model_validate_json(file.read_bytes())
-    except ValidationError as error:
-        raise ContractError(f"{file} is damaged or in a later format. Restore it, or upgrade safety_sb3.") from error
+    plan = read_record(Plan, file)
     with claimed(file.parent):
         for trial in read_trials(file.parent):
             if trial.may_pass:
-                Trial(settings=trial.settings, seeds=trial.seeds, scores=trial.scores)._save(file.parent)
+                again = Trial(settings=trial.settings, seeds=trial.seeds, scores=trial.scores)
+                write_record(again, trial_file(file.parent, again))
     return _go_on(file.parent, plan, address, workers, watch, is_new=False)
 
 
@@ -113,7 +109,7 @@ def _check(plan: Plan) -> None:
         raise ContractError(f"{both.pop()} is both in the grid and in the search. Keep one of them.")
     if plan.early_stop and not plan.recipe.evaluation.episodes:
         raise ContractError("Early stopping needs evaluations. Set evaluation.episodes above 0.")
-    validated(overridden(Document(plan.recipe.to_dict(), {}), {"seed": max(plan.seeds)}, "The recipe"), "The recipe")
+    load_recipe(plan.recipe, {"seed": max(plan.seeds)})
     for key, (_, values) in plan.ranges().items():
         section, _, keyword = key.partition(".")
         if (
@@ -143,12 +139,11 @@ def _go_on(
     from safety_sb3.experiments import tuning
 
     require_counts(workers=workers)
-    if is_new or tuning.has_work(folder, plan):
+    if is_new or tuning.count_left(folder, plan):
         with cluster.connected(address, workers and workers * plan.recipe.threads), claimed(folder):
             if is_new:
                 require_unused(folder)
-                with write_atomically(folder / PLAN) as file:
-                    file.write(plan.model_dump_json(indent=1).encode())
+                write_record(plan, folder / PLAN)
             tuning.run(folder, plan, workers, watch)
     if (result := summarize(folder, plan)).best_recipe is not None:
         result.best_recipe.save(folder / BEST_RECIPE)

@@ -5,7 +5,7 @@ import os
 import platform
 import secrets
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,13 +17,26 @@ from safety_sb3.diagnosis import diagnose, from_training
 from safety_sb3.engine.checkpoints import versions
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building, edits, names
-from safety_sb3.experiments.hints import resume_command
-from safety_sb3.experiments.history import Row
-from safety_sb3.experiments.reading import Overrides, Source, blaming, load_recipe
-from safety_sb3.experiments.recipe import REFINING_ENVS, Recipe, Refine
-from safety_sb3.experiments.recorder import RunRecorder, best_of, restore_replay
-from safety_sb3.experiments.run import BEST, CHECKPOINTS, MODEL, RECIPE, REFINED, Run, State, claimed, require_unused
-from safety_sb3.experiments.stopping import Stop
+from safety_sb3.experiments.reading import Overrides, Source, load_recipe, reading
+from safety_sb3.experiments.recipe import REFINING_ENVS, Recipe, Refine, Stages, parts_of
+from safety_sb3.experiments.recorder import RunRecorder, Watch, best_of, restore_replay
+from safety_sb3.experiments.run import (
+    BEST,
+    CHECKPOINTS,
+    MODEL,
+    RECIPE,
+    REFINED,
+    STATE,
+    Run,
+    State,
+    claimed,
+    model_file,
+    reopen,
+    require_unused,
+    state_of,
+    write_record,
+)
+from safety_sb3.experiments.stopping import Stop, resume_command
 from safety_sb3.files.archive import DamagedError
 from safety_sb3.handover import compose_stages
 from safety_sb3.refinement.refining import refine, require_refinable
@@ -32,8 +45,6 @@ from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.verify.drivers import NAMED
 from safety_sb3.wrappers.stages import running_on, with_handover, within_target
-
-Watch = Callable[[Row], None]
 
 
 def train(
@@ -55,9 +66,8 @@ def train(
     """
     stop, folder = Stop(time_budget), Path(out).expanduser()
     require_unused(folder)
-    overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
-    resolved = resolve(load_recipe(recipe, overrides))
-    with blaming(recipe, overrides), _threads(resolved.threads), ExitStack() as stack:
+    with reading(recipe, overrides) as loaded, _threads(loaded.threads), ExitStack() as stack:
+        resolved = resolve(loaded)
         # Before anything is written, so that a recipe that cannot run leaves no folder behind.
         prepared = _prepare(resolved, 0, None, stack, building.new_learner)
         with claimed(folder), stop.holding_signals():
@@ -118,7 +128,7 @@ def resolve(recipe: Recipe) -> Recipe:
     plugins = {plugin.source: plugin.version for plugin in REGISTRY.accepted}
     installed = {"python": platform.python_version(), **versions(), **plugins}
     seed = secrets.randbelow(2**30) if recipe.seed is None else recipe.seed
-    sections: tuple[Any, ...] = (*recipe._parts(), recipe.evaluation)
+    sections: tuple[Any, ...] = (*parts_of(recipe), recipe.evaluation)
     hashes = {path: digest for one in sections for path, digest in building.file_hashes(one.env_kwargs).items()}
     return recipe.model_copy(update={"seed": seed, "versions": installed, "file_hashes": hashes or None})
 
@@ -142,7 +152,7 @@ def _prepare(
     recipe: Recipe, stage: int, first: Any, stack: ExitStack, make: Callable[[Recipe, BatchedEnv], Any]
 ) -> _Prepared:
     """A stage's learner, which `make` gives for its recipe and its env. `first` is the finished first stage's."""
-    part, outer = recipe._parts()[stage], list[building.Wrap]()
+    part, outer = parts_of(recipe)[stage], list[building.Wrap]()
     if recipe.stages is not None and stage == 1:
         outer = [partial(with_handover, first=first, threshold=recipe.stages.threshold)]
     elif recipe.stages is not None:
@@ -161,23 +171,26 @@ def _prepare(
 
 def _go_on(run: Run, stop: Stop, watch: Watch | None, prepared: _Prepared | None) -> None:
     try:
-        state = run._state()
+        state = state_of(run)
         while not state.finished:
             with ExitStack() as stack:
                 stage, prepared = (0, prepared) if prepared else _next_stage(run, state, stack)
                 state.recipe = run.recipe.to_dict()
-                state.save(run.path)
+                write_record(state, run.path / STATE)
                 _abandon_later_checkpoints(run, state)
                 if prepared and not _train_stage(run, state, stage, stop, watch, prepared):
                     return
             prepared = None
-            if stage >= len(run.recipe._parts()) - 1:
+            if stage >= len(parts_of(run.recipe)) - 1:
                 if run.recipe.refine is not None:
                     if stop.is_due:
                         return
                     with stop.passing_signals():
                         _refine(run, run.recipe.refine)
-                _finish(run, state)
+                if run.recipe.stages is not None:
+                    _compose(run, state, run.recipe.stages)
+                state.finished = True
+                write_record(state, run.path / STATE)
                 with stop.passing_signals():
                     _diagnose(run, state)
     except OSError as error:
@@ -208,7 +221,7 @@ class _UnreadableError(Exception):
 def _reopened(run: Run, state: State, stage: int, stack: ExitStack) -> _Prepared | None:
     def opened(path: Path, env: BatchedEnv | None = None) -> Any:
         try:
-            return run._reopen(path, env)
+            return reopen(run, path, env)
         except (DamagedError, FileNotFoundError) as error:
             # Only these: a missing plugin, say, is no reason to give up any progress.
             if len(state.checkpoints) == 1 or path.name != state.checkpoints[-1].file:
@@ -225,7 +238,7 @@ def _reopened(run: Run, state: State, stage: int, stack: ExitStack) -> _Prepared
         return model
 
     before = opened(path) if (path := _final_model(run, state, stage - 1)) else None
-    return _prepare(run.recipe, stage, before, stack, learner) if stage < len(run.recipe._parts()) else None
+    return _prepare(run.recipe, stage, before, stack, learner) if stage < len(parts_of(run.recipe)) else None
 
 
 def _abandon_later_checkpoints(run: Run, state: State) -> None:
@@ -243,7 +256,7 @@ def _final_model(run: Run, state: State, stage: int) -> Path | None:
 def _train_stage(run: Run, state: State, stage: int, stop: Stop, watch: Watch | None, prepared: _Prepared) -> bool:
     model, eval_env = prepared
     recorder = RunRecorder(run, state, stage, model, eval_env, stop, watch)
-    left = run.recipe._parts()[stage].steps - model.num_timesteps
+    left = parts_of(run.recipe)[stage].steps - model.num_timesteps
     model.learn(left, callback=recorder, log_interval=None, reset_num_timesteps=False)
     return recorder.close()
 
@@ -253,22 +266,15 @@ def _refine(run: Run, section: Refine) -> None:
     if section.nominal not in (None, *NAMED):
         keywords["nominal"] = names.imported(keywords["nominal"])
     with closing(building.evaluation_env(recipe, REFINING_ENVS)) as env:
-        model = run._reopen(run._model_file(refined=False))
+        model = reopen(run, model_file(run, refined=False))
         refine(model, env, seed=recipe.seed or 0, max_ep_steps=recipe.evaluation.max_ep_steps, **keywords)
     if model.refinement.is_kept:
         model.save(run.path / REFINED)
 
 
-def _finish(run: Run, state: State) -> None:
-    if run.recipe.stages is not None:
-        _compose(run, state)
-    state.finished = True
-    state.save(run.path)
-
-
 def _diagnose(run: Run, state: State) -> None:
     """The run has finished by now, so that stopping this loses nothing else."""
-    recipe, model = run.recipe, run._reopen(run._model_file())
+    recipe, model = run.recipe, reopen(run, model_file(run))
     if episodes := recipe.evaluation.episodes:
         # A long run can afford more episodes than it plays at each evaluation.
         episodes = max(episodes, min(run.steps // 5000, 200))
@@ -276,16 +282,15 @@ def _diagnose(run: Run, state: State) -> None:
             state.findings = diagnose(model, env, episodes, recipe.seed, max_ep_steps=recipe.evaluation.max_ep_steps)
     else:
         state.findings = list(from_training(model))
-    state.save(run.path)
+    write_record(state, run.path / STATE)
 
 
-def _compose(run: Run, state: State) -> None:
-    stages: Any = run.recipe.stages
+def _compose(run: Run, state: State, stages: Stages) -> None:
     first, last = (_final_model(run, state, stage) for stage in (0, 1))
     assert first is not None, "both stages have ended"
     with closing(building.evaluation_env(run.recipe, 256)) as env:
         for name, second in ((BEST, best_of(run, 1)), (MODEL, last)):
             if second is not None and second.exists():
-                models = run._reopen(first), run._reopen(second)
+                models = reopen(run, first), reopen(run, second)
                 controller = compose_stages(*models, env, stages.goal, threshold=stages.threshold, seed=run.recipe.seed)
                 controller.save(run.path / name)

@@ -1,32 +1,73 @@
-"""One trial of a sweep: what a worker does, the record that it leaves, and the best of them."""
+"""The trials of a sweep: which to try, what a worker does, the record that it leaves, and the best of them."""
 
 import hashlib
+import itertools
 import json
+import math
 import re
 import statistics
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from filelock import FileLock
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, JsonValue
 
 from safety_sb3.errors import CertificationError, ContractError
-from safety_sb3.experiments import building
+from safety_sb3.experiments import building, yaml_file
 from safety_sb3.experiments.history import STEPS, Row
 from safety_sb3.experiments.reading import load_recipe
-from safety_sb3.experiments.recipe import Recipe
+from safety_sb3.experiments.recipe import Count, Recipe, Whole
 from safety_sb3.experiments.recorder import EVALUATION_SEED
-from safety_sb3.experiments.run import LOCK, RECIPE, Run
-from safety_sb3.experiments.search_space import Plan
+from safety_sb3.experiments.run import LOCK, RECIPE, Run, model_file, read_record, reopen, write_record
 from safety_sb3.experiments.training import resume, train
-from safety_sb3.files.atomic import write_atomically
 from safety_sb3.verify.certification import certify
 from safety_sb3.verify.evaluation import evaluate
 
 TRIALS = "trials"
 _SCORED_EPISODES = 1000
+_IF_DAMAGED = "Delete it, and that trial goes on from its runs"
+
+
+class Plan(BaseModel):
+    """The arguments of `sweep` that decide its result."""
+
+    format_version: Literal[1] = 1
+    recipe: Recipe
+    seeds: Annotated[list[Whole], Field(min_length=1)]
+    grid: dict[str, Annotated[list[JsonValue], Field(min_length=1)]]
+    search: dict[str, str]
+    trials: Count
+    metric: Literal["success", "coverage"]
+    early_stop: bool
+    epsilon: Annotated[float, Field(gt=0, lt=1)]
+    confidence: Annotated[float, Field(gt=0, lt=1)]
+
+    def points(self) -> list[dict[str, Any]]:
+        """Every combination of the grid's values."""
+        return [dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values())]
+
+    def ranges(self) -> dict[str, tuple[str, list[Any]]]:
+        """For each key of a search, the kind of its distribution and that one's arguments. A grid's are choices."""
+        choices = {key: ("choice", values) for key, values in self.grid.items()}
+        return choices | {key: _range(key, text) for key, text in self.search.items()}
+
+
+def _range(key: str, text: str) -> tuple[str, list[Any]]:
+    if not (match := re.fullmatch(r"\s*(uniform|log|int|choice)\((.+)\)\s*", text)):
+        raise ContractError(
+            f"The search of {key} is {text!r}. Write uniform(a, b), log(a, b), int(a, b) or choice(a, b)."
+        )
+    kind, values = match[1], yaml_file.parse(f"[{match[2]}]", f"The search of {key}", has_lines=False).data
+    are_numbers = all(type(value) is int or (kind != "int" and isinstance(value, float)) for value in values)
+    lowest = 0 if kind == "log" else -math.inf
+    if kind != "choice" and not (len(values) == 2 and are_numbers and lowest < values[0] < values[1] < math.inf):
+        raise ContractError(
+            f"The search of {key} is {text!r}. Give two numbers, the lower first: positive for log, and whole for int."
+        )
+    return kind, values
 
 
 class Trial(BaseModel):
@@ -55,41 +96,34 @@ class Trial(BaseModel):
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:6]
         return re.sub(r"[^\w.=-]+", "-", f"{words[:80]}_{digest}" if words else "recipe")
 
-    def _file(self, sweep: Path) -> Path:
-        return sweep / TRIALS / self.name / f"trial_{self.seeds[0]}.json"
 
-    def _stored(self, sweep: Path) -> "Trial":
-        """Its record, or itself if it has none."""
-        return _read(file) if (file := self._file(sweep)).exists() else self
+def trial_file(sweep: Path, trial: Trial) -> Path:
+    """Where its record goes."""
+    return sweep / TRIALS / trial.name / f"trial_{trial.seeds[0]}.json"
 
-    def _save(self, sweep: Path) -> None:
-        with write_atomically(self._file(sweep)) as file:
-            file.write(self.model_dump_json(indent=1).encode())
+
+def stored(sweep: Path, trial: Trial) -> Trial:
+    """Its record, or itself if it has none."""
+    return read_record(Trial, file, _IF_DAMAGED) if (file := trial_file(sweep, trial)).exists() else trial
 
 
 def _short(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def _read(file: Path) -> Trial:
-    try:
-        return Trial.model_validate_json(file.read_bytes())
-    except ValidationError as error:
-        raise ContractError(f"{file} is damaged. Delete it, and that trial goes on from its runs.") from error
-
-
 def read_trials(sweep: Path) -> list[Trial]:
     """The records in a sweep's folder."""
-    return [_read(file) for file in sorted(sweep.glob(f"{TRIALS}/*/trial_*.json"))]
+    return [read_record(Trial, file, _IF_DAMAGED) for file in sorted(sweep.glob(f"{TRIALS}/*/trial_*.json"))]
 
 
 def run_trial(sweep: Path, plan: Plan, trial: Trial, report: Callable[[float, float, float], None]) -> None:
     """Train and score the seeds that are left. `report` gets the share done, the mean success so far and the score."""
-    (folder := trial._file(sweep).parent).mkdir(parents=True, exist_ok=True)
+    file = trial_file(sweep, trial)
+    (folder := file.parent).mkdir(parents=True, exist_ok=True)
     # A search may suggest the same setting twice at once.
     with FileLock(folder / f"{LOCK}{trial.seeds[0]}"):
-        trial, successes = trial._stored(sweep), list[float]()
-        trial._save(sweep)
+        trial, successes = stored(sweep, trial), list[float]()
+        write_record(trial, file)
 
         def watch(row: Row) -> None:
             if "eval/success_rate" in row and row[STEPS] < recipe.steps:
@@ -106,23 +140,19 @@ def run_trial(sweep: Path, plan: Plan, trial: Trial, report: Callable[[float, fl
             if i == len(trial.scores):
                 trial.scores.append(_score(run, plan))
                 trial.status = "finished" if len(trial.scores) == len(trial.seeds) else "started"
-                trial._save(sweep)
+                write_record(trial, file)
             successes.append(float(run.metrics().get("eval/success_rate", [0.0])[-1]))
     report(1.0, statistics.fmean(successes), statistics.fmean(trial.scores))
 
 
 def _score(run: Run, plan: Plan) -> float:
-    model, env = run._reopen(run._model_file()), building.evaluation_env(run.recipe, _SCORED_EPISODES)
-    limit, seed = run.recipe.evaluation.max_ep_steps, EVALUATION_SEED + 1
-    try:
+    model, limit, seed = reopen(run, model_file(run)), run.recipe.evaluation.max_ep_steps, EVALUATION_SEED + 1
+    with closing(building.evaluation_env(run.recipe, _SCORED_EPISODES)) as env, suppress(CertificationError):
         if plan.metric == "coverage":
             return certify(model, env, plan.epsilon, plan.confidence, seed, horizon=limit).coverage
         episodes = max(run.recipe.evaluation.episodes, env.num_envs)
         return evaluate(model, env, episodes, seed, max_ep_steps=limit).success_rate
-    except CertificationError:
-        return 0.0
-    finally:
-        env.close()
+    return 0.0
 
 
 @dataclass(frozen=True)
@@ -142,13 +172,10 @@ class SweepResult:
     def __str__(self) -> str:
         lines = [f"{self.metric:>8}  {'range':<14}  {'seeds':<5}  {'status':<8}  settings"]
         for trial in self.trials:
-            scores, settings = (
-                trial.scores,
-                ", ".join(f"{key}={_short(value)}" for key, value in trial.settings.items()),
-            )
-            mean, span = (
-                (f"{statistics.fmean(scores):.3f}", f"{min(scores):.3f} to {max(scores):.3f}") if scores else "--"
-            )
+            scores = trial.scores
+            settings = ", ".join(f"{key}={_short(value)}" for key, value in trial.settings.items())
+            mean = f"{statistics.fmean(scores):.3f}" if scores else "-"
+            span = f"{min(scores):.3f} to {max(scores):.3f}" if scores else "-"
             seeds = f"{len(scores)}/{len(trial.seeds)}"
             lines.append(f"{mean:>8}  {span:<14}  {seeds:<5}  {trial.status:<8}  {settings or 'as in the recipe'}")
             lines += [f"{'':10}{trial.error}"] * bool(trial.error)

@@ -19,8 +19,8 @@ from ray.tune.search.optuna import OptunaSearch
 
 from safety_sb3 import cluster
 from safety_sb3.errors import ContractError, one_line
-from safety_sb3.experiments.search_space import Plan
-from safety_sb3.experiments.trials import Trial, read_trials, run_trial
+from safety_sb3.experiments.run import write_record
+from safety_sb3.experiments.trials import Plan, Trial, read_trials, run_trial, stored, trial_file
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.registry.plugin import Plugin
 
@@ -39,19 +39,15 @@ def _open_in_grid(folder: Path, plan: Plan) -> list[Trial]:
     """Without early stopping each seed is a trial, so that they run side by side."""
     groups = [plan.seeds] if plan.early_stop else [[seed] for seed in plan.seeds]
     trials = [Trial(settings=point, seeds=seeds) for point in plan.points() for seeds in groups]
-    return [trial for trial in trials if trial._stored(folder).status == "started"]
+    return [trial for trial in trials if stored(folder, trial).status == "started"]
 
 
-def _count_left(folder: Path, plan: Plan) -> int:
+def count_left(folder: Path, plan: Plan) -> int:
+    """How many trials have yet to end."""
     if not plan.search:
         return len(_open_in_grid(folder, plan))
     statuses = [trial.status for trial in read_trials(folder)]
     return max(plan.trials - len(statuses), 0) + statuses.count("started")
-
-
-def has_work(folder: Path, plan: Plan) -> bool:
-    """Whether any trial has yet to end."""
-    return _count_left(folder, plan) > 0
 
 
 def _trial_of(config: dict[str, Any], plan: Plan) -> Trial:
@@ -101,14 +97,15 @@ def _in_worker(config: dict[str, Any], folder: Path, plan: Plan, plugins: list[P
     except Exception as error:
         # Not raised, so that the worker lives on and a search learns to keep away.
         _end(folder, trial, "failed", one_line(error), may_pass=isinstance(error, OSError | MemoryError))
-        with write_atomically(trial._file(folder).with_suffix(".traceback")) as file:
+        with write_atomically(trial_file(folder, trial).with_suffix(".traceback")) as file:
             file.write(traceback.format_exc().encode())
         report(0.0, 0.0, 0.0)
 
 
 def _end(folder: Path, trial: Trial, status: Any, error: str | None, may_pass: bool) -> None:
-    if (record := trial._stored(folder)).status == "started":
-        record.model_copy(update={"status": status, "error": error, "may_pass": may_pass})._save(folder)
+    if (record := stored(folder, trial)).status == "started":
+        ended = record.model_copy(update={"status": status, "error": error, "may_pass": may_pass})
+        write_record(ended, trial_file(folder, ended))
 
 
 class _Records(tune.Callback):
@@ -120,7 +117,7 @@ class _Records(tune.Callback):
     def _ended(self, config: dict[str, Any], status: str, error: str | None = None) -> None:
         _end(self._folder, trial := _trial_of(config, self._plan), status, error, may_pass=error is not None)
         if self._watch is not None:
-            self._watch(trial._stored(self._folder))
+            self._watch(stored(self._folder, trial))
 
     def __getstate__(self) -> dict[str, Any]:
         # Tune pickles its callbacks, which the user's function need not allow.
@@ -146,7 +143,7 @@ def run(folder: Path, plan: Plan, workers: int | None, watch: Callable[[Trial], 
     config = tune.TuneConfig(
         search_alg=_searcher(folder, plan) if plan.search else None,
         scheduler=halving if plan.early_stop else None,
-        num_samples=_count_left(folder, plan) if plan.search else 1,
+        num_samples=count_left(folder, plan) if plan.search else 1,
         # A search learns nothing from trials that it has to suggest all at once.
         max_concurrent_trials=workers or max(int(cpus) // plan.recipe.threads, 1),
         reuse_actors=True,

@@ -1,16 +1,19 @@
 """YAML as people write it, read as plain data with the line of every key."""
 
+import io
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, SafeConstructor, SafeRepresenter, ScalarNode, Tag, VersionedResolver
+from ruamel.yaml.composer import Composer, MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
 
 from safety_sb3.errors import ContractError
 
-MAX_BYTES = 1_000_000
-"""Of the file, and of its values with every alias counted as a copy."""
-MAX_VALUES = 100_000
+MAX_BYTES, MAX_VALUES = 1_000_000, 100_000
 """With every alias counted as a copy."""
 MAX_LENGTH, MAX_DEPTH = 4096, 32
 """The characters of one value, and how deeply values may be nested."""
@@ -19,13 +22,30 @@ Key = tuple[Any, ...]
 _TAG = "tag:yaml.org,2002:"
 _NUMBER = re.compile(r"[-+]?(?:\d[\d_]*+\.?|\.\d)[\d_]*+(?:[eE][-+]?\d++)?$|[-+]?\.(?:inf|Inf|INF)$", re.ASCII)
 _WITH_COMMA = re.compile(r"[-+]?[\d.]++(?:,[\d.]++)++(?:[eE][-+]?\d++)?")
+_COMMA = "{} has a decimal comma or a thousands separator. Write numbers as 0.99 or 1_000_000, and a list as [1, 2]."
+_TOO_DEEP = f"this is nested too deeply, over more than {MAX_DEPTH} levels. Check the brackets."
+_TOO_MANY = f"there are more than {MAX_VALUES:,} values or 1 MB once aliases are expanded. Use fewer."
+_UNQUOTED = {
+    "float": _NUMBER,
+    "bool": re.compile("yes|Yes|YES|no|No|NO|true|True|TRUE|false|False|FALSE|on|On|ON|off|Off|OFF"),
+    "null": re.compile("~|null|Null|NULL|"),
+    "merge": re.compile("<<"),
+}
+"""What is not text. YAML 1.1 would take `010` as 8, `1:30` as 90 and `y` as true, and 1.2 would take `off` as text."""
 
 
-class Document(NamedTuple):
-    """Plain data, and for the path of each key or list item where it was written, such as `"a.yaml, line 3"`."""
+@dataclass
+class Document:
+    """Plain data, what messages call it, and where each key or list item was written."""
 
     data: Any
-    places: dict[Key, str]
+    name: str
+    places: dict[Key, str] = field(default_factory=dict)
+
+    def fault(self, key: Key, problem: Any) -> ContractError:
+        """An error that begins with the place of the key, or else of the nearest section that holds it."""
+        known = (self.places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.places)
+        return ContractError(f"{next(known, self.name)}: {problem}")
 
 
 class MaybeThousands(float):
@@ -34,8 +54,7 @@ class MaybeThousands(float):
     @property
     def doubt(self) -> str:
         """The cause and the remedy, for a message."""
-        grouped = round(1000 * self)
-        return f"{self:.3f} may have a thousands separator. Write {self:g} or {grouped:_}."
+        return f"{self:.3f} may have a thousands separator. Write {self:g} or {round(1000 * self):_}."
 
 
 def as_number(text: str) -> int | float | None:
@@ -49,86 +68,54 @@ def as_number(text: str) -> int | float | None:
     return int(number) if "e" in text and 1 <= abs(number) < 2**53 and number.is_integer() else number
 
 
-class _LimitError(yaml.MarkedYAMLError):
-    """A document is past a limit."""
+class _Resolver(VersionedResolver):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is not ScalarNode or not implicit[0]:
+            return super().resolve(kind, value, implicit)
+        return Tag(suffix=_TAG + next((name for name, rule in _UNQUOTED.items() if rule.fullmatch(value)), "str"))
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads numbers in decimal only, and stops at the first value past a limit.
+class _Composer(Composer):
+    """Stops early, since a megabyte of tiny values would take half a minute to read."""
 
-    PyYAML would take `3e-4` as text, `010` as 8 and `1:30` as 90.
-    """
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, rule) for tag, rule in rules if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
-        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def __init__(self, content: bytes | str) -> None:
-        super().__init__(content)
-        self._depth = self._values = self._characters = 0
+    _values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
-        if isinstance(event, yaml.AliasEvent):
-            self._count_copy(node := super().compose_node(parent, index), event.start_mark, self._depth + 1)
-            return node
-        self._depth += 1
-        self._count(getattr(event, "value", ""), event.start_mark, self._depth)
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise MarkedYAMLError(problem=_TOO_MANY, problem_mark=parent.start_mark)
+        return super().compose_node(parent, index)
 
-    def _count_copy(self, node: Any, mark: Any, depth: int) -> None:
-        if node.end_mark is None:
-            raise _LimitError(problem="this value has an alias to itself. Write it out.", problem_mark=mark)
-        is_scalar = isinstance(node, yaml.ScalarNode)
-        self._count(node.value if is_scalar else "", mark, depth)
-        for item in () if is_scalar else node.value:
-            for child in item if isinstance(item, tuple) else (item,):
-                self._count_copy(child, mark, depth + 1)
 
-    def _count(self, text: str, mark: Any, depth: int) -> None:
-        self._values, self._characters = self._values + 1, self._characters + len(text)
-        if len(text) > MAX_LENGTH:
-            problem = f"a value has more than {MAX_LENGTH:,} characters. Check its quotes."
-        elif depth > MAX_DEPTH:
-            problem = f"this is nested too deeply, over more than {MAX_DEPTH} levels. Check the brackets."
-        elif self._values > MAX_VALUES or self._characters > MAX_BYTES:
-            problem = f"there are more than {MAX_VALUES:,} values or 1 MB once aliases are expanded. Use fewer."
-        else:
-            return
-        raise _LimitError(problem=problem, problem_mark=mark)
-
-    def construct_number(self, node: yaml.ScalarNode) -> int | float:
-        if (number := as_number(node.value)) is None:
+class _Constructor(SafeConstructor):
+    def construct_number(self, node: ScalarNode) -> int | float:
+        if (number := as_number(self.construct_scalar(node))) is None:
             raise ValueError(f"{node.value[:40]!r} is not a decimal number")
         return number
 
 
-_Loader.add_implicit_resolver(_TAG + "float", _NUMBER, list("-+.0123456789"))
-_Loader.add_constructor(_TAG + "float", _Loader.construct_number)
-_Loader.add_constructor(_TAG + "int", _Loader.construct_number)
+class _Representer(SafeRepresenter):
+    def represent_str(self, data: str) -> Any:
+        return self.represent_scalar(_TAG + "str", data, style="'" if _NUMBER.match(data) else None)
 
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that `_Loader` would take as a number, and writes lists of scalars on one line."""
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_list(self, data: Any) -> yaml.SequenceNode:
+    def represent_list(self, data: list[Any]) -> Any:
         is_flat = not any(isinstance(item, dict | list) for item in data)
         return self.represent_sequence(_TAG + "seq", data, flow_style=is_flat)
 
 
-_Dumper.add_implicit_resolver(_TAG + "float", _NUMBER, list("-+.0123456789"))
-_Dumper.add_representer(list, _Dumper.represent_list)
+_Constructor.add_constructor(_TAG + "float", _Constructor.construct_number)
+_Constructor.add_constructor(_TAG + "int", _Constructor.construct_number)
+_Representer.add_representer(str, _Representer.represent_str)
+_Representer.add_representer(list, _Representer.represent_list)
 
 
 def dump(data: Any) -> str:
-    """Text that `parse` reads back as the same data."""
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    """Text that `parse` reads back as the same data, as does a reader of YAML 1.1 or 1.2."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Representer, yaml.version, yaml.width = _Representer, (1, 1), MAX_BYTES
+    yaml.default_flow_style = yaml.sort_base_mapping_type_on_output = False
+    yaml.dump(data, text := io.StringIO())
+    return text.getvalue().removeprefix("%YAML 1.1\n---\n")
 
 
 def read(path: Path) -> Document:
@@ -142,83 +129,99 @@ def read(path: Path) -> Document:
 
 def parse(content: bytes | str, source: str, has_lines: bool = True) -> Document:
     """The data in a text. Nothing that it names is imported or run."""
-    walk = _Walk(source, has_lines)
+    yaml, walk = YAML(typ="safe", pure=True), _Walk(source, has_lines)
+    yaml.Resolver, yaml.Composer, yaml.Constructor = _Resolver, _Composer, _Constructor
+    yaml.max_depth, yaml.composer.warn_double_anchors = MAX_DEPTH, False
     try:
-        loader = _Loader(content)
-        if (root := loader.get_single_node()) is None:
-            return Document(None, {})
-        walk.visit(root, ())
-        return Document(loader.construct_document(root), walk.places)
-    except yaml.reader.ReaderError as error:
+        if (root := yaml.compose(content)) is None:
+            return Document(None, source)
+        walk.visit(root, (), ())
+        return Document(yaml.constructor.construct_document(root), source, walk.places)
+    except ReaderError as error:
         raise ContractError(
             f"{source} is not UTF-8 or UTF-16 text (at position {error.position}). Save it as UTF-8."
         ) from error
-    except yaml.MarkedYAMLError as error:
+    except MarkedYAMLError as error:
         raise ContractError(f"{walk.place(error.problem_mark)}: {_explained(error)}") from error
     except ContractError:
         raise
-    except (ValueError, LookupError, AttributeError) as error:
-        raise ContractError(f"{source} has a value that does not fit its tag ({error}). Remove the tag.") from error
+    except (ValueError, LookupError, AssertionError) as error:
+        raise ContractError(
+            f"{source} has a value that does not fit its tag, or an unknown %YAML version ({error}). Remove that."
+        ) from error
 
 
-def _explained(error: yaml.MarkedYAMLError) -> str:
+def _explained(error: MarkedYAMLError) -> str:
     problem = f"{error.problem}"
-    if isinstance(error, _LimitError):
+    if isinstance(error, MaxDepthExceededError):
+        return _TOO_DEEP
+    if problem == _TOO_MANY:
         return problem
     if "'`'" in problem:
         return "there is a backtick, as in a Markdown code fence. Delete the lines of backticks."
     if "'\\t'" in problem:
         return "there is a tab, which YAML does not allow here. Replace it with spaces."
-    read = (error.problem_mark and error.problem_mark.buffer) or ""
-    if "\u00a0" in read:
-        line = read.count("\n", 0, read.index("\u00a0")) + 1
+    if "\u00a0" in (text := getattr(error.problem_mark, "buffer", "")):
+        line = text.count("\n", 0, text.index("\u00a0")) + 1
         return f"this is not valid YAML, and line {line} has a non-breaking space. Replace it with a plain one."
-    if isinstance(error, yaml.constructor.ConstructorError) and "tag" in problem:
+    if "constructor for the tag" in problem:
         return f"{problem}. A recipe is plain data; name code as module:attribute."
     started = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
     return f"this is not valid YAML: {problem}{started}. Check the indentation, quotes and brackets."
 
 
 class _Walk:
-    """Notes where each key stands, and refuses what PyYAML would silently misread."""
+    """Notes where each key stands, and refuses what is too large or would be misread. It follows every alias."""
 
     def __init__(self, source: str, has_lines: bool) -> None:
-        self._source, self._has_lines = source, has_lines
+        self._source, self._has_lines, self._values, self._characters = source, has_lines, 0, 0
         self.places: dict[Key, str] = {}
 
     def place(self, mark: Any) -> str:
         return f"{self._source}, line {mark.line + 1}" if self._has_lines and mark else self._source
 
-    def visit(self, node: yaml.Node, path: Key) -> None:
-        if isinstance(node, yaml.MappingNode):
-            self._visit_mapping(node, path)
-        elif isinstance(node, yaml.SequenceNode):
+    def _refuse(self, node: Any, problem: str) -> None:
+        raise ContractError(f"{self.place(node.start_mark)}: {problem}")
+
+    def _count(self, node: Any, text: str, path: Key) -> None:
+        self._values, self._characters = self._values + 1, self._characters + len(text)
+        if self._values > MAX_VALUES or self._characters > MAX_BYTES:
+            # An alias has the line of its anchor, so the key at the top is named instead.
+            raise ContractError(f"{self.places.get(path[:1], self._source)}: {_TOO_MANY}")
+        if len(text) > MAX_LENGTH:
+            self._refuse(node, f"a value has more than {MAX_LENGTH:,} characters. Check its quotes.")
+
+    def visit(self, node: Any, path: Key, parents: tuple[Any, ...]) -> None:
+        self._count(node, text := node.value if isinstance(node, ScalarNode) else "", path)
+        if len(parents) >= MAX_DEPTH:
+            self._refuse(node, "this value has an alias to itself. Write it out." if node in parents else _TOO_DEEP)
+        if _WITH_COMMA.fullmatch(text):
+            self._refuse(node, _COMMA.format(text))
+        if isinstance(node, MappingNode):
+            self._visit_mapping(node, path, (*parents, node))
+        elif not isinstance(node, ScalarNode):
             for i, item in enumerate(node.value):
                 self.places[(*path, i)] = self.place(item.start_mark)
-                self.visit(item, (*path, i))
-        elif _WITH_COMMA.fullmatch(node.value):
-            raise self._comma(node, node.value)
+                self.visit(item, (*path, i), (*parents, node))
 
-    def _visit_mapping(self, node: yaml.MappingNode, path: Key) -> None:
+    def _visit_mapping(self, node: MappingNode, path: Key, parents: tuple[Any, ...]) -> None:
+        # The library looks for no duplicates beside a merge key.
         seen: dict[str, int] = {}
         previous = None
         for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise ContractError(f"{self.place(key.start_mark)}: a key must be a name. Check the brackets.")
+            if not isinstance(key, ScalarNode):
+                self._refuse(key, "a key must be a name. Check the brackets.")
             # Within braces, `gamma: 0,99` is the two keys gamma and 99.
-            if isinstance(previous, yaml.ScalarNode) and _NUMBER.match(key.value) and value.value == "":
-                raise self._comma(key, f"{previous.value},{key.value}")
+            if isinstance(previous, ScalarNode) and _NUMBER.match(key.value) and value.value == "":
+                self._refuse(key, _COMMA.format(f"{previous.value},{key.value}"))
+            # The library takes the colon of `{wall:, dt: 1}` as part of the name.
+            if node.flow_style and not key.style and value.value == "":
+                key.value = key.value.removesuffix(":")
             if key.value in seen:
-                raise ContractError(
-                    f"{self.place(key.start_mark)}: duplicate key {key.value!r}, first given on line "
-                    f"{seen[key.value]}. Keep one of them."
+                self._refuse(
+                    key, f"duplicate key {key.value!r}, first given on line {seen[key.value]}. Keep one of them."
                 )
             seen[key.value], previous = key.start_mark.line + 1, value
             self.places[(*path, key.value)] = self.place(key.start_mark)
-            self.visit(value, path if key.tag == _TAG + "merge" else (*path, key.value))
-
-    def _comma(self, node: yaml.Node, text: str) -> ContractError:
-        return ContractError(
-            f"{self.place(node.start_mark)}: {text} has a decimal comma or a thousands separator. "
-            "Write numbers as 0.99 or 1_000_000, and a list as [1, 2]."
-        )
+            self._count(key, key.value, path)
+            self.visit(value, path if key.tag == _TAG + "merge" else (*path, key.value), parents)

@@ -63,22 +63,22 @@ def safety_sb3_envs() -> list[EnvSpec]:
 def safety_sb3_commands() -> list[CommandSpec]:
     """The subcommands of `safety-sb3`."""
     commands = [
-        ("demo", "demo", "Learn a safe set, check it, certify a filter and try it."),
-        ("check-env", "check_env", "Say what is off in an env."),
-        ("train", "train", "Train as a recipe says, in a new run folder."),
-        ("resume", "resume", "Go on with a run or a sweep."),
-        ("refine", "refine", "Improve a controller, and fit its value to rollouts."),
-        ("evaluate", "evaluate", "Say how often a controller wins, and was wrongly sure to."),
-        ("certify", "certify", "Find a threshold above which few starts fail."),
-        ("export", "export", "Write a filter or a controller as an ONNX graph."),
-        ("plot", "plot", "Draw a value, its reliability, or episodes."),
-        ("league", "league", "Play controls against disturbances."),
-        ("compare", "compare", "Plot runs over their seeds."),
-        ("sweep", "sweep", "Train over seeds, a grid or a search, on Ray Tune."),
-        ("list", "learners", "Show every learner, and where it comes from."),
-        ("plugins", "plugins", "Show the plugins with their envs and recipes."),
+        ("demo", "demo:demo", "Learn a safe set, check it, certify a filter and try it."),
+        ("check-env", "check_env:check_env", "Say what is off in an env."),
+        ("train", "training:train", "Train as a recipe says, in a new run folder."),
+        ("resume", "training:resume", "Go on with a run or a sweep."),
+        ("refine", "refine:refine", "Improve a controller, and fit its value to rollouts."),
+        ("evaluate", "evaluate:evaluate", "Say how often a controller wins, and was wrongly sure to."),
+        ("certify", "certify:certify", "Find a threshold above which few starts fail."),
+        ("export", "export:export", "Write a filter or a controller as an ONNX graph."),
+        ("plot", "plot:plot", "Draw a value, its reliability, or episodes."),
+        ("league", "league:league", "Play controls against disturbances."),
+        ("compare", "plot:compare", "Plot runs over their seeds."),
+        ("sweep", "training:sweep", "Train over seeds, a grid or a search, on Ray Tune."),
+        ("list", "listing:learners", "Show every learner, and where it comes from."),
+        ("plugins", "listing:plugins", "Show the plugins with their envs and recipes."),
     ]
-    return [CommandSpec(name, f"safety_sb3.cli.{module}:{module}", text) for name, module, text in commands]
+    return [CommandSpec(name, f"safety_sb3.cli.{target}", text) for name, target, text in commands]
 
 
 @hookimpl

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies as st
+from ruamel.yaml import YAML
 
 import safety_sb3 as s3
 from safety_sb3.experiments import yaml_file
+from safety_sb3.experiments.recipe import parts_of
 from tests.experiments.plants import PPO
 from tests.toys import CART
 
@@ -100,6 +102,9 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         pytest.param("a: " + "[" * 1000 + "]" * 1000, "nested too deeply", id="deep"),
         pytest.param("a: " + "1" * 500_000 + "x", "line 1: a value has more than 4,096 characters", id="long"),
         pytest.param(f"a: &a {'x' * 4000}\nb: [{'*a, ' * 300}]", "line 2: .*1 MB once aliases", id="long aliases"),
+        pytest.param(f"a: &a {'[' * 20}{']' * 20}\nb: {'[' * 20}*a{']' * 20}", "too deeply", id="deep aliases"),
+        ("a: {<<: {b: 1}, c: 1,\n c: 2}", "line 2: duplicate key 'c', first given on line 1"),
+        ("%YAML 1.7\n---\na: 1", "unknown %YAML version"),
         ("a: !!int 1:1:1", "does not fit its tag"),
         ("a: &a [*a]", "alias to itself"),
     ],
@@ -108,6 +113,12 @@ def test_a_fault_is_named_on_one_line_with_its_place(tmp_path, content, message)
     with pytest.raises(s3.ContractError, match=message) as caught:
         loaded(tmp_path, content)
     assert re.fullmatch(r".*my recipe\.yaml.*", str(caught.value))
+
+
+def test_reading_stops_at_the_first_value_past_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(yaml_file, "MAX_VALUES", 10)
+    with pytest.raises(s3.ContractError, match="line 1: there are more than"):
+        loaded(tmp_path, f"a: [{'1, ' * 20}]\nb: [never closed")
 
 
 def plant(flag=True, mass=1.0, label="", count=1, **others):
@@ -157,6 +168,28 @@ def test_overrides_reach_into_sections_and_are_blamed_for_their_own_faults(tmp_p
     for override, message in [("sed=3", "override of sed: .*'seed'"), ("steps", "key=value"), ("steps.a=1", "no keys")]:
         with pytest.raises(s3.ContractError, match=message):
             loaded(tmp_path, CLEAN, override)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("[yes, No, ON, off, y, n, tRue]", [True, False, True, False, "y", "n", "tRue"]),
+        ("[1e-3, 1e3, 1_000, 010, 09, -.5]", [0.001, 1000, 1000, 10, 9, -0.5]),
+        ("[0x10, 0o10, 0b1, 1:30, 2024-01-02, =, .nan]", ["0x10", "0o10", "0b1", "1:30", "2024-01-02", "=", ".nan"]),
+        ("{wall:, g: a.b:c, dt:}", {"wall": None, "g": "a.b:c", "dt": None}),
+        ("{z: 0, <<: [{a: 1}, {a: 2, z: 3}]}", {"a": 1, "z": 0}),
+    ],
+)
+@pytest.mark.parametrize("header", ["", "%YAML 1.1\n---\n", "%YAML 1.2\n---\n"])
+def test_what_yamls_versions_disagree_on_has_one_meaning(header, written, meant):
+    assert repr(yaml_file.parse(header + written, "text").data) == repr(meant)
+
+
+@pytest.mark.parametrize("header", ["%YAML 1.1\n---\n", "%YAML 1.2\n---\n"])
+def test_other_programs_read_a_saved_recipe_alike(header):
+    recipe = s3.Recipe(**PPO | {"env_kwargs": {"a": ["no", "y", "1e3", "09", "1:30", "2024-01-02"], "b": 1e-5}})
+    assert YAML(typ="safe", pure=True).load(header + recipe.to_yaml()) == recipe.to_dict()
+    assert "b: 1.0e-05\n" in recipe.to_yaml()
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(-1e15, 1e15) | st.text("01e.-_:xno ", max_size=5)
@@ -212,7 +245,7 @@ def test_a_plugins_recipe_is_found_by_name_and_may_be_a_mapping():
 @pytest.mark.parametrize("name", s3.list_recipes())
 def test_every_shipped_recipe_builds_its_learners_and_envs(name):
     recipe = s3.load_recipe(name, {"n_envs": 2})
-    for part in recipe._parts():
+    for part in parts_of(recipe):
         model = s3.make_learner(part)
         assert type(model).__name__ == part.learner
         assert s3.evaluate(model, s3.make_env(recipe, n_envs=2), 2, max_ep_steps=2).n_episodes == 2
