@@ -24,7 +24,7 @@ def check_env(
 ) -> None:
     """Play random actions in an env, and explain any mistakes in it. Fails if a learner would refuse the env."""
     from safety_sb3.cli import subject
-    from safety_sb3.experiments import building, reading
+    from safety_sb3.experiments import building, names, reading
     from safety_sb3.experiments.recipe import parts_of
 
     if Path(target).is_dir() or target.endswith(".zip"):
@@ -34,7 +34,9 @@ def check_env(
     else:
         recipe = subject.recipe_of_env(env or target)
     part = parts_of(recipe)[-1]
-    part = part.model_copy(update={"env_kwargs": part.env_kwargs | dict(map(reading.assignment, env_kwargs or ()))})
+    names.extend_path(part.python_path)
+    keywords = names.typed_for_env(part.env, dict(map(reading.assignment, env_kwargs or ())))
+    part = part.model_copy(update={"env_kwargs": part.env_kwargs | keywords})
     mode = mode or s3.get_learner(str(part.learner)).mode
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -22,7 +22,7 @@ def full_throttle(obs: np.ndarray) -> np.ndarray:
 
 
 def demo(
-    out: options.Picture = Path("safe_set.png"),
+    out: Annotated[Path, options.PICTURE] = Path("safe_set.png"),
     steps: Annotated[int, typer.Option(help="Env steps to train for.", min=1)] = _STEPS,
     seed: Annotated[int, typer.Option(help="The random seed.", min=0, max=2**31)] = 0,
 ) -> None:
@@ -51,9 +51,9 @@ def demo(
         typer.echo(f"{certificate}\n\n4. That driver, from new certified starts:")
         shield = s3.BarrierFilter(model, certificate=certificate)
     crashes = _drive(shield, seed)
-    _draw(shield, comparison.agreement, crashes).savefig(out, dpi=130)
+    options.save_picture(_draw(shield, comparison.agreement, crashes), out)
     typer.echo(f"\nWrote {out}")
-    if shield.is_certified and out is not None:
+    if shield.is_certified:
         _export(shield, out.with_suffix(".onnx"))
 
 

@@ -62,7 +62,7 @@ def evaluate(
         chosen.model, chosen.single_env, _listed(starts) if starts else _swept(sweep), seed, **play
     )
     if picture is not None:
-        results.plot().savefig(picture, dpi=130)
+        options.save_picture(results.plot(), picture)
     options.show(
         results, vars(results) | {"safe_rate": results.safe.mean(), "success_rate": results.won.mean()}, as_json
     )

@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import os
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -46,14 +45,14 @@ def file_hashes(keywords: dict[str, Any]) -> dict[str, str]:
     return hashes
 
 
-def _warn_of_changed_files(recipe: Recipe) -> None:
+def _require_same_files(recipe: Recipe) -> None:
     recorded = recipe.file_hashes or {}
     for path, digest in (file_hashes(recipe.env_kwargs) if recorded else {}).items():
         if recorded.get(path, digest) != digest:
-            warnings.warn(
+            raise ContractError(
                 f"{path} has changed since the run began, so this is not the env that it was trained on. Put the "
-                "earlier file back, or name it among the env's keywords.",
-                stacklevel=1,
+                "earlier file back, or name that among the env's keywords. If the change is meant, set "
+                "`file_hashes: {}` in the recipe."
             )
 
 
@@ -112,7 +111,7 @@ def batch_env(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> Batche
 
 def _new_batch(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> BatchedEnv:
     names.extend_path(recipe.python_path)
-    _warn_of_changed_files(recipe)
+    _require_same_files(recipe)
     maker = partial(make_tensor_env, recipe.env) if is_tensor(recipe) else names.env_maker(recipe.env)
     if _makes_batches(maker):
         return _built(recipe, partial(maker, num_envs=n_envs), outer)
@@ -138,7 +137,7 @@ def user_env(recipe: Recipe, n_envs: int | None, **env_kwargs: Any) -> Any:
     recipe = recipe.model_copy(update={"env_kwargs": recipe.env_kwargs | env_kwargs})
     if n_envs is not None:
         return batch_env(recipe, n_envs)
-    _warn_of_changed_files(recipe)
+    _require_same_files(recipe)
     return single_env(recipe)
 
 

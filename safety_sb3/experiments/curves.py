@@ -1,7 +1,6 @@
 """Learning curves of several runs, over their seeds."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,8 @@ def compare_runs(runs: Runs, metric: str | None = None, confidence: float = 0.95
     Args:
         runs: `Run`s, run folders, or folders that hold some, such as a sweep's.
         metric: A column of `metrics.csv`. By default `eval/success_rate`, or without evaluations the rollouts'.
-        confidence: That of Student's t interval for the mean. One run alone has none, which is given as NaN.
+        confidence: That of Student's t interval for the mean over the seeds. Runs that share a seed count as one, and
+            one seed alone has no interval, which is given as NaN.
 
     Returns:
         For each group a dict of its `label`, the `metric`, its `runs` and their `seeds`, and a curve under each of
@@ -51,23 +51,17 @@ def compare_runs(runs: Runs, metric: str | None = None, confidence: float = 0.95
                 f"{run.path} has no metric {metric!r}.{did_you_mean(metric, tables[path])} Its metrics.csv lists them."
             )
         groups.setdefault(tuple(sorted(_settings(run.recipe.to_dict()))), []).append(path)
-    for paths in groups.values():
-        if len({found[path].recipe.seed for path in paths}) < len(paths):
-            warnings.warn(
-                f"Runs of the recipe of {found[paths[0]].path} share a seed, so their interval is too narrow. "
-                "Give each its own, as in seed=1.",
-                stacklevel=2,
-            )
     shared = set.intersection(*map(set, groups))
     return [
         {
             "label": _label(settings, shared, found[paths[0]]),
             "metric": metric,
             "runs": [str(found[path].path) for path in paths],
-            "seeds": [found[path].recipe.seed for path in paths],
-            **{axis: _curve([tables[path] for path in paths], x, metric, confidence) for axis, (x, _) in _AXES.items()},
+            "seeds": seeds,
+            **{axis: _curve(own, seeds, x, metric, confidence) for axis, (x, _) in _AXES.items()},
         }
         for settings, paths in groups.items()
+        for own, seeds in [([tables[path] for path in paths], [found[path].recipe.seed for path in paths])]
     ]
 
 
@@ -95,13 +89,16 @@ def _label(settings: tuple[tuple[str, str], ...], shared: set[tuple[str, str]], 
     return ", ".join(own) or " then ".join(str(part.learner) for part in parts_of(run.recipe))
 
 
-def _curve(tables: list[dict[str, np.ndarray]], axis: str, metric: str, confidence: float) -> dict[str, np.ndarray]:
+def _curve(
+    tables: list[dict[str, np.ndarray]], seeds: list[Any], axis: str, metric: str, confidence: float
+) -> dict[str, np.ndarray]:
     series = [(table[axis][known], table[metric][known]) for table in tables for known in [~np.isnan(table[metric])]]
     end = min(x[-1] for x, _ in series)
     grid = np.unique(np.concatenate([x for x, _ in series]).clip(min(max(x[0] for x, _ in series), end), end))
     grid = grid if len(grid) <= _POINTS else np.linspace(grid[0], end, _POINTS)
-    values, n = np.array([np.interp(grid, x, y) for x, y in series]), len(series)
-    mean = values.mean(0)
+    of_runs = np.array([np.interp(grid, x, y) for x, y in series])
+    values = np.array([of_runs[np.equal(seeds, seed)].mean(0) for seed in np.unique(seeds)])
+    mean, n = values.mean(0), len(values)
     half = stats.t.ppf((1 + confidence) / 2, n - 1) * values.std(0, ddof=1) / n**0.5 if n > 1 else np.nan
     lowest, highest = (0, 1) if metric.endswith(("success_rate", "safe_rate")) else (-np.inf, np.inf)
     return {"x": grid, "mean": mean, "low": np.maximum(mean - half, lowest), "high": np.minimum(mean + half, highest)}

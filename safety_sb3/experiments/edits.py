@@ -7,10 +7,12 @@ from typing import Any
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments.reading import load_recipe
 from safety_sb3.experiments.recipe import Recipe
-from safety_sb3.experiments.run import RECIPE, Run, state_of
+from safety_sb3.experiments.run import CHECKPOINTS, RECIPE, Run, State, state_of
 
 _IN_THE_CHECKPOINT = ("learner", "hyperparameters", "seed", "warm_start", "stages")
-_CHANGES_TRAINING = ("env", "env_kwargs", "wrappers", "tensor", "n_envs", "steps")
+_THE_ENV = ("env", "env_kwargs", "wrappers")
+_THE_PROBLEM = (*_THE_ENV, "file_hashes")
+_CHANGES_TRAINING = (*_THE_PROBLEM, "tensor", "n_envs", "steps")
 _START_ANOTHER = "start another run from this one with warm_start.model"
 
 
@@ -23,12 +25,13 @@ def flattened(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _changes(before: dict[str, Any], recipe: Recipe, sections: tuple[str, ...]) -> str:
-    """The edits within some top-level keys, in words."""
+    """The edits within some dotted keys, in words."""
     old, new = flattened(before), flattened(recipe.to_dict())
     return ", ".join(
         f"{key} from {old.get(key, 'unset')} to {new.get(key, 'unset')}"
         for key in old | new
-        if key.partition(".")[0] in sections and key != "hyperparameters.device" and old.get(key) != new.get(key)
+        if any(f"{key}.".startswith(f"{section}.") for section in sections)
+        if key != "hyperparameters.device" and old.get(key) != new.get(key)
     )
 
 
@@ -39,8 +42,8 @@ def recipe_to_go_on_with(run: Run) -> Recipe:
         return loaded
     if state.recipe is None or state.recipe == run.recipe.to_dict():
         return run.recipe
-    # The steps of two stages are shared out between them, and the first may have had its share.
-    fixed = (*_IN_THE_CHECKPOINT, *["steps"] * (loaded.stages is not None))
+    # Of two stages, the first may have had its share of the steps, and its safe set is that of the earlier env.
+    fixed = _IN_THE_CHECKPOINT if loaded.stages is None else (*_IN_THE_CHECKPOINT, *_THE_ENV, "steps")
     if ignored := _changes(state.recipe, loaded, fixed):
         raise ContractError(
             f"{file} was edited ({ignored}), but the checkpoint keeps the earlier settings. Undo that, or "
@@ -55,6 +58,16 @@ def recipe_to_go_on_with(run: Run) -> Recipe:
     return loaded
 
 
+def take_on(run: Run, state: State) -> None:
+    """Note the recipe that holds from now on, and forget the transitions and scores of an env that it has replaced."""
+    before, state.recipe = state.recipe, run.recipe.to_dict()
+    if before and _changes(before, run.recipe, _THE_PROBLEM):
+        for replay in (run.path / CHECKPOINTS).glob("*.replay.npz"):
+            replay.unlink()
+    if before and _changes(before, run.recipe, (*_THE_PROBLEM, "evaluation.env_kwargs", "evaluation.max_ep_steps")):
+        state.best.clear()
+
+
 def warn_if_edited(run: Run) -> None:
     """For a finished run, which no edit changes."""
     before = state_of(run).recipe
@@ -65,7 +78,7 @@ def warn_if_edited(run: Run) -> None:
         )
 
 
-def warn_if_unlike(model: Any, part: Recipe, folder: Path) -> None:
+def require_alike(model: Any, part: Recipe, folder: Path) -> None:
     """For a run that has no record of its first recipe: compare the learner's numbers, but for the annealed γ."""
     saved = model._settings() | {"learner": type(model).__name__}
     unlike = [
@@ -75,8 +88,7 @@ def warn_if_unlike(model: Any, part: Recipe, folder: Path) -> None:
         if value != saved[key]
     ]
     if unlike:
-        warnings.warn(
-            f"{folder / RECIPE} differs from the checkpoint, which goes on with {', '.join(unlike)}. To change that, "
-            f"{_START_ANOTHER}.",
-            stacklevel=1,
+        raise ContractError(
+            f"{folder / RECIPE} differs from the checkpoint, which keeps {', '.join(unlike)}. Write that in the "
+            f"recipe, or {_START_ANOTHER}."
         )

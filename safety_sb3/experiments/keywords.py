@@ -64,7 +64,7 @@ def takes_text(kinds: Kinds) -> bool:
 
 
 def typed(keywords: dict[str, Any], declared: dict[str, Kinds], otherwise: Kinds = ()) -> dict[str, Any]:
-    """The keywords, with texts such as `'false'` as what they spell. A number such as `2.000` is refused as a count.
+    """The keywords, with texts such as `'false'` as what they spell. `2.000` is refused where a count may be meant.
 
     `otherwise` stands for the types of what is nested, or not declared.
     """
@@ -76,7 +76,7 @@ def typed(keywords: dict[str, Any], declared: dict[str, Kinds], otherwise: Kinds
             return [one(name, item, otherwise) for item in value]
         if isinstance(value, str) and not takes_text(kinds):
             value = _spelt(name, value, kinds)
-        return _settled(name, value, kinds) if isinstance(value, MaybeThousands) else value
+        return _settled(value, kinds) if isinstance(value, MaybeThousands) else value
 
     result = {}
     for name, value in keywords.items():
@@ -101,9 +101,8 @@ def _spelt(name: str, text: str, kinds: Kinds) -> Any:
     return text
 
 
-def _settled(name: str, number: MaybeThousands, kinds: Kinds) -> float:
-    if int in kinds and float not in kinds:
+def _settled(number: MaybeThousands, kinds: Kinds) -> float:
+    is_count, may_be_count = int in kinds and float not in kinds, int in kinds or float not in kinds
+    if is_count or (may_be_count and number.is_integer()):
         raise ContractError(number.doubt)
-    if number.is_integer() and (int in kinds or float not in kinds):
-        warnings.warn(f"{name} is read as {number:g}, but {number.doubt}", stacklevel=1)
     return float(number)

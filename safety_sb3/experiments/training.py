@@ -124,13 +124,14 @@ def make_learner(recipe: Source, overrides: Overrides = ()) -> Any:
 
 
 def resolve(recipe: Recipe) -> Recipe:
-    """With a seed, the versions of this installation, and the hashes of the files that its envs read."""
+    """With a seed, the versions of this installation, and the hashes of its envs' files, unless it asks for none."""
     plugins = {plugin.source: plugin.version for plugin in REGISTRY.accepted}
     installed = {"python": platform.python_version(), **versions(), **plugins}
     seed = secrets.randbelow(2**30) if recipe.seed is None else recipe.seed
     sections: tuple[Any, ...] = (*parts_of(recipe), recipe.evaluation)
     hashes = {path: digest for one in sections for path, digest in building.file_hashes(one.env_kwargs).items()}
-    return recipe.model_copy(update={"seed": seed, "versions": installed, "file_hashes": hashes or None})
+    recorded = {} if recipe.file_hashes == {} else hashes or None
+    return recipe.model_copy(update={"seed": seed, "versions": installed, "file_hashes": recorded})
 
 
 @contextmanager
@@ -175,7 +176,7 @@ def _go_on(run: Run, stop: Stop, watch: Watch | None, prepared: _Prepared | None
         while not state.finished:
             with ExitStack() as stack:
                 stage, prepared = (0, prepared) if prepared else _next_stage(run, state, stack)
-                state.recipe = run.recipe.to_dict()
+                edits.take_on(run, state)
                 write_record(state, run.path / STATE)
                 _abandon_later_checkpoints(run, state)
                 if prepared and not _train_stage(run, state, stage, stop, watch, prepared):
@@ -231,10 +232,9 @@ def _reopened(run: Run, state: State, stage: int, stack: ExitStack) -> _Prepared
     def learner(part: Recipe, env: BatchedEnv) -> Any:
         if not state.checkpoints or (mark := state.checkpoints[-1]).stage != stage:
             return building.new_learner(part, env)
-        model = building.with_frozen_parts(part, opened(path := run.path / CHECKPOINTS / mark.file, env))
+        model = building.with_frozen_parts(part, opened(run.path / CHECKPOINTS / mark.file, env))
         if state.recipe is None:
-            edits.warn_if_unlike(model, part, run.path)
-        restore_replay(model, path)
+            edits.require_alike(model, part, run.path)
         return model
 
     before = opened(path) if (path := _final_model(run, state, stage - 1)) else None
@@ -255,6 +255,8 @@ def _final_model(run: Run, state: State, stage: int) -> Path | None:
 
 def _train_stage(run: Run, state: State, stage: int, stop: Stop, watch: Watch | None, prepared: _Prepared) -> bool:
     model, eval_env = prepared
+    if state.checkpoints and (mark := state.checkpoints[-1]).stage == stage:
+        restore_replay(model, run.path / CHECKPOINTS / mark.file)
     recorder = RunRecorder(run, state, stage, model, eval_env, stop, watch)
     left = parts_of(run.recipe)[stage].steps - model.num_timesteps
     model.learn(left, callback=recorder, log_interval=None, reset_num_timesteps=False)

@@ -59,15 +59,18 @@ def test_a_disk_that_fills_at_either_write_leaves_the_run_its_refined_model(writ
     )
 
 
-@pytest.mark.parametrize("line", ["plot run --kind curves", "compare run"])
+@pytest.mark.parametrize(
+    "line", ["plot run --kind curves --out", "compare run --out", "evaluate run --starts starts.yaml --plot"]
+)
 def test_a_picture_that_cannot_be_written_leaves_the_earlier_one(line):
     resource = pytest.importorskip("resource")
     folder = s3.train(RECIPE, "run").path
-    run(f"{line} --out run/a.svg")
+    (folder.parent / "starts.yaml").write_text("- [0, 0]")
+    run(f"{line} run/a.svg")
     before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
-        run(f"{line} --out run/a.svg", 1)
+        run(f"{line} run/a.svg", 1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(folder) == before

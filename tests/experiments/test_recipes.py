@@ -142,10 +142,17 @@ def test_an_envs_keywords_are_what_they_spell(tmp_path, env, written, meant):
     assert repr(keywords) == repr(meant)
 
 
-@pytest.mark.parametrize(("written", "message"), [("count=2.000", "read as 2, but .*2_000"), ("a='7'", "as the text")])
-def test_a_doubt_that_no_type_settles_is_pointed_out(tmp_path, written, message):
-    with pytest.warns(UserWarning, match=message):
-        loaded(tmp_path, CLEAN.replace(CART, f"{__name__}:plant"), f"env_kwargs.{written}")
+@pytest.mark.parametrize(
+    "written", ["env_kwargs.count=2.000", "env_kwargs.a=[2.000]", "hyperparameters.policy_kwargs.net_arch=[2.000]"]
+)
+def test_what_may_be_two_or_two_thousand_is_refused(tmp_path, written):
+    with pytest.raises(s3.ContractError, match="Write 2 or 2_000"):
+        loaded(tmp_path, CLEAN.replace(CART, f"{__name__}:plant"), written)
+
+
+def test_a_quoted_numeral_of_no_known_type_stays_text(tmp_path):
+    with pytest.warns(UserWarning, match="as the text"):
+        assert loaded(tmp_path, CLEAN.replace(CART, f"{__name__}:plant"), "env_kwargs.a='7'").env_kwargs == {"a": "7"}
 
 
 def test_nested_and_shared_hyperparameters_are_typed_too():

@@ -226,8 +226,8 @@ def test_runs_are_grouped_by_recipe_and_get_students_interval(tmp_path):
     assert [ax.get_xlabel() for ax in s3.plot_runs([tmp_path]).axes] == ["env steps", "training time (s)"]
     with pytest.raises(s3.ContractError, match="Did you mean 'eval/success_rate'"):
         s3.compare_runs(runs, "eval/sucess_rate")
-    with pytest.warns(UserWarning, match="share a seed"):
-        s3.compare_runs([runs[0], shutil.copytree(runs[0].path, tmp_path / "copy")])
+    (with_copy,) = s3.compare_runs([*runs, shutil.copytree(runs[0].path, tmp_path / "copy")], "eval/mean_reward", 0.9)
+    np.testing.assert_allclose([with_copy["steps"][key][-1] for key in ("low", "high")], expected)
 
 
 def test_a_run_can_be_moved(tmp_path):

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import safety_sb3 as s3
 from safety_sb3.cli import app
 from safety_sb3.files import archive
-from tests.experiments.plants import PPO, ROOT
+from tests.experiments.plants import COUNTER, PPO, ROOT, SAC
 from tests.experiments.test_runs import STEPS, assert_one_history, crashed
 from tests.toys import CAR
 
@@ -87,6 +87,8 @@ def test_a_keyword_on_the_command_line_is_read_as_in_a_recipe(interrupted):
 
     assert evaluated("discrete='false'").exit_code == 0
     assert "thousands separator" in evaluated("max_episode_steps=2.000").stderr
+    checked = CliRunner().invoke(app, ["check-env", str(interrupted), "--env-kwarg", "max_episode_steps=2.000"])
+    assert "thousands separator" in checked.stderr
 
 
 def test_resuming_opens_the_checkpoint_once(folder, monkeypatch):
@@ -109,6 +111,18 @@ def test_an_edit_that_the_checkpoint_would_ignore_is_refused(folder, old, new, m
     assert_one_history(s3.resume(folder))
 
 
+def test_two_stages_keep_one_env(tmp_path):
+    stages = {
+        "goal": "reach-always-avoid",
+        "first": {"learner": "SafetyPPO1P"},
+        "second": {"learner": "ReachAvoidPPO1P"},
+    }
+    crashed(PPO | {"learner": None, "stages": stages, "env": CAR}, tmp_path)
+    edit(tmp_path, "max_episode_steps: 20", "max_episode_steps: 30")
+    with pytest.raises(s3.ContractError, match="max_episode_steps from 20 to 30"):
+        s3.resume(tmp_path)
+
+
 def test_an_edit_that_holds_from_now_on_is_pointed_out(folder, recwarn):
     edit(folder, "checkpoint_every: 256", "checkpoint_every: 128")
     edit(folder, "steps: 1024", "steps: 768")
@@ -125,8 +139,36 @@ def test_a_run_without_a_record_of_its_recipe_is_compared_with_its_checkpoint(fo
     state = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps({key: state[key] for key in state.keys() - {"recipe"}}))
     edit(folder, "n_epochs: 1", "n_epochs: 2")
-    with pytest.warns(UserWarning, match="goes on with n_epochs=1"):
+    with pytest.raises(s3.ContractError, match="keeps n_epochs=1"):
         s3.resume(folder)
+    edit(folder, "n_epochs: 2", "n_epochs: 1")
+    assert_one_history(s3.resume(folder))
+
+
+def test_an_edited_env_takes_neither_the_transitions_nor_the_best_score_of_the_earlier_one(tmp_path, monkeypatch):
+    crashed(COUNTER | {key: SAC[key] for key in ("learner", "hyperparameters")} | {"env_kwargs": {"g": 1}}, tmp_path)
+    edit(tmp_path, "g: 1\n", "g: -1\n")
+    sizes, sample = [], s3.ReachAvoidReplayBuffer.sample
+    monkeypatch.setattr(
+        s3.ReachAvoidReplayBuffer, "sample", lambda self, *a, **k: sizes.append(self.n_usable) or sample(self, *a, **k)
+    )
+    with pytest.warns(UserWarning, match="g from 1 to -1|no replay buffer"):
+        run = s3.resume(tmp_path)
+    assert max(sizes) <= run.steps - 512
+    assert run.model(best=True).num_timesteps > 640
+
+
+def test_a_run_is_refused_an_env_whose_file_has_changed(tmp_path):
+    (file := tmp_path / "plant.txt").write_text("as it was")
+    recipe = COUNTER | {"env_kwargs": {"unless": str(file)}}
+    run, unchecked = crashed(recipe, tmp_path / "run"), crashed(recipe | {"file_hashes": {}}, tmp_path / "unchecked")
+    file.write_text("another")
+    for use in (run.make_env, lambda: run.make_env(2), lambda: s3.resume(run.path)):
+        with pytest.raises(s3.ContractError, match=r"plant\.txt has changed"):
+            use()
+    assert_one_history(s3.resume(unchecked.path))
+    file.write_text("as it was")
+    assert_one_history(s3.resume(run.path))
 
 
 def test_a_table_that_a_spreadsheet_holds_open_stops_nothing_and_loses_nothing(folder, monkeypatch):

@@ -193,5 +193,5 @@ def test_the_loop_runs_from_the_command_line(tmp_path, monkeypatch):
     assert "Warning" not in run("evaluate run --episodes 2 --max-steps 2")
     assert "kept as simulator.1.npz" in run("logs fit log.csv --action=-1:1")
     assert (tmp_path / "simulator.1.npz").read_bytes() == trained_on
-    assert "simulator.npz has changed since the run began" in run("evaluate run --episodes 2 --max-steps 2")
+    assert "simulator.npz has changed since the run began" in run("evaluate run --episodes 2 --max-steps 2", 1)
     assert "Warning" not in run("evaluate run --episodes 2 --max-steps 2 --env-kwarg simulator=simulator.1.npz")
