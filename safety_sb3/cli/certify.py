@@ -57,8 +57,6 @@ def certify(
     )
     kept = ""
     if earlier is not None and earlier != certificate:
-        backup = options.numbered(path)
-        earlier.save(backup)
-        kept = f". The earlier certificate is kept as {backup}"
+        kept = f". The earlier certificate is kept as {options.keep_copy(path)}"
     certificate.save(path)
     options.show(f"{certificate}\n\nWrote {path}{kept}", vars(certificate) | {"file": path}, as_json)

@@ -76,8 +76,15 @@ def require_replaceable(path: Path, suffix: str) -> None:
 
 
 def numbered(path: Path) -> Path:
-    """The first free name of the form `STEM.N.SUFFIX`, under which to keep a file that is about to be replaced."""
+    """The first free name of the form `STEM.N.SUFFIX`."""
     return next(file for i in itertools.count(1) if not (file := path.with_stem(f"{path.stem}.{i}")).exists())
+
+
+def keep_copy(path: Path) -> Path:
+    """Copy a file that is about to be replaced to a numbered name. Moving it would leave none if the rest fails."""
+    with write_atomically(backup := numbered(path)) as copy:
+        copy.write(path.read_bytes())
+    return backup
 
 
 def show(text: Any, data: Any, as_json: bool) -> None:

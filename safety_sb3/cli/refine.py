@@ -58,8 +58,6 @@ def refine(
         with s3.write_atomically(path) as file:
             model.save(file)
             if path.exists():
-                # A certificate may name the earlier weights. They are copied, so that the run is never without a model.
-                with s3.write_atomically(backup := options.numbered(path)) as copy:
-                    copy.write(path.read_bytes())
-                wrote += f". The earlier file is kept as {backup}"
+                # A certificate may name the earlier weights.
+                wrote += f". The earlier file is kept as {options.keep_copy(path)}"
     options.show(f"{report}\n\n{wrote}", vars(report) | {"file": path if report.is_kept else None}, as_json)

@@ -151,6 +151,10 @@ def objects(keywords: dict[str, Any]) -> dict[str, Any]:
     return built
 
 
+def _takes_class(key: str) -> bool:
+    return key == "activation_fn" or key.endswith("_class")
+
+
 def _object(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return tuple(value) if key == "train_freq" else [_object("", item) for item in value]
@@ -166,7 +170,7 @@ def _object(key: str, value: Any) -> Any:
         return known[name](**arguments)
     if names_code(value):
         return imported(value)
-    if isinstance(value, str) and (key == "activation_fn" or key.endswith("_class")):
+    if isinstance(value, str) and _takes_class(key):
         classes = {name.rpartition(".")[2]: name for name in reversed(codec.class_names())}
         if (name := value.rpartition(".")[2]) not in classes:
             raise ContractError(
@@ -198,6 +202,8 @@ def _typed_keywords(cls: Any, keywords: dict[str, Any]) -> dict[str, Any]:
             if not (takes_text(kinds) and isinstance(value, str)):
                 wanted = {float: "a number", int: "a whole number", bool: "true or false"}[scalar]
                 raise BadEntryError(f"{key} is {value!r}, but should be {wanted}.", (key,)) from error
+    if isinstance(given := result.get("policy_kwargs"), dict):
+        result["policy_kwargs"] = {key: one for key, one in given.items() if one is not None or not _takes_class(key)}
     _check_policy(cls, objects(result))
     return result
 

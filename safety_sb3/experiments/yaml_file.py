@@ -113,7 +113,8 @@ def dump(data: Any) -> str:
     """Text that `parse` reads back as the same data, as does a reader of YAML 1.1 or 1.2."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer, yaml.version, yaml.width = _Representer, (1, 1), MAX_BYTES
-    yaml.default_flow_style = yaml.sort_base_mapping_type_on_output = False
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(data, text := io.StringIO())
     return text.getvalue().removeprefix("%YAML 1.1\n---\n")
 
@@ -170,6 +171,13 @@ def _explained(error: MarkedYAMLError) -> str:
     return f"this is not valid YAML: {problem}{started}. Check the indentation, quotes and brackets."
 
 
+def _drop_colon(node: Any) -> bool:
+    """Whether it had one. The library takes the colons of `{wall:, dt: 1}` and `[wall:]` as part of the name."""
+    if has_one := isinstance(node, ScalarNode) and not node.style and node.value.endswith(":"):
+        node.value = node.value[:-1].rstrip()
+    return has_one
+
+
 class _Walk:
     """Notes where each key stands, and refuses what is too large or would be misread. It follows every alias."""
 
@@ -201,6 +209,9 @@ class _Walk:
             self._visit_mapping(node, path, (*parents, node))
         elif not isinstance(node, ScalarNode):
             for i, item in enumerate(node.value):
+                if node.flow_style and _drop_colon(item):
+                    pair = (item, ScalarNode(_TAG + "null", "", item.end_mark))
+                    item = node.value[i] = MappingNode(_TAG + "map", [pair], item.start_mark)
                 self.places[(*path, i)] = self.place(item.start_mark)
                 self.visit(item, (*path, i), (*parents, node))
 
@@ -214,9 +225,8 @@ class _Walk:
             # Within braces, `gamma: 0,99` is the two keys gamma and 99.
             if isinstance(previous, ScalarNode) and _NUMBER.match(key.value) and value.value == "":
                 self._refuse(key, _COMMA.format(f"{previous.value},{key.value}"))
-            # The library takes the colon of `{wall:, dt: 1}` as part of the name.
-            if node.flow_style and not key.style and value.value == "":
-                key.value = key.value.removesuffix(":")
+            if node.flow_style and value.value == "":
+                _drop_colon(key)
             if key.value in seen:
                 self._refuse(
                     key, f"duplicate key {key.value!r}, first given on line {seen[key.value]}. Keep one of them."

@@ -164,6 +164,11 @@ def test_nested_and_shared_hyperparameters_are_typed_too():
     assert "  normalize_obs: false\n  max_alpha: 1.125\n" in recipe.to_yaml()
 
 
+def test_a_class_without_a_value_is_the_default():
+    model = s3.make_learner(PPO, ["hyperparameters.policy_kwargs.activation_fn="])
+    assert model.policy.activation_fn is s3.make_learner(PPO).policy.activation_fn
+
+
 def test_overrides_reach_into_sections_and_are_blamed_for_their_own_faults(tmp_path):
     recipe = loaded(tmp_path, CLEAN, "seed=3", "hyperparameters.policy_kwargs.net_arch=[8, 8]", "env_kwargs.dt=1e-2")
     assert (recipe.seed, recipe.env_kwargs) == (3, {"dt": 0.01})
@@ -184,6 +189,7 @@ def test_overrides_reach_into_sections_and_are_blamed_for_their_own_faults(tmp_p
         ("[1e-3, 1e3, 1_000, 010, 09, -.5]", [0.001, 1000, 1000, 10, 9, -0.5]),
         ("[0x10, 0o10, 0b1, 1:30, 2024-01-02, =, .nan]", ["0x10", "0o10", "0b1", "1:30", "2024-01-02", "=", ".nan"]),
         ("{wall:, g: a.b:c, dt:}", {"wall": None, "g": "a.b:c", "dt": None}),
+        ("[wall:, 'g:', {dt :}]", [{"wall": None}, "g:", {"dt": None}]),
         ("{z: 0, <<: [{a: 1}, {a: 2, z: 3}]}", {"a": 1, "z": 0}),
     ],
 )
