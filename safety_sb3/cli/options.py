@@ -1,17 +1,17 @@
 """The arguments that several commands share, and how results are printed."""
 
-import dataclasses
 import itertools
 import json
-import math
 import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic_core import to_json
 
 from safety_sb3.errors import ContractError
+from safety_sb3.files.atomic import write_atomically
 
 _PICTURES = (".png", ".pdf", ".svg", ".jpg")
 
@@ -21,13 +21,6 @@ class _Kind(StrEnum):
     VALUE = "value"
 
 
-RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a name that `safety-sb3 plugins` lists.")
-]
-Settings = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as seed=1 or hyperparameters.gamma=0.95."),
-]
 Target = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a model file.")]
 EnvName = Annotated[
     str | None,
@@ -52,11 +45,9 @@ FilterKind = Annotated[
 Kappa = Annotated[float | None, typer.Option(help="For a barrier filter: nearer to 1, it acts earlier.", min=0, max=1)]
 MaxSteps = Annotated[int | None, typer.Option(help="End episodes after this many steps.", min=1)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
-TimeBudget = Annotated[float | None, typer.Option(metavar="SECONDS", help="Save and stop after this long.")]
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster to join; by default a local Ray.")
 ]
-Workers = Annotated[int | None, typer.Option(help="The most trials at once; by default one for each CPU.", min=1)]
 
 
 def writable_picture(path: Path | None) -> Path | None:
@@ -68,7 +59,14 @@ def writable_picture(path: Path | None) -> Path | None:
     return path
 
 
-Picture = Annotated[Path | None, typer.Option(help="The picture to write.", dir_okay=False, callback=writable_picture)]
+PICTURE = typer.Option(help="The picture to write.", dir_okay=False, callback=writable_picture)
+Picture = Annotated[Path | None, PICTURE]
+
+
+def save_picture(figure: Any, path: Path, dpi: int = 130) -> None:
+    """Write a matplotlib figure. If that fails, an earlier picture stays whole."""
+    with write_atomically(path) as file:
+        figure.savefig(file, format=path.suffix[1:], dpi=dpi)
 
 
 def require_replaceable(path: Path, suffix: str) -> None:
@@ -78,24 +76,20 @@ def require_replaceable(path: Path, suffix: str) -> None:
 
 
 def numbered(path: Path) -> Path:
-    """The first free name of the form `STEM.N.SUFFIX`, under which to keep a file that is about to be replaced."""
+    """The first free name of the form `STEM.N.SUFFIX`."""
     return next(file for i in itertools.count(1) if not (file := path.with_stem(f"{path.stem}.{i}")).exists())
 
 
-def _plain(data: Any) -> Any:
-    if dataclasses.is_dataclass(data) or hasattr(data, "model_dump"):
-        data = vars(data)
-    if isinstance(data, dict):
-        return {str(key): _plain(value) for key, value in data.items()}
-    if hasattr(data, "tolist"):
-        return _plain(data.tolist())
-    if isinstance(data, list | tuple):
-        return [_plain(item) for item in data]
-    if isinstance(data, float) and not math.isfinite(data):
-        return None
-    return str(data) if isinstance(data, Path) else data
+def keep_copy(path: Path) -> Path:
+    """Copy a file that is about to be replaced to a numbered name. Moving it would leave none if the rest fails."""
+    with write_atomically(backup := numbered(path)) as copy:
+        copy.write(path.read_bytes())
+    return backup
 
 
 def show(text: Any, data: Any, as_json: bool) -> None:
     """Print the text, or the data as strict JSON, in which NaN is null."""
-    typer.echo(json.dumps(_plain(data), indent=1, allow_nan=False) if as_json else str(text))
+    if as_json:
+        plain = json.loads(to_json(data, inf_nan_mode="null", fallback=lambda array: array.tolist()))
+        text = json.dumps(plain, indent=1, allow_nan=False)
+    typer.echo(str(text))

@@ -6,6 +6,7 @@ import typer
 
 import safety_sb3 as s3
 from safety_sb3.cli import options
+from safety_sb3.experiments.stopping import resume_command
 
 
 def refine(
@@ -28,7 +29,6 @@ def refine(
 ) -> None:
     """Improve a model's controller, fit its value to rollouts, and save the result as a new file."""
     from safety_sb3.cli import subject
-    from safety_sb3.experiments.hints import resume_command
     from safety_sb3.experiments.recipe import REFINING_ENVS
     from safety_sb3.experiments.run import REFINED
 
@@ -55,8 +55,9 @@ def refine(
     report, wrote = model.refinement, "Nothing was written."
     if report.is_kept:
         wrote = f"Wrote {path}"
-        if path.exists():
-            # A certificate may name the earlier weights.
-            wrote += f". The earlier file is kept as {path.replace(options.numbered(path))}"
-        model.save(path)
+        with s3.write_atomically(path) as file:
+            model.save(file)
+            if path.exists():
+                # A certificate may name the earlier weights.
+                wrote += f". The earlier file is kept as {options.keep_copy(path)}"
     options.show(f"{report}\n\n{wrote}", vars(report) | {"file": path if report.is_kept else None}, as_json)

@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import os
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -19,7 +18,7 @@ from safety_sb3.envs import make_tensor_env
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments import names
 from safety_sb3.experiments.keywords import BadEntryError, declared_by
-from safety_sb3.experiments.recipe import Recipe
+from safety_sb3.experiments.recipe import Recipe, parts_of
 from safety_sb3.registry import REGISTRY, EnvSpec, get_learner
 from safety_sb3.stepping.batching import BatchedEnv, PlainReward, as_batch, policy_for
 from safety_sb3.warm_starts import freeze, warm_start
@@ -46,14 +45,14 @@ def file_hashes(keywords: dict[str, Any]) -> dict[str, str]:
     return hashes
 
 
-def _warn_of_changed_files(recipe: Recipe) -> None:
+def _require_same_files(recipe: Recipe) -> None:
     recorded = recipe.file_hashes or {}
     for path, digest in (file_hashes(recipe.env_kwargs) if recorded else {}).items():
         if recorded.get(path, digest) != digest:
-            warnings.warn(
+            raise ContractError(
                 f"{path} has changed since the run began, so this is not the env that it was trained on. Put the "
-                "earlier file back, or name it among the env's keywords.",
-                stacklevel=1,
+                "earlier file back, or name that among the env's keywords. If the change is meant, set "
+                "`file_hashes: {}` in the recipe."
             )
 
 
@@ -112,7 +111,7 @@ def batch_env(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> Batche
 
 def _new_batch(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> BatchedEnv:
     names.extend_path(recipe.python_path)
-    _warn_of_changed_files(recipe)
+    _require_same_files(recipe)
     maker = partial(make_tensor_env, recipe.env) if is_tensor(recipe) else names.env_maker(recipe.env)
     if _makes_batches(maker):
         return _built(recipe, partial(maker, num_envs=n_envs), outer)
@@ -138,7 +137,7 @@ def user_env(recipe: Recipe, n_envs: int | None, **env_kwargs: Any) -> Any:
     recipe = recipe.model_copy(update={"env_kwargs": recipe.env_kwargs | env_kwargs})
     if n_envs is not None:
         return batch_env(recipe, n_envs)
-    _warn_of_changed_files(recipe)
+    _require_same_files(recipe)
     return single_env(recipe)
 
 
@@ -156,7 +155,7 @@ def new_learner(recipe: Recipe, env: BatchedEnv) -> Any:
 def settings_with_code(recipe: Recipe) -> dict[str, dict[str, Any]]:
     """By learner, the settings of each stage whose hyperparameters name code. A checkpoint has those only as pickle."""
     settings = {}
-    for part in (part for part in recipe._parts() if names.names_code(part.hyperparameters)):
+    for part in (part for part in parts_of(recipe) if names.names_code(part.hyperparameters)):
         with closing(batch_env(part, part.n_envs)) as env:
             settings[str(part.learner)] = new_learner(part.model_copy(update={"warm_start": None}), env)._settings()
     return settings

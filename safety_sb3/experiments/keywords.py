@@ -3,19 +3,19 @@
 import inspect
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
-from safety_sb3.errors import ContractError
+from pydantic import TypeAdapter, ValidationError
+
+from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments.yaml_file import Key, MaybeThousands, as_number
 
 Kinds: TypeAlias = tuple[Any, ...]
 """The types that a keyword takes; empty if nothing is known."""
 
-_TRUTHS = {"true": True, "false": False}
-_OTHER_TRUTHS = {"yes": True, "on": True, "1": True, "no": False, "off": False, "0": False}
 _BY_NAME = {kind.__name__: kind for kind in (bool, int, float, str, Path)}
 
 
@@ -34,6 +34,13 @@ def at(*key: Any) -> Iterator[None]:
         yield
     except ContractError as error:
         raise BadEntryError(str(error), (*key, *getattr(error, "key", ()))) from error
+
+
+def require_known(receiver: str, keywords: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a keyword that is not among those known."""
+    for key in keywords:
+        if key not in known:
+            raise BadEntryError(f"{receiver} has no keyword {key!r}.{did_you_mean(key, known)}", (key,))
 
 
 def declared_by(*receivers: Any) -> dict[str, Kinds]:
@@ -56,13 +63,8 @@ def takes_text(kinds: Kinds) -> bool:
     return any(kind in (str, Path, os.PathLike) or get_origin(kind) in (Literal, os.PathLike) for kind in kinds)
 
 
-def is_doubtful(value: Any) -> bool:
-    """Whether its meaning depends on the type that is wanted."""
-    return isinstance(value, str | MaybeThousands)
-
-
 def typed(keywords: dict[str, Any], declared: dict[str, Kinds], otherwise: Kinds = ()) -> dict[str, Any]:
-    """The keywords, with texts such as `'false'` as what they spell. A number such as `2.000` is refused as a count.
+    """The keywords, with texts such as `'false'` as what they spell. `2.000` is refused where a count may be meant.
 
     `otherwise` stands for the types of what is nested, or not declared.
     """
@@ -74,7 +76,7 @@ def typed(keywords: dict[str, Any], declared: dict[str, Kinds], otherwise: Kinds
             return [one(name, item, otherwise) for item in value]
         if isinstance(value, str) and not takes_text(kinds):
             value = _spelt(name, value, kinds)
-        return _settled(name, value, kinds) if isinstance(value, MaybeThousands) else value
+        return _settled(value, kinds) if isinstance(value, MaybeThousands) else value
 
     result = {}
     for name, value in keywords.items():
@@ -85,8 +87,9 @@ def typed(keywords: dict[str, Any], declared: dict[str, Kinds], otherwise: Kinds
 
 def _spelt(name: str, text: str, kinds: Kinds) -> Any:
     word, is_flag, is_number = text.strip().lower(), bool in kinds, int in kinds or float in kinds
-    if word in (truths := _TRUTHS | _OTHER_TRUTHS if is_flag else _TRUTHS):
-        return truths[word]
+    if is_flag or word in ("true", "false"):
+        with suppress(ValidationError):
+            return TypeAdapter(bool).validate_python(word)
     if text == "None" or (word in ("none", "null") and (is_flag or is_number)):
         return None
     if (number := as_number(text.strip())) is not None:
@@ -98,9 +101,8 @@ def _spelt(name: str, text: str, kinds: Kinds) -> Any:
     return text
 
 
-def _settled(name: str, number: MaybeThousands, kinds: Kinds) -> float:
-    if int in kinds and float not in kinds:
+def _settled(number: MaybeThousands, kinds: Kinds) -> float:
+    is_count, may_be_count = int in kinds and float not in kinds, int in kinds or float not in kinds
+    if is_count or (may_be_count and number.is_integer()):
         raise ContractError(number.doubt)
-    if number.is_integer() and (int in kinds or float not in kinds):
-        warnings.warn(f"{name} is read as {number:g}, but {number.doubt}", stacklevel=1)
     return float(number)

@@ -109,6 +109,18 @@ def test_a_damaged_checkpoint_or_table_end_is_gone_back_from(tmp_path):
         assert_one_history(s3.resume(tmp_path))
 
 
+def test_no_checkpoint_is_moved_while_the_state_still_names_it(tmp_path, monkeypatch):
+    def full(_descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = crashed(PPO, tmp_path).checkpoints
+    os.truncate(before[-1], 1000)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.warns(UserWarning, match="checkpoint before it"), pytest.raises(OSError, match="No space left"):
+        s3.resume(tmp_path)
+    assert s3.Run(tmp_path).checkpoints == before
+
+
 def test_a_run_that_died_before_its_first_checkpoint_starts_again(tmp_path):
     crashed(PPO, tmp_path / "a", at=100)
     assert same_weights(s3.resume(tmp_path / "a").model(), s3.train(PPO, tmp_path / "b").model())
@@ -214,8 +226,8 @@ def test_runs_are_grouped_by_recipe_and_get_students_interval(tmp_path):
     assert [ax.get_xlabel() for ax in s3.plot_runs([tmp_path]).axes] == ["env steps", "training time (s)"]
     with pytest.raises(s3.ContractError, match="Did you mean 'eval/success_rate'"):
         s3.compare_runs(runs, "eval/sucess_rate")
-    with pytest.warns(UserWarning, match="share a seed"):
-        s3.compare_runs([runs[0], shutil.copytree(runs[0].path, tmp_path / "copy")])
+    (with_copy,) = s3.compare_runs([*runs, shutil.copytree(runs[0].path, tmp_path / "copy")], "eval/mean_reward", 0.9)
+    np.testing.assert_allclose([with_copy["steps"][key][-1] for key in ("low", "high")], expected)
 
 
 def test_a_run_can_be_moved(tmp_path):
