@@ -43,7 +43,7 @@ def layers_of(network: nn.Module) -> list[tuple[str, str, dict[str, Any]]]:
     A module that holds others is left out, unless it prints settings of its own through `extra_repr`.
     """
     described = []
-    for place, layer in network.named_modules():
+    for place, layer in _layers(network, "", set()):
         if type(layer) is nn.Linear or _is_ours(layer):
             continue
         if not list(layer.children()):
@@ -52,6 +52,20 @@ def layers_of(network: nn.Module) -> list[tuple[str, str, dict[str, Any]]]:
         elif printed := layer.extra_repr():
             described.append((place, type(layer).__name__, {"printed": printed}))
     return described
+
+
+def _layers(module: Any, place: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`. Of a learner's controller only the policy counts, as the rest follows from the weights."""
+    if id(module) not in seen:
+        seen.add(id(module))
+        yield place, module
+        is_learned = _is_learned(module) and hasattr(module, "policy")
+        for name, child in [("policy", module.policy)] if is_learned else module.named_children():
+            yield from _layers(child, f"{place}.{name}".lstrip("."), seen)
+
+
+def _is_learned(thing: Any) -> bool:
+    return hasattr(thing, "as_controller") and hasattr(thing.as_controller(), "design_fingerprint")
 
 
 def _is_ours(layer: nn.Module) -> bool:
@@ -73,7 +87,9 @@ def _pieces(thing: Any, skipped: set[type], within: tuple[int, ...]) -> Iterator
     elif inspect.isfunction(thing) or inspect.isbuiltin(thing) or inspect.isclass(thing) or inspect.ismodule(thing):
         yield getattr(thing, "__qualname__", thing.__name__)
     elif id(thing) not in within:
-        yield type(thing).__qualname__
+        # Stored certificates have this name for a learner's controller, whatever its class is.
+        is_held = isinstance(thing, nn.Module) and _is_learned(thing) and hasattr(thing, "policy")
+        yield "LearnerController" if is_held else type(thing).__qualname__
         for name, part in _parts(thing, skipped):
             yield str(name)
             yield from _pieces(part, skipped, (*within, id(thing)))
@@ -88,8 +104,8 @@ def _parts(thing: Any, skipped: set[type]) -> list[tuple[Any, Any]]:
         return [("call", (thing.func, thing.args, thing.keywords))]
     if inspect.ismethod(thing):
         return [(thing.__name__, thing.__self__)]
-    if hasattr(thing, "as_controller") and hasattr(controller := thing.as_controller(), "_weights"):
-        return [("weights", controller.fingerprint())]
+    if _is_learned(thing):
+        return [("weights", thing.as_controller().fingerprint())]
     if isinstance(thing, BaseAlgorithm):
         return [("weights", thing.policy.state_dict())]
     if isinstance(thing, _CHANGES_WITH_USE):

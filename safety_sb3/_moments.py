@@ -6,7 +6,6 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from safety_sb3._observations import flat
 from safety_sb3._torch import widest_float
 
 
@@ -37,16 +36,6 @@ class RunningMoments(nn.Module):
 
     def set_extra_state(self, state: th.Tensor) -> None:
         self.count = float(state)
-
-
-def within_range(batch: th.Tensor, mean: th.Tensor, var: th.Tensor) -> th.Tensor:
-    """Which rows have every entry within ten deviations of its mean, where networks still tell them apart.
-
-    An entry that never varied may be off by 1%, or by 0.001 if it was 0.
-    """
-    slack = th.where(mean == 0, 1e-3, 0.01 * mean.abs())
-    reach = th.where(var > 1e-13 * mean.square(), 10 * var.sqrt(), slack)
-    return ((flat(batch) - mean.flatten().float()).abs() <= reach.flatten().float()).all(1)
 
 
 def never_varied(moments: dict[str, Any]) -> np.ndarray:

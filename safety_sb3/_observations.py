@@ -92,6 +92,15 @@ def batch_length(obs: Obs) -> int:
     return len(next(iter(parts(obs).values())))
 
 
+def is_batch_of_tensors(space: spaces.Space, obs: Obs) -> bool:
+    """Whether these are members of the space as networks take them."""
+    given = parts(obs)
+    return all(
+        isinstance(part := given.get(key), th.Tensor) and part.ndim > 0 and part.shape[1:] == own.shape
+        for key, own in parts(space).items()
+    )
+
+
 def device_of(obs: Obs) -> th.device:
     """Where a batch of tensors is."""
     return next(iter(parts(obs).values())).device

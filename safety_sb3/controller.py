@@ -4,28 +4,49 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
 from typing import Any, Self
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 
 from safety_sb3 import backups
 from safety_sb3._fingerprint import hash_of_data, layers_of, space_as_data
 from safety_sb3._observations import Obs, flat, parts, shapes_of
+from safety_sb3._torch import Watch
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
-from safety_sb3.networks.actors import frozen_copy
+from safety_sb3.networks import ranges
+from safety_sb3.networks.copies import frozen_copy
 from safety_sb3.networks.privileged import without
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import require_usable_actions
 from safety_sb3.stepping.batching import BatchedEnv, channels_first
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.memory import PAST, Memory
-from safety_sb3.stepping.user_normalizer import Statistics
+from safety_sb3.stepping.user_normalizer import Statistics, fits, statistics_of
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What tools must know of a controller that this library made. A user's own has the defaults."""
+
+    learner: str | None = None
+    """The class that trained it."""
+    memory: Memory | None = None
+    """With one, its `observation_space` is that of the memory's windows."""
+    critic_only: tuple[str, ...] = ()
+    """Keys that its control does not read. Unless its value does, they are not in its `observation_space`."""
+    time_scale: int = 1
+    """How many of the env's steps training counted as one."""
+    risk: float | None = None
+    """The probability of losing that a value of 0 was fitted to stand for, if it was."""
+    runs_on: bool = False
+    """Whether a reach-avoid value also requires that no failure follows the arrival."""
 
 
 class Controller(nn.Module, ABC):
@@ -50,10 +71,7 @@ class Controller(nn.Module, ABC):
     margin_names: tuple[str, ...] = ()
     needs_env = False
     steps_learned = 0
-    _memory: Memory | None = None
-    """With one, its `observation_space` is that of the memory's windows."""
-    _critic_only: tuple[str, ...] = ()
-    """Keys that its control does not read. Unless its value does, they are not in its `observation_space`."""
+    traits = Traits()
 
     def __init__(
         self,
@@ -116,14 +134,12 @@ class Controller(nn.Module, ABC):
         Args:
             obs: A batch of observations.
         """
-        first = next(iter(parts(obs).values()))
-        checks = [th.ones_like(flat(first)[:, 0], dtype=th.bool)]
-        for key, space in parts(self.observation_space).items():
-            if isinstance(space, spaces.Box) and space.dtype != np.uint8:
-                low, high = (th.tensor(np.ravel(one), dtype=th.float32) for one in (space.low, space.high))
-                rows, width = flat(parts(obs)[key]), high - low
-                checks.append(((rows >= (low - width).to(rows)) & (rows <= (high + width).to(rows))).all(1))
-        return reduce(th.logical_and, checks)
+        checks = [entries.all(1) for entries in ranges.within(self.known_range(), obs).values()]
+        return reduce(th.logical_and, checks) if checks else _everywhere(obs)
+
+    def known_range(self) -> ranges.Range:
+        """The limits behind `is_familiar`: for each key of a Dict, or else for `""`, the lowest and the highest row."""
+        return ranges.of_space(self.observation_space, self.device)
 
     @property
     def has_q(self) -> bool:
@@ -159,43 +175,11 @@ class Controller(nn.Module, ABC):
 
     def snapshot(self) -> Self:
         """A frozen copy on the CPU, which later training leaves as it is."""
-        return frozen_copy(self, self).cpu().requires_grad_(False).eval()
+        return frozen_copy(self).cpu().requires_grad_(False).eval()
 
     def fingerprint(self) -> str:
         """The SHA-256 by which a certificate names it. It covers the data of all its attributes, but no code."""
         return hash_of_data(self, (Controller,))
-
-    def _q_at(self, obs: Obs) -> Callable[[th.Tensor], th.Tensor] | None:
-        """A shortcut for `shield.candidates.Candidates.q`, if it has one."""
-        return None
-
-    def _tape_stamp(self) -> Any:
-        """What decides its answers and is not in `revision`. None if that is unknown, so that no tape may play it."""
-        return None
-
-    def _has_only_known_code(self) -> bool:
-        """Whether all that it runs is known to do nothing that a tape would miss."""
-        return False
-
-    def _design(self) -> list[Any]:
-        """As plain data, what decides its answers and is not in `fingerprint`."""
-        return [
-            *map(space_as_data, (self.observation_space, self.action_space, self.disturbance_space)),
-            layers_of(self),
-        ]
-
-    def _design_fingerprint(self) -> str:
-        return hash_of_data(self._design(), ())
-
-    @property
-    def _risk(self) -> float | None:
-        """The probability of losing that a value of 0 was fitted to stand for, if it was."""
-        return None
-
-    @property
-    def _ends_at_target(self) -> bool:
-        """Whether its value says nothing of what follows an arrival."""
-        return self.mode.arrived is not None and self.mode._ends_with_arrival
 
     def revision(self) -> Any:
         """A stamp that changes whenever the fingerprint does. A certified filter reads it at every step."""
@@ -203,19 +187,111 @@ class Controller(nn.Module, ABC):
 
 
 class Learned(Controller):
-    """A controller of this library's learners. Stored certificates name it by its weights alone."""
+    """A controller of this library's making. Its values are NaN wherever it is not familiar with the state.
+
+    Certificates name it by its weights and its design, and by no class.
+    """
+
+    has_learned = True
+    """False if its networks are as they were built, and would call states safe."""
+    _watch: Watch | None = None
 
     @abstractmethod
-    def _weights(self) -> tuple[dict[str, th.Tensor], list[str]]:
+    def estimates(self, obs: Obs) -> th.Tensor:
+        """`margin_values` as the networks give them, whether or not they know the state."""
+
+    def estimate_q(self, obs: Obs, control: th.Tensor) -> th.Tensor:
+        """The same for `q`."""
+        return super().q(obs, control)
+
+    def value(self, obs: Obs) -> th.Tensor:
+        return self.where_known(obs, self.estimates(obs).amin(1))
+
+    def margin_values(self, obs: Obs) -> th.Tensor:
+        return self.where_known(obs, self.estimates(obs))
+
+    def q(self, obs: Obs, control: th.Tensor) -> th.Tensor:
+        return self.where_known(obs, self.estimate_q(obs, control))
+
+    def where_known(self, obs: Obs, values: th.Tensor) -> th.Tensor:
+        """The values, with NaN in the rows where they would claim something of a state that is not familiar."""
+        if not self.mode.is_margin:
+            return values
+        is_known = self.is_familiar(obs)
+        return th.where(is_known if values.ndim == 1 else is_known[:, None], values, th.nan)
+
+    @property
+    def has_q(self) -> bool:
+        return type(self).estimate_q is not Learned.estimate_q
+
+    def is_familiar(self, obs: Obs) -> th.Tensor:
+        is_within = super().is_familiar(obs)
+        return is_within if self.has_learned else th.zeros_like(is_within)
+
+    def revision(self) -> Any:
+        if self._watch is None or self._watch.networks[0] is not self:
+            self._watch = Watch(self)
+        return self._watch.stamp()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_watch": None}
+
+    @abstractmethod
+    def weights(self) -> tuple[dict[str, th.Tensor], list[str]]:
         """Its tensors under the names that checkpoints give them, and whatever else says how they are read."""
 
+    @abstractmethod
+    def design(self) -> list[Any]:
+        """As plain data, what decides its answers and is not in `weights`."""
+
     def fingerprint(self) -> str:
-        tensors, design = self._weights()
+        tensors, design = self.weights()
         digest = hashlib.sha256(json.dumps([self.mode.name, self.statistics, *design], sort_keys=True).encode())
         for name, tensor in sorted(tensors.items()):
             digest.update(f"{name} {tuple(tensor.shape)}".encode())
             digest.update(tensor.numpy(force=True).tobytes())
         return digest.hexdigest()
+
+    def design_fingerprint(self) -> str:
+        """The SHA-256 of `design`."""
+        return hash_of_data(self.design(), ())
+
+    def is_plain(self) -> bool:
+        """Whether it runs only the code of this library, SB3 and torch's layers, so that a trace of it is complete."""
+        return False
+
+    def q_at(self, obs: Obs) -> Callable[[th.Tensor], th.Tensor] | None:
+        """A shortcut from `(n, k, width)` controls in the unit box to their `estimate_q`, if it has one."""
+        return None
+
+
+def _everywhere(obs: Obs) -> th.Tensor:
+    return th.ones_like(flat(next(iter(parts(obs).values())))[:, 0], dtype=th.bool)
+
+
+def design_fingerprint(controller: Controller) -> str:
+    """The hash of what decides a controller's answers and is not in its `fingerprint`."""
+    if isinstance(controller, Learned):
+        return controller.design_fingerprint()
+    own = controller.observation_space, controller.action_space, controller.disturbance_space
+    return hash_of_data([*map(space_as_data, own), layers_of(controller)], ())
+
+
+def name_of(controller: Controller) -> str:
+    """The class that trained it, or else its own."""
+    return controller.traits.learner or type(controller).__name__
+
+
+def ends_at_target(controller: Controller) -> bool:
+    """Whether its value says nothing of what follows an arrival."""
+    mode = controller.mode
+    return mode.arrived is not None and mode.ends_with_arrival and not controller.traits.runs_on
+
+
+def outer_statistics(controller: Controller) -> Statistics | None:
+    """Those that its env must apply, since a wrapper such as a frame stack came between them and the networks."""
+    statistics = controller.statistics
+    return None if fits(statistics, controller.observation_space) else statistics
 
 
 def as_controller(
@@ -234,10 +310,17 @@ def as_controller(
             f"{user} gives a controller only the observation, and {name} needs more from its env, such as action "
             "masks. Use another algorithm."
         )
-    if observed and (keys := [key for key in controller._critic_only if key in parts(controller.observation_space)]):
+    if observed and (
+        keys := [key for key in controller.traits.critic_only if key in parts(controller.observation_space)]
+    ):
         raise ContractError(
             f"{user} sees only what the actor sees, and this {name}'s value reads {keys} too. Fit a value on the "
             "actor's view first, with safety_sb3.refine(model, env)."
+        )
+    if observed and outer_statistics(controller):
+        raise ContractError(
+            f"{user} takes the env's own units, but {name} was trained with a wrapper that reshapes observations "
+            "outside its normalising one. Train it with the normalising wrapper outermost, or without one."
         )
     if claims and not controller.mode.is_margin:
         raise ContractError(
@@ -249,18 +332,26 @@ def as_controller(
 
 def memory_of(player: Any) -> Memory | None:
     """That of a learner, a controller or a trained adversary. Nothing else has one."""
-    return memory if isinstance(memory := getattr(player, "_memory", None), Memory) else None
+    traits = getattr(player.as_controller() if hasattr(player, "as_controller") else player, "traits", None)
+    return traits.memory if isinstance(traits, Traits) else None
 
 
-def observed_space(owner: Any) -> spaces.Space:
-    """What the env must give a learner or a controller, which is its `observation_space` without any past."""
-    space, memory = owner.observation_space, memory_of(owner)
+def statistics_behind(model: Any) -> Statistics | None:
+    """Those of the normalising wrapper whose observations a learner's, or a stock SB3 model's, `predict` expects."""
+    if hasattr(model, "as_controller"):
+        return model.as_controller().statistics
+    return statistics_of(model.get_vec_normalize_env()) if isinstance(model, BaseAlgorithm) else None
+
+
+def observed_space(controller: Controller) -> spaces.Space:
+    """What the env must give it, which is its `observation_space` without any past."""
+    space, memory = controller.observation_space, controller.traits.memory
     return space if memory is None else without(space, [PAST]) if isinstance(space, spaces.Dict) else memory.space
 
 
-def unread_keys(owner: Any) -> list[str]:
-    """The keys that the env may give too, and that nothing in a controller reads."""
-    return [key for key in getattr(owner, "_critic_only", ()) if key not in parts(owner.observation_space)]
+def unread_keys(controller: Controller) -> list[str]:
+    """The keys that the env may give too, and that nothing in it reads."""
+    return [key for key in controller.traits.critic_only if key not in parts(controller.observation_space)]
 
 
 def require_spaces(controller: Controller, env: BatchedEnv, control: spaces.Space) -> None:

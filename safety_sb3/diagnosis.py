@@ -16,6 +16,7 @@ from safety_sb3._percent import percent
 from safety_sb3._torch import outside_inference_mode
 from safety_sb3.controller import Controller, as_controller
 from safety_sb3.errors import require_counts
+from safety_sb3.learned import RefinedController
 from safety_sb3.networks.privileged import without
 from safety_sb3.refinement.randomness import random_steps, unexplained_share
 from safety_sb3.registry import get_mode
@@ -78,7 +79,7 @@ def diagnose(
         findings = [*from_training(model), *_from_episodes(controller, episodes)]
         if not controller.needs_env:
             n_steps = min(n_episodes * _STEPS_PER_EPISODE, _MOST_STEPS)
-            findings += [*_all_safe(match, episodes, n_steps), *_randomness(model, match, n_steps)]
+            findings += [*_all_safe(match, episodes, n_steps), *_randomness(match, n_steps)]
     order = "no failure", "no arrival", "none safe", "all safe", "random", "still improving", "wrong value"
     return sorted(findings, key=lambda finding: order.index(finding.kind))
 
@@ -95,10 +96,11 @@ def from_training(model: Any) -> Iterator[Finding]:
             f"None of the {counts.sum():,} training episodes failed, so nothing showed where the safe set ends.",
             "Check that the reward is a margin, negative on failure, and start nearer to the limits: with_starts.",
         )
-    fifths = np.floor(5 * steps / max(model._steps_learned, 1))
+    is_refined = isinstance(controller := model.as_controller(), RefinedController)
+    fifths = np.floor(5 * steps / max(controller.steps_learned, 1))
     (n, before), (m, last) = ((counts[fifths == i].sum(), wins[fifths == i].sum()) for i in (3, 4))
     # After refine, the controller in use may be another than the one that training left.
-    if n and m and model._refined is None and last / m - before / n > _STILL_RISING + 1.5 * math.sqrt(1 / n + 1 / m):
+    if n and m and not is_refined and last / m - before / n > _STILL_RISING + 1.5 * math.sqrt(1 / n + 1 / m):
         yield Finding(
             "still improving",
             f"The controller was still improving: it won {percent(last / m)} of the episodes in the last fifth of "
@@ -165,10 +167,13 @@ def _all_safe(match: Contest, episodes: np.ndarray, n_steps: int) -> Iterator[Fi
         )
 
 
-def _randomness(model: Any, match: Contest, n_steps: int) -> Iterator[Finding]:
+def _randomness(match: Contest, n_steps: int) -> Iterator[Finding]:
     controller = match.controller
-    space, has_memory = without(controller.observation_space, controller._critic_only), controller._memory is not None
-    is_known = controller._risk is not None or (has_memory and getattr(model, "_refined", None) is not None)
+    space, has_memory = (
+        without(controller.observation_space, controller.traits.critic_only),
+        controller.traits.memory is not None,
+    )
+    is_known = controller.traits.risk is not None or (has_memory and isinstance(controller, RefinedController))
     is_too_wide = any(map(is_image_space, parts(space).values())) or spaces.flatdim(space) > _WIDEST
     if is_known or is_too_wide or n_steps < _FEWEST_STEPS:
         return

@@ -13,6 +13,7 @@ from safety_sb3._observations import Obs, from_user, map_parts, parts, to_device
 from safety_sb3._torch import widest_float
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.fitted import Fit
+from safety_sb3.networks.ranges import within
 
 
 class Dynamics(ABC):
@@ -100,8 +101,8 @@ class FittedDynamics(Dynamics):
         actions = encoded(fit, th.tensor(from_user(action)).to(fit.level).reshape(n, -1)).clamp(-1, 1)
         arrivals = fit.dynamics(fit.features(obs), actions)
         margins = fit.margins(arrivals, actions) * fit.scales
-        for is_within in fit.features.ranges(obs):
-            margins[~is_within] = math.nan
+        for entries in within(fit.features.range(), obs).values():
+            margins[~entries.all(1)] = math.nan
         result = fit.features.observations(arrivals), margins[:, :n_pieces].amin(1), *margins[:, n_pieces:].T
         return tuple(map(to_numpy, result))
 

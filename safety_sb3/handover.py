@@ -56,13 +56,13 @@ def compose_stages(
     if (first.observation_space, first.action_space) != (second.observation_space, second.action_space):
         raise ContractError("The two stages differ in their observations or actions. Train both on one kind of env.")
     with arena(env, 256, None, seed) as batch:
-        controller = TwoStageController()._join(first, second, goal, float(threshold))
-        samples = _Samples(controller._arrival)
+        controller = TwoStageController(first, second, goal, float(threshold))
+        samples = _Samples(controller.arrival)
         # The second stage with its noise finds the target's edge, and the whole then shows where it goes itself.
         for player, deterministic in ((second, False), (controller, True)):
             samples.record(player, deterministic, batch, steps / 2)
-            _fit(controller._arrival, th.cat(samples.features), th.cat(samples.inside))
-    if controller._arrival.level.isinf():
+            _fit(controller.arrival, th.cat(samples.features), th.cat(samples.inside))
+    if controller.arrival.level.isinf():
         warnings.warn("The target was never reached, so the controller never hands over. Train longer.", stacklevel=2)
     return controller
 

@@ -14,7 +14,7 @@ from safety_sb3.files.atomic import File
 from safety_sb3.files.limits import MAX_BYTES
 from safety_sb3.registry import get_learner, list_learners, require_plugins
 from safety_sb3.stepping.batching import AnyEnv, as_batch, device_for
-from safety_sb3.two_stage import TwoStageController
+from safety_sb3.two_stage import stages_from
 
 
 def load(
@@ -62,7 +62,7 @@ def load_with_settings(
             stage = partial(
                 load_with_settings, env=None, device=device, settings=settings, trusted=trusted, max_bytes=max_bytes
             )
-            return TwoStageController._from_checkpoint(checkpoint, stage)
+            return stages_from(checkpoint, stage)
         is_known = manifest["learner"] in list_learners()
         if not is_known:
             require_plugins(manifest["plugins"], f"{path} holds a {manifest['learner']}, which")

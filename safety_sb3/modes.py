@@ -69,7 +69,8 @@ class Mode:
         Args:
             value: Values, such as those from a learner's `value`.
         """
-        return (value > 0 if self.strict else value >= 0) & self.is_margin
+        claims = value > 0 if self.strict else value >= 0
+        return claims if self.is_margin else claims & False
 
     @property
     def keeps_pessimism(self) -> bool:

@@ -11,14 +11,13 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel
 
 from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, parts
-from safety_sb3.controller import Controller, memory_of, observed_space, unread_keys
+from safety_sb3.controller import Controller, Learned, memory_of, observed_space, unread_keys
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.privileged import without
-from safety_sb3.stepping.actions import clipped
+from safety_sb3.stepping.actions import clipped, members
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.game import Act, scripted, split
 from safety_sb3.stepping.memory import Memory, forgotten, newest
-from safety_sb3.stepping.user_normalizer import in_env_units
 
 
 def as_inputs(controller: Controller, obs: Obs) -> Obs:
@@ -28,7 +27,7 @@ def as_inputs(controller: Controller, obs: Obs) -> Obs:
     def convert(space: spaces.Space, part: th.Tensor) -> th.Tensor:
         return th.as_tensor(part, dtype=th.float32 if np.issubdtype(space.dtype, np.floating) else None, device=device)
 
-    absent = [key for key in controller._critic_only if key not in obs]
+    absent = [key for key in controller.traits.critic_only if key not in obs]
     return map_parts(convert, without(controller.observation_space, absent), obs)
 
 
@@ -65,29 +64,23 @@ def disturbances(controller: Any, obs: Obs) -> th.Tensor:
 
 def opponent(choice: Any, env: BatchedEnv, dim: int) -> Act:
     """As `game.scripted`, or a two-player model's disturbance, for the entries after `dim`. It sees the env's units."""
-    box, raw, memory = split(env.action_space, dim)[1], as_observed(env), memory_of(choice)
+    box, memory = split(env.action_space, dim)[1], memory_of(choice)
     if hasattr(choice, "as_controller"):
         if (model := choice.as_controller()).disturbance_space is None:
             raise ContractError(f"A {type(choice).__name__} has no disturbance. Pass a two-player model or a function.")
         choice = TrainedPlayer(model, disturbances)
     if memory is None:
         act = scripted(choice, box)
-        return lambda obs: act(raw(obs))
+        return lambda obs: act(newest(env.observation_space, obs))
     act = scripted(lambda window: choice.act(window).cpu(), box)
     return lambda window: act(memory.narrowed(window))
-
-
-def as_observed(env: BatchedEnv) -> Callable[[Obs], Obs]:
-    """From what a port on this env last gave to the simulator's own observations."""
-    raw, space = in_env_units(env), env.observation_space
-    return lambda obs: raw(newest(space, obs))
 
 
 class TrainedPlayer:
     """A controller's `controls` or `disturbances`, as a function of what a user hands in."""
 
     def __init__(self, controller: Controller, method: Callable[[Any, Obs], th.Tensor]) -> None:
-        self._controller, self._method, self._memory = controller, method, controller._memory
+        self._controller, self._method, self.traits = controller, method, controller.traits
 
     def act(self, obs: Obs) -> th.Tensor:
         """For a batch of the controller's own inputs."""
@@ -101,6 +94,12 @@ class TrainedPlayer:
 def values(controller: Controller, obs: Obs) -> th.Tensor:
     """`value`, of shape `(n,)`."""
     return _ask(controller, "value", 1, obs)[:, 0]
+
+
+def known_values(controller: Controller, obs: Obs) -> th.Tensor:
+    """`values`, but NaN where the state is not familiar, as a learned controller has them already."""
+    own = values(controller, obs)
+    return own if isinstance(controller, Learned) else th.where(familiar(controller, obs), own, th.nan)
 
 
 @th.no_grad()
@@ -120,19 +119,41 @@ def q_values(controller: Controller, obs: Obs, actions: th.Tensor) -> th.Tensor:
     return _ask(controller, "q", 1, obs, actions)[:, 0]
 
 
-def as_tensors(owner: Any, obs: Any, state: Any = None, episode_start: Any = None) -> tuple[Obs, bool]:
-    """What a user hands in, as a batch for `owner`, and whether it was one. With a memory, the batch is of windows."""
-    space = owner.observation_space
-    is_row = type(obs) is np.ndarray and obs.ndim == 1 and type(space) is spaces.Box and obs.shape == space.shape
-    if (memory := memory_of(owner)) is None and is_row:
+def checked_controls(controller: Controller, control: Any, obs: Obs) -> th.Tensor:
+    """A user's action for each observation of a batch, or one for all, as flat rows."""
+    space, n, control = controller.action_space, batch_length(obs), np.asarray(from_user(control), np.float64)
+    width = math.prod(space.shape)
+    if control.size != width and (control.size != n * width or len(control) != n):
+        raise ContractError(f"{n} observations got controls of shape {control.shape}. Pass one of {space} for each.")
+    rows = control.reshape(-1, width)
+    if isinstance(space, spaces.Box):
+        slack = 1e-5 * np.ravel(np.abs(space.low) + np.abs(space.high))
+        is_inside = ((rows >= space.low.ravel() - slack) & (rows <= space.high.ravel() + slack)).all(1)
+    else:
+        is_inside = members(space, th.tensor(rows)).numpy()
+    if not is_inside.all():
+        outside = rows[~is_inside][0]
+        raise ContractError(f"The control {outside} is outside {space}, where nothing was learned. Clip it first.")
+    return th.as_tensor(rows, dtype=th.float32, device=controller.device).expand(n, width)
+
+
+def as_observations(owner: Controller, obs: Any) -> tuple[Obs, bool]:
+    """What a user hands in, as a batch of tensors, and whether it was one."""
+    space = observed_space(owner)
+    if type(obs) is np.ndarray and obs.ndim == 1 and type(space) is spaces.Box and obs.shape == space.shape:
         # What a control loop gives needs none of SB3's checks.
         return th.from_numpy(obs[None].copy()).to(owner.device), False
     obs = from_user(obs)
     if (unread := unread_keys(owner)) and isinstance(obs, dict):
         obs = {key: part for key, part in obs.items() if key not in unread}
-    reader: Any = SimpleNamespace(observation_space=observed_space(owner), device=owner.device)
-    batch, is_batch = BaseModel.obs_to_tensor(reader, obs)
-    if memory is None:
+    reader: Any = SimpleNamespace(observation_space=space, device=owner.device)
+    return BaseModel.obs_to_tensor(reader, obs)
+
+
+def as_tensors(owner: Controller, obs: Any, state: Any = None, episode_start: Any = None) -> tuple[Obs, bool]:
+    """`as_observations`, as the controller takes them: with a memory, as windows."""
+    batch, is_batch = as_observations(owner, obs)
+    if (memory := owner.traits.memory) is None:
         return batch, is_batch
     n = batch_length(batch)
     if state is not None:
@@ -156,7 +177,7 @@ def as_state(memory: Memory, state: Any, n: int) -> th.Tensor:
 
 
 @th.no_grad()
-def answer(owner: Any, obs: Any, function: Callable[[Obs], th.Tensor], state: Any = None) -> np.ndarray:
+def answer(owner: Controller, obs: Any, function: Callable[[Obs], th.Tensor], state: Any = None) -> np.ndarray:
     """Apply a function of batches of tensors to one observation or a batch. What is not finite gets NaN."""
     batch, is_batch = as_tensors(owner, obs, state)
     result = function(batch).numpy(force=True).copy()

@@ -4,7 +4,7 @@ import io
 import zipfile
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -13,11 +13,12 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from torch import nn
 
 from safety_sb3._observations import Obs, parts
-from safety_sb3.controller import Controller, Learned
+from safety_sb3.controller import Controller, Learned, Traits
 from safety_sb3.errors import ContractError
 from safety_sb3.files.archive import Checkpoint, write_checkpoint
 from safety_sb3.files.atomic import File
 from safety_sb3.modes import TWO_STAGE_GOALS, Mode
+from safety_sb3.networks.ranges import Range
 from safety_sb3.questions import answer, controls, disturbances, values
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.game import Act
@@ -63,13 +64,14 @@ class _Stages(Learned):
         self.first, self.second, self.arrival = first, second, arrival
         self.register_buffer("threshold", th.tensor(threshold, device=second.device))
         self.needs_env = first.needs_env or second.needs_env
+        self.traits, self.has_learned = Traits("TwoStageController"), second.has_learned
         self.steps_learned = first.steps_learned + second.steps_learned
 
     def hands_over(self, obs: Obs) -> th.Tensor:
         safety = values(self.first, obs)
         has_arrived = self.arrival(obs) & (safety >= self.threshold)
         # To stay, the first stage has learned nothing outside the target.
-        return has_arrived if self.mode._must_stay else has_arrived | ((safety >= 0) & (self.value(obs) < 0))
+        return has_arrived if self.mode.must_stay else has_arrived | ((safety >= 0) & ~(self.value(obs) >= 0))
 
     def control(self, obs: Obs) -> th.Tensor:
         return th.where(self.hands_over(obs)[:, None], controls(self.first, obs), controls(self.second, obs))
@@ -77,14 +79,14 @@ class _Stages(Learned):
     def disturbance(self, obs: Obs) -> th.Tensor:
         return th.where(self.hands_over(obs)[:, None], disturbances(self.first, obs), disturbances(self.second, obs))
 
-    def value(self, obs: Obs) -> th.Tensor:
-        return values(self.second, obs)
+    def estimates(self, obs: Obs) -> th.Tensor:
+        return self.second.estimates(obs)
 
-    def is_familiar(self, obs: Obs) -> th.Tensor:
-        return self.second.is_familiar(obs)
+    def known_range(self) -> Range:
+        return self.second.known_range()
 
-    def _design(self) -> list[Any]:
-        return [self.first._design(), self.second._design()]
+    def design(self) -> list[Any]:
+        return [self.first.design(), self.second.design()]
 
     def for_env(self, env: BatchedEnv, deterministic: bool = True) -> Controller:
         first, second = (stage.for_env(env, deterministic) for stage in (self.first, self.second))
@@ -93,9 +95,9 @@ class _Stages(Learned):
     def past_disturbances(self) -> list[Act]:
         raise ContractError("A two-stage controller has no league. Pass adversary='learned', or a model.")
 
-    def _weights(self) -> tuple[dict[str, th.Tensor], list[str]]:
+    def weights(self) -> tuple[dict[str, th.Tensor], list[str]]:
         tensors, design = {"threshold": self.threshold, **self.arrival.state_dict(prefix="arrival.")}, []
-        for name, (state, own) in (("first", self.first._weights()), ("second", self.second._weights())):
+        for name, (state, own) in (("first", self.first.weights()), ("second", self.second.weights())):
             tensors |= {f"{name}.{key}": tensor for key, tensor in state.items()}
             design += own
         return tensors, design
@@ -113,24 +115,24 @@ class TwoStageController:
         second: The ReachAvoid learner.
         mode: `"reach-and-stay"` or `"reach-always-avoid"`.
         threshold: The level of the first stage's value at which it takes over.
+        arrival: The network that tells from an observation that the target is reached.
     """
 
-    def _join(self, first: Any, second: Any, goal: str, threshold: float) -> Self:
+    def __init__(self, first: Any, second: Any, goal: str, threshold: float) -> None:
         self.first, self.second, self.mode, self.threshold = first, second, goal, threshold
-        self._arrival, self.learning_mode = Arrival(second.observation_space).to(second.device), TWO_STAGE_GOALS[goal]
+        self.arrival, self.learning_mode = Arrival(second.observation_space).to(second.device), TWO_STAGE_GOALS[goal]
         self.observation_space, self.action_space = second.observation_space, second.action_space
         self.device, self.n_players = second.device, second.n_players
-        return self
 
     def as_controller(self) -> _Stages:
         """Both stages as one `Controller`, on tensors."""
         stages = self.first.as_controller(), self.second.as_controller()
-        return _Stages(*stages, self._arrival, self.learning_mode, self.threshold)
+        return _Stages(*stages, self.arrival, self.learning_mode, self.threshold)
 
     @property
     def policy(self) -> Any:
         """Both stages' policies and the handover, as one module."""
-        whole: Any = nn.ModuleDict({"first": self.first.policy, "second": self.second.policy, "arrival": self._arrival})
+        whole: Any = nn.ModuleDict({"first": self.first.policy, "second": self.second.policy, "arrival": self.arrival})
         whole.register_buffer("threshold", th.tensor(self.threshold, device=self.device))
         whole.action_space = self.second.policy.action_space
         return whole
@@ -141,7 +143,8 @@ class TwoStageController:
         Args:
             obs: One observation or a batch.
         """
-        return answer(self, obs, lambda batch: self.as_controller().hands_over(batch).float()) == 1
+        stages = self.as_controller()
+        return answer(stages, obs, lambda batch: stages.hands_over(batch).float()) == 1
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, **kwargs: Any
@@ -176,17 +179,18 @@ class TwoStageController:
             path: A file name, which gets `.zip` if it has no suffix, or an open binary file.
         """
         writers = {"first.zip": self.first.save, "second.zip": self.second.save}
-        writers["arrival.pth"] = partial(th.save, self._arrival.state_dict())
+        writers["arrival.pth"] = partial(th.save, self.arrival.state_dict())
         with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
             for name, write in writers.items():
                 write(entry := io.BytesIO())
                 archive.writestr(name, entry.getvalue())
         write_checkpoint(path, content, {"two_stage": {"goal": self.mode, "threshold": self.threshold}})
 
-    @classmethod
-    def _from_checkpoint(cls, checkpoint: Checkpoint, load: Callable[[io.BytesIO], Any]) -> Self:
-        first, second = (load(checkpoint.inner(f"{name}.zip")) for name in ("first", "second"))
-        settings = checkpoint.manifest["two_stage"]
-        self = cls()._join(first, second, settings["goal"], float(settings["threshold"]))
-        self._arrival.load_state_dict(checkpoint.tensors("arrival", self.device))
-        return self
+
+def stages_from(checkpoint: Checkpoint, load: Callable[[io.BytesIO], Any]) -> TwoStageController:
+    """The controller in a checkpoint, whose two learners `load` opens."""
+    first, second = (load(checkpoint.inner(f"{name}.zip")) for name in ("first", "second"))
+    settings = checkpoint.manifest["two_stage"]
+    stages = TwoStageController(first, second, settings["goal"], float(settings["threshold"]))
+    stages.arrival.load_state_dict(checkpoint.tensors("arrival", stages.device))
+    return stages

@@ -10,12 +10,12 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from safety_sb3._observations import shapes_of
+from safety_sb3.controller import statistics_behind
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.loading import load
 from safety_sb3.networks.scales import last_layer
 from safety_sb3.questions import as_tensors
-from safety_sb3.verify.drivers import statistics_behind
 
 _PART_OF = {
     "obs_normalizer": "normalizer",
@@ -195,7 +195,7 @@ def prime_normalizer(model: Learner, observations: Any) -> None:
         observations: A batch, in the env's units.
     """
     if model.normalize_obs:
-        model.policy.obs_normalizer.update(as_tensors(model, observations)[0])  # type: ignore[operator, union-attr]
+        model.policy.obs_normalizer.update(as_tensors(model.as_controller(), observations)[0])  # type: ignore[operator, union-attr]
 
 
 def freeze(model: Learner, *parts: str) -> None:

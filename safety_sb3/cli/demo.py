@@ -50,7 +50,8 @@ def demo(
     try:
         certificate = s3.certify(shield := s3.BarrierFilter(model), env, 0.01, 0.999, seed, nominal=full_throttle)
     except s3.CertificationError as error:
-        typer.echo(f"{error}\n\n4. That driver, behind a filter at 0 that nothing vouches for:")
+        typer.echo(f"{error}\n\n4. That driver, behind a filter at a guessed threshold that nothing vouches for:")
+        shield.threshold = 0.05
     else:
         typer.echo(f"{certificate}\n\n4. That driver, from new certified starts:")
         shield = s3.BarrierFilter(model, certificate=certificate)

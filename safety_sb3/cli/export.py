@@ -1,6 +1,5 @@
 """`safety-sb3 export`."""
 
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -36,6 +35,11 @@ def export(
     chosen = subject.Subject(target, best=best, trusted=trusted)
     model, proof = chosen.model, chosen.certificate(certificate, or_usual=threshold is None)
     makes_filter = model.learning_mode.is_margin and not isinstance(model, s3.TwoStageController)
+    if makes_filter and not policy and threshold is None and (proof is None or proof.filter is None):
+        raise s3.ContractError(
+            f"No certificate covers a filter on this model. Make one with: safety-sb3 certify {target} --nominal "
+            "DRIVER. Or pass --threshold for a level of your own, or --policy for the controller alone."
+        )
     shield = (
         subject.shield(model, kind, kappa, threshold, certificate=proof)
         if threshold is not None or (makes_filter and not policy)
@@ -44,9 +48,7 @@ def export(
     path = out or chosen.beside("policy.onnx" if shield is None else "filter.onnx")
     options.require_replaceable(path, ".onnx")
     is_certified = proof is not None and (shield is None) == (proof.nominal is None)
-    s3.export_onnx(shield or model, path, certificate=proof)
-    if shield is not None and not is_certified:
-        warnings.warn("No certificate covers this filter. Make one with: safety-sb3 certify --nominal", stacklevel=1)
+    s3.export_onnx(shield or model, path, certificate=proof if is_certified else None)
     what = "the controller" if shield is None else f"a {type(shield).__name__} at the threshold {shield.threshold:.4g}"
     data = {
         "file": path,

@@ -1,8 +1,8 @@
-"""The questions that every learner answers, from its own networks or from what `refine` fitted."""
+"""The controller that a learner holds, and the questions that it answers for the learner."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,37 +10,46 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, to_numpy
-from safety_sb3.controller import Controller
-from safety_sb3.engine.controllers import LearnerController
+from safety_sb3._observations import Obs, batch_length, from_user, to_numpy
+from safety_sb3.controller import Controller, Learned, Traits
+from safety_sb3.engine.controllers import Hooked
 from safety_sb3.errors import ContractError
+from safety_sb3.learned import PolicyController, RefinedController
 from safety_sb3.modes import Mode
+from safety_sb3.networks.actors import Player
 from safety_sb3.networks.fitted import Fit
-from safety_sb3.networks.privileged import padded, require_present
 from safety_sb3.networks.scales import ValueUnits
-from safety_sb3.questions import answer, as_state, as_tensors
+from safety_sb3.questions import answer, as_state, as_tensors, checked_controls
 from safety_sb3.stepping.actions import inside
+from safety_sb3.stepping.batching import BatchedEnv, simulator
+from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.memory import Memory
-from safety_sb3.stepping.user_normalizer import (
-    Statistics,
-    statistics_of,
-    without_constants,
-)
+from safety_sb3.stepping.user_normalizer import Statistics, statistics_of, unstandardized
+
+_HOOKS = "network_value", "network_q", "disturbance_against", "choose", "actor_inputs"
 
 
 class Answering(BaseAlgorithm):
-    """The part of a learner that reads its networks."""
+    """The part of a learner that hands its networks to a controller, and asks that."""
 
     failure_penalty: float
     history = 0
     critic_only: tuple[str, ...] = ()
     _memory: Memory | None = None
     _mode: Mode
+    _players: list[Player]
+    _margin_names: tuple[str, ...] = ()
+    """Those whose values the networks learn."""
     _steps_learned: int = 0
+    _time_scale: int = 1
+    _is_learning = False
+    _needs_env = False
     _env_adopted = False
     _saved_statistics: Statistics | None = None
     _refined: Fit | None = None
     """What `refine` fitted. It answers in place of the critic, and of the actors that it replaces."""
+    _controller: Any = None
+    _built_from: tuple[Any, ...] = ()
 
     @abstractmethod
     def network_value(self, obs: Obs) -> th.Tensor:
@@ -50,17 +59,14 @@ class Answering(BaseAlgorithm):
             obs: A batch of tensors.
         """
 
+    @abstractmethod
+    def _is_as_built(self) -> bool:
+        """Whether its critic still calls every state safe, as a new one does."""
+
     @property
     def _input_space(self) -> spaces.Space:
         """What the networks see."""
         return self.observation_space if self._memory is None else self._memory.window_space
-
-    def _for_actor(self, obs: Obs) -> Obs:
-        return padded(obs, self.observation_space, self.critic_only)
-
-    def _for_critic(self, obs: Obs) -> Obs:
-        require_present(obs, self.critic_only)
-        return obs
 
     def _wrapper_statistics(self) -> Statistics | None:
         """The statistics of the user's normalising wrapper, which the model's inputs are expected to have passed."""
@@ -71,45 +77,73 @@ class Answering(BaseAlgorithm):
             return ValueUnits()
         return self.policy.margin_scale.value_units(self.failure_penalty)  # type: ignore[operator, union-attr]
 
-    def _in_env_units(self, network_value: th.Tensor) -> th.Tensor:
-        units = self._value_units()
-        return units.capped(units.to_env(network_value))
+    def as_controller(self) -> Learned:
+        """The `Controller` that holds the model's networks, and so follows their training. `refine` replaces it."""
+        hooks = [getattr(getattr(self, name, None), "__func__", getattr(self, name, None)) for name in _HOOKS]
+        sources = id(self), self.policy, self._players, self._refined, self._mode, self._time_scale, *hooks
+        if self._controller is None or sources != self._built_from:
+            is_ours = all(hook is None or getattr(hook, "__module__", "").startswith("safety_sb3.") for hook in hooks)
+            own = self._new_controller(PolicyController if is_ours else Hooked)
+            self._controller = own if self._refined is None else RefinedController(own, self._refined)
+            self._built_from = sources
+        self._brief(self._controller if self._refined is None else self._controller.base)
+        return self._controller
 
-    def _margin_values(self, network_value: th.Tensor) -> th.Tensor:
-        """In the env's units, with a column for each named margin, or one. The value is the lowest of a row."""
-        return self._in_env_units(flat(network_value))
+    def _new_controller(self, cls: Any) -> Any:
+        own = cls(self.policy, self._players, self._input_space, self._mode)
+        own.traits = Traits(type(self).__name__, self._memory, self.critic_only, self._time_scale)
+        own.margin_names, own.needs_env, own.has_learned = self._margin_names, self._needs_env, False
+        own.trainer = SimpleNamespace(lend=self._lend, past_disturbances=self._archived_disturbances)
+        if cls is Hooked:
+            own.learner = self
+        return self._brief(own)
 
-    def _deployed_values(self, obs: Obs) -> th.Tensor:
-        """As `_margin_values`, from the fit if there is one."""
-        if (fit := self._refined) is not None:
-            return fit.margin_values(obs)
-        return self._margin_values(self.network_value(self._for_critic(obs)))
+    def _brief(self, own: PolicyController) -> PolicyController:
+        """Tell it what has changed besides the weights."""
+        vars(own).update(
+            failure_penalty=self.failure_penalty,
+            steps_learned=self._steps_learned,
+            normalizer=self._vec_normalize_env if self._env_adopted else self._saved_statistics,
+            has_learned=own.has_learned or not self._is_as_built(),
+        )
+        return own
 
-    def _fitted_action(self, player: int, obs: Any) -> np.ndarray | None:
-        """A player's action for what `_as_deployed` gave, if the fit acts for that player."""
-        if self._refined is None or not self._refined.acts_for(player):
-            return None
-        batch, is_batch = as_tensors(self.policy, obs)
-        space: Any = self._refined.player_spaces[player]
-        actions = inside(space, self._refined.act(player, batch).numpy(force=True).reshape(-1, *space.shape))
-        return actions if is_batch else actions[0]
+    def _own_controller(self) -> Any:
+        """That of its own networks, also if it is refined."""
+        held = self.as_controller()
+        return held.base if isinstance(held, RefinedController) else held
 
-    def as_controller(self) -> Controller:
-        """The model as a `Controller`, on tensors in the env's units. It follows the model as that trains on."""
-        return LearnerController(self)
+    def _lend(self, env: BatchedEnv, deterministic: bool) -> Controller:
+        if self.env is not None and simulator(env) is simulator(self.env):
+            if self._is_learning:
+                raise ContractError("This is the training env, whose episodes it would cut. Pass a second instance.")
+            # Training cannot pick its episodes up where it left them.
+            self._last_obs = None
+        if deterministic and not self._needs_env:
+            return self._own_controller()
+        return self._new_controller(Hooked).playing(env, deterministic)
 
-    def _as_deployed(self, obs: Any, state: Any = None, episode_start: Any = None) -> Any:
-        """What a user hands in, as the actors take it: with its past, and without the entries that a filter ignores."""
-        if (statistics := self._wrapper_statistics()) is None and not (self._memory or self.critic_only):
-            return from_user(obs)
-        batch, is_batch = as_tensors(self, obs, state, episode_start)
-        batch = self._for_actor(without_constants(batch, statistics))
-        return map_parts(lambda part: part if is_batch else part[0], to_numpy(batch))
+    def _archived_disturbances(self) -> list[Act]:
+        return []
 
-    def _answer(self, obs: Any, function: Callable[[Obs], th.Tensor], state: Any = None) -> np.ndarray:
-        """Apply a function of batches of tensors to what a user hands in."""
-        self.policy.set_training_mode(False)
-        return answer(self, obs, lambda batch: function(without_constants(batch, self._wrapper_statistics())), state)
+    def _answer(self, obs: Any, question: Callable[[Any, Obs], th.Tensor], state: Any = None) -> np.ndarray:
+        """Ask the controller about what a user hands in, which has passed any normalising wrapper, as in SB3."""
+        held = self.as_controller()
+        return answer(held, obs, lambda batch: question(held, unstandardized(batch, held.statistics)), state)
+
+    @th.no_grad()
+    def _act(self, player: int, obs: Any, state: Any, starts: Any, deterministic: bool, **kwargs: Any) -> Any:
+        """A player's action for what a user hands in, and the windows that it saw."""
+        held, own, actor = self.as_controller(), self._own_controller(), self._players[player].actor
+        windows, is_batch = as_tensors(held, obs, state, starts)
+        given, space = unstandardized(windows, held.statistics), actor.action_space
+        if (deterministic and not kwargs) or (self._refined is not None and self._refined.acts_for(player)):
+            rows = (held.disturbance if player else held.control)(given)
+            actions = rows.numpy(force=True).reshape(-1, *space.shape)
+        else:
+            ask = actor.predict if player else super().predict
+            actions = ask(to_numpy(own.inputs(given, for_critic=False)), deterministic=deterministic, **kwargs)[0]
+        return inside(space, actions if is_batch else actions.squeeze(0)), windows
 
     def value(self, obs: Any, state: Any = None) -> np.ndarray:
         """The learned value, in the margins' units. In a margin mode, `>= 0` means "can win from here".
@@ -122,11 +156,10 @@ class Answering(BaseAlgorithm):
             state: With `history`, the state that `predict` takes with these observations. None begins an episode.
 
         Returns:
-            An array of shape `(n,)`, or `()` for one observation. NaN for an observation that is not finite.
+            An array of shape `(n,)`, or `()` for one observation. NaN where the networks know nothing: for an
+            observation that is not finite or far outside the range of training, and before the first update.
         """
-        if self._refined is not None:
-            return self._answer(obs, lambda batch: self._deployed_values(batch).amin(1), state)
-        return self.value_from(obs, self.network_value, state)
+        return self._answer(obs, lambda held, batch: held.value(batch), state)
 
     def value_from(self, obs: Any, network_value: Callable[[Obs], th.Tensor], state: Any = None) -> np.ndarray:
         """`value` with another reading of the networks, for an algorithm that has several.
@@ -136,11 +169,16 @@ class Answering(BaseAlgorithm):
             network_value: From a batch of tensors to values in the networks' units, of shape `(n,)`.
             state: As in `value`.
         """
-        if self._steps_learned and not self._n_updates and self._mode.keeps_pessimism:
-            warnings.warn("No update has been made yet, so every state is valued safe. Learn for longer.", stacklevel=3)
-        return self._answer(
-            obs, lambda batch: self._margin_values(network_value(self._for_critic(batch))).amin(1), state
-        )
+        own = self._own_controller()
+
+        def value(batch: Obs) -> th.Tensor:
+            batch = unstandardized(batch, own.statistics)
+            return own.where_known(batch, own.in_env_units(network_value(own.inputs(batch, for_critic=True))).amin(1))
+
+        return answer(own, obs, value, state)
+
+    def _answer_q(self, obs: Any, control: Any, state: Any = None) -> np.ndarray:
+        return self._answer(obs, lambda held, batch: held.q(batch, checked_controls(held, control, batch)), state)
 
     @property
     def margin_names(self) -> tuple[str, ...]:
@@ -162,7 +200,7 @@ class Answering(BaseAlgorithm):
                 "This model has one value, for the lowest margin. Train PPO or SAC on an env that names its margins, "
                 "as with_margins(env, g={...}) does, or refine the model on one."
             )
-        return self._answer(obs, self._deployed_values, state)
+        return self._answer(obs, lambda held, batch: held.margin_values(batch), state)
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, **kwargs: Any
@@ -180,14 +218,10 @@ class Answering(BaseAlgorithm):
         Returns:
             The action in the env's units, and the next state. With two players, the control alone.
         """
-        seen = self._as_deployed(observation, state, episode_start)
-        if (action := self._fitted_action(0, seen)) is None:
-            action, state = super().predict(seen, state, episode_start, deterministic, **kwargs)
-            action = inside(self.policy.action_space, action)
+        action, windows = self._act(0, observation, state, episode_start, deterministic, **kwargs)
         if self._memory is not None:
-            window = as_tensors(self.policy, seen)[0]
-            rows = th.tensor(action, device=self.device).reshape(batch_length(window), -1)
-            state = (self._memory.after(window, rows).numpy(force=True),)
+            rows = th.tensor(action, device=self.device).reshape(batch_length(windows), -1)
+            state = (self._memory.after(windows, rows).numpy(force=True),)
         return action, state
 
     def remember(self, state: Any, executed_action: Any) -> Any:

@@ -12,12 +12,13 @@ from stable_baselines3.common.utils import get_device
 
 from safety_sb3._torch import outside_inference_mode, widest_float
 from safety_sb3._version import __version__
-from safety_sb3.engine.codec import NotPlainDataError, decode, encode
+from safety_sb3.engine.codec import decode, encode
 from safety_sb3.engine.refined import ENTRY, Refinable
 from safety_sb3.errors import ContractError
 from safety_sb3.files import limits
 from safety_sb3.files.archive import Checkpoint, locate, open_checkpoint, write_checkpoint
 from safety_sb3.files.atomic import File
+from safety_sb3.files.codec import NotPlainDataError
 from safety_sb3.files.moved import old_names
 from safety_sb3.registry import plugins_behind
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, device_for
@@ -79,6 +80,7 @@ class Checkpointed(Refinable):
             "_memory",
             "_episode_lengths",
             "_held",
+            "_first_bias",
         ]
         # Observations from a tensor env would tie the file to its device.
         episode: list[str] = ["_last_obs", "_last_original_obs"] if isinstance(self.env, TensorVecEnv) else []
@@ -205,7 +207,7 @@ class Checkpointed(Refinable):
             if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap._wrote(parameters[name]):
                 parameters[name] = own.state_dict() | {"state": {}}
         super().set_parameters(self._with_own_parts(parameters), exact_match, device)
-        self._refined, self.refinement = fit, None
+        self._refined, self.refinement, self._controller = fit, None, None
 
     def _with_own_parts(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """The parameters, fitted to the optional parts that this learner has."""

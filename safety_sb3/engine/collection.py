@@ -19,7 +19,7 @@ from safety_sb3.stepping.batching import declared_time_limit, margin_names_of
 from safety_sb3.stepping.memory import newest
 from safety_sb3.stepping.ports import NumpyPort, Port, Step, open_port
 from safety_sb3.stepping.recent import RecentEpisodes
-from safety_sb3.stepping.user_normalizer import undone_on_refusal
+from safety_sb3.stepping.user_normalizer import in_env_units, undone_on_refusal
 from safety_sb3.storage.returns import MARGINS
 from safety_sb3.tensor_env import TensorVecEnv
 
@@ -78,6 +78,8 @@ class Collector(Learner):
             return super().learn(total_timesteps, *args, **kwargs)  # type: ignore[safe-super]
         finally:
             self._is_learning = False
+            # For whoever holds the controller.
+            self.as_controller()
 
     def _start_rollout(self) -> Port:
         """The port to collect from. Both loops call this before each rollout."""
@@ -106,6 +108,8 @@ class Collector(Learner):
         self._last_obs = port.native(obs)
         if self.normalize_obs:
             self.policy.obs_normalizer.update(obs)  # type: ignore[operator, union-attr]
+        if self._mode.is_margin:
+            self.policy.seen.update(in_env_units(self._vec_normalize_env, obs))  # type: ignore[operator, union-attr]
 
     def _step_envs(self, port: Port, actions: th.Tensor) -> tuple[Step, np.ndarray]:
         """Step with actions in the env's units. Returns the step, and which of its rows may be learned from."""

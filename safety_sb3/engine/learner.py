@@ -24,12 +24,13 @@ from safety_sb3.networks.actors import Player, join
 from safety_sb3.networks.named_margins import NamedMarginScale, widen
 from safety_sb3.networks.normalizer import ObsNormalizer
 from safety_sb3.networks.privileged import as_keys, hide_from
-from safety_sb3.networks.scales import MarginScale, start_at
+from safety_sb3.networks.ranges import Extent
+from safety_sb3.networks.scales import MarginScale, last_layer, start_at
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, device_for, margin_names_of
-from safety_sb3.stepping.game import Act, refuse_game
+from safety_sb3.stepping.game import refuse_game
 from safety_sb3.stepping.memory import LONGEST, Memory
 from safety_sb3.stepping.recurrence import RecurrentMemory
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers, refuse_unsaved_statistics
@@ -72,12 +73,10 @@ class Learner(GammaAnnealMixin, Answering):
     has_critic: ClassVar[bool] = True
     """False for an algorithm that learns no value. Its `network_value` gives NaN, and `refine` fits it a value."""
 
-    _is_learning = False
-    _needs_env = False
     _awaits_seed = False
     """Whether it was loaded, and has not seeded the global generators since."""
-    _margin_names: tuple[str, ...] = ()
-    """Those whose values the networks learn."""
+    _first_bias: th.Tensor | None = None
+    """That of a new critic's last layer, if it calls states safe."""
     _finds_time_scale = False
     """Whether training is still reading `_time_scale` from its episodes."""
     _COUNTED_IN_STEPS: ClassVar[set[str]] = {"gamma", "use_sde"}
@@ -267,10 +266,21 @@ class Learner(GammaAnnealMixin, Answering):
             start *= 3 if self._n_margins and start > 0 else 1
             for head in self.value_heads():
                 start_at(head, float(self._value_units().to_network(np.array(start)).mean()))
+        if self._mode.is_margin:
+            self.policy.seen = Extent(self._input_space).to(self.device)
+            if self.has_critic and (start or 0) >= 0:
+                self._first_bias = last_layer(self.value_heads()[0]).bias.detach().clone()
         self._units = ActionUnits(self.action_space, self.device)
         self._players = self._make_players()
         for player in self._players if self.critic_only else ():
             hide_from(player.actor, self.critic_only)
+
+    def _is_as_built(self) -> bool:
+        # The weights tell, and no count of updates, since they may have come from another model.
+        if self._first_bias is None or vars(self).keys() & {"network_q", "network_value"}:
+            return False
+        biases = [one.bias for one in self.value_heads()[0].modules() if isinstance(one, nn.Linear)]
+        return bool(biases) and th.equal(biases[-1].cpu(), self._first_bias.cpu())
 
     def _default_schedule(self, start: float) -> GammaSchedule | bool:
         """The schedule of a learner with sharpened units, if `gamma_anneal` is left out."""
@@ -370,16 +380,20 @@ class Learner(GammaAnnealMixin, Answering):
         self._env_adopted = False
         self._adopt_env()
 
-    def _archived_disturbances(self) -> list[Act]:
-        return []
+    def choose(self, player: Player, obs: Obs, deterministic: bool, **inputs: Any) -> th.Tensor:
+        """A player's action as its actor puts it out.
 
-    def _choose(self, player: Player, obs: Obs, deterministic: bool, **inputs: Any) -> th.Tensor:
-        """A player's action as its actor puts it out."""
+        Args:
+            player: The control or the disturbance.
+            obs: A batch of tensors.
+            deterministic: Whether to give the most likely action.
+            inputs: What `actor_inputs` gave.
+        """
         return player.act(obs, deterministic, **inputs)
 
     def _sample_actions(self, obs: Obs, deterministic: bool) -> th.Tensor:
         """The joint action as the actors put it out."""
-        return join([self._choose(player, obs, deterministic) for player in self._players])
+        return join([self.choose(player, obs, deterministic) for player in self._players])
 
     def _env_actions(self, actions: th.Tensor) -> th.Tensor:
         """The actors' output in the env's units."""

@@ -62,7 +62,7 @@ class OffPolicyLearner(Replaying):
             "n_steps": 1 if self._mode.keeps_pessimism else 3,
         }
 
-    def _choose(self, player: Player, obs: Obs, deterministic: bool, **inputs: Any) -> th.Tensor:
+    def choose(self, player: Player, obs: Obs, deterministic: bool, **inputs: Any) -> th.Tensor:
         chosen = player.act(obs, deterministic, **inputs)
         if deterministic or player.units.is_box:
             return chosen

@@ -111,6 +111,10 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
     def _value(self, obs: Obs) -> th.Tensor:
         return self._in_env_units(self.network_value(to_device(obs, self.device)))
 
+    def _in_env_units(self, network_value: th.Tensor) -> th.Tensor:
+        units = self._value_units()
+        return units.capped(units.to_env(network_value))
+
     @th.no_grad()
     def collect_rollouts(self, env: Any, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Fill the rollout buffer and compute its returns. Called by `learn`, with the arguments of SB3's method."""

@@ -9,7 +9,6 @@ import torch as th
 from safety_sb3._observations import Obs
 from safety_sb3.engine.checkpoints import Checkpointed
 from safety_sb3.networks.actors import Player
-from safety_sb3.stepping.actions import inside
 from safety_sb3.stepping.batching import AnyEnv, as_batch
 from safety_sb3.stepping.game import control_dim, declared_control_dim, split
 
@@ -66,9 +65,6 @@ class PairOfPlayers(Checkpointed):
         """
         return self._players[1].act(obs, deterministic=True)
 
-    def _joint_action(self, obs: Obs, controls: th.Tensor) -> th.Tensor:
-        return th.cat([controls, self.disturbance_against(obs, controls).to(controls)], dim=1)
-
     def _control_space(self) -> Any:
         return split(self.action_space, self.ctrl_action_dim)[0]
 
@@ -89,7 +85,4 @@ class PairOfPlayers(Checkpointed):
             deterministic: Whether to give the most likely one.
             state: With `history`, the state that `predict` takes with these observations.
         """
-        if (fitted := self._fitted_action(1, obs := self._as_deployed(obs, state))) is not None:
-            return fitted
-        actor = self._players[1].actor
-        return inside(actor.action_space, actor.predict(obs, deterministic=deterministic)[0])
+        return self._act(1, obs, state, None, deterministic)[0]

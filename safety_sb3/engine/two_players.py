@@ -25,7 +25,7 @@ from safety_sb3.questions import controls
 from safety_sb3.stepping.batching import AnyEnv, as_batch, simulator
 from safety_sb3.stepping.game import Act, split_box
 from safety_sb3.stepping.ports import Port, Step, open_port
-from safety_sb3.stepping.user_normalizer import observed_with
+from safety_sb3.stepping.user_normalizer import observed_with, standardized
 
 _ROUNDS = 10
 """By default, the most rounds of the league in one run."""
@@ -142,7 +142,9 @@ class TwoPlayers(PairOfPlayers):
         return otherwise if own is None else FloatSchedule(own)(self._current_progress_remaining)
 
     def _archived_disturbances(self) -> list[Act]:
-        return [] if self.leaderboard is None else [self._revived(1, m.agent) for m in self.leaderboard.dstbs]
+        past = [] if self.leaderboard is None else [self._revived(1, m.agent) for m in self.leaderboard.dstbs]
+        statistics = self._wrapper_statistics()
+        return [partial(lambda act, obs: act(standardized(obs, statistics)), one) for one in past]
 
     def _revived(self, side: int, weights: dict[str, th.Tensor]) -> Act:
         past = PastActor(self._players[side], self.policy)

@@ -2,19 +2,26 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from safety_sb3.errors import ContractError
-from safety_sb3.experiments.run import CHECKPOINTS, STATE, Run, load_model, model_file
 from safety_sb3.loading import load
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import SafetyFilter, ValueFilter
+from safety_sb3.shield.opening import is_saved_filter, read_filter
+
+if TYPE_CHECKING:
+    from safety_sb3.experiments.run import Run
 
 CERTIFICATE = "certificate.json"
 
 
-def run_of(path: Path) -> Run | None:
+def run_of(path: Path) -> "Run | None":
     """The run that is this folder, or that holds this model file."""
+    # Only here, since runs import the learners, which a saved filter does without.
+    from safety_sb3.experiments.run import CHECKPOINTS, STATE, Run
+
     if not (path.exists() or Path(f"{path}.zip").exists()):
         raise ContractError(f"There is no run folder or model at {path}.")
     home = path.parent.parent if path.parent.name == CHECKPOINTS else path.parent
@@ -28,18 +35,31 @@ def beside(model: Path, name: str, is_in_run: bool) -> Path:
 
 
 def load_filter(
-    path: str | os.PathLike[str], certificate: str | os.PathLike[str] | None = None, *, trusted: bool = False
+    path: str | os.PathLike[str],
+    certificate: str | os.PathLike[str] | None = None,
+    *,
+    trusted: bool = False,
+    **code: Any,
 ) -> SafetyFilter:
-    """The filter that `safety-sb3 certify --nominal` certified, with its threshold and settings.
+    """A filter that `save` wrote, or that `safety-sb3 certify --nominal` certified, with its threshold and settings.
+
+    A saved filter needs no env, no learner and no pickle.
 
     Args:
-        path: A run folder or a model file.
-        certificate: A certificate's file; by default the one that the command left beside the model.
+        path: A saved filter, a run folder or a model file.
+        certificate: A certificate's file; by default the one in a saved filter, or that the command left.
         trusted: Allows a model with code in it to be opened with pickle, as in `load`.
+        code: For a saved `RolloutFilter`, its `dynamics`, and its `adversary` unless that is a name.
     """
-    run = run_of(path := Path(path).expanduser())
+    if is_saved_filter(path := Path(path).expanduser()):
+        return read_filter(path, None if certificate is None else Certificate.load(certificate), **code)
+    from safety_sb3.experiments.run import load_model, model_file
+
+    run = run_of(path)
     file = model_file(run) if run is not None and path.is_dir() else path
     remedy = f"Make one with: safety-sb3 certify {path} --nominal DRIVER --filter barrier"
+    if path.suffix == ".filter" or code:
+        raise ContractError(f"{path} is damaged, cut off or no saved filter. Use another copy.")
     if not (proof_file := Path(certificate or beside(file, CERTIFICATE, run is not None))).is_file():
         raise ContractError(f"There is no certificate at {proof_file}. {remedy}")
     model = load(file, trusted=trusted) if run is None else load_model(run, file, trusted)

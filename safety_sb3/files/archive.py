@@ -106,10 +106,16 @@ _DAMAGE = (
 
 @contextmanager
 def open_checkpoint(file: File, max_bytes: int = limits.MAX_BYTES) -> Iterator[Checkpoint]:
-    """The checkpoint. Whatever its contents break within the block is reported as damage, with the cause."""
+    """The checkpoint. Whatever its contents break within the block is reported as damage."""
+    with damage_reported(file, "checkpoint"), zipfile.ZipFile(locate(file)) as archive:
+        yield Checkpoint(file, archive, max_bytes)
+
+
+@contextmanager
+def damage_reported(file: File, what: str) -> Iterator[None]:
+    """Turns what a file's contents break into an error that names the file and the cause."""
     try:
-        with zipfile.ZipFile(locate(file)) as archive:
-            yield Checkpoint(file, archive, max_bytes)
+        yield
     except ContractError:
         raise
     except _DAMAGE as error:
@@ -117,4 +123,4 @@ def open_checkpoint(file: File, max_bytes: int = limits.MAX_BYTES) -> Iterator[C
         if isinstance(error, pickle.UnpicklingError):
             # torch's own text advises switching the protection off.
             cause = "its weights hold something other than tensors"
-        raise DamagedError(f"{file} is damaged, cut off or no checkpoint ({cause}). Use another copy.") from error
+        raise DamagedError(f"{file} is damaged, cut off or no {what} ({cause}). Use another copy.") from error

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 MOVED = {
+    "safety_sb3.envs.gymnasium_env": "safety_sb3.envs.system",
     "safety_sb3.engine.rollout": "safety_sb3.storage.rollout",
     "safety_sb3.engine.soap": "safety_sb3.updates.soap",
     "safety_sb3.league.two_players": "safety_sb3.engine.two_players",

@@ -24,11 +24,13 @@ from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.stepping.game import Act, control_dim, declared_control_dim, scripted, split, together
 from safety_sb3.stepping.memory import Memory, longest, seen_with
 from safety_sb3.stepping.ports import Port, open_port
-from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer
+from safety_sb3.stepping.user_normalizer import Statistics, find_normalizer, in_env_units
 
 
 def _play_on(port: Port, model: Controller, method: Callable[[Controller, Obs], th.Tensor], obs: Obs) -> th.Tensor:
-    return method(model, obs if port.memory is None else seen_with(model._memory, port.env.observation_space, obs))
+    return method(
+        model, obs if port.memory is None else seen_with(model.traits.memory, port.env.observation_space, obs)
+    )
 
 
 class LeagueEvaluator:
@@ -76,7 +78,7 @@ class LeagueEvaluator:
                 "mode= if their modes differ."
             )
         board = Leaderboard(len(models), len(models))
-        memory = longest(*(model._memory for model in models.values()))
+        memory = longest(*(model.traits.memory for model in models.values()))
         with self._opened(modes.popitem()[1], None, memory) as port:
             width = int(np.prod(next(iter(models.values())).action_space.shape or ()))
             dim = control_dim(port.env, declared_control_dim(port.env) or width)
@@ -105,8 +107,7 @@ class LeagueEvaluator:
         def new_round(played: int) -> Obs:
             reseed(port.env, self.seed + played)
             obs = port.reset()
-            wrapper = find_normalizer(port.env)
-            raw = obs if wrapper is None else wrapper.get_original_obs()
+            raw = in_env_units(find_normalizer(port.env), obs)
             fingerprints.append(sum(float(th.as_tensor(part).cpu().double().sum()) for part in parts(raw).values()))
             return obs
 

@@ -1,6 +1,5 @@
-"""SB3's actors as players: their part of the action, their units, and frozen copies of them."""
+"""SB3's actors as players: their part of the action, and their units."""
 
-from copy import copy, deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,16 +48,6 @@ def join(actions: list[th.Tensor]) -> th.Tensor:
     """The flat joint action from each player's batch of actions."""
     rows = [action.reshape(action.shape[0], -1) for action in actions]
     return rows[0] if len(rows) == 1 else th.cat(rows, dim=1)
-
-
-def frozen_copy(thing: Any, networks: nn.Module, *left_out: Any) -> Any:
-    """A deep copy of something that holds these networks, with None for their optimisers and for all `left_out`."""
-    substitutes: dict[int, Any] = dict.fromkeys(map(id, left_out))
-    for attributes in map(vars, networks.modules()):
-        # A distribution caches tensors of the last update, which cannot be deep-copied.
-        substitutes[id(attributes.get("action_dist"))] = copy(attributes.get("action_dist"))
-        substitutes[id(attributes.get("optimizer"))] = None
-    return deepcopy(thing, substitutes)
 
 
 class ActionBox(nn.Module):

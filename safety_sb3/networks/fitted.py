@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from safety_sb3 import kernels
-from safety_sb3._moments import within_range
 from safety_sb3._observations import Obs, each_row, flat, from_parts, map_parts, parts
+from safety_sb3.networks.ranges import Extent, Range, around, widened
 from safety_sb3.stepping.actions import ActionUnits
 
 _FARTHEST = 30.0
@@ -43,7 +43,7 @@ class Features(nn.Module):
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
-        self.space, self.size = space, spaces.flatdim(space)
+        self.space, self.size, self.seen = space, spaces.flatdim(space), Extent(space)
         self.register_buffer("centre", th.zeros(self.size))
         self.register_buffer("gain", th.ones(self.size))
 
@@ -58,14 +58,14 @@ class Features(nn.Module):
         """States from rows as `as_rows` gives them."""
         return ((rows - self.centre) * self.gain).clamp(-_FARTHEST, _FARTHEST)
 
-    def ranges(self, obs: Obs) -> list[th.Tensor]:
-        """For each Box, which rows lie within the statistics."""
-        checks, end, var = [], 0, th.where(self.gain > 0, self.gain**-2, 0)
+    def range(self) -> Range:
+        """What the statistics allow, and all that was `seen`."""
+        known, end, var = {}, 0, th.where(self.gain > 0, self.gain**-2, 0)
         for key, space in parts(self.space).items():
             own = slice(end, end := end + spaces.flatdim(space))
             if isinstance(space, spaces.Box):
-                checks.append(within_range(parts(obs)[key], self.centre[own], var[own]))
-        return checks
+                known[key] = around(self.centre[own], var[own])
+        return widened(known, self.seen.range())
 
     def observations(self, states: th.Tensor) -> Obs:
         """The inverse of `forward`."""
@@ -168,11 +168,11 @@ class Outcomes(nn.Module):
 
 
 class Fit(nn.Module):
-    """All that `refine` adds to a learner. It takes the inputs of the learner's networks, and answers in env units.
+    """All that `refine` adds to a controller. It answers in the env's units.
 
     The networks measure each margin in units of its entry of `scales`. If it `runs_on`, a failure after the target is
     reached still loses, as it does for a filter. With a `risk`, the outcomes are that quantile. No hidden
-    layer is wider than `width`.
+    layer is wider than `width`. Behind a normalising wrapper, it takes what that gives unless it is `in_env_units`.
     """
 
     scales: th.Tensor
@@ -190,8 +190,10 @@ class Fit(nn.Module):
         runs_on: bool = False,
         risk: float | None = None,
         width: int | None = None,
+        in_env_units: bool = False,
     ) -> None:
         super().__init__()
+        self.in_env_units = bool(in_env_units)
         self.player_spaces, self.margin_names, self.has_target = list(player_spaces), tuple(margin_names), has_target
         self.runs_on, self.risk = runs_on, None if risk is None else float(risk)
         self.width, self.features = None if width is None else int(width), Features(observation_space)
@@ -232,6 +234,7 @@ class Fit(nn.Module):
             "has_target": self.has_target,
             "runs_on": self.runs_on,
             **{name: value for name, value in (("risk", self.risk), ("width", self.width)) if value is not None},
+            **({"in_env_units": True} if self.in_env_units else {}),
             "replaces": [self.acts_for(i) for i in range(len(self.player_spaces))],
         }
 

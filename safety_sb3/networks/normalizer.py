@@ -9,8 +9,9 @@ from stable_baselines3.common.policies import BaseModel, BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-from safety_sb3._moments import RunningMoments, never_varied, within_range
+from safety_sb3._moments import RunningMoments, never_varied
 from safety_sb3._observations import Obs, from_parts, parts
+from safety_sb3.networks.ranges import Range, around
 
 _PASSES_THROUGH = -math.inf
 _CLIP = 10.0
@@ -122,10 +123,10 @@ class ObsNormalizer(nn.Module):
         pairs: Any = zip(self._keys, self.standardizers, strict=True)
         return {key: {"mean": one.mean.tolist(), "var": one.var.tolist()} for key, one in pairs}
 
-    def ranges(self, obs: Obs) -> list[th.Tensor]:
-        """For each part whose statistics were measured, which rows lie within them."""
+    def range(self) -> Range:
+        """Of each part whose statistics were measured."""
         pairs: Any = zip(self._keys, self.standardizers, strict=True)
-        return [within_range(parts(obs)[key], one.mean, one.var) for key, one in pairs if one.count > 1]
+        return {key: around(one.mean, one.var) for key, one in pairs if one.count > 1}
 
     def _standardize(self, _extractor: nn.Module, inputs: tuple[Obs, ...]) -> tuple[Obs, ...]:
         obs = dict(parts(inputs[0]))

@@ -11,11 +11,11 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs
-from safety_sb3._swap import swapped
-from safety_sb3.controller import Controller
-from safety_sb3.engine.refined import Refinable
+from safety_sb3.controller import Controller, observed_space
 from safety_sb3.errors import ContractError
+from safety_sb3.learned import RefinedController
 from safety_sb3.networks.fitted import Fit
+from safety_sb3.networks.privileged import without
 from safety_sb3.questions import controls, values
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.one_step import MOST_PIECES, OneStep
@@ -39,11 +39,10 @@ _NOISE = 2.0
 
 
 class Procedure:
-    """One call of `refine`. It builds `fit`, at first with its players, and leaves the learner as it is."""
+    """One call of `refine`. It builds `fit`, at first with its players, and leaves the model as it is."""
 
     def __init__(
         self,
-        learner: Refinable,
         model: Controller,
         port: Port,
         budget: Budget,
@@ -53,17 +52,21 @@ class Procedure:
         width: int | None,
         improve: bool,
     ) -> None:
-        self._learner, self._model, self._port, self._budget = learner, model, port, budget
+        self._model, self._port, self._budget = model, port, budget
         player_spaces = [space for space in (model.action_space, model.disturbance_space) if space is not None]
-        n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(learner.observation_space) + 8, MOST_PIECES)
-        has_target, earlier = model.mode.arrived is not None, learner._refined
-        self._is_resized = width != (earlier and earlier.width)
+        n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(observed_space(model)) + 8, MOST_PIECES)
+        has_target, in_env_units = model.mode.arrived is not None, model.statistics is not None
+        earlier = model.fit if isinstance(model, RefinedController) else None
+        self._is_resized = width != (earlier and earlier.width) or (
+            earlier is not None and earlier.in_env_units != in_env_units
+        )
         if self._is_resized:
             # Its actors have another shape. They still play for `model`, and are imitated below.
             earlier = None
         replaces = [earlier is not None and earlier.acts_for(i) for i in range(len(player_spaces))]
         design = port.margin_names, n_pieces, has_target, replaces, has_target and is_for_filter, risk, width
-        self.fit = Fit(learner._deployed_space, player_spaces, *design).to(learner.device)
+        space = without(model.observation_space, model.traits.critic_only)
+        self.fit = Fit(space, player_spaces, *design, in_env_units).to(model.device)
         if earlier is not None:
             # The actors of an earlier refinement stay, unless better ones are found.
             self.fit.actors.load_state_dict(earlier.actors.state_dict())
@@ -80,14 +83,16 @@ class Procedure:
             if improve:
                 self.players.improve()
 
+    def refined(self, fit: Fit) -> RefinedController:
+        """The model with this fit, in place of any earlier one."""
+        return RefinedController(self._model.base if isinstance(self._model, RefinedController) else self._model, fit)
+
     def _plans(self, nominal: Any) -> tuple[float, Any]:
         """The share of pushed rounds, and what plans one. With `nominal`, that drives behind the present filter."""
         horizons = self.players.horizons
         if nominal is None:
             return 0.7 if horizons.has_few_losses else 0.15, horizons.pushed
-        # The learner holds the fit only while it is copied, since the fit may yet be rejected.
-        with swapped(self._learner, _refined=self.fit):
-            frozen = self._learner.as_controller().snapshot()
+        frozen = self.refined(self.fit).snapshot()
         kind = BarrierFilter if isinstance(frozen.action_space, spaces.Box | spaces.Discrete) else ValueFilter
         driver, highest = Driver(nominal, kind(frozen), self._port.env), THRESHOLDS * float(self.fit.scales.min())
         # The threshold is not known until it is certified, so each round tries another.

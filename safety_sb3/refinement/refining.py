@@ -3,35 +3,34 @@
 import math
 import warnings
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.preprocessing import get_action_dim, is_image_space
 from tqdm.auto import tqdm
 
 from safety_sb3._observations import parts
 from safety_sb3._torch import outside_inference_mode
-from safety_sb3.controller import as_controller
-from safety_sb3.engine.refined import Refinable
+from safety_sb3.controller import Controller, as_controller, name_of, observed_space, require_spaces
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.modes import REACH_AVOID, SAFETY
+from safety_sb3.learned import RefinedController
+from safety_sb3.modes import REACH_AVOID, SAFETY, TWO_STAGE_GOALS
 from safety_sb3.networks.privileged import without
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.procedure import Procedure
 from safety_sb3.stepping.arena import derived_seed
-from safety_sb3.stepping.batching import AnyEnv
+from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
+from safety_sb3.stepping.game import control_dim, has_disturbance, refuse_game, split
 from safety_sb3.verify.contests import contest
 from safety_sb3.verify.drivers import require_driver
-
-Model = TypeVar("Model")
 
 _MOST_STATES = 2048
 """The most entries of an observation, with categories one-hot."""
 
 
 def refine(
-    model: Model,
+    model: Any,
     env: AnyEnv,
     nominal: Any = None,
     risk: float | None = None,
@@ -43,15 +42,15 @@ def refine(
     width: int | None = None,
     max_ep_steps: int | None = None,
     progress_bar: bool | None = None,
-) -> Model:
+) -> Any:
     """Improve a trained model's controller, and then fit its V and Q to real rollouts of that controller.
 
-    The model is changed in place. It then acts, judges, saves and exports with what was fitted, until further `learn`
+    A learner is changed in place. It then acts, judges, saves and exports with what was fitted, until further `learn`
     discards that. If fresh episodes show that refining did not help, it warns and leaves the model as it was. Either
-    way, `model.refinement` is a `RefinementReport`.
+    way, `model.refinement` is a `RefinementReport`. A `Controller` stays as it is, and a new one is returned.
 
     Args:
-        model: A Safety or ReachAvoid learner, of one or two players. Its observations must not be images.
+        model: A Safety or ReachAvoid learner or `Controller`, of one or two players. It must not observe images.
         env: An env of any kind with the model's spaces, or its id. Many copies, such as 1,024, are much faster. If it
             names its margins, the refined model has a value for each.
         nominal: The controller that will drive behind a filter, as in `certify`. The value is then also fitted where
@@ -69,13 +68,13 @@ def refine(
         progress_bar: Whether to show progress, and the report at the end; by default only on a terminal.
 
     Returns:
-        The model.
+        The learner; or the new controller, which has the attribute `refinement`, if that is the better one.
     """
-    learner = require_refinable(model)
+    before = require_refinable(model)
     _check_numbers(risk, effort)
     require_counts(steps=steps, width=width, max_ep_steps=max_ep_steps)
-    if width is None and learner._refined is not None:
-        width = learner._refined.width
+    if width is None and isinstance(before, RefinedController):
+        width = before.fit.width
     if nominal is not None:
         require_driver(nominal)
     hidden = None if progress_bar is None else not progress_bar
@@ -83,50 +82,66 @@ def refine(
     with (
         outside_inference_mode(),
         th.enable_grad(),
-        contest("refine", learner, env, 32, derived_seed(seed, 16)) as match,
+        contest("refine", before, env, 32, derived_seed(seed, 16)) as match,
         tqdm(disable=hidden, leave=False, unit_scale=True) as bar,
     ):
-        learner._check_spaces(match.env)
-        learner._check_players(match.env)
-        port = match.open_port(match.controller.mode)
+        _require_same_game(before, match.env)
+        port, traits = match.open_port(before.mode), before.traits
         # Past observations repeat much of the present one, but each past control adds to what must be told apart.
-        n_states = spaces.flatdim(without(learner.observation_space, learner.critic_only))
-        n_states += learner.history * spaces.flatdim(match.controller.action_space)
-        budget = Budget.for_problem(n_states, port.n_envs, steps, effort, bar, learner._time_scale, risk)
-        run = Procedure(
-            learner, match.controller, port, budget, max_ep_steps, nominal is not None, risk, width, improve
-        )
+        n_states = spaces.flatdim(without(observed_space(before), traits.critic_only))
+        n_states += (traits.memory.length if traits.memory else 0) * spaces.flatdim(before.action_space)
+        budget = Budget.for_problem(n_states, port.n_envs, steps, effort, bar, traits.time_scale, risk)
+        run = Procedure(match.controller, port, budget, max_ep_steps, nominal is not None, risk, width, improve)
         run.measure(nominal)
         report, is_shown = run.judge(nominal), not bar.disable
-    if report.is_kept:
-        learner._refined = run.fit.frozen()
-    else:
+    if not report.is_kept:
         warnings.warn(
             f"refine did not help. Give it more steps or effort, or use the model as it is.\n{report}", stacklevel=2
         )
-    learner.refinement = report
-    if is_shown and report.is_kept:
+    elif is_shown:
         tqdm.write(str(report))
+    after = run.refined(run.fit.frozen()) if report.is_kept else None
+    if isinstance(model, Controller):
+        if after is None:
+            return model
+        (after := after.snapshot().to(after.device)).refinement = report
+        return after
+    model.keep_refinement(after, report)
     return model
 
 
-def require_refinable(model: Any) -> Refinable:
-    """The model, if `refine` can work on it."""
-    name = type(model).__name__
-    if not isinstance(model, Refinable):
-        raise ContractError(f"refine needs a safety_sb3 learner, not a {name}. Of two stages, refine each learner.")
-    mode = as_controller(model, "refine", claims=True, alone=True).mode
+def _require_same_game(model: Controller, env: BatchedEnv) -> None:
+    sides = [env.action_space]
+    if model.disturbance_space is None:
+        refuse_game(env, name_of(model))
+    elif has_disturbance(model.action_space, env.action_space):
+        sides = [*split(env.action_space, control_dim(env, get_action_dim(model.action_space)))]
+    require_spaces(model, env, sides[0])
+    if sides != (own := [one for one in (model.action_space, model.disturbance_space) if one is not None]):
+        raise ContractError(
+            f"The model acts in {' and '.join(map(str, own))}, but the env has {env.action_space}. Build the env as it "
+            "was built for training."
+        )
+
+
+def require_refinable(model: Any) -> Controller:
+    """The model's controller, if `refine` can work on it."""
+    name, controller = type(model).__name__, as_controller(model, "refine", claims=True, alone=True)
+    if (mode := controller.mode) in TWO_STAGE_GOALS.values():
+        raise ContractError(
+            f"refine needs a safety_sb3 learner or a Controller, not a {name}. Refine each of its stages."
+        )
     if mode.backup not in (SAFETY.backup, REACH_AVOID.backup):
         raise ContractError(
             f"refine knows the outcomes of Safety and ReachAvoid, not of {mode.name}. Use {name} as it is."
         )
-    space = model._deployed_space
+    space = without(controller.observation_space, controller.traits.critic_only)
     if any(map(is_image_space, parts(space).values())) or spaces.flatdim(space) > _MOST_STATES:
         raise ContractError(
             f"refine fits networks for states of up to {_MOST_STATES} numbers, not for images or {space}. "
             "Use the model as it is, and let certify choose its threshold."
         )
-    return model
+    return controller
 
 
 def _check_numbers(risk: Any, effort: Any) -> None:

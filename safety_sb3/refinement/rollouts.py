@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from safety_sb3._observations import Obs, batch_length, to_device
+from safety_sb3._observations import Obs, batch_length, take_rows, to_device
 from safety_sb3.networks.fitted import Fit, as_rows
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.stepping.episodes import Watcher, run_episodes
@@ -125,6 +125,7 @@ class _Play(Watcher):
         signals = step.signals["l_x"][:, None] if self._fit.has_target else np.empty((len(envs), 0), step.g.dtype)
         self._flags.append((envs.copy(), step.g < 0, (signals >= 0).any(1)))
         if self._keeps_steps:
+            self._fit.features.seen.update(take_rows(obs, np.flatnonzero(envs)))
             before, after = (as_rows(self._fit.features.space, one) for one in (obs, step.next_obs))
             margins = step.g[:, None] if step.margins is None else step.margins
             ends = (step.dones & ~step.timeouts) | (step.g < 0)

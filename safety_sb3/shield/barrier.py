@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.candidates import Candidates
-from safety_sb3.shield.filter import Case, DefaultFloat, SafetyFilter
+from safety_sb3.shield.decision import Case
+from safety_sb3.shield.filter import SafetyFilter
 
-_KAPPA = DefaultFloat(0.8)
 _RUNGS = (0.6, 1.001, 1.5), (1.001, 1.15, 1.6)
 """The distances tried towards the fallback and uphill, as multiples of the one that a linear Q would need."""
 
@@ -27,17 +27,19 @@ class BarrierFilter(SafetyFilter):
 
     Args:
         model: A model with a Q-function: SAC, DQN, or any learner after `refine`.
-        threshold: τ; by default the certificate's, and otherwise 0.
+        threshold: τ; by default the certificate's.
         kappa: κ, from 0 to 1; by default the certificate's, and otherwise 0.8. At 0 it intervenes when a `ValueFilter`
             would, and nearer to 1 earlier.
-        kwargs: `certificate`, `latch` and `emergency_action`, as for `SafetyFilter`.
+        kwargs: The keywords of `SafetyFilter`.
     """
 
-    def __init__(self, model: Any, threshold: float | None = None, kappa: float = _KAPPA, **kwargs: Any) -> None:
+    def __init__(self, model: Any, threshold: float | None = None, kappa: float | None = None, **kwargs: Any) -> None:
+        super().__init__(model, threshold, **kwargs)
+        if kappa is None:
+            kappa = self.certificate.settings.get("kappa", 0.8) if self.certificate else 0.8
         if not 0 <= kappa <= 1:
             raise ContractError(f"kappa={kappa} is no share. Pass a number from 0 to 1.")
-        self.kappa = float(self._certified("kappa", kappa, kwargs.get("certificate")))
-        super().__init__(model, threshold, **kwargs)
+        self.kappa = float(kappa)
         if not self.controller.has_q:
             raise ContractError(
                 f"BarrierFilter compares actions by Q, which {type(model).__name__} does not learn. "
@@ -47,14 +49,11 @@ class BarrierFilter(SafetyFilter):
         if not isinstance(self.controller.action_space, spaces.Box | spaces.Discrete):
             raise ContractError(f"BarrierFilter cannot search {self.controller.action_space}. Use a ValueFilter.")
 
-    def _settings(self) -> dict[str, Any]:
-        return {"kappa": float(self.kappa), **super()._settings()}
-
     def _level(self, value: th.Tensor) -> th.Tensor:
         return self.kappa * value + (1 - self.kappa) * self.threshold
 
-    def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        units, options = self._units, Candidates(self.controller, case.obs, self._units)
+    def judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        units = (options := Candidates(self.controller, case.obs)).units
         proposals, fallback = (units.to_unit(one)[:, None] for one in (case.proposals, case.fallback))
         if units.is_box:
             (value, q), slope = options.with_slope(fallback, proposals)
@@ -66,10 +65,10 @@ class BarrierFilter(SafetyFilter):
             value, q = (each.gather(1, one[:, 0].long()) for one in (fallback, proposals))
             level = self._level(value)
         offsets = tried - proposals
-        nearest, index = th.where(self._clears(each, level), (offsets * offsets).sum(2), th.inf).min(1, keepdim=True)
+        nearest, index = th.where(self.clears(each, level), (offsets * offsets).sum(2), th.inf).min(1, keepdim=True)
         best = units.from_unit(tried.gather(1, index[:, :, None].expand(-1, 1, tried.shape[2]))[:, 0])
         actions = th.where(nearest < th.inf, units.clip(best).float(), case.fallback)
-        return self._clears(q, level)[:, 0], q[:, 0], actions
+        return self.clears(q, level)[:, 0], q[:, 0], actions
 
 
 def _remedies(

@@ -5,8 +5,8 @@ from typing import Any
 import torch as th
 
 from safety_sb3._observations import Obs, each_row, map_parts
-from safety_sb3.controller import Controller
-from safety_sb3.questions import q_values
+from safety_sb3.controller import Controller, Learned
+from safety_sb3.questions import as_inputs, q_values
 from safety_sb3.stepping.actions import ActionUnits
 
 _NUDGE = 0.7
@@ -17,9 +17,13 @@ little that rounding would show in the action, which would then differ between P
 class Candidates:
     """Actions have the shape `(n, k, width)`, in the unit box if they are a Box's. Values have the shape `(n, k)`."""
 
-    def __init__(self, controller: Controller, obs: Obs, units: ActionUnits) -> None:
-        self._controller, self._obs, self._units = controller, obs, units
-        self._shortcut = controller._q_at(obs)
+    def __init__(self, controller: Controller, obs: Obs) -> None:
+        self._controller, self._obs, self.units = (
+            controller,
+            obs,
+            ActionUnits(controller.action_space, controller.device),
+        )
+        self._shortcut = controller.q_at(obs) if isinstance(controller, Learned) else None
 
     def q(self, actions: th.Tensor) -> th.Tensor:
         """The value of each."""
@@ -27,7 +31,11 @@ class Candidates:
             return self._shortcut(actions)
         k = actions.shape[1]
         repeated = map_parts(lambda part: each_row(part, k), self._obs)
-        return q_values(self._controller, repeated, self._units.from_unit(actions.flatten(0, 1))).reshape(-1, k)
+        model, controls = self._controller, self.units.from_unit(actions.flatten(0, 1))
+        if isinstance(model, Learned):
+            # The filter has checked the range already.
+            return model.estimate_q(as_inputs(model, repeated), controls).reshape(-1, k)
+        return q_values(model, repeated, controls).reshape(-1, k)
 
     def with_slope(self, other: th.Tensor, actions: th.Tensor) -> tuple[tuple[th.Tensor, th.Tensor], th.Tensor]:
         """The values of two single actions, and Q's slope at the second, by differences towards the box's middle."""
@@ -38,6 +46,6 @@ class Candidates:
 
     def every_discrete(self) -> th.Tensor:
         """All actions of a Discrete space."""
-        space: Any = self._units.space
+        space: Any = self.units.space
         first = next(iter(self._obs.values())) if isinstance(self._obs, dict) else self._obs
         return th.arange(float(space.n), device=first.device)[None, :, None].expand(first.shape[0], -1, -1)

@@ -5,25 +5,28 @@ import math
 import os
 from dataclasses import asdict, dataclass, field, fields
 from decimal import ROUND_CEILING, Context, Decimal
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
 from safety_sb3._percent import exact_percent, percent
-from safety_sb3.controller import Controller, as_controller
+from safety_sb3.controller import Controller, as_controller, design_fingerprint
 from safety_sb3.errors import ContractError
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.shield.provenance import describe_call
 
-FORMAT_VERSION = 2
-_MAX_BYTES = 2**20
+FORMAT_VERSION = 3
+_FIRST_ABSENT = {1: "filter", 2: "early_end"}
+"""For each earlier format, the first attribute that it may lack."""
+_MAX_BYTES = 2**24
 
 
 @dataclass(frozen=True)
 class Certificate:
-    """With `confidence`, at most `failure_bound` of the starts valued at or above `threshold` fail within `horizon`.
+    """With `confidence`, at most `failure_bound` of the starts valued at or above `start_level` fail within `horizon`.
 
     It is a statement about the simulator's start distribution, and about no single state. Print it for the full claim.
-    A certificate of format 1 has None in the attributes from `design_sha256` on.
+    One of an earlier format has None in the attributes that it lacks.
 
     Attributes:
         threshold: The level of the value, in the margins' units.
@@ -52,6 +55,9 @@ class Certificate:
         driver_share: The share of the steps on which the filter let `nominal` through unchanged.
         n_late_failures: The episodes that reached `g < 0` in the second half of the horizon. If there are any, expect
             more in a longer run.
+        early_end: What it meant when the env ended an episode with `g >= 0`; None if nothing was said.
+        witness: For a filter that runs your code, some inputs and what the code made of them.
+        start_level: The starts valued at or above this are covered. It is the threshold, unless `protect` proved more.
     """
 
     threshold: float
@@ -79,8 +85,13 @@ class Certificate:
     env: str | None = None
     driver_share: float | None = None
     n_late_failures: int | None = None
+    early_end: str | None = None
+    witness: dict | None = field(default=None, hash=False, repr=False)
+    start_level: float = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        if self.start_level is None:
+            object.__setattr__(self, "start_level", self.threshold)
         for one in fields(self):
             value, kind = getattr(self, one.name), one.type
             is_usable = isinstance(value, kind) or (type(value) is int and isinstance(0.0, kind))  # type: ignore[arg-type]
@@ -94,10 +105,12 @@ class Certificate:
     def __str__(self) -> str:
         bound = Context(3, ROUND_CEILING).plus(Decimal(repr(float(self.failure_bound))))
         drove = "" if self.driver_share is None else f"; it drove {percent(self.driver_share)} of the steps unchanged"
+        shown = {"threshold": self.threshold} if self.threshold != self.start_level else {}
+        shown |= {name: value for name, value in self.settings.items() if value is not None}
         rows = {
             "failure": self.failure,
             "controller": "the learned one, with no filter" if self.nominal is None else f"{self.nominal}{drove}",
-            "filter": self.filter and "a latching " * self.latch + describe_call(self.filter, **self.settings),
+            "filter": self.filter and "a latching " * self.latch + describe_call(self.filter, **shown),
             "adversary": self.adversary,
             "starts": self.starts,
             "coverage": f"{percent(self.coverage)} of them",
@@ -110,7 +123,7 @@ class Certificate:
         }
         claim = (
             f"With {exact_percent(self.confidence)} confidence, at most {exact_percent(float(bound))} of the starts "
-            f"valued >= {self.threshold:.6g} fail within {self.horizon} steps."
+            f"valued >= {self.start_level:.6g} fail within {self.horizon} steps."
         )
         return "\n".join([claim, *(f"  {name:<12}{text}" for name, text in rows.items() if text)])
 
@@ -126,7 +139,7 @@ class Certificate:
                 f"The certificate is for other weights ({self.weights_sha256[:16]}) than this model's ({found[:16]}). "
                 "Load the model that was certified, or certify this one."
             )
-        if self.design_sha256 not in (None, controller._design_fingerprint()):
+        if self.design_sha256 not in (None, design_fingerprint(controller)):
             raise ContractError(
                 "The certificate is for these weights, but with other activations, action bounds or settings than this "
                 "model has. Load the model as it was certified, or certify this one."
@@ -135,6 +148,28 @@ class Certificate:
     def to_json(self) -> str:
         """The certificate as the text that `save` writes."""
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
+
+    @classmethod
+    def from_json(cls, text: str | bytes, source: Any = "The text") -> Self:
+        """The inverse of `to_json`, for this format or an earlier one.
+
+        Args:
+            text: The JSON.
+            source: Where it came from, for an error to name.
+        """
+        try:
+            data: Any = json.loads(text)
+            if (version := data.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
+                raise ContractError(
+                    f"{source} is in certificate format {version!r}, and this version reads up to format "
+                    f"{FORMAT_VERSION}. Upgrade safety_sb3."
+                )
+            needed = takewhile(lambda name: name != _FIRST_ABSENT.get(version), (one.name for one in fields(cls)))
+            return cls(**data | {name: data[name] for name in needed})
+        except ContractError:
+            raise
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+            raise ContractError(f"{source} is damaged or no certificate ({error!r}). Use another copy.") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON.
@@ -154,19 +189,7 @@ class Certificate:
             model: If given, a certificate for another model is refused.
         """
         with Path(path).open("rb") as file:
-            text = file.read(_MAX_BYTES)
-        try:
-            data: Any = json.loads(text)
-            if (version := data.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
-                raise ContractError(
-                    f"{path} is in certificate format {version!r}, and this version reads up to format "
-                    f"{FORMAT_VERSION}. Upgrade safety_sb3."
-                )
-            certificate = cls(**data) if version == 1 else cls(**{one.name: data[one.name] for one in fields(cls)})
-        except ContractError:
-            raise
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-            raise ContractError(f"{path} is damaged or no certificate ({error!r}). Use another copy.") from error
+            certificate = cls.from_json(file.read(_MAX_BYTES), path)
         if model is not None:
             certificate.check(model)
         return certificate

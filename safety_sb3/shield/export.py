@@ -1,11 +1,7 @@
 """A model or a filter as one ONNX graph."""
 
 import json
-import logging
 import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -14,18 +10,21 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from safety_sb3._observations import flat, from_parts, parts, storage_dtype
-from safety_sb3._swap import swapped
+from safety_sb3._observations import from_parts, parts, storage_dtype
 from safety_sb3._version import __version__
-from safety_sb3.controller import Controller, as_controller, observed_space
+from safety_sb3.controller import Controller, as_controller, name_of, observed_space
 from safety_sb3.errors import ContractError, require_counts, require_extra
 from safety_sb3.files.atomic import write_atomically
-from safety_sb3.questions import controls, familiar, values
+from safety_sb3.questions import controls, known_values
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
-from safety_sb3.shield.filter import SafetyFilter, readable
+from safety_sb3.shield.decision import FilterState, readable
+from safety_sb3.shield.exported import ExportedFilter
+from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.shield.probes import probes
-from safety_sb3.stepping.actions import ActionUnits, as_actions
+from safety_sb3.shield.rollout import RolloutFilter
+from safety_sb3.shield.tracing import free_batch, frozen_trial, session_for, tracing
+from safety_sb3.stepping.actions import as_actions
 from safety_sb3.stepping.memory import newest
 
 _TOLERANCE = 1e-3
@@ -44,23 +43,22 @@ class _Graph(nn.Module):
         if shield is not None:
             self.inputs += ["action", "latched"] if shield.latch else ["action"]
             self.outputs = ["safe_action", "value", "intervened"]
-        if model._memory is not None:
+        if model.traits.memory is not None:
             self.inputs.append("state")
             self.outputs.append("next_state")
 
     def forward(self, *tensors: th.Tensor) -> tuple[th.Tensor, ...]:
-        model, n, memory = self.model, len(self.keys), self.model._memory
+        model, n, memory = self.model, len(self.keys), self.model.traits.memory
         obs = from_parts(dict(zip(self.keys, tensors, strict=False)), self.space)
-        obs = obs if memory is None else memory.window(obs, tensors[-1])
-        if self.shield is None:
-            clean, rows = readable(model.observation_space, obs)
-            value = th.where(rows & familiar(model, clean), values(model, clean), th.nan)
-            actions, others = controls(model, clean), [value]
-        else:
-            decision = self.shield._decide(obs, flat(tensors[n]), tensors[n + 1] if self.shield.latch else None)
-            actions, others = decision.actions, [decision.value, decision.intervened]
-        others += [] if memory is None else [memory.after(obs, actions)]
-        return as_actions(model.action_space, actions), *others
+        state = tensors[-1] if memory is not None else None
+        if self.shield is not None:
+            latched = tensors[n + 1] if self.shield.latch else None
+            decision, after = self.shield.step(FilterState(latched, state), obs, tensors[n])
+            return decision.action, decision.value, decision.intervened, *[after.memory] * (memory is not None)
+        obs = obs if memory is None else memory.window(obs, state)
+        clean, rows = readable(model.observation_space, obs)
+        actions, value = controls(model, clean), th.where(rows, known_values(model, clean), th.nan)
+        return as_actions(model.action_space, actions), value, *([] if memory is None else [memory.after(obs, actions)])
 
 
 def export_onnx(
@@ -84,7 +82,7 @@ def export_onnx(
     begins, and then the last step's `next_state`.
 
     Args:
-        source: A learner, a `Controller`, a `TwoStageController`, a `BarrierFilter` or a `ValueFilter`.
+        source: A learner, a `Controller`, a `TwoStageController`, or any filter but a `RolloutFilter`.
         path: The file to write. Nothing is written if the check fails.
         certificate: Stored as JSON in the metadata, under `certificate`; by default the filter's own. It is refused
             for another model or other settings.
@@ -96,16 +94,14 @@ def export_onnx(
     require_counts(batch_size=batch_size)
     graph, metadata = _prepare(source, certificate)
     inputs = _examples(graph)
-    # One dimension, declared on the first input; the tracer finds that the others share it.
-    batch = [{0: th.export.Dim("batch")}] + [{0: th.export.Dim.DYNAMIC}] * (len(inputs) - 1)
-    with _tracing():
+    with tracing():
         expected = [output.numpy() for output in graph(*inputs)]
         program: Any = th.onnx.export(
             graph.eval(),
             tuple(one[th.arange(batch_size or 3) % len(one)] for one in inputs),
             input_names=graph.inputs,
             output_names=graph.outputs,
-            dynamic_shapes=None if batch_size else (tuple(batch),),
+            dynamic_shapes=None if batch_size else free_batch(len(inputs)),
             dynamo=True,
             verbose=False,
         )
@@ -126,62 +122,42 @@ def export_onnx(
 
 def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict[str, str]]:
     shield = copy(source) if isinstance(source, SafetyFilter) else None
-    if shield is not None and not shield._can_be_traced:
+    if isinstance(shield, RolloutFilter | ExportedFilter):
         raise ContractError(f"A {type(source).__name__} runs code that no graph can hold. Use a BarrierFilter.")
-    model: Any = source if shield is None else shield.model
-    controller = as_controller(model, "export_onnx", alone=True, observed=True)
-    frozen = controller.snapshot()
-    metadata = {"safety_sb3": __version__, "learner": type(model).__name__, "weights_sha256": controller.fingerprint()}
+    model = as_controller(source if shield is None else shield.controller, "export_onnx", alone=True, observed=True)
+    metadata = {"safety_sb3": __version__, "learner": name_of(model), "weights_sha256": model.fingerprint()}
     if shield is not None:
         shield.certificate = certificate = certificate or shield.certificate
-        shield._check_certificate()
-        shield._warn_of_arrivals()
-        shield.controller, shield._emergency = frozen, shield._emergency.cpu()
-        shield._units = ActionUnits(frozen.action_space, frozen.device)
+        if shield.threshold is None and certificate is not None:
+            shield.threshold = certificate.threshold
+        shield.require_ready()
         metadata["threshold"] = json.dumps(shield.threshold)
-        metadata["filter"] = json.dumps({"kind": shield._kind(), "latch": shield.latch, **shield._settings()})
-    if certificate is not None:
+        metadata["filter"] = json.dumps({"kind": shield.kind, "latch": shield.latch, **shield.settings()})
+        shield = frozen_trial(shield)
+    elif certificate is not None:
         certificate.check(model)
-        if (certificate.filter is None) == (shield is None):
-            metadata["certificate"] = certificate.to_json()
-        else:
-            covered = "the model's own controller, as it was made without nominal=" if shield else "a filter"
-            warnings.warn(
-                f"The certificate covers {covered}, and not what is being exported. It is left out of the graph.",
-                stacklevel=3,
+        if certificate.filter is not None:
+            raise ContractError(
+                "The certificate covers a filter, and not the model alone. Export that, or leave it out."
             )
-    return _Graph(frozen, shield), metadata
+    if certificate is not None:
+        metadata["certificate"] = certificate.to_json()
+    return _Graph(model.snapshot() if shield is None else shield.controller, shield), metadata
 
 
 def _examples(graph: _Graph) -> list[th.Tensor]:
     obs, actions = probes(graph.model, unusable=graph.shield is not None)
     extras = [actions.to(storage_dtype(graph.model.action_space)), th.arange(len(actions)) % 4 == 3]
-    if (memory := graph.model._memory) is None:
+    if (memory := graph.model.traits.memory) is None:
         return [*parts(obs).values(), *extras][: len(graph.inputs)]
     state = th.cat([(th.arange(len(actions)) % 5 > 0)[:, None], memory.past(obs).nan_to_num(0, 0, 0)], 1)
     return [*[*parts(newest(memory.space, obs)).values(), *extras][: len(graph.inputs) - 1], state]
 
 
-@contextmanager
-def _tracing() -> Iterator[None]:
-    """No argument checks in torch's distributions, which branch on values, and none of the exporter's chatter."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    with th.no_grad(), warnings.catch_warnings(), swapped(th.distributions.Distribution, _validate_args=False):
-        warnings.filterwarnings("ignore", module=r"torch\.|onnx|copyreg|contextlib")
-        logger.setLevel(logging.ERROR)
-        try:
-            yield
-        finally:
-            logger.setLevel(level)
-
-
 def _compare(
     content: bytes, graph: _Graph, examples: list[th.Tensor], expected: list[np.ndarray], batch_size: int | None
 ) -> None:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = session_for(content)
     space, value = graph.model.action_space, expected[1]
     slack = _TOLERANCE * np.abs(value[np.isfinite(value)]).max(initial=1e-30)
     # Rounding may decide a close call either way.
@@ -189,9 +165,9 @@ def _compare(
     has_ties = isinstance(graph.shield, BarrierFilter) or not isinstance(space, spaces.Box)
     limits = [_TOLERANCE * (space.high - space.low) if isinstance(space, spaces.Box) else 0, slack]
     limits += [0] * (graph.shield is not None)
-    if graph.model._memory is not None:
+    if graph.model.traits.memory is not None:
         # Of a history, only the newest action is computed, and the rest is copied. A network's state is of size 1.
-        limits.append(np.max(limits[0]) + 1e-6 if graph.model._memory.length else _TOLERANCE)
+        limits.append(np.max(limits[0]) + 1e-6 if graph.model.traits.memory.length else _TOLERANCE)
     feed, n = {name: example.numpy() for name, example in zip(graph.inputs, examples, strict=True)}, len(value)
     for size, count in [(batch_size, n)] if batch_size else [(n, n), (1, 1)]:
         batches, rows = np.resize(np.arange(count), (-(-count // size), size)), slice(count)

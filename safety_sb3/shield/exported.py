@@ -11,8 +11,9 @@ from safety_sb3.controller import observed_space
 from safety_sb3.errors import ContractError
 from safety_sb3.questions import familiar
 from safety_sb3.shield.certificate import Certificate
-from safety_sb3.shield.filter import Case, Decision, SafetyFilter, readable
-from safety_sb3.stepping.memory import newest
+from safety_sb3.shield.decision import BAD_INPUT, LATCH, RANGE, VALUE, Case, Decision, FilterState, is_finite, readable
+from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.stepping.actions import as_actions
 
 
 class ExportedFilter(SafetyFilter):
@@ -29,8 +30,6 @@ class ExportedFilter(SafetyFilter):
         certificate: What `certify` returned for this code.
     """
 
-    _can_be_traced = False
-
     def __init__(
         self,
         original: SafetyFilter,
@@ -42,33 +41,34 @@ class ExportedFilter(SafetyFilter):
         self._original, self._run, self._sha256 = original, run, sha256
         if certificate is not None and "code_sha256" not in certificate.settings:
             raise ContractError("That certificate was not made by running exported code. Pass this filter to certify.")
-        settings: Any = {"latch": original.latch, "emergency_action": original._emergency_action}
+        settings = {name: getattr(original, name) for name in ("latch", "emergency_action", "hold_steps")}
         super().__init__(original.model, original.threshold, certificate=certificate, **settings)
 
-    def _kind(self) -> str:
-        return self._original._kind()
+    @property
+    def kind(self) -> str:
+        return self._original.kind
 
-    def _settings(self) -> dict[str, Any]:
-        return {**self._original._settings(), "code_sha256": self._sha256}
+    def settings(self) -> dict[str, Any]:
+        return {**self._original.settings(), "code_sha256": self._sha256}
 
-    def _decide(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:
+    def judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        raise ContractError("The rule is inside the exported code. Call the filter, or its step.")
+
+    def _advance(self, state: FilterState, obs: Obs, proposals: th.Tensor) -> tuple[Decision, FilterState]:
         if (self.threshold, self.latch) != (self._original.threshold, self._original.latch):
             raise ContractError("The threshold and the latch are part of the exported code. Export a new filter.")
-        model, memory, n = self.controller, self.controller._memory, len(proposals)
-        now = parts(newest(space := observed_space(model), obs))
-        feed = {f"obs.{key}" if key else "obs": flat(now[key]) for key in parts(space)} | {"action": proposals}
-        if self.latch:
-            feed["latched"] = th.zeros(n, dtype=th.bool) if latched is None else latched
-        if memory is not None:
-            feed["state"] = th.nn.functional.pad(memory.past(obs), (1, 0), value=1)
-        answers = self._run({name: rows.numpy(force=True) for name, rows in feed.items()})
-        actions, value, intervened, *state = (th.as_tensor(rows, device=model.device) for rows in answers)
-        # Episodes keep their memory in torch, which is only the code's own if every step leaves the two equal.
-        if memory is not None and not th.equal(state[0], memory.after(obs, flat(actions))):
-            raise ContractError("The exported code remembers other things than the model. Export it anew.")
-        clean, is_readable = readable(model.observation_space, obs)
-        return Decision(flat(actions), intervened.bool(), value, ~is_readable, familiar(model, clean))
-
-    def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        decision = self._decide(case.obs, case.proposals, None)
-        return ~decision.intervened, decision.value, decision.actions
+        model, pairs = self.controller, zip(self.initial_state(len(proposals)), state, strict=True)
+        state = FilterState(*(first if rows is None else rows for first, rows in pairs))
+        feed = {f"obs.{key}" if key else "obs": flat(parts(obs)[key]) for key in parts(observed_space(model))}
+        feed |= {"action": proposals, "latched": state.latched, "state": state.memory}
+        feed |= {"last_action": state.last_action, "n_blind": state.n_blind}
+        answers = self._run({name: rows.numpy(force=True) for name, rows in feed.items() if rows is not None})
+        actions, value, intervened, *memory = (th.as_tensor(rows, device=model.device) for rows in answers)
+        # The code gives no cause, but all besides the value can be told from its inputs.
+        window = obs if model.traits.memory is None else model.traits.memory.window(obs, state.memory)
+        clean, sees = readable(model.observation_space, window)
+        code = th.where(th.as_tensor(False if state.latched is None else state.latched), LATCH, VALUE)
+        code = th.where(sees & is_finite(proposals), th.where(familiar(model, clean), code, RANGE), BAD_INPUT)
+        intervened, n_blind = intervened.bool(), th.where(sees, 0, state.n_blind + 1)
+        after = FilterState(intervened if self.latch else None, next(iter(memory), None), flat(actions), n_blind)
+        return Decision(as_actions(model.action_space, actions), intervened, value, code * intervened), after

@@ -1,135 +1,75 @@
-"""What every filter shares, and the one that reads the value."""
+"""The one step that every filter takes, and the rule that reads the value."""
 
 import math
-import warnings
-from abc import ABC, abstractmethod
+import os
+from abc import ABCMeta, abstractmethod
+from copy import copy
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from safety_sb3._observations import Obs, batch_length, flat, from_parts, from_user, map_parts, parts
-from safety_sb3._swap import has_swapped_methods
-from safety_sb3.controller import Controller, as_controller
-from safety_sb3.errors import ContractError
+from safety_sb3._observations import Obs, batch_length, choose_rows, flat, from_user, is_batch_of_tensors, to_numpy
+from safety_sb3.controller import Controller, as_controller, ends_at_target, observed_space
+from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import TWO_STAGE_GOALS
-from safety_sb3.questions import as_tensors, controls, familiar, q_values, values
+from safety_sb3.questions import answer, as_observations, controls, familiar, known_values, q_values, values
+from safety_sb3.shield import decision as why, vouching
 from safety_sb3.shield.certificate import Certificate
-from safety_sb3.shield.tape import Tape, Tapes
-from safety_sb3.stepping.actions import ActionUnits, inside, members
-from safety_sb3.stepping.memory import forgotten, newest
+from safety_sb3.shield.counts import Counts, warn_of
+from safety_sb3.shield.decision import Case, Decision, FilterState, as_floats, as_given, is_finite, readable
+from safety_sb3.shield.filter_file import write_filter
+from safety_sb3.shield.provenance import describe
+from safety_sb3.shield.quick import Quick
+from safety_sb3.stepping.actions import as_actions, clipped, inside, members
 
-_FEW = 8
-"""Batches up to this size are decided by a tape."""
-
-
-class Decision(NamedTuple):
-    """For a batch, as tensors. Actions are flat rows of floats."""
-
-    actions: th.Tensor
-    intervened: th.Tensor
-    value: th.Tensor
-    """What the proposal was judged by. NaN where the observation was unfamiliar, or either was unusable."""
-    blind: th.Tensor
-    """Where not even the fallback could be computed."""
-    is_familiar: th.Tensor
+_HOLD = 5
+_SHARED = {"model", "threshold", "certificate", "latch", "emergency_action", "hold_steps", "report"}
 
 
-class Carried(NamedTuple):
-    """What a filter keeps from one step to the next, with a row for each env. It has neither as episodes begin."""
-
-    latched: th.Tensor | None = None
-    state: th.Tensor | None = None
-
-    @property
-    def n_envs(self) -> int | None:
-        """How many rows it holds, if any."""
-        return next((len(rows) for rows in self if rows is not None), None)
-
-    def cleared(self, envs: th.Tensor) -> "Carried":
-        """With new episodes where `envs` is true."""
-        latched = None if self.latched is None else self.latched & ~envs.to(self.latched.device)
-        return Carried(latched, None if self.state is None else forgotten(self.state, envs))
+class _Checked(ABCMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Only now has a subclass made all its settings.
+        (shield := super().__call__(*args, **kwargs)).check_certificate()
+        return shield
 
 
-class DefaultFloat(float):
-    """A setting that was left out, so that a certificate's takes its place."""
-
-
-class DefaultInt(int):
-    """The same for a count."""
-
-
-class Case(NamedTuple):
-    """What a filter judges. Unreadable observations are zeroed, and unusable proposals replaced by the fallback."""
-
-    obs: Obs
-    proposals: th.Tensor
-    fallback: th.Tensor
-
-
-def readable(space: spaces.Space, obs: Obs) -> tuple[Obs, th.Tensor]:
-    """The observations with each unreadable row zeroed, so that it breaks no other, and which rows are readable."""
-    checks = [
-        (flat(part).abs() < math.inf).all(1) if isinstance(own, spaces.Box) else members(own, flat(part))
-        for own, part in ((own, parts(obs)[key]) for key, own in parts(space).items())
-    ]
-    rows = th.stack(checks).all(0) if len(checks) > 1 else checks[0]
-
-    def clean(own: spaces.Space, part: th.Tensor) -> th.Tensor:
-        if part.dtype == th.uint8 and isinstance(own, spaces.Box):
-            return part
-        return th.where(rows.reshape(-1, *[1] * (part.ndim - 1)), part, 0)
-
-    return map_parts(clean, space, obs), rows
-
-
-def _bounds(*given: spaces.Space) -> list[bytes]:
-    boxes = [one for space in given for one in parts(space).values() if isinstance(one, spaces.Box)]
-    return [bound.tobytes() for box in boxes for bound in (box.low, box.high)]
-
-
-class SafetyFilter(ABC):
+class SafetyFilter(metaclass=_Checked):
     """Lets a proposed action through or replaces it. Call it as `action, intervened = shield(obs, proposal)`.
 
     Observations are in the env's own units, also for a model that was trained behind a normalising wrapper. A
-    proposal that is NaN or outside the action space is replaced by the fallback, which is the model's deterministic
-    controller. So is one whose check gives NaN, and every one at an observation far outside the training range. An
-    exception in the check is raised.
+    proposal is first clipped to its Box. One that is not finite is replaced by the fallback, which is the model's
+    deterministic controller. So is one whose check gives NaN, and every one at an observation far outside the training
+    range. Call the filter once for each step, with the same envs in the same order, and `reset` as an episode begins.
 
-    If the model has `history`, the filter remembers what it saw and returned. Call it once for each step, with the same
-    envs in the same order, and call `reset` as an episode begins.
+    A new kind of filter implements `judge`.
 
     Args:
         model: A learner or a `Controller`, in Safety, ReachAvoid or another margin mode. With two players, the
             proposal is the control alone.
-        threshold: The level of the value to stay at or above; by default the certificate's, and otherwise 0.
-        certificate: What `certify` returned for this kind of filter. It supplies the settings that are left out. It is
-            refused for other settings or another model, also if the model trains on later.
+        threshold: The level of the value to stay at or above; by default the certificate's. With neither, the filter
+            is only good for `certify`, which finds one.
+        certificate: What `certify` returned for this kind of filter. It supplies the settings that are left out, and is
+            refused for other settings or another model. The filter then keeps a frozen copy of the model.
         latch: Whether the fallback keeps control after an intervention, until `reset`. By default as certified, and
             otherwise not.
-        emergency_action: What is returned, with a warning, when the observation is not finite, so that there is no
-            fallback either. By default as certified, or zero, or the nearest to it. Nothing says that it is safe.
+        emergency_action: What is returned once the observation has not been finite for more than `hold_steps` steps
+            in a row. Without one, calling the filter then raises a `ContractError`.
+        hold_steps: Until then, the last action is held. By default 5, or 0 if there is an `emergency_action`.
 
     Attributes:
-        controller: The model as a `Controller`.
-        n_decisions: The proposals seen. `reset` does not clear the counts.
+        report: What `protect` measured, for a filter that it made; otherwise None.
     """
 
-    _can_be_traced = True
-    _has_warned = False
     model: Any
-    controller: Controller
-    threshold: float
+    threshold: Any
     certificate: Certificate | None
     latch: bool
-    _emergency: th.Tensor
-    _emergency_action: list[float]
-    _units: ActionUnits
-    _checked: tuple[Any, ...]
-    _tapes: Tapes
+    report: Any = None
+    _state: FilterState
+    _is_on_trial = False
 
     def __init__(
         self,
@@ -139,130 +79,260 @@ class SafetyFilter(ABC):
         certificate: Certificate | None = None,
         latch: bool | None = None,
         emergency_action: Any = None,
+        hold_steps: int | None = None,
     ) -> None:
         name = type(self).__name__
-        self.controller = as_controller(model, name, claims=True, alone=True, observed=True)
-        if self.controller.mode in TWO_STAGE_GOALS.values():
+        controller = as_controller(model, name, claims=True, alone=True, observed=True)
+        if controller.mode in TWO_STAGE_GOALS.values():
             raise ContractError(f"{name} judges by one value. Pass the two-stage controller's `first` or `second`.")
-        self._has_own_threshold = threshold is not None or certificate is not None
-        if threshold is None:
-            threshold = 0.0 if certificate is None else certificate.threshold
-        if not (isinstance(threshold, Real | np.ndarray) and np.ndim(threshold) == 0 and math.isfinite(threshold)):
+        require_counts(0, hold_steps=hold_steps)
+        if threshold is None and certificate is not None:
+            threshold = certificate.threshold
+        is_number = isinstance(threshold, Real | np.ndarray) and np.ndim(threshold) == 0 and math.isfinite(threshold)
+        if not (threshold is None or is_number):
             raise ContractError(
                 f"threshold must be a finite number, not {threshold!r:.60}. A certificate goes in certificate=."
             )
-        self.model, self.threshold, self.certificate = model, float(threshold), certificate
+        self.model, self.certificate = model, certificate
+        self.threshold = None if threshold is None else float(threshold)
         self.latch = bool(certificate and certificate.latch) if latch is None else latch
-        self._tapes = Tapes()
-        self._checked, self._units = (), ActionUnits(self.controller.action_space, self.controller.device)
-        self._emergency = self._emergency_row(self._certified("emergency_action", emergency_action, certificate))
-        self._emergency_action = self._emergency[0].tolist()
-        self._check_certificate()
-        self._warn_of_gaps()
+        certified = vouching.settings_of(certificate, space := controller.action_space)
+        if (given := certified.get("emergency_action") if emergency_action is None else emergency_action) is not None:
+            given = as_floats(space, as_given(space, given, 1))
+            if not members(space, th.as_tensor(given)).all():
+                raise ContractError(f"emergency_action={emergency_action} is outside {space}. Pass an action of it.")
+        self.emergency_action = None if given is None else given[0].tolist()
+        self.hold_steps = (
+            certified.get("hold_steps", _HOLD * (given is None)) if hold_steps is None else int(hold_steps)
+        )
+        self._pinned: Controller | None = None
+        self._vouched: Any = None
+        self._quick = Quick()
         self.reset()
         self.reset_counts()
 
-    @staticmethod
-    def _certified(name: str, given: Any, certificate: Certificate | None) -> Any:
-        """A setting as it was given, or if it was left out, as it was certified."""
-        is_left_out = given is None or isinstance(given, DefaultFloat | DefaultInt)
-        return certificate.settings.get(name, given) if is_left_out and certificate is not None else given
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__call__ is not SafetyFilter.__call__:
+            raise ContractError(
+                f"{cls.__name__} overrides __call__, which certify and the exports never run. Put the change into "
+                "`judge`, or into `step`."
+            )
 
-    def _settings(self) -> dict[str, Any]:
-        """As plain data, all that decides an action besides the model, the threshold and the latch."""
-        return {"emergency_action": self._emergency_action}
+    @abstractmethod
+    def judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        """The rule: which proposals pass, the figure that says so, and the flat actions that replace the others.
+
+        It must store nothing. To export or save it, use only torch operations, and `torch.where` in place of `if`.
+
+        Args:
+            case: The observations, the proposals, and the fallback's actions.
+        """
+
+    def clears(self, value: th.Tensor, level: Any = None) -> th.Tensor:
+        """Where a value is high enough. It is not if it is NaN, nor at the level itself in a strict mode.
+
+        Args:
+            value: A batch of values.
+            level: By default the threshold.
+        """
+        return self.controller.mode.certifies(value - (self.threshold if level is None else level))
+
+    @property
+    def controller(self) -> Controller:
+        """The model as a `Controller`. With a certificate it is a frozen copy, and without it follows the model."""
+        return self.model.as_controller() if self._pinned is None else self._pinned
+
+    @property
+    def kind(self) -> str:
+        """The filter's class, as certificates name it."""
+        return type(self).__name__ if vouching.is_built_in(self) else vouching.own_kind(self)
+
+    def settings(self) -> dict[str, Any]:
+        """As plain data, all that decides an action besides the model, the threshold and the latch.
+
+        It has a subclass's public attributes.
+        """
+        own = {name: one for name, one in vars(self).items() if name[0] != "_" and name not in _SHARED}
+        plain = {name: one if type(one) in (bool, int, float, str) else describe(one) for name, one in own.items()}
+        return plain | {"emergency_action": self.emergency_action, "hold_steps": self.hold_steps}
 
     @property
     def is_certified(self) -> bool:
-        """Whether it has a certificate for a driver behind it, and not only for the model's own controller."""
-        return self.certificate is not None and self.certificate.filter is not None
+        """Whether it has a certificate."""
+        return self.certificate is not None
 
-    def _warn_of_gaps(self) -> None:
-        if self.certificate is not None and not self.is_certified:
-            warnings.warn(
-                "This certificate was made without nominal=, so it covers the model's own controller and not this "
-                "filter, which only borrows its threshold. A driver behind it may crash every time. Use "
-                "certify(shield, env, nominal=driver).",
-                stacklevel=3,
-            )
-
-    def _warn_of_arrivals(self) -> None:
-        """Said where the filter is first put to use, and not where it is only being certified or evaluated."""
-        if self.controller._ends_at_target and not self.is_certified and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                "A reach-avoid value says nothing of what follows an arrival, so this filter may let the system crash "
-                "after the target. refine(model, env, nominal=driver) fits a value that covers that too.",
-                stacklevel=3,
-            )
-
-    def _kind(self) -> str:
-        """The filter's class, as certificates name it."""
-        return next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("safety_sb3."))
-
-    def _emergency_row(self, action: Any) -> th.Tensor:
-        space = self.controller.action_space
-        row = self._rows(inside(space, np.zeros(space.shape)) if action is None else action, 1)
-        if not members(space, row).all():
-            raise ContractError(f"emergency_action={action} is outside {space}. Pass an action of that space.")
-        return row
-
-    def _check_certificate(self) -> None:
+    def check_certificate(self) -> None:
+        """Raise a `ContractError` if it has a certificate that was made for anything else. Each step does this."""
         if (certificate := self.certificate) is None:
             return
-        if self.threshold != certificate.threshold or (certificate.nominal and self.latch != certificate.latch):
-            raise ContractError(
-                f"The certificate is for threshold={certificate.threshold} and latch={certificate.latch}, not "
-                f"{self.threshold} and {self.latch}. Leave those out, or leave the certificate out."
-            )
-        if (certificate.filter or "ValueFilter") != self._kind():
-            covered = f"a {certificate.filter}" if certificate.filter else "the model's own controller"
-            raise ContractError(
-                f"The certificate covers no {self._kind()}, but {covered}. Pass this filter to certify, or to borrow "
-                "the level, pass threshold=."
-            )
-        own = self._settings()
-        if others := {name: value for name, value in certificate.settings.items() if own.get(name) != value}:
-            raise ContractError(
-                f"The certificate is for {others}, not { ({name: own.get(name) for name in others}) }. Leave those "
-                "settings out, or certify this filter."
-            )
+        vouching.require_settings(certificate, self)
         # Hashing is too slow for every step, so it waits for a sign that the weights were written to.
-        if (stamp := (certificate, self.controller.revision())) != self._checked:
-            certificate.check(self.controller)
-            self._checked = stamp
+        if self._pinned is None or self._vouched != (certificate, self._pinned.revision()):
+            certificate.check(model := self.controller)
+            self._pinned = model.snapshot().to(model.device) if self._pinned is None else model
+            vouching.require_behaviour(certificate, self.on_trial(checked=False))
+            self._vouched = certificate, self._pinned.revision()
 
-    @property
-    def n_interventions(self) -> int:
-        """The proposals that were replaced."""
-        return int(self._n_interventions)
-
-    @property
-    def intervention_rate(self) -> float:
-        """Their share of all proposals; 0 before the first."""
-        return self.n_interventions / max(self.n_decisions, 1)
-
-    def reset_counts(self) -> None:
-        """Count from zero again."""
-        self.n_decisions = 0
-        self._n_interventions: Any = 0
-
-    def reset(self, envs: Any = None) -> None:
-        """Open the latch and clear the memory, as a new episode begins.
+    def on_trial(self, checked: bool = True) -> Self:
+        """A copy for a tool that measures it. It has no certificate, keeps to the present controller, and counts here.
 
         Args:
-            envs: The rows of the batch to do so for, as a flag for each (such as `dones`); by default all.
+            checked: Whether to check the certificate first.
         """
-        if envs is None:
-            self._carried = Carried()
-        elif (n := self._carried.n_envs) is not None:
-            flags = np.ravel(from_user(envs))
-            if flags.shape != (n,) or not np.isin(flags, (0, 1)).all():
+        if checked:
+            self.check_certificate()
+        vars(twin := copy(self)).update(certificate=None, _pinned=self.controller, _is_on_trial=True)
+        return twin
+
+    def require_ready(self) -> None:
+        """Raise a `ContractError` unless it is fit to be used. Each step does this."""
+        if self.threshold is None:
+            raise ContractError(
+                "This filter has no threshold, and at 0 it would let the system crash. Build it with "
+                "certificate=certify(shield, env, nominal=driver), or with threshold=, or let protect do it all."
+            )
+        if self.certificate is not None:
+            self.check_certificate()
+        elif not self._is_on_trial and ends_at_target(self.controller):
+            raise ContractError(
+                "A reach-avoid value says nothing of what follows an arrival, so this filter may crash after the "
+                "target. Fit one that covers that too, with refine(model, env, nominal=driver), or certify the filter."
+            )
+
+    def covers(self, obs: Any) -> np.ndarray:
+        """Whether the certificate speaks of an episode that starts here. Without a certificate, it is false.
+
+        Args:
+            obs: One observation or a batch.
+        """
+        self.check_certificate()
+        model, level = self.controller.eval(), np.inf if self.certificate is None else self.certificate.start_level
+
+        def value(batch: Obs) -> th.Tensor:
+            clean, rows = readable(model.observation_space, batch)
+            return th.where(rows, known_values(model, clean), th.nan)
+
+        return np.asarray(answer(model, obs, value) >= level)[()]
+
+    def initial_state(self, n: int = 1) -> FilterState:
+        """The state for `step` as episodes begin.
+
+        Args:
+            n: The number of envs.
+        """
+        model, memory = self.controller, self.controller.traits.memory
+        zeros = th.zeros(n, dtype=th.int64, device=model.device)
+        blank = None if memory is None else th.zeros(n, memory.size, dtype=th.float32, device=model.device)
+        return FilterState(zeros > 0 if self.latch else None, blank, self._last_resort().repeat(n, 1), zeros)
+
+    def _last_resort(self) -> th.Tensor:
+        row = self.emergency_action or vouching.idle_action(self.controller.action_space)
+        return th.tensor([row], dtype=th.float32, device=self.controller.device)
+
+    def step(self, state: FilterState, obs: Any, proposal: Any) -> tuple[Decision, FilterState]:
+        """Filter a proposal, and change nothing. Calling the filter, and every tool that takes one, comes down to this.
+
+        Args:
+            state: From `initial_state`, or from the last step.
+            obs: One observation or a batch.
+            proposal: An action for each, in the env's units.
+
+        Returns:
+            The decision, and the state for the next step. If both inputs are batches of tensors, the decision is of
+                tensors too, and nothing is read back from their device.
+        """
+        if (model := self.controller).training:
+            model.eval()
+        if isinstance(proposal, th.Tensor) and is_batch_of_tensors(observed_space(model), obs):
+            self.require_ready()
+            return self._advance(state, obs, flat(proposal))
+        batch, is_batch = as_observations(model, obs)
+        n, space = batch_length(batch), model.action_space
+        if (held := next((len(rows) for rows in state if rows is not None), None)) != n:
+            if held is not None and (self.latch or model.traits.memory):
+                what = "latch" if self.latch else "memory"
+                raise ContractError(f"The {what} holds {held} envs, and this batch {n}. Call reset() first.")
+            state = self.initial_state(n)
+        rows = as_floats(space, given := as_given(space, proposal, n))
+        if (result := self._quick.step(self, model, state, batch, rows)) is None:
+            self.require_ready()
+            decision, state = self._advance(state, batch, th.as_tensor(rows, device=model.device))
+            result = Decision(*(field.numpy(force=True) for field in decision)), state
+        decision, state = result
+        # What passes keeps its digits, which float32 would not.
+        action, intervened, value, code = decision
+        action = np.where(intervened[:, None], action.reshape(n, -1), given).reshape(n, *space.shape)
+        action = inside(space, action).astype(space.dtype)
+        if is_batch:
+            return Decision(action, intervened, value, code), state
+        return Decision(action[0], intervened[0], value[0], code[0]), state
+
+    @th.no_grad()
+    def _advance(self, state: FilterState, obs: Obs, proposals: th.Tensor) -> tuple[Decision, FilterState]:
+        model, memory, space = self.controller, self.controller.traits.memory, self.controller.action_space
+        window = obs if memory is None else memory.window(obs, state.memory)
+        obs, is_readable = readable(model.observation_space, window)
+        fallback = controls(model, obs)
+        sees = is_readable & members(space, fallback)
+        blind = self._last_resort()
+        if state.last_action is not None and self.hold_steps:
+            holds = state.n_blind < (self.hold_steps if self.emergency_action else math.inf)
+            blind = th.where(holds[:, None], state.last_action, blind)
+        fallback = th.where(sees[:, None], fallback, blind)
+        is_box, is_familiar = isinstance(space, spaces.Box), familiar(model, obs)
+        is_sound = sees & (is_finite(proposals) if is_box else members(space, proposals))
+        usable = is_sound & is_familiar
+        proposals = th.where(usable[:, None], clipped(space, proposals) if is_box else proposals, fallback)
+        passes, value, replacement = self._checked(self.judge(Case(obs, proposals, fallback)), fallback)
+        is_open = usable if state.latched is None else usable & ~state.latched
+        actions = th.where(is_open[:, None], th.where(passes[:, None], proposals, replacement), fallback)
+        intervened = ~(passes & is_open)
+        code = th.where(is_open, th.where(passes, why.PASSED, why.VALUE), why.LATCH)
+        code = th.where(is_sound, th.where(is_familiar, code, why.RANGE), why.BAD_INPUT)
+        n_blind = th.where(sees, 0, 1 if state.n_blind is None else state.n_blind + 1)
+        remembered = None if memory is None else memory.after(window, actions)
+        decision = Decision(as_actions(space, actions), intervened, th.where(usable, value, math.nan), code)
+        return decision, FilterState(intervened.clone() if self.latch else None, remembered, actions.clone(), n_blind)
+
+    def _checked(self, verdict: Any, fallback: th.Tensor) -> Any:
+        """A user's verdict. Where its replacement is no action, the fallback acts."""
+        if vouching.is_built_in(self):
+            return verdict
+        passes, value, replacement = vouching.require_verdict(self, verdict, fallback)
+        replacement = clipped(space := self.controller.action_space, replacement)
+        return passes, value, th.where(members(space, replacement)[:, None], replacement, fallback)
+
+    def restarted(self, state: FilterState, envs: Any) -> FilterState:
+        """The state with new episodes in some envs.
+
+        Args:
+            state: From the last step.
+            envs: A flag for each env, such as `dones`.
+        """
+        if (n := next((len(rows) for rows in state if rows is not None), None)) is None:
+            return state
+        if not (isinstance(envs, th.Tensor) and envs.dtype == th.bool and envs.shape == (n,)):
+            if (flags := np.ravel(from_user(envs))).shape != (n,) or not np.isin(flags, (0, 1)).all():
                 raise ContractError(f"reset got {flags}. Pass a flag for each of the {n} envs, or nothing.")
-            self._carried = self._carried.cleared(th.tensor(flags != 0, device=self.controller.device))
+            envs = th.tensor(flags != 0)
+        envs, pairs = envs.to(self.controller.device), zip(self.initial_state(n), state, strict=True)
+        return FilterState(*(new if old is None else choose_rows(envs, new, old) for new, old in pairs))
+
+    def remember(self, state: FilterState, executed_action: Any) -> FilterState:
+        """The state with the action that really ran in the model's memory, in place of the filter's.
+
+        Args:
+            state: From the last step.
+            executed_action: One for each env.
+        """
+        if (memory := self.controller.traits.memory) is None or state.memory is None:
+            return state
+        rows = th.as_tensor(executed_action, device=state.memory.device).reshape(len(state.memory), -1)
+        return state._replace(memory=memory.amended(state.memory, rows))
 
     def __call__(self, obs: Any, proposal: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Filter a proposal.
+        """`step`, with a state that the filter keeps, and with its counts and warnings.
 
         Args:
             obs: One observation or a batch.
@@ -271,133 +341,51 @@ class SafetyFilter(ABC):
         Returns:
             The action to take, and whether it is another than the proposal's, for one observation or for each.
         """
-        self._warn_of_arrivals()
-        action, intervened, self._carried = self._filter(obs, proposal, self._carried)
-        return action, intervened
+        decision, self._state = self.step(self._state, obs, from_user(proposal))
+        self.counts.add(decision)
+        warn_of(self, decision, self._state, obs)
+        return decision.action, decision.intervened
 
-    def _filter(self, obs: Any, proposal: Any, carried: Carried) -> tuple[np.ndarray, np.ndarray, Carried]:
-        """`__call__` with the caller's latch and memory."""
-        batch, is_batch = as_tensors(self.controller, obs)
-        n, space = batch_length(batch), self.controller.action_space
-        if carried.n_envs not in (None, n):
-            held = "latch" if carried.state is None else "memory"
-            raise ContractError(f"The {held} holds {carried.n_envs} envs, and this batch {n}. Call reset() first.")
-        given = self._as_given(proposal, n)
-        if (played := self._played(batch, rows := self._as_floats(given), carried)) is None:
-            on_device, carried = self._advance(batch, th.as_tensor(rows, device=self.controller.device), carried)
-            played = Decision(*(field.numpy(force=True) for field in on_device)), carried  # type: ignore[arg-type]
-        decision: Any
-        decision, carried = played
-        if np.count_nonzero(decision.blind):
-            warnings.warn("An observation or the fallback is not finite. Using emergency_action.", stacklevel=3)
-        elif np.count_nonzero(decision.is_familiar) < n:
-            warnings.warn("An observation is far outside the training range. The fallback acts there.", stacklevel=3)
-        # What passes keeps its digits, which float32 would not.
-        rows = np.where((intervened := decision.intervened)[:, None], decision.actions, given)
-        actions = inside(space, rows.reshape(n, *space.shape).astype(space.dtype))
-        return (actions, intervened, carried) if is_batch else (actions[0], intervened[0], carried)
+    def reset(self, envs: Any = None) -> None:
+        """Open the latch and clear the memory, as a new episode begins.
 
-    def _advance(self, obs: Obs, proposals: th.Tensor, carried: Carried) -> tuple[Decision, Carried]:
-        """`_step` for an episode's next observations, and what the step after it needs."""
-        return self._advance_by(self._step, obs, proposals, carried)
+        Args:
+            envs: The rows of the batch to do so for, as a flag for each (such as `dones`); by default all.
+        """
+        self._state = FilterState() if envs is None else self.restarted(self._state, envs)
 
-    def _advance_by(self, decide: Any, obs: Obs, proposals: th.Tensor, carried: Carried) -> tuple[Decision, Carried]:
-        if (memory := self.controller._memory) is not None:
-            obs = memory.window(newest(memory.space, obs), carried.state)
-        decision = decide(obs, proposals, carried.latched)
-        state = None if memory is None else memory.after(obs, decision.actions)
-        return decision, Carried(decision.intervened.clone() if self.latch else None, state)
+    def reset_counts(self) -> None:
+        """Count from zero again, which `reset` does not."""
+        self._counts = Counts()
 
-    def _amended(self, carried: Carried, executed: th.Tensor) -> Carried:
-        """For an env that ran other actions than the filter's."""
-        if (memory := self.controller._memory) is None or carried.state is None:
-            return carried
-        return carried._replace(state=memory.amended(carried.state, executed.to(carried.state.device)))
+    @property
+    def counts(self) -> Counts:
+        """The decisions so far. `counts.by_cause()` says why it stepped in."""
+        return self._counts
 
-    def _as_given(self, actions: Any, n: int) -> np.ndarray:
-        """Flat rows, with all their digits."""
-        space, given = self.controller.action_space, np.asarray(from_user(actions), np.float64)
-        width = math.prod(space.shape)
-        if given.size != n * width or (n > 1 and len(given) != n):
-            raise ContractError(f"{n} observations got actions of shape {given.shape}. Pass one of {space} for each.")
-        return given.reshape(n, width)
+    @property
+    def n_decisions(self) -> int:
+        """The proposals seen."""
+        return self._counts.n_decisions
 
-    @np.errstate(over="ignore")
-    def _as_floats(self, given: np.ndarray) -> np.ndarray:
-        is_box = isinstance(self.controller.action_space, spaces.Box)
-        # Rounding must not turn 1 + 1e-9 into a category.
-        return (given if is_box else np.where(given == np.floor(given), given, np.nan)).astype(np.float32)
+    @property
+    def n_interventions(self) -> int:
+        """The proposals that were replaced."""
+        return sum(self._counts.by_cause().values())
 
-    def _rows(self, actions: Any, n: int) -> th.Tensor:
-        return th.as_tensor(self._as_floats(self._as_given(actions, n)), device=self.controller.device)
+    @property
+    def intervention_rate(self) -> float:
+        """Their share of all proposals; 0 before the first."""
+        return self.n_interventions / max(self.n_decisions, 1)
 
-    @th.no_grad()
-    def _step(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:
-        """A counted decision on tensors, which reads nothing back from their device."""
-        self._check_certificate()
-        if self.controller.training:
-            self.controller.eval()
-        decision = self._decide(obs, proposals, latched)
-        self.n_decisions += len(proposals)
-        self._n_interventions = self._n_interventions + decision.intervened.sum()
-        return decision
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file with the networks, the settings and the certificate, which `load_filter` opens.
 
-    def _played(self, obs: Obs, proposals: np.ndarray, carried: Carried) -> tuple[Decision, Carried] | None:
-        """`_advance` from a tape, for a few rows on the CPU, with a decision of arrays. None where there is no tape."""
-        model, n = self.controller, len(proposals)
-        if not (self._can_be_traced and n <= _FEW and (own := model._tape_stamp())):
-            return None
-        self._check_certificate()
-        keys, inputs = list(parts(obs)), [*map(th.Tensor.numpy, parts(obs).values()), proposals]
-        memory, (latched, state) = model._memory, carried
-        inputs.append(np.zeros(n, bool) if latched is None else latched.numpy())
-        if memory is not None:
-            inputs.append(np.zeros((n, memory.size), np.float32) if state is None else state.numpy())
-
-        def advance(*tensors: th.Tensor) -> list[th.Tensor]:
-            seen, (proposed, *held) = dict(zip(keys, tensors, strict=False)), tensors[len(keys) :]
-            decision, after = self._advance_by(self._decide, from_parts(seen, obs), proposed, Carried(*held))
-            return [*decision] if after.state is None else [*decision, after.state]
-
-        def record() -> Tape | None:
-            is_ours = type(self).__module__.startswith("safety_sb3.") and not has_swapped_methods(self)
-            return Tape(advance, inputs) if is_ours and model._has_only_known_code() else None
-
-        revision = model.revision() if self.certificate is None else self._checked
-        forms = [(array.shape, array.dtype) for array in inputs]
-        # Copies, since an array could change within the stamp too.
-        settings = float(self.threshold), self._settings(), _bounds(model.action_space, model.observation_space)
-        stamp = model, model.mode, revision, own, settings, len(vars(self)), keys, forms
-        if (tape := self._tapes.current(stamp, record)) is None:
-            return None
-        outputs: list[Any] = tape.play(inputs)
-        decision = Decision(*outputs[: len(Decision._fields)])
-        self.n_decisions += n
-        self._n_interventions = self._n_interventions + np.count_nonzero(decision.intervened)
-        latched = th.tensor(decision.intervened) if self.latch else None
-        return decision, Carried(latched, None if memory is None else th.from_numpy(outputs[-1]))
-
-    def _decide(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:
-        space = self.controller.action_space
-        obs, is_readable = readable(self.controller.observation_space, obs)
-        fallback = controls(self.controller, obs)
-        sees = is_readable & members(space, fallback)
-        fallback = th.where(sees[:, None], fallback, self._emergency)
-        is_familiar = familiar(self.controller, obs)
-        usable = members(space, proposals) & is_familiar & sees
-        proposals = th.where(usable[:, None], proposals, fallback)
-        passes, value, replacement = self._judge(Case(obs, proposals, fallback))
-        is_open = usable if latched is None else usable & ~latched
-        actions = th.where(is_open[:, None], th.where(passes[:, None], proposals, replacement), fallback)
-        return Decision(actions, ~(passes & is_open), th.where(usable, value, math.nan), ~sees, is_familiar)
-
-    def _clears(self, value: th.Tensor, level: Any) -> th.Tensor:
-        """False for NaN, and at the level itself in a strict mode."""
-        return self.controller.mode.certifies(value - level)
-
-    @abstractmethod
-    def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        """Which proposals pass, the figure that says so, and what replaces the others."""
+        Args:
+            path: The file to write, under exactly this name.
+        """
+        self.require_ready()
+        write_filter(self, path)
 
 
 class ValueFilter(SafetyFilter):
@@ -407,7 +395,16 @@ class ValueFilter(SafetyFilter):
     state, by `V(s) >= threshold`, and so acts one step later: the threshold must then leave room for one bad step.
     """
 
-    def _judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+    def judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         model = self.controller
         value = q_values(model, case.obs, case.proposals) if model.has_q else values(model, case.obs)
-        return self._clears(value, self.threshold), value, case.fallback
+        return self.clears(value), value, case.fallback
+
+
+def step_on_tensors(shield: SafetyFilter, state: FilterState, obs: Obs, proposals: th.Tensor) -> Any:
+    """`step` for a tool. A subclass's own gets NumPy, as it does when the filter is called."""
+    if type(shield).step is SafetyFilter.step:
+        return shield.step(state, obs, proposals)
+    given = to_numpy(proposals).reshape(-1, *shield.controller.action_space.shape)
+    decision, state = shield.step(state, to_numpy(obs), given)
+    return Decision(*(th.as_tensor(field, device=proposals.device) for field in decision)), state

@@ -8,17 +8,17 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, from_parts, parts, storage_dtype
-from safety_sb3.controller import Controller
-from safety_sb3.networks.normalizer import ObsNormalizer
+from safety_sb3.controller import Controller, Learned
 
 _ROWS = 200
 
 
 def probes(model: Controller, unusable: bool) -> tuple[Obs, th.Tensor]:
     """Observations like those of training, as far as the model knows them, and actions. With `unusable`, some are."""
-    rng, known = np.random.default_rng(0), [one.moments() for one in model.modules() if isinstance(one, ObsNormalizer)]
-    moments = model.statistics["moments"] if model.statistics else known[-1] if known else {}
-    obs = {key: _draw(space, moments.get(key), rng) for key, space in parts(model.observation_space).items()}
+    rng, known = np.random.default_rng(0), model.known_range()
+    # A learned range reaches ten deviations from the mean.
+    rows = {key: both.double().numpy(force=True) for key, both in known.items() if isinstance(model, Learned)}
+    obs = {key: _draw(space, rows.get(key), rng) for key, space in parts(model.observation_space).items()}
     actions = _draw(model.action_space, None, rng)
     if unusable:
         is_box = isinstance(model.action_space, spaces.Box)
@@ -29,11 +29,11 @@ def probes(model: Controller, unusable: bool) -> tuple[Obs, th.Tensor]:
     return from_parts(obs, model.observation_space), actions
 
 
-def _draw(space: Any, moments: dict[str, Any] | None, rng: np.random.Generator) -> th.Tensor:
+def _draw(space: Any, known: np.ndarray | None, rng: np.random.Generator) -> th.Tensor:
     if isinstance(space, spaces.Box) and space.dtype != np.uint8:
         noise = rng.standard_normal((_ROWS, *space.shape))
-        if moments is not None:
-            rows = np.asarray(moments["mean"]) + np.sqrt(np.asarray(moments["var"])) * noise
+        if known is not None and (np.abs(known) < 1e30).all():
+            rows = known.mean(0).reshape(space.shape) + (known[1] - known[0]).reshape(space.shape) / 20 * noise
         else:
             low, high = (np.where(np.abs(bound) < 1e6, bound, np.sign(bound) * 3) for bound in (space.low, space.high))
             rows = low + (high - low) * rng.random(noise.shape)

@@ -13,12 +13,15 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 from safety_sb3._fingerprint import hash_of_data
 from safety_sb3._observations import from_user
+from safety_sb3.controller import name_of
 from safety_sb3.envs.system import System
 from safety_sb3.stepping.batching import BatchedEnv, attribute, layers
 from safety_sb3.stepping.reward_wrappers import gym_wrappers
+from safety_sb3.tensor_env import TensorVecEnv
 
 CHANGES = "described_changes"
 """The attribute in which this library's wrappers list themselves, with their arguments, innermost first."""
@@ -77,9 +80,9 @@ def describe_call(name: str, /, *args: Any, **kwargs: Any) -> str:
 def describe(thing: Any) -> str:
     """Words that differ for different things: numbers as they are, and what is too long for that by a hash."""
     if hasattr(thing, "as_controller"):
-        return f"{type(thing).__name__} (sha256 {thing.as_controller().fingerprint()[:16]})"
-    if hasattr(thing, "_settings") and hasattr(thing, "threshold"):
-        return describe_call(type(thing).__name__, thing.model, thing.threshold, latch=thing.latch, **thing._settings())
+        return f"{name_of(controller := thing.as_controller())} (sha256 {controller.fingerprint()[:16]})"
+    if hasattr(thing, "check_certificate"):
+        return describe_call(thing.kind, thing.controller, thing.threshold, latch=thing.latch, **thing.settings())
     if isinstance(thing, spaces.Box):
         return describe_call("Box", thing.low, thing.high)
     if isinstance(thing, Mapping):
@@ -103,18 +106,18 @@ def describe(thing: Any) -> str:
     return name if is_plain else f"{name} (sha256 {_digest(data)})"
 
 
-def _data_of(thing: Any, depth: int) -> Any:
+def _data_of(thing: Any, depth: int, skipped: tuple[type, ...] = ()) -> Any:
     """The numbers and weights that a function or an object holds. It may also hold a whole simulator, hence `depth`."""
     if isinstance(thing, Real | str | np.ndarray | th.Tensor):
         return thing.float() if isinstance(thing, th.Tensor) else thing
     if isinstance(thing, th.nn.Module | BaseAlgorithm):
         network: Any = getattr(thing, "policy", thing)
         return _data_of(network.state_dict(), 1)
-    if not depth or inspect.ismodule(thing) or isinstance(thing, type | gym.Env):
+    if not depth or inspect.ismodule(thing) or isinstance(thing, (type, gym.Env, *skipped)):
         return None
     if inspect.isfunction(thing):
         held = [cell.cell_contents for cell in thing.__closure__ or () if _is_filled(cell)]
-        given = [_data_of(one or [], depth) for one in (held, thing.__defaults__, thing.__kwdefaults__)]
+        given = [_data_of(one or [], depth, skipped) for one in (held, thing.__defaults__, thing.__kwdefaults__)]
         # Its operators too, or `1 + x` and `1 - x` would read the same.
         steps = [one for one in dis.get_instructions(thing) if one.opname in _OPERATORS]
         code = [one.argrepr if one.opname == "BINARY_OP" else one.argval or one.opname for one in steps]
@@ -123,7 +126,18 @@ def _data_of(thing: Any, depth: int) -> Any:
         thing = [thing.func, *thing.args, *thing.keywords.items()]
     elif not isinstance(thing, list | tuple | Mapping):
         thing = getattr(getattr(thing, "__self__", thing), "__dict__", {})
-    return [_data_of(one, depth - 1) for one in (thing.values() if isinstance(thing, Mapping) else thing)]
+    return [_data_of(one, depth - 1, skipped) for one in (thing.values() if isinstance(thing, Mapping) else thing)]
+
+
+def held_data(thing: Any) -> str:
+    """A hash of the data that a function or an object holds, or that its code reads from its module."""
+    function = thing if inspect.isfunction(thing) else getattr(thing, "__func__", getattr(thing, "func", None))
+    function = function or inspect.getattr_static(type(thing), "__call__", None)
+    read = (
+        [function.__globals__.get(name) for name in function.__code__.co_names] if inspect.isfunction(function) else []
+    )
+    # Its own envs move on, and may be read.
+    return _digest([_data_of(one, 4, (VecEnv, TensorVecEnv)) for one in (thing, read, getattr(thing, "__dict__", {}))])
 
 
 def _is_filled(cell: CellType) -> bool:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch as th
 
-from safety_sb3._observations import batch_length, take_rows, to_device
-from safety_sb3.questions import as_tensors, named_values
-from safety_sb3.shield.filter import SafetyFilter, readable
-from safety_sb3.stepping.memory import newest
+from safety_sb3._observations import batch_length, flat, take_rows
+from safety_sb3.questions import as_observations, familiar, named_values
+from safety_sb3.shield.decision import FilterState, as_floats, as_given, readable
+from safety_sb3.shield.filter import SafetyFilter, step_on_tensors
 
 _ROWS = 4096
 
@@ -42,20 +42,24 @@ def review(shield: SafetyFilter, obs: Any, actions: Any) -> Review:
         obs: The episode's observations, as a batch in the order of time.
         actions: The action that was taken at each.
     """
-    model, memory = shield.controller, shield.controller._memory
-    batch = to_device(as_tensors(model, obs)[0], model.device)
-    taken, pieces, state = shield._rows(actions, batch_length(batch)), [], None
+    model = (shield := shield.on_trial()).controller
+    batch, memory, space = as_observations(model, obs)[0], model.traits.memory, model.action_space
+    taken = th.as_tensor(as_floats(space, as_given(space, actions, batch_length(batch))), device=model.device)
+    pieces, held = [], shield.initial_state().memory
     for start in range(0, len(taken), _ROWS):
         rows = np.arange(start, min(start + _ROWS, len(taken)))
-        seen = take_rows(batch, rows)
+        now = seen = take_rows(batch, rows)
+        state = FilterState()
         if memory is not None:
-            pasts, now = [], newest(memory.space, seen)
+            pasts = []
             for i, row in enumerate(rows):
-                window = memory.window(take_rows(now, np.array([i])), state)
-                pasts.append(memory.past(window))
-                state = memory.after(window, taken[[row]])
-            seen = memory.joined(now, th.cat(pasts))
-        decision, (clean, is_readable) = shield._step(seen, taken[rows], None), readable(model.observation_space, seen)
+                pasts.append(held)
+                held = memory.after(memory.window(take_rows(now, np.array([i])), held), taken[[row]])
+            state = FilterState(memory=th.cat(pasts))
+            seen = memory.window(now, state.memory)
+        decision = step_on_tensors(shield, state, now, taken[rows])[0]
+        shield.counts.add(decision)
+        clean, is_readable = readable(model.observation_space, seen)
         named = named_values(model, clean) if model.margin_names else taken[rows, :0]
-        pieces.append((*decision[:3], decision.is_familiar & is_readable, named))
+        pieces.append((flat(decision.action), *decision[1:3], familiar(model, clean) & is_readable, named))
     return Review(*(th.cat(column).numpy(force=True) for column in zip(*pieces, strict=True)))

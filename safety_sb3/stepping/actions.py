@@ -68,7 +68,7 @@ class ActionUnits:
 
 def inside(space: spaces.Space, action: np.ndarray) -> np.ndarray:
     """The action within its box, which stretching from [-1, 1] can round to just outside of."""
-    return action.clip(space.low, space.high) if isinstance(space, spaces.Box) else action
+    return np.minimum(np.maximum(action, space.low), space.high) if isinstance(space, spaces.Box) else action
 
 
 def _bounds(space: spaces.Box, rows: th.Tensor) -> list[th.Tensor]:

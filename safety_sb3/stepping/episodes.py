@@ -1,7 +1,7 @@
 """Episode bookkeeping for training logs and evaluation, and the one runner that plays whole episodes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch as th
@@ -49,6 +49,21 @@ def require_running_on(has_ended_in_target: Any) -> None:
             "The env ended an episode in its target, so nothing shows what follows an arrival, which is what two "
             "stages are about. Let its episodes run on there."
         )
+
+
+def require_meaning(early_end: str | None) -> None:
+    """Check the argument of that name."""
+    if early_end not in (None, "safe", "failure"):
+        raise ContractError(f"early_end={early_end!r} is unknown. Pass 'safe' or 'failure'.")
+
+
+def refuse_early_end(length: int) -> NoReturn:
+    """For an episode that the env ended with `g >= 0`, if the user has not said what that means."""
+    raise ContractError(
+        f"The env ended an episode after {length} steps, with g >= 0 and no time limit. Say what that means: pass "
+        "early_end='safe' if it is a landing or a finished job, or early_end='failure' if it is a crash. If it is a "
+        "time limit, let the env report it as truncated."
+    )
 
 
 class Tally:
@@ -104,12 +119,14 @@ class Watcher:
 
     stops_on_arrival = False
     """Whether an episode that has met its goal is played no further."""
+    in_rounds = False
+    """Whether all envs must begin their episodes together."""
     playing: np.ndarray
     """The envs whose steps count. The runner keeps it up to date."""
     _inner: "Watcher | None" = None
 
     def __init__(self, inner: "Watcher | None" = None) -> None:
-        self._inner = inner
+        self._inner, self.in_rounds = inner, inner is not None and inner.in_rounds
 
     def follow(self, playing: np.ndarray) -> None:
         """A run begins."""
@@ -178,6 +195,6 @@ def run_episodes(
             raise ContractError(f"An episode has run {ENDLESS} steps. Give the env a time limit, or pass max_ep_steps.")
         is_won = tally.running["arrived"] & (watcher.stops_on_arrival and port.mode.ends_with_arrival)
         settle(playing & (step.dones | tally.failed | out_of_time | is_won))
-        obs, starting = step.obs, step.dones & (owed > 0) & (new_round is None)
+        obs, starting = step.obs, step.dones & (owed > 0) & (new_round is None and not watcher.in_rounds)
         playing |= starting
     return np.concatenate(records)

@@ -5,6 +5,8 @@ A model trained behind one only makes sense with them, so they are saved with it
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,8 +14,8 @@ import torch as th
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from safety_sb3._moments import RunningMoments, never_varied, within_range
-from safety_sb3._observations import WHOLE, Obs, device_of, from_parts, parts, to_device
+from safety_sb3._moments import RunningMoments, never_varied
+from safety_sb3._observations import WHOLE, Obs, from_parts, parts
 from safety_sb3._swap import swapped
 from safety_sb3._torch import widest_float
 from safety_sb3.errors import ContractError
@@ -27,7 +29,13 @@ Statistics: TypeAlias = dict[str, Any]
 
 def find_normalizer(env: BatchedEnv | None) -> Normalizer | None:
     """The outermost normalising wrapper of an env."""
-    return None if env is None else next((layer for layer in layers(env) if isinstance(layer, Normalizer)), None)
+    wrappers = [] if env is None else [layer for layer in layers(env) if isinstance(layer, Normalizer)]
+    if any(wrapper.norm_obs for wrapper in wrappers[1:]):
+        raise ContractError(
+            "The env has two normalising wrappers, and a model keeps the statistics of the outer one only. Remove one. "
+            "VecNormalize.load adds a wrapper itself, so give it the bare env."
+        )
+    return next(iter(wrappers), None)
 
 
 def statistics_of(wrapper: Normalizer | None) -> Statistics | None:
@@ -41,67 +49,57 @@ def statistics_of(wrapper: Normalizer | None) -> Statistics | None:
     return {"clip_obs": float(wrapper.clip_obs), "epsilon": float(wrapper.epsilon), "moments": moments}
 
 
+def statistics_alone(wrapper: Normalizer) -> Any:
+    """A copy of all that `statistics_of` reads."""
+    names = "norm_obs", "obs_rms", "clip_obs", "epsilon"
+    return SimpleNamespace(**deepcopy({name: vars(wrapper).get(name) for name in names}))
+
+
 def as_given(wrapper: Normalizer, obs: Obs, original: Obs) -> Obs:
     """`obs` with each part that the wrapper standardised taken from `original`, whose images may be transposed."""
     keys = parts(wrapper.obs_rms) if wrapper.norm_obs else {}
     return from_parts({**parts(obs), **{key: parts(original)[key] for key in keys}}, obs)
 
 
-def in_env_units(env: BatchedEnv) -> Callable[[Obs], Obs]:
-    """From the env's latest observations to what they were before its normalising wrapper, if that can be undone."""
-    wrapper = find_normalizer(env)
-    if wrapper is None or not _fits(statistics_of(wrapper), env.observation_space, 0):
-        return lambda obs: obs
-    return lambda obs: to_device(as_given(wrapper, obs, wrapper.get_original_obs()), device_of(obs))
+def in_env_units(wrapper: Normalizer | None, obs: Obs) -> Obs:
+    """The latest batch of tensors as it was before the wrapper, unless another wrapper has reshaped it since."""
+    if wrapper is None or not wrapper.norm_obs:
+        return obs
+    before, after = parts(wrapper.get_original_obs()), parts(obs)
+    if any(key not in after or after[key].shape != before[key].shape for key in parts(wrapper.obs_rms)):
+        return obs
+    return from_parts({**after, **{key: th.as_tensor(before[key]).clone() for key in parts(wrapper.obs_rms)}}, obs)
 
 
-def _fits(statistics: Statistics | None, obs: Obs, batch_axes: int) -> bool:
+def fits(statistics: Statistics | None, obs: Obs, batch_axes: int = 0) -> bool:
+    """Whether there are statistics, and they have the shapes of this space or of these observations."""
     return statistics is not None and all(
         key in parts(obs) and parts(obs)[key].shape[batch_axes:] == np.shape(saved["mean"])
         for key, saved in statistics["moments"].items()
     )
 
 
-def standardized(obs: Obs, statistics: Statistics | None) -> Obs:
-    """What a wrapper with these statistics, if any, would make of a batch of tensors, `without_constants`."""
-    if statistics is None:
-        return obs
-    if not _fits(statistics, obs, 1):
-        raise ContractError(
-            "The model was trained with a wrapper that reshapes observations outside its normalising one, so its "
-            "statistics cannot be applied here. Train it with the normalising wrapper outermost, or without one."
-        )
-    result, clip = dict(parts(obs)), statistics["clip_obs"]
-    for key, saved in statistics["moments"].items():
-        device = result[key].device
-        mean, var = (th.tensor(saved[name], dtype=widest_float(device), device=device) for name in ("mean", "var"))
-        result[key] = ((result[key] - mean) / (var + statistics["epsilon"]).sqrt()).clamp(-clip, clip).float()
-    return without_constants(from_parts(result, obs), statistics)
-
-
-def without_constants(obs: Obs, statistics: Statistics | None) -> Obs:
-    """Standardised observations, with 0 for each entry that never varied: the networks know nothing of its effect."""
-    if statistics is None or not _fits(statistics, obs, 1):
-        return obs
+def _mapped(obs: Obs, statistics: Any, function: Callable[[th.Tensor, th.Tensor, th.Tensor], th.Tensor]) -> Obs:
+    """Apply a function of a part, its mean and its deviation. That is infinite for an entry that never varied."""
     result = dict(parts(obs))
-    for key, saved in statistics["moments"].items():
-        if (constant := never_varied(saved)).any():
-            result[key] = result[key] * th.as_tensor(~constant, device=result[key].device)
+    for key, saved in statistics["moments"].items() if fits(statistics, obs, 1) else ():
+        deviation = np.where(never_varied(saved), np.inf, np.sqrt(np.add(saved["var"], statistics["epsilon"])))
+        like: Any = {"dtype": widest_float(result[key].device), "device": result[key].device}
+        result[key] = function(result[key], th.tensor(saved["mean"], **like), th.tensor(deviation, **like))
     return from_parts(result, obs)
 
 
-def ranges(obs: Obs, statistics: Statistics | None) -> list[th.Tensor]:
-    """For each part that a wrapper's statistics have measured, which rows in the env's units lie within them."""
-    if statistics is None or not _fits(statistics, obs, 1):
-        return []
-    checks = []
-    for key, saved in statistics["moments"].items():
-        part, moments = parts(obs)[key], (saved["mean"], saved["var"] * ~never_varied(saved))
-        if saved["count"] > 1:
-            checks.append(
-                within_range(part, *(th.tensor(one, dtype=th.float32, device=part.device) for one in moments))
-            )
-    return checks
+def standardized(obs: Obs, statistics: Statistics | None) -> Obs:
+    """What the wrapper would make of a batch of tensors, but with 0 for each entry that never varied."""
+    if statistics is None:
+        return obs
+    clip = statistics["clip_obs"]
+    return _mapped(obs, statistics, lambda part, mean, std: ((part - mean) / std).clamp(-clip, clip).float())
+
+
+def unstandardized(obs: Obs, statistics: Statistics | None) -> Obs:
+    """The inverse of `standardized`."""
+    return _mapped(obs, statistics, lambda part, mean, std: mean + part * std.nan_to_num(posinf=0))
 
 
 def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:
@@ -121,7 +119,7 @@ def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:
 
 
 def _wrap(env: BatchedEnv, statistics: Statistics) -> Normalizer:
-    if not _fits(statistics, env.observation_space, 0):
+    if not fits(statistics, env.observation_space):
         shapes = ", ".join(str(np.shape(saved["mean"])) for saved in statistics["moments"].values())
         raise ContractError(
             f"The model's normalising wrapper saw observations of shape {shapes}, and this env gives "

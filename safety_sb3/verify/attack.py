@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from safety_sb3 import backups
-from safety_sb3.controller import memory_of, require_spaces
+from safety_sb3.controller import memory_of, outer_statistics, require_spaces
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import TWO_STAGE_GOALS
 from safety_sb3.ppo_adversary import Adversary
@@ -76,7 +76,7 @@ def best_response_attack(
     if not (callable(controller) or hasattr(controller, "predict")):
         raise ContractError(f"A {type(controller).__name__} is not a controller. Pass a model or a function.")
     judge = get_mode(mode or (model.mode if model else backups.AVOID))
-    with arena(env, n_episodes, model and model.statistics, seed) as batch:
+    with arena(env, n_episodes, model and outer_statistics(model), seed) as batch:
         own_space = getattr(model or getattr(controller, "policy", None), "action_space", None)
         if ctrl_action_dim is None and game.declared_control_dim(batch) is None and own_space is not None:
             ctrl_action_dim = int(np.prod(own_space.shape))

@@ -3,23 +3,27 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from copy import copy
 from dataclasses import replace
 from itertools import starmap
 from typing import Any
 
 import numpy as np
+import torch as th
 from tqdm.auto import tqdm
 
+from safety_sb3._observations import map_parts
 from safety_sb3._percent import exact_percent, percent
-from safety_sb3.controller import as_controller
+from safety_sb3.controller import as_controller, design_fingerprint, name_of
 from safety_sb3.errors import CertificationError, ContractError, require_counts, require_extra
 from safety_sb3.modes import Mode
 from safety_sb3.shield import provenance
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import SafetyFilter, ValueFilter
+from safety_sb3.shield.vouching import witness_of
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv
+from safety_sb3.stepping.episodes import require_meaning
+from safety_sb3.verify import independence
 from safety_sb3.verify.binomial import trials_needed
 from safety_sb3.verify.rounds import Outcome, Setup
 from safety_sb3.verify.thresholds import (
@@ -30,6 +34,7 @@ from safety_sb3.verify.thresholds import (
     proof_at,
 )
 
+_FEWEST_ROUNDS, _MOST_COMPARED = 3, 200_000
 _MOST_EPISODES = 250_000_000
 """With more, the seeds of the rounds would repeat."""
 
@@ -47,6 +52,7 @@ def certify(
     adversary: Any = "auto",
     n_episodes: int | None = None,
     starts: str | None = None,
+    early_end: str | None = None,
     workers: int | None = None,
     address: str | None = None,
     progress_bar: bool | None = None,
@@ -73,12 +79,15 @@ def certify(
             controls, in the env's units. One with memory needs a method `reset(indices)`, which is called with the rows
             whose episodes begin. Also `"random"`, or `"hostile"`, which tries to crash.
         latch: Whether the `ValueFilter` that a model stands for latches.
-        adversary: On a game, who plays the disturbance, as in `evaluate` but for `"worst"`. The certificate holds
-            against this one only; `best_response_attack` trains a strong one.
+        adversary: On a game, who plays the disturbance, as in `evaluate` but for `"worst"`. By default several are
+            tried: the model's own, random gusts, constant pushes, and one that descends the value. Each start must then
+            hold against the strongest, of which there are up to three. `best_response_attack` trains another.
         n_episodes: The starts drawn for a proof, up to 250 million. More prove a lower threshold. If none failed, about
             `7 / epsilon` would do at the default confidence. The default is eight times that, and at least 1,000. Past
             two million, the factor falls to two. Further starts are drawn to choose the threshold.
         starts: Your own description of the start distribution, which is recorded beside the env's.
+        early_end: What it means when the env ends an episode with `g >= 0` before its time limit: `"safe"`, as for a
+            landing, or `"failure"`. If that happens and this is not given, it refuses.
         workers: Play on this many Ray workers, each with a copy of the env. It needs the `tune` extra.
         address: A running Ray cluster to play on. By default `workers` starts a local one.
         progress_bar: Whether to show progress; by default only on a terminal.
@@ -87,19 +96,29 @@ def certify(
         CertificationError: If no threshold can be proved. It says what would suffice.
     """
     require_counts(horizon=horizon, n_episodes=n_episodes, workers=workers)
+    require_meaning(early_end)
     shield = _filter_of(model, nominal, latch)
-    model = model if shield is None else shield.model
-    controller, is_given = as_controller(model, "certify", claims=True), bool(shield and shield._has_own_threshold)
+    model = controller = as_controller(model if shield is None else shield.controller, "certify", claims=True)
+    is_given = shield is not None and shield.threshold is not None
     goal = _goal(epsilon, confidence, n_episodes, is_closed_loop=shield is not None and not is_given)
     # Not the seed itself, which training may have drawn its first starts with.
     stream = derived_seed(np.random.randint(2**31) if seed is None else seed, 1)
     # Described before they play, since a controller's memory is no part of what it is.
     players = [provenance.describe_player(player) for player in (nominal, adversary)]
-    setup = Setup(model, env, shield, nominal, adversary, horizon, goal.n, stream)
+    setup = Setup(model, env, shield, nominal, (adversary,), horizon, goal.n, stream, early_end)
     with ExitStack() as stack:
         rounds, is_shared = stack.enter_context(setup.opened()), workers is not None or address is not None
         batch, (first, n_envs) = rounds.match.env, rounds.require_independence(is_shared)
         described, identity = provenance.describe_env(batch), provenance.identify_env(batch)
+        described += "; each of its copies keeps to starts of its own" * rounds.copies_differ
+        if players[1] == "auto":
+            players[1] = "none"
+            if rounds.match.is_game:
+                faced, n_tried, n_rounds = rounds.strongest(first, getattr(shield, "threshold", None))
+                setup, first = replace(setup, adversaries=(*faced.values(),)), first + n_rounds
+                players[1] = f"{' and '.join(faced)}: the strongest of {n_tried} that were tried"
+        # One round alone could not show what its episodes share.
+        n_envs = min(n_envs, -(-goal.n // _FEWEST_ROUNDS))
         play: Any = lambda jobs: starmap(rounds.play, jobs)  # noqa: E731
         if is_shared:
             require_extra("Playing on workers", "tune", "ray")
@@ -116,15 +135,6 @@ def certify(
         else:
             proof = lowest_for_closed_loop(trials.play, goal, n_envs)
     n_late, n_ended_early = proof.others
-    if n_ended_early:
-        warnings.warn(
-            f"The env ended {n_ended_early:,} of {proof.n_certified:,} certified episodes before step "
-            f"{rounds.horizon}, with no failure and no time limit, so they count as safe. If those were failures, make "
-            "the reward a margin that is negative there. If they were time limits, report them as truncated.",
-            stacklevel=2,
-        )
-    if players[1] == "auto":
-        players[1] = "learned" if controller.disturbance_space and rounds.match.has_disturbance else "none"
     if shield is not None:
         shield.threshold = proof.threshold
     return Certificate(
@@ -144,14 +154,18 @@ def certify(
         n_ended_early=n_ended_early,
         n_selection=trials.n_drawn - goal.n,
         seed=None if seed is None else int(seed),
-        learner=type(model).__name__,
+        learner=name_of(controller),
         weights_sha256=controller.fingerprint(),
-        filter=None if shield is None else shield._kind(),
-        settings={} if shield is None else shield._settings(),
-        design_sha256=controller._design_fingerprint(),
+        filter=None if shield is None else shield.kind,
+        settings={} if shield is None else shield.settings(),
+        design_sha256=design_fingerprint(controller),
         env=identity,
         driver_share=None if shield is None else trials.driver_share(),
         n_late_failures=n_late,
+        early_end=early_end,
+        witness=None
+        if shield is None
+        else witness_of(shield, map_parts(lambda *rows: th.cat(rows), *rounds.seen_starts)),
     )
 
 
@@ -161,7 +175,7 @@ def _filter_of(model: Any, nominal: Any, latch: bool) -> SafetyFilter | None:
         if latch and nominal is None:
             raise ContractError("latch=True is for a filter, which needs a driver. Pass one as nominal=.")
         as_controller(model, "certify", claims=True)
-        return None if nominal is None else ValueFilter(model, latch=latch)
+        return None if nominal is None else ValueFilter(model, latch=latch).on_trial()
     if nominal is None:
         raise ContractError(
             "A filter is certified for the controller that drives behind it. Pass that as nominal=, or "
@@ -169,18 +183,17 @@ def _filter_of(model: Any, nominal: Any, latch: bool) -> SafetyFilter | None:
         )
     if latch and not model.latch:
         raise ContractError("latch=True is a setting of the filter. Build the filter with it, and leave it out here.")
-    shield = copy(model)
-    shield.certificate, shield._has_own_threshold = None, model._has_own_threshold or model.threshold != 0
+    (shield := model.on_trial()).reset_counts()
     return shield
 
 
 def _failure_in(mode: Mode) -> str:
     if mode.arrived is None:
         return "g < 0"
-    if mode._ends_with_arrival:
+    if mode.ends_with_arrival:
         return "g < 0 before the target is reached, or not reaching it"
     return "g < 0, or " + (
-        "being outside the target in the horizon's second half" if mode._must_stay else "not arriving"
+        "being outside the target in the horizon's second half" if mode.must_stay else "not arriving"
     )
 
 
@@ -216,6 +229,7 @@ class _Trials:
         self._next, self.n_drawn, self._steps = first + len(offsets), self.n_drawn + n, np.zeros(3, int)
         self._bar.set_description(f"Threshold {threshold:.3g}" if np.isfinite(threshold) else "Playing", refresh=False)
         self._bar.reset(n)
+        totals: list[np.ndarray] = []
         for outcome in self._play((i, min(self._n_envs, n - done), threshold) for i, done in enumerate(offsets, first)):
             self._steps += outcome.steps
             if self._steps[2] == self._steps[0] > 0:
@@ -224,7 +238,14 @@ class _Trials:
                     "say nothing of that controller. Mend it, or leave nominal out to certify the fallback."
                 )
             self._bar.update(len(outcome.values))
+            totals += [outcome.totals] * (len(totals) * self._n_envs < _MOST_COMPARED)
             yield outcome.values, outcome.flags
+        # The last round may have fewer copies, and copies may differ.
+        totals = [row for row in totals if len(row) > 0.9 * len(totals[0])]
+        table = np.array([row[: len(totals[-1])] for row in totals])
+        rounds = np.nonzero(is_played := ~np.isnan(table))[0]
+        if self._n_envs > 1 and (cause := independence.resemblance(table[is_played], rounds, "luck")):
+            raise ContractError(cause)
 
     def driver_share(self) -> float:
         """Of the steps of the last sample, the share that the filter left unchanged."""

@@ -7,13 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from safety_sb3._observations import map_parts, to_device, to_numpy
 from safety_sb3._percent import percent
-from safety_sb3.controller import Controller
 from safety_sb3.errors import ContractError
-from safety_sb3.questions import answer, values
-from safety_sb3.stepping.user_normalizer import standardized
-from safety_sb3.verify.drivers import statistics_behind
+from safety_sb3.questions import answer, known_values
 
 
 @dataclass(frozen=True)
@@ -70,10 +66,9 @@ def values_at(source: Any, states: np.ndarray, observe: Callable[[np.ndarray], A
     """What a model, a grid solution or a function says of states in the env's units, which may have any batch axes."""
     rows = states.reshape(-1, states.shape[-1])
     given = rows if observe is None else observe(rows)
-    if isinstance(source, Controller):
-        source = partial(answer, source, function=partial(values, source.eval()))
-    elif hasattr(source, "as_controller"):
-        given = to_numpy(standardized(to_device(map_parts(np.array, given), source.device), statistics_behind(source)))
+    if hasattr(source, "as_controller"):
+        model = source.as_controller().eval()
+        source = partial(answer, model, function=partial(known_values, model))
     found = np.asarray(getattr(source, "value", source)(given))
     if found.size != len(rows):
         raise ContractError(f"{len(rows)} states got values of shape {found.shape}. Return one for each.")

@@ -8,31 +8,36 @@ from typing import Any
 from stable_baselines3.common.preprocessing import get_action_dim
 
 from safety_sb3._observations import Obs
-from safety_sb3.controller import Controller, as_controller, memory_of, require_spaces
+from safety_sb3.controller import Controller, as_controller, memory_of, name_of, outer_statistics, require_spaces
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
-from safety_sb3.questions import controls, disturbances, opponent, values
+from safety_sb3.questions import controls, disturbances, known_values, opponent
 from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.memory import longest, seen_with
 from safety_sb3.stepping.ports import Port, open_port
+from safety_sb3.verify.clocks import Memoryless
 
 
 class Contest:
     """A model that is ready to be played on an env."""
 
     def __init__(self, model: Any, env: BatchedEnv, deterministic: bool = True) -> None:
-        self.env, self._name = env, type(model).__name__
+        self.env, self._name = env, name_of(model.as_controller())
         self.controller: Controller = model.as_controller().for_env(env, deterministic)
         self.has_disturbance = game.has_disturbance(self.controller.action_space, env.action_space)
+        is_declared = self.controller.disturbance_space is not None or game.declared_control_dim(env) is not None
+        self.is_game = self.has_disturbance and is_declared
         # Only in a margin mode does the value's sign claim anything.
-        self.value = self._through(partial(values, self.controller)) if self.controller.mode.is_margin else None
-        self.control, self._memory = self._through(partial(controls, self.controller)), self.controller._memory
+        self.value = self._through(partial(known_values, self.controller)) if self.controller.mode.is_margin else None
+        self.control, self._memory = self._through(partial(controls, self.controller)), self.controller.traits.memory
 
     def seen(self, obs: Obs) -> Obs:
         """What the controller takes of the observations of `open_port`."""
-        return obs if self._memory is None else seen_with(self.controller._memory, self.env.observation_space, obs)
+        return (
+            obs if self._memory is None else seen_with(self.controller.traits.memory, self.env.observation_space, obs)
+        )
 
     def _through(self, act: game.Act) -> game.Act:
         return lambda obs: act(self.seen(obs))
@@ -50,7 +55,7 @@ class Contest:
             )
         model, env, own = self.controller, self.env, self.controller.disturbance_space
         control = control or self.control
-        if not (self.has_disturbance and (own or name != "auto" or game.declared_control_dim(env) is not None)):
+        if not (self.is_game or (self.has_disturbance and name != "auto")):
             require_spaces(model, env, env.action_space)
             if own is None:
                 game.refuse_game(env, self._name)
@@ -64,11 +69,8 @@ class Contest:
         require_spaces(model, env, controlled)
         if name not in ("learned", "worst") and not (name == "auto" and own):
             self._memory = longest(self._memory, memory_of(adversary))
-            if self._memory is not None and model.statistics is not None:
-                raise ContractError(
-                    "An adversary with history cannot meet a model that was trained behind a normalising wrapper. "
-                    "Train that with normalize_obs=True instead."
-                )
+            if callable(adversary) and not (hasattr(adversary, "traits") or hasattr(adversary, "as_controller")):
+                adversary = Memoryless(adversary, adversary, "Put a disturbance that depends on time into the env.")
             return [game.together(control, opponent(None if name == "auto" else adversary, env, dim))]
         opponents = model.past_disturbances() if name == "worst" else [partial(disturbances, model)]
         if not (own and opponents):
@@ -87,7 +89,7 @@ def contest(
     user: str, model: Any, env: AnyEnv, n_episodes: int, seed: int | None, deterministic: bool = True
 ) -> Iterator[Contest]:
     """The model on the env, which is given back as it was. `user` names the tool, for its refusals."""
-    with arena(env, n_episodes, as_controller(model, user).statistics, seed) as batch:
+    with arena(env, n_episodes, outer_statistics(as_controller(model, user)), seed) as batch:
         yield Contest(model, batch, deterministic)
 
 

@@ -1,7 +1,6 @@
 """A user's controller in an arena, with its memory, behind a filter or not."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,28 +9,22 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from safety_sb3._observations import Obs, batch_length, device_of, from_user, take_rows, to_device, to_numpy
-from safety_sb3.controller import Controller, memory_of
+from safety_sb3._observations import Obs, batch_length, device_of, flat, from_user, take_rows, to_device, to_numpy
+from safety_sb3.controller import Controller, memory_of, statistics_behind
 from safety_sb3.errors import ContractError
-from safety_sb3.questions import as_observed, controls
-from safety_sb3.shield.filter import SafetyFilter
-from safety_sb3.shield.provenance import describe
+from safety_sb3.questions import controls
+from safety_sb3.shield.decision import FilterState, as_floats, as_given
+from safety_sb3.shield.filter import SafetyFilter, step_on_tensors
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.episodes import Watcher
-from safety_sb3.stepping.memory import forgotten
+from safety_sb3.stepping.memory import forgotten, newest
 from safety_sb3.stepping.ports import Step
-from safety_sb3.stepping.user_normalizer import Statistics, standardized, statistics_of
+from safety_sb3.stepping.user_normalizer import standardized
+from safety_sb3.verify.clocks import Memoryless
 from safety_sb3.verify.hostile import Hostile
 
 NAMED = "random", "hostile"
-
-
-def statistics_behind(model: Any) -> Statistics | None:
-    """Those of the normalising wrapper whose observations a learner's, or a stock SB3 model's, `predict` expects."""
-    if hasattr(model, "as_controller"):
-        return model.as_controller().statistics
-    return statistics_of(model.get_vec_normalize_env()) if isinstance(model, BaseAlgorithm) else None
 
 
 def require_driver(nominal: Any, has_filter: bool = True) -> None:
@@ -52,27 +45,26 @@ class _Given:
         self._nominal, self._statistics = nominal, statistics_behind(nominal)
         self._state: Any = None
         self._is_new, self._memory = np.ones(n_envs, bool), memory_of(nominal)
-        if self._memory is not None:
+        if hasattr(nominal, "as_controller"):
             self._nominal = nominal.as_controller()
-        self._reset: Callable[..., Any] | None = getattr(nominal, "reset", None)
-        is_watched = self._reset is None and not hasattr(nominal, "predict")
-        self._as_it_was, self._n_calls = describe(nominal) if is_watched else None, 0
+        self._reset: Callable[..., Any] | None = reset if callable(reset := getattr(nominal, "reset", None)) else None
+        self.in_rounds = self._reset is not None and not inspect.signature(self._reset).parameters
+        self._ask: Callable[[Obs], Any] = self._predict if hasattr(nominal, "predict") else nominal
+        self._watched: Memoryless | None = None
+        if self._reset is None and not isinstance(self._nominal, Controller | BaseAlgorithm):
+            remedy = "Give it a method reset(indices), which clears those rows of the batch as their episodes begin."
+            self._watched = Memoryless(self._ask, nominal, remedy)
 
     def reset(self, envs: np.ndarray) -> None:
         self._is_new |= envs
-        if not callable(self._reset):
-            return
-        if inspect.signature(self._reset).parameters:
-            self._reset(np.flatnonzero(envs))
-        elif envs.all():
-            self._reset()
-        else:
-            self._warn("has a reset that takes no indices, so its memory is carried from one episode into the next")
+        if self._reset is not None:
+            self._reset(*[] if self.in_rounds else [np.flatnonzero(envs)])
 
-    def _warn(self, cause: str) -> None:
-        name = getattr(self._nominal, "__name__", type(self._nominal).__name__)
-        remedy = "If it has memory, give it a method reset(indices) that clears those rows of the batch."
-        warnings.warn(f"The controller {name} {cause}. {remedy}", stacklevel=2)
+    def _predict(self, obs: Obs) -> Any:
+        memory: Any = {} if self._state is None else {"state": self._state, "episode_start": self._is_new.copy()}
+        actions, *rest = self._nominal.predict(obs, deterministic=True, **memory)
+        self._state = rest[0] if rest else None
+        return actions
 
     def remember(self, executed: th.Tensor) -> None:
         if self._memory is not None:
@@ -87,15 +79,9 @@ class _Given:
         if isinstance(self._nominal, Controller):
             return controls(self._nominal.eval(), obs)
         given, n = to_numpy(standardized(obs, self._statistics)), batch_length(obs)
-        if hasattr(self._nominal, "predict"):
-            memory: Any = {} if self._state is None else {"state": self._state, "episode_start": self._is_new.copy()}
-            actions, *rest = self._nominal.predict(given, deterministic=True, **memory)
-            self._state = rest[0] if rest else None
-        else:
-            actions = self._nominal(given)
-        self._is_new[:], self._n_calls = False, self._n_calls + 1
-        if self._n_calls == 2 and self._as_it_was is not None and describe(self._nominal) != self._as_it_was:
-            self._warn("changes as it is called, and nothing resets it when an episode begins")
+        # One that hands its state back is reset through that.
+        actions = (self._watched if self._watched and self._state is None else self._ask)(given)
+        self._is_new[:] = False
         if np.shape(actions := from_user(actions))[:1] != (n,):
             raise ContractError(f"{n} observations got actions of shape {np.shape(actions)}. Give a row for each.")
         return th.tensor(np.reshape(actions, (n, -1)), dtype=th.float32)
@@ -129,37 +115,49 @@ class Driver(Watcher):
     def __init__(self, nominal: Any, shield: SafetyFilter | None, env: BatchedEnv) -> None:
         require_driver(nominal, shield is not None)
         self._propose: Any = _Given(nominal, env.num_envs)
-        if isinstance(nominal, str) and shield is not None:
-            is_random = nominal == "random"
-            self._propose = _Random(shield.controller.action_space) if is_random else Hostile(shield, env.num_envs)
-        self._raw, self.shield = as_observed(env), shield
+        self.in_rounds = self._propose.in_rounds
+        self.shield, self._space = None if shield is None else shield.on_trial(), env.observation_space
+        if isinstance(nominal, str) and self.shield is not None:
+            space = self.shield.controller.action_space
+            self._propose = _Random(space) if nominal == "random" else Hostile(self.shield, env.num_envs)
+        self._state = FilterState() if shield is None else shield.initial_state(env.num_envs)
         self.intervened, self._had_intervened, self._is_first = np.zeros((3, env.num_envs), bool)
         self.n_steps = self.n_interventions = self.n_switches = self.n_not_finite = 0
 
     def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
         self.intervened[envs], self._is_first[envs] = False, True
         self._propose.reset(envs | ~self.playing)
+        if self.shield is not None:
+            self._state = self.shield.restarted(self._state, th.tensor(envs))
         return envs
 
     def act(self, obs: Obs) -> th.Tensor:
         """The controls that get through."""
-        raw, shield = self._raw(obs), self.shield
-        memory = None if shield is None else shield.controller._memory
-        seen = raw if memory is None else memory.narrowed(obs)
-        self.proposals = self._propose(seen if isinstance(self._propose, Hostile) else raw)
+        now, shield = newest(self._space, obs), self.shield
+        memory = None if shield is None else shield.controller.traits.memory
+        is_hostile = isinstance(self._propose, Hostile)
+        self.proposals = self._propose(memory.narrowed(obs) if is_hostile and memory is not None else now)
         if shield is None:
             return self.proposals
-        proposals, rows = shield._rows(self.proposals, len(self.playing)), np.flatnonzero(self.playing)
-        latched = th.as_tensor(self.intervened[rows], device=proposals.device) if shield.latch else None
+        space, device, rows = shield.controller.action_space, shield.controller.device, np.flatnonzero(self.playing)
+        proposals = th.as_tensor(as_floats(space, as_given(space, self.proposals, len(self.playing))), device=device)
         # Episodes that are over, or were left out, are not worth the filter's time.
-        decision = shield._step(to_device(take_rows(seen, rows), proposals.device), take_rows(proposals, rows), latched)
+        state = FilterState(*(None if held is None else take_rows(held, rows) for held in self._state))
+        decision, state = step_on_tensors(
+            shield, state, to_device(take_rows(now, rows), device), take_rows(proposals, rows)
+        )
+        shield.counts.add(decision)
+        places, pairs = [th.as_tensor(rows)], zip(self._state, state, strict=True)
+        self._state = FilterState(*(None if old is None else old.index_put(places, new) for old, new in pairs))
         self.intervened[rows] = decision.intervened.cpu().numpy()
-        return shield._emergency.repeat(len(proposals), 1).index_put([th.as_tensor(rows)], decision.actions)
+        return self._state.last_action.index_put(places, flat(decision.action))
 
     def remember(self, step: Step) -> None:
-        """Tell `nominal` what really ran after the last `act`."""
+        """Tell `nominal` and the filter what really ran after the last `act`."""
         if isinstance(self._propose, _Given):
             self._propose.remember(step.executed_action)
+        if self.shield is not None:
+            self._state = self.shield.remember(self._state, step.executed_action)
 
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         self.remember(step)

@@ -20,7 +20,7 @@ _PROPOSED, _TAKEN, _FILTERED, _VALUE, _CRASH = "#969696", "#252525", "#ff7f00", 
 
 def _states(model: Controller, trajectory: Trajectory) -> th.Tensor | None:
     """What a model with memory held at each observation."""
-    if (memory := model._memory) is None:
+    if (memory := model.traits.memory) is None:
         return None
     states = [th.zeros(1, memory.size)]
     for time, action in enumerate(trajectory.actions):

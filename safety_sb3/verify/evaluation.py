@@ -159,7 +159,9 @@ def evaluate(
         raise ContractError(
             "A filter is evaluated with a controller behind it. Pass both, as evaluate(shield, env, nominal=driver)."
         )
-    reports, level = [], 0.0 if shield is None else shield.threshold
+    if shield is not None:
+        shield.on_trial().require_ready()
+    reports, level = [], 0.0 if shield is None else getattr(shield.certificate, "start_level", shield.threshold)
     with _players(model, nominal, env, n_episodes, seed, adversary, deterministic) as players:
         judge = get_mode(mode or (players.valued_in if players.driver is None else backups.AVOID))
         for act in players.acts:
@@ -189,7 +191,7 @@ class _Players:
 def _players(
     model: Any, nominal: Any, env: AnyEnv, n_episodes: int, seed: int | None, adversary: Any, deterministic: bool
 ) -> Iterator[_Players]:
-    shield, model = (None, model) if nominal is None else (model, model.model)
+    shield, model = (None, model) if nominal is None else (model, model.controller)
     if hasattr(model, "as_controller"):
         with contest("evaluate", model, env, n_episodes, seed, deterministic) as match:
             driver = None if shield is None else Driver(nominal, shield, match.env)

@@ -1,5 +1,7 @@
 """The driver that tries to crash from behind a filter."""
 
+import math
+
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -7,7 +9,9 @@ from gymnasium import spaces
 from safety_sb3._observations import Obs, to_device
 from safety_sb3.questions import controls
 from safety_sb3.shield.candidates import Candidates
-from safety_sb3.shield.filter import SafetyFilter, readable
+from safety_sb3.shield.decision import readable
+from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.stepping.actions import ActionUnits
 
 _LONGEST_HOLD = 300
 _SHARES = 1.0, 0.7, 0.4, 0.15
@@ -23,10 +27,11 @@ class Hostile:
     """
 
     def __init__(self, shield: SafetyFilter, n_envs: int) -> None:
-        self._shield, self._units, device = shield, shield._units, shield.controller.device
+        space, device = shield.controller.action_space, shield.controller.device
+        self._shield, self._units = shield, ActionUnits(space, device)
         self._follows_q = th.zeros(n_envs, 1, dtype=th.bool, device=device)
         self._change = th.zeros(n_envs, 1, device=device)
-        self._held = th.zeros(n_envs, shield._emergency.shape[1], device=device)
+        self._held = th.zeros(n_envs, math.prod(space.shape), device=device)
 
     def _corners(self) -> th.Tensor:
         drawn = self._units.uniform(len(self._held)).float()
@@ -48,8 +53,8 @@ class Hostile:
     @th.no_grad()
     def _worst(self, obs: Obs) -> th.Tensor:
         shield, model = self._shield, self._shield.controller
-        switches = shield._kind() == "ValueFilter"
-        options, fallback = Candidates(model, obs, self._units), self._units.to_unit(controls(model, obs))[:, None]
+        switches = shield.kind == "ValueFilter"
+        options, fallback = Candidates(model, obs), self._units.to_unit(controls(model, obs))[:, None]
         if not (model.has_q and isinstance(model.action_space, spaces.Box | spaces.Discrete)):
             return -fallback[:, 0].sign() if self._units.is_box else self._held
         if self._units.is_box:
@@ -61,5 +66,5 @@ class Hostile:
             tried = options.every_discrete()
         q = options.q(tried)
         if switches:
-            q = th.where(shield._clears(q, shield.threshold), q, th.inf)
+            q = th.where(shield.clears(q), q, th.inf)
         return tried[th.arange(len(q)), q.argmin(1)]

@@ -10,8 +10,8 @@ _BY_ENV = (
     "anew; to choose among fixed states, use with_starts."
 )
 SHARED = (
-    "The copies of the env share their {what}, as they do when all have one seed, so the episodes are not independent "
-    "draws. Give each copy a seed of its own."
+    "The copies of the env share their {what}, so the episodes are not independent draws. Give each copy a seed of "
+    "its own, and draw noise for each: randn(num_envs, 1), and not randn(1)."
 )
 
 
@@ -29,19 +29,28 @@ def repeats(marks: np.ndarray, envs: np.ndarray, rounds: np.ndarray, what: str) 
     return None
 
 
-def resemblance(marks: np.ndarray, envs: np.ndarray, rounds: np.ndarray, what: str) -> str | None:
-    """The same for marks that are only alike, as noise makes repeats, by the rank test of Kruskal and Wallis."""
+def resemblance(marks: np.ndarray, groups: np.ndarray, what: str) -> str | None:
+    """The same if marks are only alike within each group, by the rank test of Kruskal and Wallis."""
     n = len(marks)
     if not np.isfinite(marks).all() or len(np.unique(marks)) <= max(n / 2, 1):
         return None
     ranks = stats.rankdata(marks)
-    ranks = (ranks - ranks.mean()) / ranks.std(ddof=1)
-    for groups, message in ((rounds, SHARED), (envs, _BY_ENV)):
-        sizes = np.bincount(groups)
-        between = (np.bincount(groups, ranks)[sizes > 0] ** 2 / sizes[sizes > 0]).sum()
-        if special.chdtrc(max(np.count_nonzero(sizes) - 1, 1), between) < _CHANCE:
-            return message.format(what=f"{what}, or nearly the same ones,")
-    return None
+    ranks, sizes = (ranks - ranks.mean()) / ranks.std(ddof=1), np.bincount(groups)
+    between = (np.bincount(groups, ranks)[sizes > 0] ** 2 / sizes[sizes > 0]).sum()
+    is_chance = special.chdtrc(max(np.count_nonzero(sizes) - 1, 1), between) >= _CHANCE
+    return None if is_chance else SHARED.format(what=what)
+
+
+def is_of_sharing(cause: str) -> bool:
+    """Whether one copy of the env alone would give independent episodes."""
+    return cause.startswith(SHARED.partition("{")[0])
+
+
+def unexplained(inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """What a linear fit leaves of some outputs, as a row for each. Noise stands out there, whatever the starts."""
+    inputs, outputs = (table[:, :: -(-table.shape[1] // 32)].astype(float) for table in (inputs, outputs))
+    inputs = np.column_stack([inputs - inputs.mean(0), np.ones(len(inputs))])
+    return (outputs - inputs @ np.linalg.lstsq(inputs, outputs)[0]).T
 
 
 def _pairs(labels: np.ndarray) -> float:

@@ -167,7 +167,7 @@ def plot_reliability(
     ax.vlines(centres, *intervals.T, color=_BLUE, alpha=0.5)
     handles: list[Artist] = [*ax.plot(centres, shares, "o-", color=_BLUE, markersize=4, label="won, with 95% interval")]
     handles.append(ax.axvline(0, color="black", linestyle="dashed", linewidth=1, label="value = 0"))
-    if (risk := controller._risk) is not None:
+    if (risk := controller.traits.risk) is not None:
         handles.append(ax.axhline(1 - risk, color=_GREEN, linewidth=1, label=f"1 - risk = {1 - risk:g}"))
     if threshold is not None:
         handles.append(ax.axvline(threshold, color=_PURPLE, label=f"value = {threshold:.3g}"))

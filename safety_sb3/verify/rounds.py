@@ -6,14 +6,14 @@ in some simulators only returns to the first state.
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.preprocessing import get_action_dim
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, flat, parts, take_rows
@@ -23,13 +23,17 @@ from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.arena import reseed
 from safety_sb3.stepping.batching import attribute, declared_time_limit
-from safety_sb3.stepping.episodes import Watcher, failed_late, run_episodes
+from safety_sb3.stepping.episodes import Watcher, failed_late, refuse_early_end, run_episodes
+from safety_sb3.stepping.game import Act
+from safety_sb3.stepping.memory import newest
 from safety_sb3.verify import independence
+from safety_sb3.verify.adversaries import contenders, finalists
 from safety_sb3.verify.contests import Contest, contest
 from safety_sb3.verify.drivers import Driver
 
 _LONGEST_HIDDEN_LIMIT = 5000
 _SEEDS = 2**31
+_TRIAL_EPISODES = 256
 _MOST_WASTED = 200_000
 """The episodes that may be played in vain, where all copies of the env play the same ones."""
 
@@ -42,6 +46,8 @@ class Outcome(NamedTuple):
     """For each start: whether it failed, whether it failed late, and whether only an early end saved it."""
     steps: np.ndarray
     """The driver's steps in all, those that the filter changed, and those whose proposal was not finite."""
+    totals: np.ndarray
+    """The sum of each episode's margins; NaN if it was not played."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +58,12 @@ class Setup:
     env: Any
     shield: SafetyFilter | None
     nominal: Any
-    adversary: Any
+    adversaries: tuple[Any, ...]
+    """Each start is played against all of them, and fails if it fails against any."""
     horizon: int | None
     n_episodes: int
     seed: int
+    early_end: str | None = None
 
     @contextmanager
     def opened(self) -> Iterator["Rounds"]:
@@ -71,16 +79,45 @@ class Rounds(Watcher):
 
     def __init__(self, setup: Setup, match: Contest) -> None:
         self.match, self._setup, self._threshold, env = match, setup, -math.inf, match.env
-        self._driver = None if setup.shield is None else Driver(setup.nominal, copy(setup.shield), env)
+        self._driver = None if setup.shield is None else Driver(setup.nominal, setup.shield, env)
         super().__init__(self._driver)
-        control = self._control if self._driver is None else self._driver.act
-        (self._act,) = match.against(setup.adversary, control, only_one=True)
+        self.seen_starts: list[Obs] = []
+        self._first_steps: list[list[np.ndarray]] = []
+        self.face(setup.adversaries)
         self._port = match.open_port(match.controller.mode if self._driver is None else get_mode(backups.AVOID))
         self.horizon = int(setup.horizon or declared_time_limit(env) or self._observed_time_limit())
 
+    def face(self, adversaries: Sequence[Any]) -> None:
+        """Play against these from now on."""
+        control = self._control if self._driver is None else self._driver.act
+        self._acts = [self.match.against(one, control, only_one=True)[0] for one in adversaries]
+
+    def strongest(self, index: int, threshold: float | None) -> tuple[dict[str, Any], int, int]:
+        """Try adversaries on rounds from `index` on. Returns those to face, how many were tried, and the rounds."""
+        model, n_envs = self.match.controller, self._port.n_envs
+        self._seed(index)
+        named = contenders(model, self._port, get_action_dim(model.action_space))
+        indices = range(index + 1, index + 1 + -(-_TRIAL_EPISODES // n_envs))
+        if threshold is None:
+            self._seed(index)
+            starts = np.concatenate([self.match.value(self._port.reset()).cpu().numpy() for _ in indices])  # type: ignore[misc]
+            # About where a search will end: low enough to fail often, among the starts that the model calls safe.
+            threshold = float(np.quantile(starts[starts >= 0], 0.1)) if (starts >= 0).any() else -math.inf
+        self.face([*named.values()])
+        table = np.array(
+            [np.concatenate([self._episodes(act, i, n_envs, threshold) for i in indices]) for act in self._acts]
+        )
+        # An env that ignores its seed cannot show one start to several.
+        is_repeatable = np.allclose(table["start_value"], table["start_value"][0], equal_nan=True)
+        played = table["length"] > 0
+        chosen = finalists(played & ~table["won"], np.where(played, table["lowest"], 0))[: None if is_repeatable else 1]
+        faced = dict([*named.items()][i] for i in chosen)
+        self.face([*faced.values()])
+        return faced, len(named), len(indices) + 1
+
     def _observed_time_limit(self) -> int:
         """For an env that cuts its episodes without saying when."""
-        (act,) = self.match.against(self._setup.adversary)
+        (act,) = self.match.against(self._setup.adversaries[0])
         port, steps = self.match.open_port(get_mode(backups.AVOID)), 0
         while steps < 4 * _LONGEST_HIDDEN_LIMIT:
             episodes = run_episodes(port, act, None, port.n_envs, _LONGEST_HIDDEN_LIMIT)
@@ -113,15 +150,20 @@ class Rounds(Watcher):
         driver = self._driver
         return np.array([0] * 3 if driver is None else [driver.n_steps, driver.n_interventions, driver.n_not_finite])
 
-    def play(self, index: int, n: int, threshold: float) -> Outcome:
-        """Draw the first `n` starts of a round, and play those that are valued at or above the threshold."""
-        self._threshold, port, before = threshold, self._port, self._driven()
+    def _episodes(self, act: Act, index: int, n: int, threshold: float) -> np.ndarray:
+        self._threshold = threshold
         if self._driver is not None and self._driver.shield is not None:
             self._driver.shield.threshold = threshold
         self._seed(index)
-        episodes = run_episodes(port, self._act, self.match.value, n, self.horizon, watcher=self)
+        episodes = run_episodes(self._port, act, self.match.value, n, self.horizon, watcher=self)
+        return episodes[np.argsort(episodes["env"])]
+
+    def play(self, index: int, n: int, threshold: float) -> Outcome:
+        """Draw the first `n` starts of a round, and play those that are valued at or above the threshold."""
+        before, early_end = self._driven(), self._setup.early_end
+        episodes = np.array([self._episodes(act, index, n, threshold) for act in self._acts])
         # These could still have been lost, had they gone on.
-        is_open = ~(episodes["arrived"] & port.mode._ends_with_arrival)
+        is_open = ~(episodes["arrived"] & self._port.mode.ends_with_arrival)
         cut = episodes["length"][episodes["timed_out"] & is_open]
         if len(cut) and cut.min() < self.horizon:
             raise ContractError(
@@ -130,15 +172,23 @@ class Rounds(Watcher):
             )
         played = episodes["length"] > 0
         ended_early = played & episodes["won"] & is_open & (episodes["length"] < self.horizon)
-        flags = np.column_stack([played & ~episodes["won"], failed_late(episodes, self.horizon), ended_early])
-        return Outcome(episodes["start_value"].copy(), flags, self._driven() - before)
+        if early_end is None and ended_early.any():
+            refuse_early_end(episodes["length"][ended_early][0])
+        failed = played & ~episodes["won"] | ended_early & (early_end == "failure")
+        flags = [failed, failed_late(episodes, self.horizon), ended_early & (early_end == "safe")]
+        totals = np.where(played[0], episodes["total"][0], np.nan)
+        return Outcome(episodes["start_value"][0].copy(), np.any(flags, 1).T, self._driven() - before, totals)
 
     def _marks(self, index: int) -> np.ndarray:
         """For each env, a number that tells its start, and one that tells where a step of the fallback took it."""
-        (act,) = self.match.against(self._setup.adversary)
+        (act,) = self.match.against(self._setup.adversaries[0])
         self._seed(index)
         obs = self._port.reset()
+        self.seen_starts.append(newest(self.match.env.observation_space, obs))
         step = self._port.step(act(obs))
+        self._first_steps.append(
+            [_rows(obs), step.executed_action.cpu().numpy(), _rows(step.next_obs), step.g[:, None]]
+        )
         return np.array([_mark(obs), _mark(step.next_obs) + step.g])
 
     def require_independence(self, is_shared: bool) -> tuple[int, int]:
@@ -152,16 +202,18 @@ class Rounds(Watcher):
         n_rounds = min(max(512 // n_envs, 4), 24)
         starts, steps = np.concatenate([self._marks(index) for index in range(n_rounds)], axis=1)
         rounds, envs = np.divmod(np.arange(len(starts)), n_envs)
-        for marks, what in ((starts, "starts"), (steps, "random numbers")):
-            if not (cause := independence.repeats(marks, envs, rounds, what)):
-                continue
-            if cause != independence.SHARED.format(what=what) or n_envs * self._setup.n_episodes > _MOST_WASTED:
+        before, actions, *after = (np.concatenate(column) for column in zip(*self._first_steps, strict=True))
+        causes = [independence.repeats(starts, envs, rounds, "starts")]
+        causes += [independence.repeats(steps, envs, rounds, "random numbers")]
+        causes += [independence.resemblance(starts, rounds, "starts")]
+        noises: Any = independence.unexplained(np.hstack([before, actions]), np.hstack(after)) if n_envs > 1 else []
+        causes += [independence.resemblance(noise, rounds, "random numbers") for noise in noises]
+        if cause := next(filter(None, causes), None):
+            if not independence.is_of_sharing(cause) or n_envs * self._setup.n_episodes > _MOST_WASTED:
                 raise ContractError(cause)
             warnings.warn(f"{cause} Only the first copy is counted, which is slow.", stacklevel=3)
             n_counted = 1
-            break
-        if n_counted > 1 and (cause := independence.resemblance(starts, envs, rounds, "starts")):
-            warnings.warn(f"{cause} The certificate holds for these copies at most.", stacklevel=3)
+        self.copies_differ = bool(n_counted > 1 and independence.resemblance(starts, envs, "starts"))
         if is_shared and not np.allclose(self._marks(0), [starts[:n_envs], steps[:n_envs]], rtol=1e-5):
             raise ContractError(
                 "The env gives different episodes for the same seed, so the workers' copies of it might all draw the "
@@ -170,6 +222,10 @@ class Rounds(Watcher):
         return n_rounds, n_counted
 
 
+def _rows(obs: Obs) -> np.ndarray:
+    return th.cat([flat(part) for part in parts(obs).values()], 1).cpu().numpy()
+
+
 def _mark(obs: Obs) -> np.ndarray:
-    rows = th.cat([flat(part) for part in parts(obs).values()], 1).cpu().numpy().astype(float)
+    rows = _rows(obs).astype(float)
     return (rows * np.sin(np.arange(rows.shape[1]) + 1.0)).sum(1)

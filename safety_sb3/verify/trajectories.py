@@ -15,6 +15,7 @@ from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.episodes import run_episodes
+from safety_sb3.stepping.memory import newest
 from safety_sb3.stepping.ports import Step, open_port
 from safety_sb3.verify.contests import Contest, with_adversary
 from safety_sb3.verify.drivers import Driver
@@ -61,8 +62,8 @@ class _Recorder(Driver):
 
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         super().stepped(obs, step, envs)
-        lost, obs = th.as_tensor(step.lost, device=device_of(obs)), self._raw(obs)
-        tensors = obs, choose_rows(lost, obs, self._raw(step.next_obs)), step.executed_action, self.proposals
+        lost, obs = th.as_tensor(step.lost, device=device_of(obs)), newest(self._space, obs)
+        tensors = obs, choose_rows(lost, obs, newest(self._space, step.next_obs)), step.executed_action, self.proposals
         self._steps.append(
             (
                 *map(to_numpy, tensors),
@@ -120,7 +121,7 @@ def record_trajectories(
         max_ep_steps: Ends episodes earlier than the env would.
     """
     require_counts(n_episodes=n_episodes, max_ep_steps=max_ep_steps)
-    model, mode = controller if shield is None else shield.model, get_mode(backups.AVOID)
+    model, mode = controller if shield is None else shield.controller, get_mode(backups.AVOID)
     with arena(env, n_episodes, None, seed) as batch:
         recorder = _Recorder(controller, shield, batch)
         if hasattr(model, "as_controller"):

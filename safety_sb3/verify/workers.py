@@ -15,12 +15,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from safety_sb3 import cluster
 from safety_sb3.errors import ContractError, one_line
+from safety_sb3.networks.copies import without_training
 from safety_sb3.verify.rounds import Outcome, Rounds, Setup
 
 Job = tuple[int, int, float]
 """The arguments of `Rounds.play`."""
 
-_ONLY_FOR_TRAINING = "env", "_logger", "replay_buffer", "rollout_buffer"
 _OPEN: dict[str, tuple[ExitStack, Rounds]] = {}
 """In a worker, the setup that it last played, so that the env is built once."""
 
@@ -37,7 +37,7 @@ class _Pickler(cloudpickle.CloudPickler):
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, BaseAlgorithm):
-            state = vars(thing) | dict.fromkeys(_ONLY_FOR_TRAINING)
+            state = vars(without_training(thing))
         elif isinstance(thing, VecNormalize) and any(thing is one for one in self._wrappers):
             # SB3 would pickle it without the env that it wraps.
             state = vars(thing)

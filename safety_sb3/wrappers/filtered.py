@@ -10,7 +10,9 @@ from safety_sb3._observations import Obs, map_parts, to_device
 from safety_sb3.controller import observed_space, unread_keys
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.privileged import without
-from safety_sb3.shield.filter import Carried, SafetyFilter
+from safety_sb3.shield.counts import warn_of
+from safety_sb3.shield.decision import FilterState
+from safety_sb3.shield.filter import SafetyFilter, step_on_tensors
 from safety_sb3.shield.provenance import identify_env, simulator_name
 from safety_sb3.stepping.batching import as_batch, channels_first
 from safety_sb3.stepping.game import has_disturbance, split
@@ -39,7 +41,7 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
     if not isinstance(shield, SafetyFilter):
         raise ContractError(f"A {type(shield).__name__} is not a filter. Pass safety_sb3.BarrierFilter(model, ...).")
     filtered = Filtered.around(env, shield)
-    shield._warn_of_arrivals()
+    shield.require_ready()
     _refuse_another_env(filtered, shield)
     return filtered
 
@@ -79,7 +81,7 @@ class Filtered(Layer):
                 raise ContractError(
                     f"A filter needs the env's own units. Apply with_filter first, and {type(inner).__name__} after it."
                 )
-        self._state = Carried()
+        self._state = FilterState()
         if self._rows:
             self.intervened = th.zeros(self._rows, dtype=th.bool, device=model.device)
 
@@ -97,7 +99,7 @@ class Filtered(Layer):
         safe = self._shaped(joined(self._flat(control), rows[..., proposal.shape[-1] :]), self.action_space)
         step = self._step_env(safe)
         if (executed := step.info.get("executed_action")) is not None:
-            self._amend(th.as_tensor(copied(self._flat(executed))))
+            self._state = self.shield.remember(self._state, copied(self._flat(executed)))
         step.info |= {"executed_action": safe if executed is None else executed, "intervened": intervened}
         return step
 
@@ -105,17 +107,16 @@ class Filtered(Layer):
         return {"intervention_rate": self.shield.intervention_rate}
 
     def _decide(self, proposal: Array) -> tuple[Array, Array]:
-        if not self._rows:
-            control, intervened, self._state = self.shield._filter(self._obs, proposal, self._state)
-            return control, bool(intervened)
-        device = self.shield.controller.device
-        obs = map_parts(self._as_seen, self.observation_space, self._seen_as, to_device(self._obs, device))
-        decision, self._state = self.shield._advance(obs, proposal.to(device), self._state)
-        return decision.actions, decision.intervened
-
-    def _amend(self, executed: th.Tensor) -> None:
-        self._state = self.shield._amended(self._state, executed.reshape(-1, executed.shape[-1]))
+        shield, device = self.shield, self.shield.controller.device
+        if self._rows:
+            obs = map_parts(self._as_seen, self.observation_space, self._seen_as, to_device(self._obs, device))
+            decision, self._state = step_on_tensors(shield, self._state, obs, proposal.to(device))
+        else:
+            decision, self._state = shield.step(self._state, self._obs, proposal)
+            warn_of(shield, decision, self._state, self._obs)
+        shield.counts.add(decision)
+        return decision.action, decision.intervened if self._rows else bool(decision.intervened)
 
     def _begin(self, obs: Obs, envs: Array) -> Obs:
-        self._state = self._state.cleared(envs) if self._rows else Carried()
+        self._state = self.shield.restarted(self._state, envs) if self._rows else FilterState()
         return obs

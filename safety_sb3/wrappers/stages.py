@@ -57,7 +57,7 @@ def require_stage(model: Any, mode: str, threshold: float) -> None:
         raise ContractError(f"This stage needs a {get_mode(mode).prefix} learner, not a {type(model).__name__}.")
     if model.as_controller().statistics is not None:
         raise ContractError("A stage must see the env's own units. Train it with normalize_obs, not behind a wrapper.")
-    if model._memory or model.critic_only:
+    if model.as_controller().traits.memory or model.critic_only:
         raise ContractError("A stage cannot use history or critic_only. Train it without them.")
     if not 0 <= threshold < math.inf:
         raise ContractError(f"threshold={threshold} would hand over where the first stage fails. Pass 0 or more.")

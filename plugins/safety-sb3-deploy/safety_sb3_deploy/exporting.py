@@ -67,7 +67,7 @@ def export_c(
 def _files(
     shield: s3.SafetyFilter, proof: s3.Certificate | None, scratch: Path, fields: dict[str, Any]
 ) -> dict[str, str]:
-    step, start = graphs.Graph(shield, scratch), graphs.Graph(shield.model, scratch)
+    step, start = graphs.Graph(shield, scratch), graphs.Graph(shield.controller, scratch)
     if any(one.type.tensor_type.elem_type == onnx.TensorProto.UINT8 for one in step.model.graph.input):
         raise s3.ContractError("export_c takes observations of floats and categories, not images. Use export_onnx.")
     fields = fields | _functions(step, start)
@@ -113,7 +113,7 @@ def _functions(step: graphs.Graph, start: graphs.Graph) -> dict[str, Any]:
 
 def _claim(shield: s3.SafetyFilter, proof: s3.Certificate | None, digest: str) -> list[str]:
     if proof is not None:
-        proof.check(shield.model)
+        proof.check(shield.controller)
         if proof.settings.get("code_sha256") != digest:
             raise s3.ContractError(
                 "That certificate was not made by running this code. Certify what load_c gives for it. A certificate "
