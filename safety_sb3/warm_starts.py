@@ -25,6 +25,7 @@ _PART_OF = {
     **dict.fromkeys(("critic", "critic_target", "value_net", "q_net", "q_net_target"), "critic"),
     **dict.fromkeys(("quantile_net", "quantile_net_target"), "critic"),
 }
+_SEEN = "seen.bounds"
 _FIRST_BATCH = 10_000
 """The steps that statistics without a count of their own weigh as."""
 
@@ -92,6 +93,10 @@ def warm_start(model: Learner, source: Any, parts: Iterable[str] | None = None) 
             offered = offered | {key: units[key] for key in units.keys() & offered.keys()}
         state |= _fitted(name, own[name], offered, _has_more_players(model, source))
     state |= units
+    if "critic" in taken and hasattr(model.policy, "seen"):
+        # The states that a critic knows go with it.
+        state.pop(_SEEN, None)
+        state |= {key: bounds for key, bounds in source.policy.state_dict().items() if key == _SEEN}
     if "actor" in taken:
         state |= _actor_units(model, source, state)
     state |= _normalizer(model, source, own.get("normalizer", {}), theirs.get("normalizer", {}))
@@ -188,14 +193,16 @@ def _normalizer(model: Learner, source: Any, own: dict[str, th.Tensor], theirs: 
 
 
 def prime_normalizer(model: Learner, observations: Any) -> None:
-    """Add observations to a learner's normaliser, if it has one, before its networks are fitted to them by other means.
+    """Add observations to a learner's range and any normaliser, before its networks are fitted to them by other means.
 
     Args:
         model: A learner.
         observations: A batch, in the env's units.
     """
-    if model.normalize_obs:
-        model.policy.obs_normalizer.update(as_tensors(model.as_controller(), observations)[0])  # type: ignore[operator, union-attr]
+    batch = as_tensors(model.as_controller(), observations)[0]
+    for name in ("obs_normalizer", "seen"):
+        if (statistics := getattr(model.policy, name, None)) is not None:
+            statistics.update(batch)
 
 
 def freeze(model: Learner, *parts: str) -> None:

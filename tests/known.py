@@ -68,3 +68,35 @@ class Lottery(s3.TensorVecEnv):
     def step_tensor(self, actions):
         fails = torch.rand(self.num_envs) < self.risk(self.x[:, 0], actions[:, 0])
         return self.reset(), 1 - 2 * fails.float(), torch.ones_like(fails), ~fails, None
+
+
+class Wall(s3.Controller):
+    """A step takes `x` to `x + action / 2`, and fails beyond 1."""
+
+    def __init__(self):
+        super().__init__(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (1,)))
+
+    @staticmethod
+    def env():
+        return Lottery(lambda x, action: (x + action / 2 > 1).float(), 64)
+
+    def control(self, obs):
+        return -torch.ones_like(obs)
+
+    def value(self, obs):
+        return 1 - obs[:, 0]
+
+    def q(self, obs, control):
+        return self.value(obs + control / 2)
+
+
+class Governor(s3.SafetyFilter):
+    """A user's rule: the most throttle that keeps the threshold, if full throttle uses up `reach` of the value."""
+
+    def __init__(self, model, threshold=None, reach=0.5, **kwargs):
+        super().__init__(model, threshold, **kwargs)
+        self.reach = reach
+
+    def judge(self, case):
+        most = (self.controller.value(case.obs) - self.threshold) / self.reach
+        return case.proposals[:, 0] <= most, most, most[:, None]

@@ -85,14 +85,32 @@ def test_its_certified_filter_is_exported(cls, tmp_path):
 
 @pytest.mark.parametrize("change", [lambda m: setattr(m, "reserve", -0.1), lambda m: m.gain.detach().mul_(0.5)])
 def test_a_certificate_is_refused_once_it_changes(change):
-    certificate = s3.certify(model := Brake(), carts(n=256), 0.05, 0.99, seed=0)
+    certificate = s3.certify(model := Brake(), carts(n=256), 0.05, 0.99, seed=0, nominal=full_throttle)
     shield = s3.ValueFilter(model, certificate=certificate)
     certificate.check(Brake())
     with pytest.raises(s3.ContractError, match="other weights"):
         certificate.check(BrakeWithQ())
     change(model)
     with pytest.raises(s3.ContractError, match="other weights"):
+        s3.ValueFilter(model, certificate=certificate)
+    decision = shield.step(shield.initial_state(), [0.2, 0.03], [np.nan])[0]
+    assert decision.action == pytest.approx([-20 * 0.03])
+    assert shield.step(shield.initial_state(), [0.2, 0.4], [0])[0].value == pytest.approx(1 - 0.2 - 0.4**2 / 2)
+    change(shield.controller)
+    with pytest.raises(s3.ContractError, match="other weights"):
         shield([0, 0], [0])
+
+
+def test_refine_gives_a_new_controller_whose_value_no_longer_boasts():
+    model, states = Brake(-0.3), np.random.default_rng(0).uniform(-1, 1, (500, 2))
+    before, refined = model.fingerprint(), s3.refine(model, carts(n=256), effort=0.1, improve=False)
+    assert (model.fingerprint(), refined.refinement.is_kept, refined.has_q) == (before, True, True)
+    obs = torch.tensor(states, dtype=torch.float32)
+    torch.testing.assert_close(refined.control(obs)[:, 0], (-20 * obs[:, 1]).clamp(-1, 1))
+    boastful, honest = (s3.compare(one, DoubleIntegrator().true_value, states).agreement for one in (model, refined))
+    assert boastful < 0.92 < 0.96 < honest
+    certificate = s3.certify(s3.BarrierFilter(refined), carts(n=256), 0.05, 0.9, 0, nominal=full_throttle, horizon=20)
+    assert s3.BarrierFilter(refined, certificate=certificate).covers([[0, 0], [0.9, 0.9]]).tolist() == [True, False]
 
 
 @dataclass
@@ -157,7 +175,7 @@ def test_images_come_channels_first_and_choices_are_clipped():
     env = Noise(spaces.Box(0, 255, (8, 9, 3), np.uint8), spaces.Discrete(3))
     s3.evaluate(looker := Looker(env.observation_space, env.action_space), env, 2)
     assert set(map(int, env.received)) == {2}
-    assert s3.ValueFilter(looker)(env.observation_space.sample(), 0) == (2, True)
+    assert s3.ValueFilter(looker, 0)(env.observation_space.sample(), 0) == (2, True)
 
 
 def test_its_disturbance_plays_and_it_enters_the_league():

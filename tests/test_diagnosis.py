@@ -95,4 +95,4 @@ def test_a_history_explains_a_delay_that_is_no_longer(history):
 def test_a_run_that_learned_nothing_says_so(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "Train for more steps" in run("train double-integrator steps=64 seed=0 --out run").output
-    assert data("resume run")["findings"][0]["kind"] == s3.Run("run").findings[0].kind == "all safe"
+    assert data("resume run")["findings"][0]["kind"] == s3.Run("run").findings[0].kind == "none safe"

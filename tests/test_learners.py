@@ -162,9 +162,9 @@ def test_ctrl_update_period():
     assert (critic, actor) == (12, 4)
 
 
-def test_a_safety_value_without_any_update_says_so():
-    with pytest.warns(UserWarning, match="No update"):
-        s3.SafetySAC1P("MlpPolicy", CAR).learn(10).value(np.zeros(4))
+def test_steps_without_any_update_give_no_safety_value():
+    model = s3.SafetySAC1P("MlpPolicy", CAR).learn(10)
+    assert np.isnan(model.value(model.replay_buffer.observations[0])).all()
 
 
 def test_an_observation_that_is_not_finite_is_never_safe(algorithm):

@@ -233,7 +233,7 @@ def test_a_margins_unit_changes_nothing_but_its_values(prefix, family):
 def test_they_are_saved_and_a_run_goes_on_only_with_the_same(kind, family, tmp_path):
     model, obs = quick("Safety", family, for_learner(family, kind)).learn(128), np.eye(2)
     model.save(path := tmp_path / "model.zip")
-    assert json.loads(zipfile.ZipFile(path).read("safety_sb3.json"))["format_version"] == 2
+    assert json.loads(zipfile.ZipFile(path).read("safety_sb3.json"))["format_version"] == 3
     for load in (s3.load, type(model).load):
         loaded = load(path, for_learner(family, kind))
         assert loaded.margin_names == ("left", "right")
@@ -333,7 +333,7 @@ def test_a_picture_says_whose_boundary_is_where(tmp_path):
 
 def test_the_exported_filter_judges_by_the_lowest(tmp_path):
     model = quick("Safety", "SAC", named("tensor")).learn(128)
-    s3.export_onnx(s3.ValueFilter(model), tmp_path / "shield.onnx")
+    s3.export_onnx(s3.ValueFilter(model, 0), tmp_path / "shield.onnx")
     feed = {"obs": np.float32([[0.5, 0.5], [-0.9, -1]]), "action": np.float32([[0.3], [-1]])}
     value = onnxruntime.InferenceSession(tmp_path / "shield.onnx").run(["value"], feed)[0]
     np.testing.assert_allclose(value, model.q_value(feed["obs"], feed["action"]), atol=1e-5)

@@ -55,4 +55,5 @@ def test_a_device_without_float64_learns_and_filters(monkeypatch, algorithm, wra
     replace_everywhere(monkeypatch, "widest_float", lambda _: on_mps)
     with NoFloat64():
         model = quick("Safety", algorithm, wrap(reference(algorithm, "tensor"))).learn(32)
-        assert s3.ValueFilter(model, 99)(np.zeros(4, np.float32), [0.0])[1]
+        # Fewer rows would go to onnxruntime, which only a model on the CPU does.
+        assert s3.ValueFilter(model, 99)(np.zeros((9, 4), np.float32), np.zeros(9))[1].all()

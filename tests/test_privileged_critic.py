@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import safety_sb3 as s3
+from safety_sb3.questions import as_tensors
 from safety_sb3.refinement import procedure
 from tests.toys import CART, batch, quick
 
@@ -30,7 +31,7 @@ def test_the_critic_reads_the_keys_and_no_actor_does(family, kind, tmp_path):
     assert (model.value(first) != model.value(second)).all()
     np.testing.assert_array_equal(*(model.predict(obs, deterministic=True)[0] for obs in (SENSED, second)))
     # The actors themselves, as training calls them.
-    windows = [model.policy.obs_to_tensor(model._as_deployed(obs) | obs)[0] for obs in (first, second)]
+    windows = [as_tensors(model.as_controller(), obs)[0] for obs in (first, second)]
     np.testing.assert_array_equal(*(model._sample_actions(obs, True).detach() for obs in windows))
     with pytest.raises(s3.ContractError, match="refine"):
         model.value(SENSED)
@@ -46,13 +47,13 @@ def test_a_filter_needs_refine_and_then_does_without_the_keys(family, history, t
     env = batch("numpy", [cart(disturbance=0.3 * family.endswith("2P")) for _ in range(32)])
     assert s3.evaluate(model, env, 8).n_episodes == 8
     s3.refine(model, env, "random", effort=0.01).save(tmp_path / "refined")
-    shield = s3.BarrierFilter(s3.load(tmp_path / "refined"))
+    shield = s3.BarrierFilter(s3.load(tmp_path / "refined"), 0)
     np.testing.assert_array_equal(model.value(SENSED), model.value(SENSED | {"true": np.ones((8, 2))}))
     assert s3.evaluate(shield, env, 8, nominal="hostile").intervention_rate >= 0
     s3.export_onnx(shield, tmp_path / "shield.onnx")
     inputs = [one.name for one in onnxruntime.InferenceSession(tmp_path / "shield.onnx").get_inputs()]
     assert inputs == ["obs.sensed", "action", "state"][: 2 + bool(history)]
-    following = s3.ValueFilter(model)
+    following = s3.ValueFilter(model, 0)
     assert following(SENSED, np.zeros((8, 1)))[0].shape == (8, 1)
     with pytest.warns(UserWarning, match="discards"):
         model.learn(32)

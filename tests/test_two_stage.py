@@ -79,7 +79,10 @@ def _brief_fit(monkeypatch):
 
 
 def composed(env, goal=STAY, algorithm="PPO"):
-    first, second = (quick(prefix, algorithm, env) for prefix in ("Safety", "ReachAvoid"))
+    first, second = (
+        quick(prefix, algorithm, env, policy_kwargs={"net_arch": [8]}) for prefix in ("Safety", "ReachAvoid")
+    )
+    first.learn(32 * getattr(env, "num_envs", 1))
     return s3.compose_stages(first, second, env, goal, steps=400)
 
 
@@ -135,6 +138,15 @@ def test_the_wrappers_give_the_stages_margins(kind):
         obs = episode.observations[1:]
         np.testing.assert_allclose(episode.l, np.minimum(system.l(obs), first.value(obs) - 0.4), atol=1e-5)
         np.testing.assert_allclose(episode.g, system.g(obs), atol=1e-5)
+
+
+def test_where_the_first_stage_has_never_been_is_outside_the_second_stages_target(kind):
+    first = quick("Safety", "PPO", Script([IN] * 2)).learn(32)
+    envs = [Script([IN] * 20 + [(1, 0), OUT])]
+    env = s3.with_handover(batch(kind, envs) if kind == "tensor" else envs[0], first)
+    (episode,) = s3.record_trajectories(first, env, 1)
+    assert episode.l[0] == pytest.approx(min(1, first.value([0, 1])))
+    assert (episode.l[10:] < 0).all()
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "SAC2P"])

@@ -10,6 +10,7 @@ from torch import nn
 
 from safety_sb3._moments import never_varied
 from safety_sb3._observations import Obs, flat, parts
+from safety_sb3._torch import widest_float
 from safety_sb3.stepping.user_normalizer import fits
 
 Range: TypeAlias = dict[str, th.Tensor]
@@ -41,11 +42,11 @@ def behind(statistics: Any, space: spaces.Space, inner: Range, device: th.device
     known = dict(inner)
     for key, one in statistics["moments"].items() if fits(statistics, space) else ():
         moments = one["mean"], one["var"] * ~never_varied(one), np.sqrt(np.add(one["var"], statistics["epsilon"]))
-        mean, var, deviation = (th.tensor(np.ravel(moment)) for moment in moments)
+        mean, var, deviation = (th.tensor(np.ravel(row), dtype=widest_float(device), device=device) for row in moments)
         own = (around(mean, var) if one["count"] > 1 else th.tensor([[-th.inf], [th.inf]])).to(device)
         if key in inner:
-            narrowed = (mean.float().to(device) + inner[key] * deviation.float().to(device)).clamp(own[0], own[1])
-            own = th.where(var.to(device) > 0, narrowed, own)
+            narrowed = (mean.float() + inner[key] * deviation.float()).clamp(own[0], own[1])
+            own = th.where(var > 0, narrowed, own)
         known[key] = own
     return known
 

@@ -98,8 +98,15 @@ def standardized(obs: Obs, statistics: Statistics | None) -> Obs:
 
 
 def unstandardized(obs: Obs, statistics: Statistics | None) -> Obs:
-    """The inverse of `standardized`."""
-    return _mapped(obs, statistics, lambda part, mean, std: mean + part * std.nan_to_num(posinf=0))
+    """The inverse of `standardized`. A clipped entry could be anywhere, so it is put beyond the range's usual edge."""
+    if statistics is None:
+        return obs
+
+    def restored(part: th.Tensor, mean: th.Tensor, std: th.Tensor) -> th.Tensor:
+        is_clipped = part.abs() >= statistics["clip_obs"]
+        return mean + part * th.where(std.isinf(), is_clipped * (1 + mean.abs()), std * (1 + 1e-3 * is_clipped))
+
+    return _mapped(obs, statistics, restored)
 
 
 def _attributes(wrapper: Normalizer, statistics: Statistics) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Contest:
         # Only in a margin mode does the value's sign claim anything.
         self.value = self._through(partial(known_values, self.controller)) if self.controller.mode.is_margin else None
         self.control, self._memory = self._through(partial(controls, self.controller)), self.controller.traits.memory
+        self._watched: dict[int, Memoryless] = {}
 
     def seen(self, obs: Obs) -> Obs:
         """What the controller takes of the observations of `open_port`."""
@@ -70,7 +71,9 @@ class Contest:
         if name not in ("learned", "worst") and not (name == "auto" and own):
             self._memory = longest(self._memory, memory_of(adversary))
             if callable(adversary) and not (hasattr(adversary, "traits") or hasattr(adversary, "as_controller")):
-                adversary = Memoryless(adversary, adversary, "Put a disturbance that depends on time into the env.")
+                # One record over all uses, or a clock could run out unnoticed in a few short ones.
+                watched = Memoryless(adversary, adversary, "Put a disturbance that depends on time into the env.")
+                adversary = self._watched.setdefault(id(adversary), watched)
             return [game.together(control, opponent(None if name == "auto" else adversary, env, dim))]
         opponents = model.past_disturbances() if name == "worst" else [partial(disturbances, model)]
         if not (own and opponents):

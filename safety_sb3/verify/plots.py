@@ -158,6 +158,10 @@ def plot_reliability(
     with contest("plot_reliability", model, env, n_episodes, seed) as match:
         acts, port = match.against(adversary), match.open_port(controller.mode)
         episodes = np.concatenate([run_episodes(port, act, match.value, n_episodes, max_ep_steps) for act in acts])
+    if not len(episodes := episodes[~np.isnan(episodes["start_value"])]):
+        raise ContractError(
+            "The model values none of these starts, since it knows nothing of them. Train it on this env."
+        )
     groups = np.array_split(episodes[episodes["start_value"].argsort()], min(bins, len(episodes)))
     shares, intervals = (
         np.array(column) for column in zip(*(rate(group["won"], 0.95) for group in groups), strict=True)

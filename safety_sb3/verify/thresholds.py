@@ -65,7 +65,10 @@ def _levels(values: np.ndarray) -> np.ndarray:
     """Ascending thresholds: just under the lowest value, and halfway between neighbours, clear of their rounding."""
     distinct = np.unique(values[np.isfinite(values)]).astype(float)
     if not len(distinct):
-        raise CertificationError("The model's value is not finite at any start. Train it anew.")
+        raise CertificationError(
+            "The model's value is not finite at any start: it has made no update, has diverged, or was trained far "
+            "from these starts. Train it on this env."
+        )
     lowest = distinct[0] - 1e-5 * (np.abs(distinct).max() or 1)
     return np.concatenate([[lowest], (distinct[1:] + distinct[:-1]) / 2]).astype(np.float32)
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from safety_sb3 import backups
-from safety_sb3._arrays import minimum
+from safety_sb3._arrays import minimum, where
 from safety_sb3._observations import to_numpy
 from safety_sb3.engine.learner import Learner
 from safety_sb3.errors import ContractError
@@ -12,6 +12,8 @@ from safety_sb3.registry import get_mode
 from safety_sb3.stepping.episodes import require_running_on
 from safety_sb3.wrappers._layer import Outcome, Wrappable, described, joined
 from safety_sb3.wrappers.margins import NewMargins
+
+_JUST_OUTSIDE = 1e-6
 
 
 @described
@@ -87,6 +89,8 @@ class StageMargins(NewMargins):
                 info["margins"] = joined(self._named_margins(step), inside[..., None])
         if self._first is not None:
             value = self._first.value(to_numpy(step.obs) if self._rows else step.obs)
-            l = info["l_x"] = minimum(l, self._margin("The first stage's value", self._array(value)) - self._threshold)
+            room = self._margin("The first stage's value", self._array(value)) - self._threshold
+            # It is NaN where the first stage has never been, and that is no place to hand over.
+            l = info["l_x"] = where(abs(room) < math.inf, minimum(l, room), minimum(-abs(l), -_JUST_OUTSIDE))
         require_running_on((step.dones & ~step.timeouts & (g >= 0) & (l >= 0)).any())
         return self._with_g(step, g)

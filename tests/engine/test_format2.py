@@ -34,7 +34,9 @@ def outputs(shield, observations, proposals):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_certified_filter_gives_its_outputs(name):
     shield, stored = s3.load_filter(DATA / f"{name}.zip"), EXPECTED[name]
-    assert json.loads(shield.certificate.to_json()) == json.loads((DATA / f"{name}.certificate.json").read_text())
+    written = json.loads((DATA / f"{name}.certificate.json").read_text())
+    newer = {"format_version": 3, "early_end": None, "witness": None, "start_level": written["threshold"]}
+    assert json.loads(shield.certificate.to_json()) == written | newer
     found = outputs(shield, stored["observations"], stored["proposals"])
     assert found.keys() == stored["outputs"].keys()
     for key, expected in stored["outputs"].items():

@@ -179,6 +179,10 @@ def test_a_mode_object_is_not_taken_for_its_name():
 def test_statistics_that_cannot_be_saved():
     with pytest.raises(s3.ContractError, match="NormalizeObservation are neither saved"):
         quick("Safety", "A2C", gym.wrappers.NormalizeObservation(gym.make(CART)))
+    inner = VecNormalize(batch("numpy", [gym.make(CART)]), norm_reward=False)
+    for env in (VecNormalize(inner), s3.TensorVecNormalize(s3.TensorVecNormalize(s3.make_tensor_env(CART, 2)))):
+        with pytest.raises(s3.ContractError, match="two normalising wrappers"):
+            quick("Safety", "A2C", env)
 
 
 @pytest.mark.parametrize("step", [0, 20])

@@ -133,7 +133,7 @@ def test_inference_mode_leaves_nothing_unusable_behind(load, path):
     cart = s3.make_tensor_env(CART, 256)
     with torch.inference_mode():
         loaded = load(type(model), path, env)
-        certificate = s3.certify(loaded, cart, 0.3, seed=0, horizon=1)
+        certificate = s3.certify(loaded, cart, 0.3, seed=0, horizon=1, nominal="random")
         s3.ValueFilter(loaded, certificate=certificate)(np.zeros(2), [0.0])
     assert not same_weights(loaded.learn(16), model)
 
@@ -190,7 +190,7 @@ class WithoutOptions(gym.Wrapper):
         lambda env: env,
         lambda env: s3.repeat_actions(s3.incremental_actions(env, 0.1), 2),
         lambda env: s3.with_starts(s3.with_margins(env, lambda obs: 1 - abs(obs[0])), [[0.0, 0.0]]),
-        lambda env: s3.with_filter(env, s3.ValueFilter(quick("Safety", "PPO", CART))),
+        lambda env: s3.with_filter(env, s3.ValueFilter(quick("Safety", "PPO", CART), 0)),
     ],
 )
 def test_a_reset_need_not_take_options(wrap):
@@ -203,7 +203,7 @@ def test_fixed_starts_say_that_they_need_options():
 
 
 def test_load_takes_the_policy_kwargs_that_the_constructor_got(path):
-    (model := quick("Safety", "PPO", CART, policy_kwargs=(given := {"net_arch": [8]}))).save(path)
+    (model := quick("Safety", "PPO", CART, policy_kwargs=(given := {"net_arch": [8]}))).learn(64).save(path)
     for keywords in ({"policy_kwargs": given}, {"custom_objects": {"policy_kwargs": given}}):
         assert s3.SafetyPPO1P.load(path, **keywords).value([0.5, 0.5]) == model.value([0.5, 0.5])
     with pytest.raises(s3.ContractError, match="Leave it out"):

@@ -50,7 +50,7 @@ def test_it_saves_in_a_format_that_the_first_release_refuses(refined, tmp_path):
         np.testing.assert_array_equal(answers(twin), answers(refined))
         assert twin.as_controller().fingerprint() == refined.as_controller().fingerprint()
     with zipfile.ZipFile(tmp_path / "model.zip") as archive:
-        assert json.loads(archive.read("safety_sb3.json"))["format_version"] == 2
+        assert json.loads(archive.read("safety_sb3.json"))["format_version"] == 3
 
 
 def test_a_fit_that_asks_for_more_than_its_weights_is_refused(refined, tmp_path):
@@ -71,7 +71,7 @@ def test_its_controller_and_a_snapshot_answer_as_it_does(refined):
 
 def test_its_filter_exports(refined, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    s3.export_onnx(s3.ValueFilter(refined), tmp_path / "filter.onnx")
+    s3.export_onnx(s3.ValueFilter(refined, 0), tmp_path / "filter.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "filter.onnx")
     _, value, _ = session.run(None, {"obs": OBS, "action": np.zeros((16, 1), np.float32)})
     np.testing.assert_allclose(value, answers(refined)[:, 2], atol=1e-4)

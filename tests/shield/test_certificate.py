@@ -1,7 +1,9 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import safety_sb3 as s3
 from tests.toys import CART, quick
@@ -36,11 +38,13 @@ def test_format_1_opens_and_still_fits_its_checkpoint():
 
 
 @pytest.mark.parametrize("change", ["training", "loading", "statistics"])
-def test_other_weights_are_refused_also_by_a_running_filter(certified, change, tmp_path):
+def test_other_weights_are_refused_and_a_running_filter_keeps_the_certified_ones(certified, change, tmp_path):
     model, certificate = certified
     shield = s3.ValueFilter(model, certificate=certificate)
     assert shield.threshold == certificate.threshold
-    shield([0.0, 0.0], [0.0])
+    obs, proposals = np.random.default_rng(0).uniform(-0.1, 0.2, (20, 2)), np.linspace(-1, 1, 20)[:, None]
+    following, before = s3.ValueFilter(model, shield.threshold), model.q_value(obs, proposals)
+    fallback = model.predict(obs, deterministic=True)[0]
     if change == "training":
         model.learn(64)
     else:
@@ -48,13 +52,24 @@ def test_other_weights_are_refused_also_by_a_running_filter(certified, change, t
         model.policy.load_state_dict((state := model.policy.state_dict()) | {key: state[key] + 1e-3})
     certificate.save(tmp_path / "cert.json")
     for use in (
-        lambda: shield([0.0, 0.0], [0.0]),
         lambda: s3.ValueFilter(model, certificate=certificate),
         lambda: s3.Certificate.load(tmp_path / "cert.json", model),
-        lambda: s3.export_onnx(shield, tmp_path / "shield.onnx"),
+        lambda: s3.export_onnx(following, tmp_path / "shield.onnx", certificate=certificate),
     ):
         with pytest.raises(s3.ContractError, match="other weights"):
             use()
+    assert shield.model is model
+    for one, values in ((shield, before), (following, model.q_value(obs, proposals))):
+        np.testing.assert_array_equal(one.step(one.initial_state(20), obs, proposals)[0].value, values)
+    np.testing.assert_allclose(shield(obs, np.nan * proposals)[0], fallback, atol=1e-6)
+    assert not np.allclose(following(obs, np.nan * proposals)[0], fallback, atol=1e-6, rtol=0)
+
+
+def test_a_running_filter_refuses_once_its_own_copy_is_written_to(certified):
+    shield = s3.ValueFilter(certified[0], certificate=certified[1])
+    shield.controller.policy.actor.mu.bias.add_(1e-3)
+    with pytest.raises(s3.ContractError, match="other weights"):
+        shield([0.0, 0.0], [0.0])
 
 
 def test_another_threshold_is_refused(certified):
@@ -67,7 +82,7 @@ def test_another_threshold_is_refused(certified):
     [
         (lambda data: json.dumps(data)[:-20], "damaged"),
         (lambda data: "[1]", "damaged"),
-        (lambda data: json.dumps(data | {"format_version": 3}), "Upgrade"),
+        (lambda data: json.dumps(data | {"format_version": 4}), "Upgrade"),
         (lambda data: json.dumps(data | {"threshold": float("nan")}), "threshold cannot be"),
         (lambda data: json.dumps(data | {"threshold": "0.3"}), "threshold cannot be"),
         (lambda data: json.dumps({key: data[key] for key in data if key != "horizon"}), "horizon"),
@@ -79,7 +94,7 @@ def test_a_damaged_file_is_refused(certified, edit, message, tmp_path):
         s3.Certificate.load(tmp_path / "cert.json")
 
 
-def test_only_a_value_filter_carries_one(certified):
+def test_another_kind_of_filter_is_refused(certified):
     with pytest.raises(s3.ContractError, match="covers no BarrierFilter"):
         s3.BarrierFilter(certified[0], certificate=certified[1])
 
@@ -87,8 +102,11 @@ def test_only_a_value_filter_carries_one(certified):
 def test_a_wrappers_drifting_statistics_are_other_weights():
     env = s3.TensorVecNormalize(s3.with_starts(s3.make_tensor_env(CART, 16), [[0.0, 0.0], [0.1, 0.2]]))
     model = quick("Safety", "PPO", env).learn(256)
-    shield = s3.ValueFilter(model, certificate=s3.certify(model, env, 0.1, 0.9, 0, horizon=1, n_episodes=64))
-    shield([0.0, 0.0], [0.0])
+    certificate = s3.certify(model, env, 0.1, 0.9, 0, horizon=1, n_episodes=64, nominal="random")
+    shield, obs = s3.ValueFilter(model, certificate=certificate), torch.tensor([[0.1, 0.2]])
+    before = model.value(env.normalize_obs(obs))
     env.reset()
     with pytest.raises(s3.ContractError, match="other weights"):
-        shield([0.0, 0.0], [0.0])
+        s3.ValueFilter(model, certificate=certificate)
+    np.testing.assert_allclose(shield.step(shield.initial_state(), obs, obs[:, :1])[0].value, before, atol=1e-6)
+    assert abs(model.value(env.normalize_obs(obs)) - before) > 1e-5

@@ -51,7 +51,7 @@ def test_the_graph_does_what_the_filter_does(family, observations, actions, wrap
     seen = env.normalize_obs(obs) if wrapped else obs
     judged = model.q_value(seen, proposals) if hasattr(model, "q_value") else model.value(seen)
     shield, before = s3.ValueFilter(model, np.median(judged)), model.value(seen)
-    proposals[0] = 99
+    proposals[0] = np.nan if isinstance(actions, spaces.Box) else 99
     feed = {f"obs.{key}": part for key, part in obs.items()} if observations is MIXED else {"obs": obs}
     session = export(shield, tmp_path)
     safe, value, intervened = session.run(["safe_action", "value", "intervened"], feed | {"action": proposals})
@@ -91,10 +91,17 @@ print(safe[1, 0], intervened.all(), "torch" in sys.modules)
     assert result.stdout.split() == ["0.5", "True", "False"]
 
 
-def test_a_certificate_without_a_driver_stays_out_of_a_filters_graph(certified, tmp_path):
-    with pytest.warns(UserWarning, match="made without nominal"):
-        session = export(s3.ValueFilter(certified[0], certificate=certified[1]), tmp_path)
-    assert "certificate" not in session.get_modelmeta().custom_metadata_map
+def test_a_certificate_goes_only_into_the_graph_of_what_it_covers(certified, tmp_path):
+    model, of_filter = certified
+    of_model = s3.certify(model, s3.with_starts(s3.make_tensor_env(CART, 16), [[0.0, 0.0]]), 0.1, 0.9, 0, horizon=1)
+    for source, certificate, message in [
+        (s3.ValueFilter(model), of_model, "made without nominal"),
+        (model, of_filter, "ValueFilter"),
+        (s3.ValueFilter(model), None, "no threshold"),
+    ]:
+        with pytest.raises(s3.ContractError, match=message):
+            export(source, tmp_path, certificate=certificate)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("family", ["PPO2P", "DQN"])
@@ -102,7 +109,7 @@ def test_a_refined_models_barrier_filter_exports(family, tmp_path):
     env = reference(family, "tensor", 256, CART)
     model = s3.refine(quick("Safety", family, env), env, effort=0.05, max_ep_steps=20)
     shield, obs, proposals = (
-        s3.BarrierFilter(model, kappa=0.95),
+        s3.BarrierFilter(model, 0, kappa=0.95),
         env.reset().numpy(),
         draw(model.policy.action_space, 256),
     )
@@ -113,7 +120,7 @@ def test_a_refined_models_barrier_filter_exports(family, tmp_path):
 
 
 def test_a_fixed_batch_size_and_examples(certified, tmp_path):
-    session = export(s3.ValueFilter(certified[0]), tmp_path, batch_size=7, examples=tmp_path / "examples.npz")
+    session = export(s3.ValueFilter(certified[0], 0), tmp_path, batch_size=7, examples=tmp_path / "examples.npz")
     assert {one.shape[0] for one in (*session.get_inputs(), *session.get_outputs())} == {7}
     with np.load(tmp_path / "examples.npz") as examples:
         safe, value, _ = session.run(None, {name: examples[f"in.{name}"][-7:] for name in ("obs", "action")})

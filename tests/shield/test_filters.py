@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import safety_sb3 as s3
 from tests.known import brake, known, perfect_cart
-from tests.toys import CART, Noise, quick, reference
+from tests.toys import CAR, CART, Noise, quick, reference
 
 SYSTEM = s3.envs.DoubleIntegrator()
 STATES = SYSTEM.start(np.random.default_rng(0).random((300, 2))).astype(np.float32)
@@ -18,9 +18,9 @@ def dynamics(obs, action):
 
 
 FILTERS = {
-    "value": s3.ValueFilter,
-    "barrier": s3.BarrierFilter,
-    "rollout": lambda model, threshold=None, **kwargs: s3.RolloutFilter(model, dynamics, 3, threshold, **kwargs),
+    "value": lambda model, threshold=0, **kwargs: s3.ValueFilter(model, threshold, **kwargs),
+    "barrier": lambda model, threshold=0, **kwargs: s3.BarrierFilter(model, threshold, **kwargs),
+    "rollout": lambda model, threshold=0, **kwargs: s3.RolloutFilter(model, dynamics, 3, threshold, **kwargs),
 }
 
 
@@ -31,7 +31,7 @@ def build(request):
 
 def test_the_value_filter_follows_the_models_own_answers(family):
     env = reference(family, "tensor")
-    model, obs = quick("ReachAvoid", family, env).learn(256), s3.make_tensor_env("safety_sb3/Dubins-v0", 50).reset()
+    model, obs = quick("Safety", family, env).learn(256), s3.make_tensor_env("safety_sb3/Dubins-v0", 50).reset()
     space = model.policy.action_space
     space.seed(0)
     proposals = np.array([space.sample() for _ in obs])
@@ -60,16 +60,25 @@ def test_a_reckless_driver_never_crashes_behind_an_exact_value(build):
     assert np.median(states[:, 0]) > 0.9
 
 
-@pytest.mark.parametrize("proposal", [np.nan, np.inf, 1.001, -7])
+@pytest.mark.parametrize("proposal", [np.nan, np.inf, -np.inf])
 def test_an_unusable_proposal_is_replaced(build, proposal):
     actions, intervened = build(perfect_cart(with_q=True))([[0, 0.1]] * 2, [[proposal], [1]])
     np.testing.assert_allclose(actions, [[-1], [1]], atol=1e-5)
     assert intervened.tolist() == [True, False]
 
 
+def test_a_proposal_outside_the_box_is_clipped_and_then_judged(build):
+    # Only at the last state is full throttle too much.
+    obs, proposals = [[0, 0.1], [0, 0.1], [0, 0.1], [0.5, 0.97]], [[1.0000002], [1e30], [-7], [1.001]]
+    actions, intervened = build(perfect_cart(with_q=True))(obs, proposals)
+    assert actions[:3].tolist() == [[1], [1], [-1]]
+    assert intervened.tolist() == [False, False, False, True]
+    assert actions[3] < 1
+
+
 @pytest.mark.parametrize("proposal", [-1, 3, 0.5, 1 + 1e-9, np.nan])
 def test_an_unusable_discrete_proposal_is_replaced(proposal):
-    shield = s3.ValueFilter(quick("Safety", "DQN", reference("DQN", "tensor", env_id=CART)), -10)
+    shield = s3.ValueFilter(quick("Safety", "DQN", reference("DQN", "tensor", env_id=CART)).learn(64), -10)
     actions, intervened = shield([[0, 0]] * 2, [proposal, 2])
     assert intervened.tolist() == [True, False]
     assert actions.dtype == np.int64
@@ -118,7 +127,7 @@ def test_a_strict_mode_does_not_pass_a_value_of_zero():
     env = s3.make_tensor_env("safety_sb3/Dubins-v0", 1)
     for prefix, intervenes in (("ReachAvoid", False), ("LipschitzReachAvoid", True)):
         model = known(env, value=lambda obs: 0 * obs[:, 0], prefix=prefix)
-        assert s3.ValueFilter(model)([0, 0, 1, 0], [0])[1] == intervenes
+        assert s3.ValueFilter(model, 0).on_trial()([0, 0, 1, 0], [0])[1] == intervenes
 
 
 @pytest.mark.parametrize("width", [1, 2, 5])
@@ -140,7 +149,7 @@ def test_the_barrier_filter_leaves_the_line_to_the_fallback():
     # Only the first entry matters, so the nearest action keeps the second, in which the fallback differs.
     env = Noise(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (2,)))
     model = known(env, q=lambda _, a: -a[:, 0], control=lambda obs: -torch.ones(len(obs), 2))
-    np.testing.assert_allclose(s3.BarrierFilter(model, kappa=0.5)([0], [0.9, 0.7])[0], [-0.5, 0.7], atol=0.03)
+    np.testing.assert_allclose(s3.BarrierFilter(model, 0, kappa=0.5)([0], [0.9, 0.7])[0], [-0.5, 0.7], atol=0.03)
     # Below the threshold, no action is as good as the condition asks.
     np.testing.assert_allclose(s3.BarrierFilter(model, 2.0, kappa=0.5)([0], [0.9, 0.7])[0], [-1, -1], atol=1e-5)
 
@@ -154,19 +163,19 @@ def test_the_barrier_filter_takes_the_nearest_discrete_action():
         policy_kwargs={"net_arch": []},
     )
     model.q_net.q_net[0].bias.data = torch.tensor([1.0, 0.6, 0.1, 0.2, 0.7])
-    assert s3.BarrierFilter(model, kappa=0.5)(np.zeros((5, 1)), range(5))[0].tolist() == [0, 1, 1, 4, 4]
+    assert s3.BarrierFilter(model, 0, kappa=0.5)(np.zeros((5, 1)), range(5))[0].tolist() == [0, 1, 1, 4, 4]
 
 
 def test_the_rollout_filter_needs_no_accurate_value():
     env = s3.make_tensor_env(CART, 1)
     optimist = known(env, value=lambda obs: torch.ones(len(obs)), control=brake)
-    intervened = s3.RolloutFilter(optimist, dynamics, 50, clearance=0.1)(STATES, np.ones((300, 1)))[1]
+    intervened = s3.RolloutFilter(optimist, dynamics, 50, 0, clearance=0.1)(STATES, np.ones((300, 1)))[1]
     truth = SYSTEM.true_value(SYSTEM.step(STATES, 1.0)) - 0.1
     np.testing.assert_array_equal(intervened[abs(truth) > 0.003], truth[abs(truth) > 0.003] < 0)
 
 
 def test_the_rollout_filter_plays_the_adversary(duo):
-    model, seen = quick("Safety", duo, reference(duo, "tensor", env_id=CART, disturbance=5.0)), []
+    model, seen = quick("Safety", duo, reference(duo, "tensor", env_id=CART, disturbance=5.0)).learn(64), []
 
     def spy(obs, action):
         seen.append((obs, action))
@@ -174,7 +183,7 @@ def test_the_rollout_filter_plays_the_adversary(duo):
 
     assert not s3.RolloutFilter(model, spy, 20, -9, adversary="none")([0, 0], [0])[1]
     assert s3.RolloutFilter(model, spy, 20, -9, adversary=[5.0])([0, 0], [0])[1]
-    s3.RolloutFilter(model, spy, 2)([0.3, 0.1], [0.5])
+    s3.RolloutFilter(model, spy, 2, 0)([0.3, 0.1], [0.5])
     obs, action = seen[-1]
     expected = np.hstack([model.predict(obs, deterministic=True)[0], model.predict_disturbance(obs)])
     np.testing.assert_allclose(action, expected, atol=1e-6)
@@ -187,9 +196,11 @@ def test_the_rollout_filter_passes_an_arrival_only_before_a_failure():
         """Fails at the step in the first entry, and arrives at the step in the second."""
         return obs - 1, obs[:, 0] - 1.5, 1.5 - obs[:, 1]
 
-    intervened = s3.RolloutFilter(model, clock, 5)([[4, 3], [3, 3], [2, 3], [9, 9], [np.float32(9), 1]], [[0]] * 5)[1]
+    shield = s3.RolloutFilter(model, clock, 5, 0).on_trial()
+    intervened = shield([[4, 3], [3, 3], [2, 3], [9, 9], [np.float32(9), 1]], [[0]] * 5)[1]
     assert intervened.tolist() == [False, True, True, True, False]
-    assert s3.RolloutFilter(model, lambda obs, _: (obs, obs[:, 0] * np.nan, obs[:, 1]))([1, 1], [0])[1]
+    shield.dynamics = lambda obs, _: (obs, obs[:, 0] * np.nan, obs[:, 1])
+    assert shield([1, 1], [0])[1]
 
 
 def test_what_cannot_be_filtered_is_refused():
@@ -202,12 +213,18 @@ def test_what_cannot_be_filtered_is_refused():
         (lambda: s3.ValueFilter(masked), "action masks"),
         (lambda: s3.ValueFilter(ppo, np.nan), "finite"),
         (lambda: s3.ValueFilter(ppo, emergency_action=[2]), "outside"),
-        (lambda: s3.ValueFilter(ppo)(STATES, [0.0]), "for each"),
+        (lambda: s3.ValueFilter(ppo, 0)(STATES, [0.0]), "for each"),
+        *((lambda f=f: f(sac, None)([0, 0], [0]), "no threshold") for f in FILTERS.values()),
+        (lambda: s3.ValueFilter(sac)(STATES, STATES[:, :1]), "no threshold"),
+        (lambda: s3.with_filter(env, s3.ValueFilter(sac)), "no threshold"),
+        (lambda: s3.evaluate(s3.ValueFilter(sac), env, nominal="random"), "no threshold"),
+        (lambda: s3.ValueFilter(quick("ReachAvoid", "PPO", CAR), 0)([0, 0, 1, 0], [0]), "after the target"),
+        (lambda: s3.ValueFilter(ppo, hold_steps=-1), "hold_steps"),
         (lambda: s3.BarrierFilter(ppo), "does not learn"),
         (lambda: s3.BarrierFilter(sac, kappa=2), "from 0 to 1"),
         (lambda: s3.RolloutFilter(ppo, dynamics, adversary="random"), "no disturbance"),
-        (lambda: s3.RolloutFilter(ppo, lambda obs, _: obs)([0, 0], [0]), "must return the tuple"),
-        (lambda: s3.RolloutFilter(ppo, lambda obs, _: (obs, 1.0))(STATES, STATES[:, :1]), "returned the shapes"),
+        (lambda: s3.RolloutFilter(ppo, lambda obs, _: obs, 1, 0)([0, 0], [0]), "must return the tuple"),
+        (lambda: s3.RolloutFilter(ppo, lambda obs, _: (obs, 1.0), 1, 0)(STATES, STATES[:, :1]), "returned the shapes"),
     ]:
         with pytest.raises(s3.ContractError, match=message):
             attempt()
@@ -224,7 +241,7 @@ def test_the_barrier_filter_projects_onto_a_plane_with_twenty_controls_and_no_gr
     model = known(env, q=q, control=lambda obs: torch.full((len(obs), 20), 0.5))
     proposals = np.random.default_rng(0).uniform(-0.4, 0.4, (50, 20))
     with torch.inference_mode():
-        actions, intervened = s3.BarrierFilter(model, kappa=0.5)(np.zeros((50, 1)), proposals)
+        actions, intervened = s3.BarrierFilter(model, 0, kappa=0.5)(np.zeros((50, 1)), proposals)
     lack = 5 - proposals @ normal.numpy()
     np.testing.assert_allclose(actions, proposals + lack[:, None] * (normal / normal.square().sum()).numpy(), atol=2e-3)
     assert intervened.all()
@@ -236,7 +253,9 @@ def test_on_a_refined_model_each_action_meets_the_barrier_condition_or_is_the_fa
     env = reference(algorithm, "tensor", 256, CART)
     model = s3.refine(quick("Safety", algorithm, env), env, effort=0.05, max_ep_steps=20)
     fallback = model.predict(STATES, deterministic=True)[0]
-    actions, intervened = s3.BarrierFilter(model, kappa=0.95)(STATES, 2 - fallback if algorithm == "DQN" else -fallback)
+    actions, intervened = s3.BarrierFilter(model, 0, kappa=0.95)(
+        STATES, 2 - fallback if algorithm == "DQN" else -fallback
+    )
     meets = model.q_value(STATES, actions) >= 0.95 * model.q_value(STATES, fallback) - 1e-5
     assert (meets | np.isclose(actions, fallback).reshape(-1)).all()
     assert (meets & intervened).any()
@@ -251,10 +270,11 @@ def test_a_reach_avoid_filter_stays_safe_after_the_target_once_refined_for_its_d
         return np.ones((len(obs), 1))
 
     model = s3.ReachAvoidPPO1P("MlpPolicy", env(64), seed=0).learn(60_000)
-    with pytest.warns(UserWarning, match="after the target"):
-        s3.ValueFilter(model)([0, 0], [0])
+    with pytest.raises(s3.ContractError, match="after the target"):
+        s3.ValueFilter(model, 0.03)([0, 0], [0])
     assert s3.evaluate(s3.ValueFilter(model, 0.03), env(200), 200, 0, nominal=throttle).false_safe_rate > 0.5
     s3.refine(model, env(512), throttle, effort=0.5)
+    assert not s3.ValueFilter(model, 0.03)([0, 0], [0])[1]
     report = s3.evaluate(s3.BarrierFilter(model, 0.03), env(200), 200, 0, nominal=throttle)
     assert report.n_certified > 60
     assert report.false_safe_rate < 0.05

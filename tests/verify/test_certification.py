@@ -159,9 +159,10 @@ def test_not_arriving_fails_the_learned_controller_and_not_the_closed_loop(kind)
 
 def test_the_adversary_plays_and_is_named(duo):
     env = s3.with_starts(reference(duo, "tensor", 16, CART, disturbance=20.0), [[0.0, 0.0]])
-    model = quick("Safety", duo, env)
+    model = quick("Safety", duo, env).learn(256)
     assert s3.certify(model, env, horizon=10, adversary="none", **SMALL).adversary == "none"
-    assert s3.certify(model, env, horizon=2, **SMALL).adversary == "learned"
+    assert s3.certify(model, env, horizon=2, adversary="learned", **SMALL).adversary == "learned"
+    assert s3.certify(model, env, horizon=2, **SMALL).adversary.endswith("the strongest of 5 that were tried")
     for nominal in (None, throttle):
         with pytest.raises(s3.CertificationError):
             s3.certify(model, env, horizon=10, adversary=[20.0], nominal=nominal, **SMALL)
@@ -205,15 +206,24 @@ def test_a_cumulative_model_is_refused():
         s3.certify(quick("Cumulative", "PPO", env), env)
 
 
+def test_a_model_that_has_made_no_update_is_not_certified():
+    env = s3.make_tensor_env(CART, 16)
+    for nominal in (None, throttle):
+        with pytest.raises(s3.CertificationError, match="made no update"):
+            s3.certify(quick("Safety", "PPO", env), env, horizon=1, nominal=nominal, **SMALL)
+
+
 def test_episodes_that_the_env_ends_early_are_owned_up_to():
     env = batch("numpy", [Duel(lambda x, u, d: 1.0) for _ in range(4)])
-    with pytest.warns(UserWarning, match=r"ended (\d+) of \1 certified episodes before step 5"):
-        certificate = s3.certify(quick("Safety", "PPO2P", env), env, 0.3, 0.5, 0, horizon=5, n_episodes=16)
+    model, settings = quick("Safety", "PPO2P", env).learn(64), SMALL | {"horizon": 5, "adversary": "learned"}
+    with pytest.raises(s3.ContractError, match="early_end="):
+        s3.certify(model, env, **settings)
+    certificate = s3.certify(model, env, seed=0, early_end="safe", **settings)
     assert f"{certificate.n_certified} were ended early" in str(certificate)
 
 
 def test_an_adversary_that_did_not_play_is_not_named(duo):
-    model = quick("Safety", duo, reference(duo, "tensor", env_id=CART))
+    model = quick("Safety", duo, reference(duo, "tensor", env_id=CART)).learn(64)
     calm = s3.with_starts(s3.make_tensor_env(CART, 16), [[0.0, 0.0]])
     assert s3.certify(model, calm, horizon=1, **SMALL).adversary == "none"
     assert s3.record_trajectories(model, calm, 1, max_ep_steps=1)[0].actions.shape == (1, 1)

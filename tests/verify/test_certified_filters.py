@@ -73,7 +73,7 @@ def test_the_filter_is_rebuilt_from_its_certificate_and_no_other_is(tmp_path):
     certificate = s3.Certificate.load(tmp_path / "c.json", model)
     shield = s3.BarrierFilter(model, certificate=certificate)
     assert (shield.kappa, shield.latch, shield.threshold, shield.is_certified) == (0.6, True, certificate.threshold, 1)
-    assert (proved.threshold, proved.certificate, proved.n_decisions) == (0, None, 0)
+    assert (proved.threshold, proved.certificate, proved.n_decisions) == (None, None, 0)
     with pytest.raises(s3.ContractError, match=r"'kappa': 0\.6"):
         s3.BarrierFilter(model, kappa=0.8, certificate=certificate)
     with pytest.raises(s3.ContractError, match="covers no ValueFilter"):
@@ -136,18 +136,21 @@ class Clock:
 
 
 def test_a_drivers_memory_is_cleared_with_each_episode():
-    shield = s3.BarrierFilter(perfect_cart(with_q=True))
+    shield = s3.BarrierFilter(perfect_cart(with_q=True), 0)
     s3.certify(shield, calm(), nominal=(clock := Clock()), **SMALL)
     assert clock.longest == 3
     s3.evaluate(shield, calm(max_episode_steps=5), 64, nominal=(clock := Clock()))
     assert clock.longest == 5
 
 
-def test_a_driver_with_memory_and_no_reset_gets_a_warning():
+def test_a_driver_with_memory_and_no_reset_is_refused():
     class Forgetful(Clock):
         reset = None
 
-    with pytest.warns(UserWarning, match="nothing resets it"):
+        def __call__(self, obs):
+            return super().__call__(obs) + 0.1 * self.steps[:, None]
+
+    with pytest.raises(s3.ContractError, match="carried from one episode into the next"):
         s3.evaluate(Forgetful(), calm(max_episode_steps=5), 16)
 
 
@@ -197,8 +200,8 @@ def test_of_envs_that_share_a_seed_only_one_is_counted():
 
 def test_a_certificate_of_the_controller_does_not_vouch_for_a_filter():
     model = perfect_cart(with_q=True)
-    with pytest.warns(UserWarning, match="made without nominal"):
-        assert not s3.ValueFilter(model, certificate=s3.certify(model, calm(), **SMALL)).is_certified
+    with pytest.raises(s3.ContractError, match="made without nominal"):
+        s3.ValueFilter(model, certificate=s3.certify(model, calm(), **SMALL))
     with pytest.raises(s3.ContractError, match="nominal="):
         s3.certify(s3.BarrierFilter(model), calm(), **SMALL)
 
@@ -236,12 +239,10 @@ def test_starts_and_confidences_that_differ_read_differently():
 def test_all_that_decides_an_action_is_in_the_fingerprint(change):
     model = quick("Safety", "SAC", calm()).learn(64)
     certificate = s3.certify(s3.BarrierFilter(model), calm(), nominal=throttle, **SMALL)
-    shield = s3.BarrierFilter(model, certificate=certificate)
-    shield([0, 0], [0])
     if change == "load_from_vector":
         model.policy.load_from_vector(model.policy.parameters_to_vector() * 1.01)
         with pytest.raises(s3.ContractError, match="other weights"):
-            shield([0, 0], [0])
+            s3.BarrierFilter(model, certificate=certificate)
         return
     env = gym.wrappers.RescaleAction(gym.make(CART), np.float32(-2), np.float32(2)) if change == "bounds" else calm()
     other = quick("Safety", "SAC", env, policy_kwargs={} if change == "bounds" else {"activation_fn": torch.nn.ELU})

@@ -64,7 +64,7 @@ def wall(obs):
 
 
 def shield():
-    return s3.ValueFilter(known(Winch(False), value=wall, control=lambda obs: -0.5 + 0 * obs[:, :1]))
+    return s3.ValueFilter(known(Winch(False), value=wall, control=lambda obs: -0.5 + 0 * obs[:, :1]), 0)
 
 
 WRAPPERS = {

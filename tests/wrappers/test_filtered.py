@@ -36,7 +36,7 @@ def test_each_env_has_its_own_latch_which_its_next_episode_opens(kind):
     envs = [Script([1, 1, 1, 1]), Script([1, 1, 1])]
     # Unsafe only at the second step of an episode.
     model = known(envs[0], value=lambda obs: (obs[:, 1] - 1).abs() - 0.5, control=lambda obs: 0 * obs[:, :1])
-    env = filtered(kind, envs, s3.ValueFilter(model, latch=True))
+    env = filtered(kind, envs, s3.ValueFilter(model, 0, latch=True))
     env = env.as_numpy() if kind == "tensor" else env
     env.reset()
     for _ in range(6):
@@ -57,7 +57,7 @@ def test_images_with_channels_last_and_discrete_actions(kind):
     def env():
         return Noise(spaces.Box(0, 255, (36, 40, 3), np.uint8), spaces.Discrete(3))
 
-    shield, envs = s3.ValueFilter(quick("Safety", "DQN", env(), "CnnPolicy", buffer_size=10), -9), [env()]
+    shield, envs = s3.ValueFilter(quick("Safety", "DQN", env(), "CnnPolicy", buffer_size=10).learn(20), -9), [env()]
     task = quick("Cumulative", "A2C", filtered(kind, envs, shield), "CnnPolicy")
     log = Rows(task)
     task.learn(8).dump_logs()

@@ -59,10 +59,21 @@ def test_its_cell_is_torchs_lstm(model):
     torch.testing.assert_close(policy.next_state(inputs)[:, :64], torch.cat(expected, 2)[0])
 
 
+def test_a_saved_filter_carries_the_state(model, tmp_path):
+    s3.ValueFilter(model, 9).save(tmp_path / "cue.filter")
+    shield, own_state = s3.load_filter(tmp_path / "cue.filter"), None
+    state = shield.initial_state(2)
+    for obs in EPISODES:
+        decision, state = shield.step(state, obs, np.zeros((2, 1)))
+        np.testing.assert_allclose(decision.value, model.value(obs, own_state), atol=1e-5)
+        actions, own_state = model.predict(obs, own_state, deterministic=True)
+        np.testing.assert_allclose(decision.action, actions, atol=1e-5)
+
+
 def test_a_refined_filter_carries_the_state_in_python_and_in_onnx(model, tmp_path):
     model.save(tmp_path / "model")
     refined = s3.refine(s3.load(tmp_path / "model"), Cue(256), effort=0.005, improve=False, seed=0)
-    s3.export_onnx(shield := s3.ValueFilter(refined), tmp_path / "shield.onnx")
+    s3.export_onnx(shield := s3.ValueFilter(refined, 0), tmp_path / "shield.onnx")
     session, push = onnxruntime.InferenceSession(tmp_path / "shield.onnx"), np.float32([[0.9], [0.9]])
     state, own_state = np.zeros((2, 129), np.float32), None
     for obs in EPISODES:
