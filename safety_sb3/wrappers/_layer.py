@@ -218,8 +218,8 @@ class _OnTensors(Layer, TensorWrapper):
             as_column(f"step_tensor's {name}", flags, self.num_envs, self.device, is_margin=False) != 0
             for name, flags in (("dones", raw_dones), ("timeouts", raw_timeouts))
         )
-        info = {name: value for name in _ATTRIBUTES if isinstance(value := getattr(env, name, None), th.Tensor)}
-        info |= {"l_x": l_x, "executed_action": env.executed_action}
+        offered = {name: value for name in _ATTRIBUTES if isinstance(value := getattr(env, name, None), th.Tensor)}
+        info = {**offered, "l_x": l_x, "executed_action": env.executed_action}
         obs = copied(self._current) if env.final_obs is None else choose_rows(dones, env.final_obs, self._current)
         return Outcome(obs, copied(g), dones, timeouts, copied(info), env.final_obs is not None)
 

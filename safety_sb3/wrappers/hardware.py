@@ -85,11 +85,12 @@ class Delayed(Layer):
             raise ContractError(f"initial={initial!r} is outside {space}. Pass a control of that space.")
         # Entry i of an env's row was sent i steps before the newest.
         self._sent = self._initial = self._array(np.tile(given.ravel(), (*self._rows, delays[-1] + 1, 1)))
-        self._delays, self._delay = delays, delays.start
+        self._delays = delays
+        self._delay: Array = delays.start
 
     def _begin(self, obs: Obs, envs: Array) -> Obs:
         drawn = self._delays.start + self._delays.step * self._index(len(self._delays))
-        self._delay: Array = self._choose(envs, drawn, self._delay)
+        self._delay = self._choose(envs, drawn, self._delay)
         self._sent = self._choose(envs, self._initial, self._sent)
         return obs
 

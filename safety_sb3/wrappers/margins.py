@@ -121,7 +121,7 @@ class WithMargins(NewMargins):
             return super()._step_env(action)
         # Only counting tells whether a user's own wrapper skips frames.
         name, calls = "step_tensor" if self._rows else "step", list[None]()
-        with swapped(base := self.unwrapped, **{name: partial(_counted, calls, getattr(base, name))}):
+        with swapped(self.unwrapped, **{name: partial(_counted, calls, getattr(self.unwrapped, name))}):
             step = super()._step_env(action)
         if len(calls) > 1:
             raise ContractError(f"Margins applied after a wrapper that takes {len(calls)} steps {HIDDEN_FAILURES}")

@@ -63,7 +63,8 @@ class WithStarts(Layer):
             raise ContractError(f"with_starts would bypass {type(env).__name__}. Apply it before other wrappers.")
         if any(isinstance(wrapper, WithStarts) for wrapper in wrappers_of(env)):
             raise ContractError("The env has its starts from with_starts already. Build it anew with the other starts.")
-        self._starts, self._place = starts, place or getattr(type(self.unwrapped), "place", None)
+        self._starts = starts
+        self._place: Any = place or getattr(type(self.unwrapped), "place", None)
         if not callable(self._place):
             raise ContractError(
                 f"{type(self.unwrapped).__name__} has no method place. Pass place=, a function that puts the env into "
