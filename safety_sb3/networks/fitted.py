@@ -116,6 +116,30 @@ class Actor(nn.Module):
     def forward(self, states: th.Tensor) -> th.Tensor:
         return self.unclipped(states).clamp(-1, 1)
 
+    def advantages(self, slopes: th.Tensor) -> th.Tensor:
+        """From an outcome's slopes at the actions, those along which `unclipped` should move."""
+        return slopes
+
+
+class Chooser(Actor):
+    """For categories: it scores each, and puts out the best as `as_rows` would."""
+
+    def __init__(self, n_states: int, space: Any, widest: int | None) -> None:
+        super().__init__(n_states, spaces.flatdim(space), widest)
+        self._counts = np.ravel(getattr(space, "nvec", getattr(space, "n", 0))).tolist()
+        self._is_binary = isinstance(space, spaces.MultiBinary)
+
+    def forward(self, states: th.Tensor) -> th.Tensor:
+        scores = self.unclipped(states)
+        if self._is_binary:
+            return (scores > 0).float()
+        blocks = scores.split(self._counts, 1)
+        return th.cat([one.argmax(1, True) == th.arange(one.shape[1], device=one.device) for one in blocks], 1).float()
+
+    def advantages(self, slopes: th.Tensor) -> th.Tensor:
+        blocks = slopes.split(self._counts, -1) if not self._is_binary else ()
+        return th.cat([one - one.mean(-1, keepdim=True) for one in blocks], -1) if blocks else slopes
+
 
 class NextState(nn.Module):
     """The next state: a linear prediction, and a network for what that leaves, in units of its size."""
@@ -199,7 +223,10 @@ class Fit(nn.Module):
         self.width, self.features = None if width is None else int(width), Features(observation_space)
         sizes, n_states = [spaces.flatdim(space) for space in player_spaces], self.features.size
         # The players that it acts for, by their index. The learner's own actors play the others.
-        self.actors = nn.ModuleDict({str(i): Actor(n_states, n, width) for i, n in enumerate(sizes) if replaces[i]})
+        self.actors = nn.ModuleDict()
+        for i, space in ((i, space) for i, space in enumerate(player_spaces) if replaces[i]):
+            is_box = isinstance(space, spaces.Box)
+            self.actors[str(i)] = Actor(n_states, sizes[i], width) if is_box else Chooser(n_states, space, width)
         self.dynamics = NextState(n_states, sum(sizes), width)
         self.register_buffer("scales", th.ones(n_pieces + has_target))
         self.register_buffer("level", th.zeros(()))
@@ -255,8 +282,8 @@ class Fit(nn.Module):
 
     def act(self, player: int, obs: Obs) -> th.Tensor:
         """That actor's actions."""
-        units = self.units(player)
-        return units.clip(units.from_unit(self.actors[str(player)](self.features(obs))))
+        units, rows = self.units(player), self.actors[str(player)](self.features(obs))
+        return units.clip(units.from_unit(rows)) if units.is_box else flat(_members(units.space, rows))
 
     def encode(self, actions: Sequence[th.Tensor]) -> th.Tensor:
         """The players' flat actions as the networks take them: in [-1, 1], or one-hot."""

@@ -48,7 +48,7 @@ class Imagination:
         self._descents = {i: Descent(actors[i].parameters(), 1e-2, momentum=0.9) for i in movers}
         self._widths = [actor.unclipped.last.out_features for actor in actors]
         # The model is free to diverge outside its data, so imagined states stay near the starts' box.
-        self._bounds = 1.5 * starts.amin(0) - 1, 1.5 * starts.amax(0) + 1
+        self.bounds = 1.5 * starts.amin(0) - 1, 1.5 * starts.amax(0) + 1
         self._ends = starts[:1]
         self.horizon, self._may_skip, self._drifts = horizon, may_skip, drifts
 
@@ -80,7 +80,7 @@ class Imagination:
                 arrivals = states + self._stride * (dynamics(middle, actions) - middle)
             if drift:
                 arrivals = arrivals + self._stride * drift[0]
-            states = arrivals.clamp(*self._bounds)
+            states = arrivals.clamp(*self.bounds)
             visited.append(states)
             taken.append(actions)
         path = th.stack(visited)
@@ -130,6 +130,7 @@ class Imagination:
         weight = (nearness(outcome, 2 * width) + 0.02 * (outcome > 0)) / priority
         for player, descent in self._descents.items():
             own = slopes.split(self._widths, 2)[player] * (-1 if player else 1)
+            own = self._actors[player].advantages(own)
             self._climb(self._actors[player], descent, path[:-1].detach(), _clipped(own, weight), progress)
 
     def _climb(self, actor: Actor, descent: Descent, states: th.Tensor, slopes: th.Tensor, progress: float) -> None:

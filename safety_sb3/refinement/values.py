@@ -143,17 +143,17 @@ def set_level(fit: Fit, states: th.Tensor, outcomes: th.Tensor, risk: float | No
     fit.level.fill_(max(min(max(0.0, lowest), highest), 0.0 if risk is None else -th.inf))
 
 
-def fit_q(fit: Fit, one_step: OneStep, budget: Budget) -> None:
+def fit_q(fit: Fit, one_step: OneStep, budget: Budget, effort: float = 1.0) -> None:
     """Q is the value of the predicted next state. Train the correction that makes it that of the real one."""
     states, actions, arrivals, margins = one_step.steps()
-    i = some_rows(states, min(2 * len(states), budget.updates(200_000)))
+    i = some_rows(states, min(2 * len(states), budget.updates(200_000 * effort)))
     states, actions, arrivals = states[i], actions[i], arrivals[i]
     later = in_batches(fit.outcomes, arrivals) - fit.level
     real = fit.backup(margin_columns(fit, arrivals, actions, margins[i]), later)
     predicted, inputs = in_batches(fit.predicted, states, actions), th.cat([states, actions], 1)
     is_wrong = (predicted.amin(1) >= 0) != (real.amin(1) >= 0)
     priority = nearness(th.minimum(real, predicted).amin(1), 0.15) + 0.05 + is_wrong
-    descent, n_updates = Descent(fit.correction.parameters(), 8e-3), budget.updates(1000)
+    descent, n_updates = Descent(fit.correction.parameters(), 8e-3), budget.updates(1000 * effort)
     batches = th.multinomial(priority, BATCH * min(n_updates, 1000), replacement=True).view(-1, BATCH)
     for update in budget.counted("Fitting Q", n_updates):
         i = batches[update % len(batches)]

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 
+from safety_sb3._observations import take_rows
 from safety_sb3.errors import ContractError
 from safety_sb3.shield.candidates import Candidates
 from safety_sb3.shield.decision import Case
@@ -53,6 +55,17 @@ class BarrierFilter(SafetyFilter):
         return self.kappa * value + (1 - self.kappa) * self.threshold
 
     def judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        if th.compiler.is_compiling() or th.jit.is_tracing() or not case.proposals.is_cpu or len(case.proposals) < 32:
+            return self._search(case)
+        # Most proposals of a good driver pass, and in a large batch it pays to search only for the others.
+        options = Candidates(self.controller, case.obs)
+        both = options.q(options.units.to_unit(th.stack([case.fallback, case.proposals][not self.kappa :], 1)))
+        passes, actions = self.clears(q := both[:, -1], self._level(both[:, 0])), case.fallback.clone()
+        if len(rows := np.flatnonzero(~passes.numpy())):
+            actions[rows] = self._search(Case(*(take_rows(part, rows) for part in case)))[2]
+        return passes, q, actions
+
+    def _search(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         units = (options := Candidates(self.controller, case.obs)).units
         proposals, fallback = (units.to_unit(one)[:, None] for one in (case.proposals, case.fallback))
         if units.is_box:

@@ -17,6 +17,7 @@ from safety_sb3._torch import keep_freed_memory
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.stepping.actions import ActionUnits
+from safety_sb3.stepping.allowance import CURRENT
 from safety_sb3.stepping.batching import BatchedEnv, has_attribute, margin_names_of
 from safety_sb3.stepping.final_steps import keeping_final_steps
 from safety_sb3.stepping.margins import as_column, as_number, as_row, as_table
@@ -76,7 +77,7 @@ class Port(ABC):
         self.units = ActionUnits(env.action_space, device)
         self._action_shape = (self.n_envs, *(env.action_space.shape or ()))
         self.margin_names = margin_names_of(env) if mode.is_margin else ()
-        self.n_steps, self._sum_of_g = 0, 0.0
+        self.n_steps, self._sum_of_g, self._allowance = 0, 0.0, CURRENT.get()
 
     def reset(self) -> Obs:
         """Start a new episode in every env."""
@@ -97,6 +98,8 @@ class Port(ABC):
 
     def step(self, actions: th.Tensor) -> Step:
         """Step with actions in the env's units, which are clipped to its bounds."""
+        if self._allowance is not None:
+            self._allowance.spend(self.n_envs)
         self.n_steps += 1
         step, is_finite = self._step(self.units.clip(actions.to(self.device).reshape(self.n_envs, -1)))
         if not is_finite:

@@ -1,0 +1,1 @@
+"""`protect`, and the stages that it arranges."""

@@ -1,0 +1,69 @@
+"""The controller that `protect` makes. It is a `Fit` that acts for every player, with no learner behind it."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from safety_sb3._fingerprint import space_as_data
+from safety_sb3._observations import Obs
+from safety_sb3.controller import Learned, Traits
+from safety_sb3.errors import ContractError
+from safety_sb3.learned import RefinedController
+from safety_sb3.networks.fitted import Fit, Network
+from safety_sb3.refinement.one_step import MOST_PIECES
+from safety_sb3.stepping.ports import Port
+
+
+class _Products(nn.Module):
+    """A network whose output is a gain on a linear map, and an offset. Mechanics is full of such products."""
+
+    def __init__(self, n_inputs: int, n_outputs: int, width: int) -> None:
+        super().__init__()
+        self.network, self.factor = (
+            Network(n_inputs, 2 * n_outputs, width, 2),
+            nn.Linear(n_inputs, n_outputs, bias=False),
+        )
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        offset, gain = self.network(inputs).chunk(2, -1)
+        return th.addcmul(offset, gain, self.factor(inputs))
+
+
+def new_fit(port: Port, players: list[spaces.Space]) -> Fit:
+    """Untrained, for what this port observes."""
+    space = port.env.observation_space if port.memory is None else port.memory.window_space
+    n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(port.env.observation_space) + 8, MOST_PIECES)
+    fit = Fit(space, players, port.margin_names, n_pieces, False, [True] * len(players))
+    n_inputs, n_states = fit.dynamics.linear.shape
+    fit.dynamics.rest = _Products(n_inputs, n_states, 64 if n_states <= 48 else 128)  # type: ignore[assignment]
+    return fit.to(port.device)
+
+
+class _Spaces(Learned):
+    """What a refined controller has in place of the one that it was refined from."""
+
+    def control(self, obs: Obs) -> th.Tensor:
+        raise ContractError("The fit acts for every player.")
+
+    estimates = control
+
+    def weights(self) -> tuple[dict[str, th.Tensor], list[str]]:
+        return {}, []
+
+    def design(self) -> list[Any]:
+        return [*map(space_as_data, (self.action_space, self.disturbance_space))]
+
+    def is_plain(self) -> bool:
+        return True
+
+
+def controller_of(fit: Fit, port: Port) -> RefinedController:
+    """A frozen copy. Its values are in units of each margin's typical size, so that one threshold suits them all."""
+    control, *others = fit.player_spaces
+    base = _Spaces(fit.features.space, control, disturbance_space=next(iter(others), None))  # type: ignore[arg-type]
+    base.traits = Traits("protect", port.memory)
+    (frozen := deepcopy(fit).frozen()).scales.fill_(1)
+    return RefinedController(base, frozen)
