@@ -10,7 +10,6 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from torch import nn
 from torch.nn import functional as F
 
-from safety_sb3 import kernels
 from safety_sb3._moments import within_range
 from safety_sb3._observations import Obs, each_row, flat, from_parts, map_parts, parts
 from safety_sb3.stepping.actions import ActionUnits
@@ -95,8 +94,6 @@ class Network(nn.Module):
             self.skip.weight.zero_()
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        if (quickly := kernels.residual_network(inputs, [self.first, *self.hidden, self.last], self.skip)) is not None:
-            return quickly
         hidden = F.silu(self.first(inputs))
         for layer in self.hidden:
             hidden = hidden + F.silu(layer(hidden))
