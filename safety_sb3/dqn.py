@@ -1,4 +1,4 @@
-"""The DQN learners: SB3's update on finished targets, written out for a plain MLP."""
+"""The DQN learners: SB3's update on finished targets."""
 
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ from safety_sb3.engine.off_policy import OffPolicyLearner
 from safety_sb3.engine.players import OnePlayer
 from safety_sb3.reach_avoid_mixin import ReachAvoidMixin
 from safety_sb3.stepping.batching import BatchedEnv
-from safety_sb3.updates.dqn_fast import FastDQNUpdate
+from safety_sb3.updates.plain import are_plain, feature_reader, parameters_of
 
 
 class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
@@ -33,14 +33,19 @@ class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
         return defaults.preconditioned(defaults.q_learning(env, given, tau=0.1), given, rate)
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:
-        if not FastDQNUpdate.fits(self.policy):
+        if not are_plain(self.policy, self.q_net):
             super()._update(gradient_steps, batch_size)
             return
-        self._update_learning_rate(self.policy.optimizer)
-        update = FastDQNUpdate(self.policy, self.max_grad_norm)
-        for batch in self._batches(gradient_steps, batch_size, update.features):
-            update.step(*batch)
-        self._unlogged["loss"] = update.loss()
+        # SB3's step, without its own pass through the target network and its wait for the device at each loss.
+        optimizer, read = self.policy.optimizer, feature_reader(self.q_net, self.policy)
+        self._update_learning_rate(optimizer)
+        for features, actions, targets in self._batches(gradient_steps, batch_size, read):
+            loss = nn.functional.smooth_l1_loss(self.q_net.q_net(features).gather(1, actions.long()), targets)
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(parameters_of(optimizer), self.max_grad_norm)
+            optimizer.step()
+            self._unlogged["loss"] = loss.detach()
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 

@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
+from safety_sb3 import kernels
 from safety_sb3.engine import defaults
 from safety_sb3.engine.on_policy import OnPolicyLearner
 from safety_sb3.errors import ContractError
@@ -15,9 +16,8 @@ from safety_sb3.networks.actors import Player
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.ports import Port
 from safety_sb3.storage.rollout import ModeRolloutBuffer
-from safety_sb3.updates import compiled
-from safety_sb3.updates.ppo import FIGURES, PPOUpdate
-from safety_sb3.updates.ppo_fast import ActorsAndValue, FastPPOUpdate
+from safety_sb3.updates.plain import are_plain
+from safety_sb3.updates.ppo import FIGURES, PPOUpdate, gaussian_sampler, plain_heads
 
 _KL = FIGURES.index("approx_kl")
 
@@ -103,26 +103,25 @@ class AbstractPPO(OnPolicyLearner, PPO):
         return super()._start_rollout()
 
     def _has_plain_networks(self) -> bool:
-        return not self._needs_env and ActorsAndValue.fits(self._players)
+        return not self._needs_env and are_plain(self.policy, *(player.actor for player in self._players))
 
     def _compiled_networks(self) -> Any:
         if type(self.rollout_buffer).get is not ModeRolloutBuffer.get:
             return None
         size = self.batch_size or self.n_steps * self.n_envs
         steps = self._n_updates * -(-self.n_steps * self.n_envs // size)
-        return compiled.networks_for("ppo", self.policy, self._players, self._has_plain_networks, steps, size)
+        return kernels.networks_for("ppo", self.policy, self._players, self._has_plain_networks, steps, size)
 
     def _sampler(self, n_steps: int) -> Callable[..., tuple[th.Tensor, th.Tensor, th.Tensor]]:
-        work = n_steps, self.n_envs, self._time_scale
-        if networks := self._compiled_networks():
-            return networks.sampler(self._players, *ActorsAndValue(self._players).noise(*work))
-        if self._has_plain_networks():
-            return ActorsAndValue(self._players).sampler(*work)
-        return super()._sampler(n_steps)
+        networks = self._compiled_networks()
+        if not (networks or self._has_plain_networks()):
+            return super()._sampler(n_steps)
+        heads = networks.heads(self._players) if networks else plain_heads(self._players)
+        return gaussian_sampler(self._players, heads, n_steps, self.n_envs, self._time_scale)
 
     def _make_update(self) -> PPOUpdate:
         networks = self._compiled_networks()
-        return (networks.update if networks else FastPPOUpdate if self._has_plain_networks() else PPOUpdate)(
+        return (networks.update if networks else PPOUpdate)(
             self._players,
             self._entropy_weights(),
             clip=self._scheduled(self.clip_range),
@@ -130,15 +129,16 @@ class AbstractPPO(OnPolicyLearner, PPO):
             value_weight=self.vf_coef,
             prior_weight=self.prior_coef or 0,
             max_grad_norm=self.max_grad_norm,
+            is_plain=bool(networks) or self._has_plain_networks(),
         )
 
     def _update(self) -> None:
         self.policy.set_training_mode(True)
         self._set_learning_rate()
-        update, needs_kl = self._make_update(), self.adaptive_lr or self.target_kl is not None
-        with self.rollout_buffer._unchanged():
+        update = self._make_update()
+        with self.rollout_buffer.unchanged():
             for left in reversed(range(self.n_epochs)):
-                figures, finished = self._epoch(update, with_figures=needs_kl or not left)
+                figures, finished = self._epoch(update)
                 self._n_updates += 1
                 if self.adaptive_lr:
                     self._set_learning_rate(kl=th.stack(figures)[:, _KL].mean().item())
@@ -146,11 +146,11 @@ class AbstractPPO(OnPolicyLearner, PPO):
                     self._record(figures)
                     break
 
-    def _epoch(self, update: PPOUpdate, with_figures: bool) -> tuple[list[Any], bool]:
+    def _epoch(self, update: PPOUpdate) -> tuple[list[th.Tensor], bool]:
         """One pass over the rollout. Returns each minibatch's figures, and False if `target_kl` cut it short."""
-        figures: list[Any] = []
+        figures = []
         for batch in update.minibatches(self.rollout_buffer, self.batch_size, self.normalize_advantage):
-            figures.append(update.differentiate(batch, with_figures))
+            figures.append(update.differentiate(batch))
             if self.target_kl is not None and figures[-1][_KL] > 1.5 * self.target_kl:
                 return figures, False
             update.step()

@@ -8,6 +8,7 @@ import torch as th
 from stable_baselines3 import SAC
 from torch import nn
 
+from safety_sb3 import kernels
 from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
 from safety_sb3.engine import defaults
@@ -16,9 +17,8 @@ from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.networks.actors import Player, join
 from safety_sb3.networks.named_margins import per_margin
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
-from safety_sb3.updates import compiled
+from safety_sb3.updates.plain import are_plain
 from safety_sb3.updates.sac import SACUpdate, verdict
-from safety_sb3.updates.sac_fast import FastSACUpdate
 from safety_sb3.updates.soft_player import SoftPlayer
 
 # Safe controllers are bang-bang. Left to meet SB3's entropy target, the temperature rises until it blunts them.
@@ -135,22 +135,24 @@ class AbstractSAC(OffPolicyLearner, SAC):
             player.reset_temperature()
 
     def _has_plain_networks(self) -> bool:
-        return type(self).network_q is AbstractSAC.network_q and FastSACUpdate.fits(self._players, self.policy)
+        networks = self.critic, self.critic_target, *(player.actor for player in self._players)
+        return type(self).network_q is AbstractSAC.network_q and are_plain(self.policy, *networks)
 
     def _compiled_networks(self) -> Any:
         fits, steps = self._has_plain_networks, self._n_updates
-        return compiled.networks_for("sac", self.policy, self._players, fits, steps, self.batch_size)
+        return kernels.networks_for("sac", self.policy, self._players, fits, steps, self.batch_size)
 
     def _explorer(self) -> Callable[[Obs], th.Tensor]:
         networks = self._compiled_networks()
         return networks.explorer(self.policy) if networks else super()._explorer()
 
     def _make_update(self) -> SACUpdate:
-        networks = self._compiled_networks()
-        make = networks.update if networks else FastSACUpdate if self._has_plain_networks() else SACUpdate
-        if make is SACUpdate:
+        arguments = self.policy, self._players, self.network_q, self._mode.is_margin
+        if networks := self._compiled_networks():
+            return networks.update(*arguments)
+        if not (is_plain := self._has_plain_networks()):
             self.policy.set_training_mode(True)
-        return make(self.policy, self._players, self.network_q, averages_twins=self._mode.is_margin)
+        return SACUpdate(*arguments, is_plain)
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:
         self._set_learning_rates()
@@ -158,17 +160,17 @@ class AbstractSAC(OffPolicyLearner, SAC):
             self._take_steps(update, gradient_steps, batch_size)
 
     def _take_steps(self, update: SACUpdate, gradient_steps: int, batch_size: int) -> None:
-        periods = dict(zip(self._players, self._update_periods(), strict=True))
+        periods, losses = dict(zip(self._players, self._update_periods(), strict=True)), {}
         for obs, actions, targets in self._batches(gradient_steps, batch_size, update.features):
-            update.step(
-                obs, actions, targets, [one for one, period in periods.items() if self._n_updates % period == 0]
-            )
+            losses["critic_loss"] = update.fit_critics(obs, actions, targets)
+            if due := [player for player, period in periods.items() if self._n_updates % period == 0]:
+                losses["actor_loss"] = update.improve_actors(obs, due)
             if self._n_updates % self.target_update_interval == 0:
                 update.move_targets(self.tau)
                 for copy, original in zip(self.batch_norm_stats_target, self.batch_norm_stats, strict=True):
                     copy.data.copy_(original)
             self._n_updates += 1
-        self._unlogged |= {name: loss() for name, loss in update.losses.items()}
+        self._unlogged |= {name: th.as_tensor(loss) for name, loss in losses.items()}
         for player in self._players:
             self._unlogged["ent_coef" if player.sign > 0 else f"{player.name}_ent_coef"] = player.temperature
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

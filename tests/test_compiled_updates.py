@@ -1,7 +1,10 @@
 """The kernels against NumPy and torch, and when they are used. `test_fast_updates` compares whole updates."""
 
+import errno
+import os
 import subprocess
 import sys
+import tempfile
 from copy import deepcopy
 
 import numpy as np
@@ -11,21 +14,22 @@ from torch import nn
 
 import safety_sb3 as s3
 from safety_sb3 import kernels
-from safety_sb3.updates import compiled
-from safety_sb3.updates.soap import Soap
+from safety_sb3.updates.soap import RIDGE, Soap
 from tests.test_fast_updates import OBSERVATIONS, WIDE, is_compiled
 from tests.toys import Noise, quick, reference, same_weights
 
 pytest.importorskip("numba")
 
-from safety_sb3.updates.compiled import bases
-from safety_sb3.updates.compiled.network import Network, sheets
-from safety_sb3.updates.compiled.optimizers import CompiledStepper
+import numba
+
+from safety_sb3.kernels.jit import kernel
+from safety_sb3.kernels.network import Network, sheets
+from safety_sb3.kernels.optimizers import CompiledStepper, _soap_refresh
 
 
 @pytest.fixture(autouse=True)
 def _from_the_first_step(monkeypatch):
-    monkeypatch.setattr(compiled, "FIRST_STEP", 0)
+    monkeypatch.setattr(kernels, "FIRST_STEP", 0)
     monkeypatch.delenv("SAFETY_SB3_COMPILE", raising=False)
 
 
@@ -76,7 +80,7 @@ def test_the_new_bases_are_orthogonal_and_lapacks(rank):
         basis.copy_(torch.linalg.qr(torch.randn_like(basis)).Q)
     expected = deepcopy(stack)
     expected.refresh()
-    bases.refresh(matrices, work)
+    _soap_refresh(matrices, RIDGE, work)
     for (_, basis), (_, wanted) in ((stack.left, expected.left), (stack.right, expected.right)):
         torch.testing.assert_close(basis[0].T @ basis[0], torch.eye(len(basis[0])), atol=1e-5, rtol=0)
         # Beyond the rank, rounding decides.
@@ -100,7 +104,7 @@ def test_a_seed_decides_and_a_copy_trains_only_itself(family, tmp_path):
 @pytest.mark.parametrize("family", ["PPO", "SAC"])
 def test_parameters_and_optimiser_states_that_are_replaced_are_followed(family, monkeypatch):
     def learned(first_step):
-        monkeypatch.setattr(compiled, "FIRST_STEP", first_step)
+        monkeypatch.setattr(kernels, "FIRST_STEP", first_step)
         model = learner(family, learning_rate=1e-3)
         start = deepcopy(model.learn(64).get_parameters())
         model.learn(64).set_parameters(start)
@@ -149,7 +153,7 @@ def test_a_weighted_buffer_weighs_the_critics_loss():
 
 
 def test_a_short_run_and_one_without_numba_are_torchs(monkeypatch):
-    monkeypatch.setattr(compiled, "FIRST_STEP", 20)
+    monkeypatch.setattr(kernels, "FIRST_STEP", 20)
     model = learner("SAC").learn(64)
     assert not is_compiled(model)
     assert is_compiled(model.learn(256))
@@ -163,8 +167,54 @@ def test_a_short_run_and_one_without_numba_are_torchs(monkeypatch):
 def test_another_process_compiles_nothing():
     Network(sheets(1), [([], [nn.Linear(1, 1)])])(np.zeros((1, 1), np.float32))
     program = (
-        "import numpy, torch; from safety_sb3.updates.compiled.network import Network, sheets, _evaluate\n"
-        "Network(sheets(2), [([], [torch.nn.Linear(2, 3)])])(numpy.zeros((5, 2), 'f'))\n"
-        "assert _evaluate.stats.cache_hits and not _evaluate.stats.cache_misses"
+        "import numba, numpy, torch; from safety_sb3.kernels.network import Network, sheets\n"
+        "with numba.core.event.install_recorder('numba:compile') as compiled:\n"
+        "    Network(sheets(2), [([], [torch.nn.Linear(2, 3)])])(numpy.zeros((5, 2), 'f'))\n"
+        "assert not compiled.buffer"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def new_kernel():
+    """The same one each time, as a new process would find it."""
+
+    def double(x):
+        x[0] *= 2
+
+    return kernel(double)
+
+
+def compiles(double):
+    """Whether a call has to. It must also do its work, once."""
+    with numba.core.event.install_recorder("numba:compile") as compiled:
+        double(x := np.array([3.0]))
+    assert x[0] == 6
+    return bool(compiled.buffer)
+
+
+@pytest.mark.parametrize("damage", [b"", b"no pickle", None], ids=["empty", "garbage", "unreadable"])
+@pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"], ids=["index", "code"])
+def test_a_damaged_cache_is_passed_over_and_mended(pattern, damage, tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert [compiles(new_kernel()) for _ in range(2)] == [True, False]
+    (path,) = tmp_path.rglob(pattern)
+    if damage is None:
+        path.unlink()
+        path.mkdir()
+    else:
+        path.write_bytes(damage)
+    assert [compiles(new_kernel()) for _ in range(3)] == [True, True, damage is None]
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    def fill_up(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    double = new_kernel()
+    monkeypatch.setattr(os, "replace", fill_up)
+    assert [compiles(double), compiles(double)] == [True, False]
+    # Now no folder is found that takes a file.
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: fill_up())
+    double = new_kernel()
+    assert [compiles(double), compiles(double)] == [True, False]

@@ -1,6 +1,7 @@
-"""The written-out and the compiled gradients against autograd, and the optimisers against torch's."""
+"""The updates of plain networks, compiled or not, against those through SB3's modules, and SOAP against Adam."""
 
 from copy import deepcopy
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -11,13 +12,11 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 import safety_sb3 as s3
+from safety_sb3 import kernels
 from safety_sb3.engine import off_policy
-from safety_sb3.updates import compiled, ppo_fast
-from safety_sb3.updates.dqn_fast import FastDQNUpdate
-from safety_sb3.updates.ppo_fast import ActorsAndValue, FastPPOUpdate
-from safety_sb3.updates.sac_fast import FastSACUpdate
+from safety_sb3.updates.plain import are_plain
+from safety_sb3.updates.ppo import gaussian_sampler, plain_heads
 from safety_sb3.updates.soap import Soap
-from safety_sb3.updates.stepper import Stepper
 from tests.toys import Noise, batch, quick, reference
 
 WIDE = spaces.Box(np.float32([2, -0.01, -1]), np.float32([10, 0.03, 1]))
@@ -38,10 +37,12 @@ def is_compiled(model):
     return model.algorithm != "DQN" and type(model._make_update()).__name__.startswith("Compiled")
 
 
-def takes_the_fast_update(model):
-    if model.algorithm == "DQN":
-        return FastDQNUpdate.fits(model.policy)
-    return isinstance(model._make_update(), FastPPOUpdate | FastSACUpdate)
+def is_plain(model):
+    return are_plain(model.policy, model.q_net) if model.algorithm == "DQN" else model._make_update().is_plain
+
+
+def sampler(model, n_steps):
+    return gaussian_sampler(model._players, plain_heads(model._players), n_steps, model.n_envs, hold=1)
 
 
 @pytest.mark.parametrize(
@@ -68,47 +69,46 @@ def takes_the_fast_update(model):
         ("Cumulative", "DQN", {}, {"max_grad_norm": 0.1}),
     ],
 )
-def test_each_update_ends_where_autograd_does(prefix, family, policy, settings, monkeypatch):
-    # Batches that are drawn together share one target network, so autograd is given the very same ones.
+def test_each_update_ends_where_that_through_sb3s_modules_does(prefix, family, policy, settings, monkeypatch):
+    # Batches that are drawn together share one target network, so every way is given the very same ones.
     def batches(model, count, size, reader, original=off_policy.OffPolicyLearner._batches):
         return original(model, count, size, reader or Splittable)
 
     monkeypatch.setattr(off_policy.OffPolicyLearner, "_batches", batches)
     if family == "DQN":
-        # Its plain update is SB3's, which draws each batch itself.
+        # Its general update is SB3's, which draws each batch itself.
         monkeypatch.setattr(off_policy, "_DRAWN_TOGETHER", 1)
-    monkeypatch.setattr(ppo_fast, "_PIECE", 7 if prefix == "ReachAvoid" else 2048)
     changes, logs, settings = {}, {}, dict(settings)
     limits = {str(i): lambda obs, i=i: 10**i * (obs["x"].flat[i] - 0.2) for i in range(3 * settings.pop("named", 0))}
-    for way in ("autograd", "fast", *["compiled"] * (family != "DQN" and HAS_NUMBA)):
-        monkeypatch.setattr(compiled, "FIRST_STEP", 0 if way == "compiled" else np.inf)
+    for way in ("modules", "plain", *["compiled"] * (family != "DQN" and HAS_NUMBA)):
+        monkeypatch.setattr(kernels, "FIRST_STEP", 0 if way == "compiled" else np.inf)
         envs = [Noise(OBSERVATIONS, spaces.Discrete(3) if family == "DQN" else WIDE) for _ in range(4)]
         env = batch("numpy", [s3.with_margins(env, limits) if limits else env for env in envs])
         model = quick(
             prefix, family, env, "MultiInputPolicy", policy_kwargs=DESCENT | policy, learning_rate=0.02, **settings
         )
-        if way == "autograd":
+        if way == "modules":
             # Any hook rules the others out.
             model.policy.register_forward_hook(lambda *_: None)
             if family.startswith("PPO"):
-                # The same noise, in the order in which the fast sampler draws it.
-                model._sampler = lambda n, model=model: ActorsAndValue(model._players).sampler(n, model.n_envs)
-        assert (takes_the_fast_update(model), is_compiled(model)) == (way == "fast", way == "compiled")
+                # The same noise, in the order in which the others draw it.
+                model._sampler = partial(sampler, model)
+        assert (is_plain(model), is_compiled(model)) == (way != "modules", way == "compiled")
         start, rollout = model.policy.parameters_to_vector(), 4 * settings.get("n_steps", 0)
         model.learn(rollout or (256 if family == "PPO2P" else 128))
         changes[way] = model.policy.parameters_to_vector() - start
         logged = model.logger.name_to_value | model._unlogged
         logs[way] = {name.removeprefix("train/"): float(x) for name, x in logged.items()}
-    assert np.abs(changes["autograd"]).max() > 3e-3
+    assert np.abs(changes["modules"]).max() > 3e-3
     for way, change in changes.items():
-        np.testing.assert_allclose(change, changes["autograd"], atol=2e-5, err_msg=way)
-        assert logs[way] == pytest.approx(logs["autograd"], rel=1e-3, abs=1e-4)
+        np.testing.assert_allclose(change, changes["modules"], atol=2e-5, err_msg=way)
+        assert logs[way] == pytest.approx(logs["modules"], rel=1e-3, abs=1e-4)
 
 
-def test_the_fast_sampler_gives_the_policys_values_and_densities():
+def test_the_gaussian_sampler_gives_the_policys_values_and_densities():
     model = quick("Safety", "PPO2P", Noise(spaces.Box(-1, 1, (3,)), WIDE)).learn(32)
     obs = torch.randn(1, 3)
-    actions, values, log_densities = ActorsAndValue(model._players).sampler(1, 1)(obs)
+    actions, values, log_densities = sampler(model, 1)(obs)
     expected = [player.actor.evaluate_actions(obs, actions[:, player.columns]) for player in model._players]
     torch.testing.assert_close(values, expected[0][0])
     torch.testing.assert_close(log_densities[0], torch.cat([one[1] for one in expected]), atol=1e-4, rtol=0)
@@ -124,9 +124,9 @@ class Learned(BaseFeaturesExtractor):
 
 
 @pytest.mark.parametrize("policy", [{"features_extractor_class": Learned}, {"activation_fn": nn.SiLU}])
-def test_custom_networks_learn_by_autograd(family, policy):
+def test_custom_networks_learn_through_their_modules(family, policy):
     model = quick("Safety", family, reference(family, "tensor"), policy_kwargs=policy)
-    assert family == "A2C" or not takes_the_fast_update(model)
+    assert family == "A2C" or not is_plain(model)
     before = deepcopy(dict(model.policy.named_parameters()))
     after = dict(model.learn(128).policy.named_parameters())
     # The disturbance's policy has a value head that nothing reads.
@@ -150,8 +150,8 @@ def test_hooks_and_frozen_layers_are_honoured():
     critic = model.critic.qf0
     for register in (critic.register_forward_hook, critic[0].register_forward_pre_hook, critic[0].weight.register_hook):
         with register(lambda *_: None):
-            assert not takes_the_fast_update(model)
-    assert takes_the_fast_update(model)
+            assert not is_plain(model)
+    assert is_plain(model)
     frozen = model.actor.latent_pi[0].requires_grad_(False).weight
     before = frozen.clone()
     model.learn(64)
@@ -173,17 +173,6 @@ def fit(net, step, steps):
         (loss := (net(x @ mixing)[:, 0] - x.sum(1).sin()).square().mean()).backward()
         step()
     return loss.item()
-
-
-def test_the_stepper_takes_adams_clipped_steps():
-    ours, theirs = network(), network()
-    stepper, adam = (
-        Stepper(torch.optim.Adam(ours.parameters(), 0.01, fused=True)),
-        torch.optim.Adam(theirs.parameters(), 0.01),
-    )
-    fit(ours, lambda: stepper.step(0.1), 20)
-    fit(theirs, lambda: (nn.utils.clip_grad_norm_(theirs.parameters(), 0.1), adam.step()), 20)
-    torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()), atol=1e-5, rtol=0)
 
 
 def test_soap_is_adam_where_it_does_not_rotate(monkeypatch):
@@ -232,6 +221,6 @@ def test_soap_takes_groups_and_starts_afresh_when_cleared():
     first, last = net[0].weight.clone(), net[4].weight.clone()
     fit(net, soap.step, 3)
     soap.state.clear()
-    fit(net, Stepper(soap).step, 2)
+    fit(net, soap.step, 2)
     assert (torch.equal(net[0].weight, first), torch.equal(net[4].weight, last)) == (True, False)
     assert soap.state[net[2].weight]["step"] == 2

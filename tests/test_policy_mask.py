@@ -10,7 +10,6 @@ from gymnasium import spaces
 
 import safety_sb3 as s3
 from safety_sb3.storage.rollout import Minibatch, with_final_advantages
-from safety_sb3.updates.ppo_fast import ActorsAndValue
 from tests.toys import Noise, Tensorized, batch, quick, same_weights
 
 BOX = spaces.Box(-1, 1, (2,))
@@ -50,17 +49,17 @@ def test_a_mask_of_ones_changes_nothing_and_one_of_zeros_holds_the_actors_still(
     assert moved == {name for name in before if "value_net" in name and "dstb" not in name}
 
 
-@pytest.mark.parametrize("is_fast", [True, False])
-def test_the_actors_gradient_is_that_of_the_other_steps_alone(is_fast, monkeypatch):
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_the_actors_gradient_is_that_of_the_other_steps_alone(is_plain, monkeypatch):
     model = learner("PPO", "numpy", [1, 0, 1], focus_on_boundary=False, **DESCENT).learn(32)
-    monkeypatch.setattr(ActorsAndValue, "fits", lambda _: is_fast)
+    monkeypatch.setattr(model, "_has_plain_networks", lambda: is_plain)
     (whole,) = model.rollout_buffer.get()
     kept = whole.policy_mask > 0
     assert 15 < kept.sum() < 25
     gradients = []
     for rows in (whole, Minibatch(*(field[kept] for field in whole[:6]), None)):
         update, buffer = model._make_update(), SimpleNamespace(get=lambda _, rows=rows: [rows])
-        update.differentiate(*update.minibatches(buffer, None, model.normalize_advantage), False)
+        update.differentiate(*update.minibatches(buffer, None, model.normalize_advantage))
         gradients.append({name: one.grad.clone() for name, one in model.policy.named_parameters()})
     for name, gradient in gradients[0].items():
         assert torch.allclose(gradient, gradients[1][name], atol=1e-6) == ("value_net" not in name), name

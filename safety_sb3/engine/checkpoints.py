@@ -202,7 +202,7 @@ class Checkpointed(Refinable):
         fit = self._rebuilt_fit(parameters.pop(ENTRY)) if ENTRY in parameters else None
         for name in parameters.keys() & set(self._get_torch_save_params()[0]):
             own = recursive_getattr(self, name)
-            if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap._wrote(parameters[name]):
+            if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap.wrote(parameters[name]):
                 parameters[name] = own.state_dict() | {"state": {}}
         super().set_parameters(self._with_own_parts(parameters), exact_match, device)
         self._refined, self.refinement = fit, None

@@ -158,7 +158,7 @@ class LearnerController(Learned):
 
     def revision(self) -> Any:
         fit = self._learner._refined
-        # The fast updates write to the weights without counting a version.
+        # The compiled updates write to the weights without counting a version.
         counts = self._learner._steps_learned, self._learner._n_updates, fit
         if self._watch.networks != (networks := (self.policy,) if fit is None else (self.policy, fit)):
             self._watch = Watch(*networks)

@@ -1,8 +1,8 @@
 """How kernels are compiled and cached, and how they reach memory."""
 
 import hashlib
-import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +13,38 @@ from numba.extending import intrinsic
 
 FLOAT = 4
 """The bytes of a float32."""
-_PATTERNS = "kernels/*.py", "updates/compiled/*.py", "updates/soap.py", "networks/named_margins.py"
-"""The kernels, and the modules whose constants they hold."""
-_FILES = [path for pattern in _PATTERNS for path in sorted(Path(__file__).parents[1].glob(pattern))]
-_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES))
+_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+"""A kernel holds its globals as constants, so whatever comes from outside this folder must be an argument."""
 # Kernels allocate nothing, so they need no reference counts.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls, when it is first called, and keep the result on disk."""
+    """Compile a function that Python calls, when it is first called. The result is kept on disk, if that can be."""
     # numba names its cache by the function, and would miss a change to another file that the function calls into.
     function.__qualname__ += f"_{_SOURCES.hexdigest()[:8]}"
+    uncached = numba.njit(fastmath={"contract"}, **_OPTIONS)(function)
     try:
-        return numba.njit(cache=True, fastmath={"contract"}, **_OPTIONS)(function)
-    except RuntimeError:
-        warnings.warn("No folder can keep compiled code, so each run compiles. Set NUMBA_CACHE_DIR.", stacklevel=1)
-        return numba.njit(fastmath={"contract"}, **_OPTIONS)(function)
+        chosen = numba.njit(cache=True, fastmath={"contract"}, **_OPTIONS)(function)
+    except (RuntimeError, OSError):
+        # No folder can be written to.
+        return uncached
+
+    def call(*arguments: Any) -> Any:
+        nonlocal chosen
+        if chosen is not uncached:
+            try:
+                return chosen(*arguments)
+            except Exception:
+                # A running kernel raises nothing, and a damaged pickle anything. What is no fault of the cache recurs.
+                failed, chosen = chosen, uncached
+            if not failed.signatures:
+                # With nothing compiled, this only empties the index, so that the next run can write a sound one.
+                with suppress(OSError):
+                    failed.recompile()
+        return uncached(*arguments)
+
+    return call
 
 
 def inner(function: Callable[..., Any] | None = None, *, sums: bool = False) -> Any:
@@ -44,14 +59,12 @@ def record(integers: str, reals: str = "") -> np.dtype:
     return np.dtype([(name, np.int64) for name in integers.split()] + [(name, np.float64) for name in reals.split()])
 
 
-def _pointing_at(kind: Any) -> Any:
-    pointer = types.CPointer(kind)
+@intrinsic
+def floats(_context: Any, address: Any) -> Any:
+    """The float32s from an address on, to be indexed. Whoever made the address keeps its memory alive."""
+    pointer = types.CPointer(types.float32)
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(pointer))
 
-    return intrinsic(lambda _context, address: (pointer(types.int64), generate))
-
-
-floats, flags = _pointing_at(types.float32), _pointing_at(types.uint8)
-"""The float32s or the bytes from an address on, to be indexed. Whoever made the address keeps its memory alive."""
+    return pointer(types.int64), generate

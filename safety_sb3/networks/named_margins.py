@@ -19,13 +19,8 @@ _RAMP = 0.003
 
 
 def soft_minimum(values: th.Tensor) -> th.Tensor:
-    """Over the last axis. Its gradient is `weights_in_minimum`."""
+    """Over the last axis."""
     return -SOFTNESS * (values / -SOFTNESS).logsumexp(-1)
-
-
-def weights_in_minimum(values: th.Tensor) -> th.Tensor:
-    """Shares over the last axis, which add up to 1."""
-    return (values / -SOFTNESS).softmax(-1)
 
 
 def critic_loss(values: th.Tensor, targets: th.Tensor) -> th.Tensor:
@@ -38,14 +33,6 @@ def critic_loss(values: th.Tensor, targets: th.Tensor) -> th.Tensor:
     if values.shape[1] == 1:
         return own[:, 0]
     return (values.min(1).values - targets.amin(1)).square() / 2 + own.mean(1)
-
-
-def critic_gradient(values: th.Tensor, targets: th.Tensor) -> th.Tensor:
-    """That of `critic_loss`, at the values."""
-    if values.shape[1] == 1:
-        return values - targets
-    lowest, column = values.min(1, keepdim=True)
-    return (values - targets).mul_(1 / values.shape[1]).scatter_add_(1, column, lowest - targets.amin(1, keepdim=True))
 
 
 def per_margin(columns: th.Tensor) -> th.Tensor:

@@ -10,19 +10,14 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from safety_sb3._observations import Obs, batch_length, flat, from_parts, from_user, map_parts, parts
-from safety_sb3._swap import has_swapped_methods
+from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, parts
 from safety_sb3.controller import Controller, as_controller
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import TWO_STAGE_GOALS
 from safety_sb3.questions import as_tensors, controls, familiar, q_values, values
 from safety_sb3.shield.certificate import Certificate
-from safety_sb3.shield.tape import Tape, Tapes
 from safety_sb3.stepping.actions import ActionUnits, inside, members
 from safety_sb3.stepping.memory import forgotten, newest
-
-_FEW = 8
-"""Batches up to this size are decided by a tape."""
 
 
 class Decision(NamedTuple):
@@ -86,11 +81,6 @@ def readable(space: spaces.Space, obs: Obs) -> tuple[Obs, th.Tensor]:
     return map_parts(clean, space, obs), rows
 
 
-def _bounds(*given: spaces.Space) -> list[bytes]:
-    boxes = [one for space in given for one in parts(space).values() if isinstance(one, spaces.Box)]
-    return [bound.tobytes() for box in boxes for bound in (box.low, box.high)]
-
-
 class SafetyFilter(ABC):
     """Lets a proposed action through or replaces it. Call it as `action, intervened = shield(obs, proposal)`.
 
@@ -129,7 +119,6 @@ class SafetyFilter(ABC):
     _emergency_action: list[float]
     _units: ActionUnits
     _checked: tuple[Any, ...]
-    _tapes: Tapes
 
     def __init__(
         self,
@@ -153,7 +142,6 @@ class SafetyFilter(ABC):
             )
         self.model, self.threshold, self.certificate = model, float(threshold), certificate
         self.latch = bool(certificate and certificate.latch) if latch is None else latch
-        self._tapes = Tapes()
         self._checked, self._units = (), ActionUnits(self.controller.action_space, self.controller.device)
         self._emergency = self._emergency_row(self._certified("emergency_action", emergency_action, certificate))
         self._emergency_action = self._emergency[0].tolist()
@@ -283,11 +271,8 @@ class SafetyFilter(ABC):
             held = "latch" if carried.state is None else "memory"
             raise ContractError(f"The {held} holds {carried.n_envs} envs, and this batch {n}. Call reset() first.")
         given = self._as_given(proposal, n)
-        if (played := self._played(batch, rows := self._as_floats(given), carried)) is None:
-            on_device, carried = self._advance(batch, th.as_tensor(rows, device=self.controller.device), carried)
-            played = Decision(*(field.numpy(force=True) for field in on_device)), carried  # type: ignore[arg-type]
-        decision: Any
-        decision, carried = played
+        on_device, carried = self._advance(batch, self._rows(given, n), carried)
+        decision: Any = Decision(*(field.numpy(force=True) for field in on_device))  # type: ignore[arg-type]
         if np.count_nonzero(decision.blind):
             warnings.warn("An observation or the fallback is not finite. Using emergency_action.", stacklevel=3)
         elif np.count_nonzero(decision.is_familiar) < n:
@@ -341,41 +326,6 @@ class SafetyFilter(ABC):
         self.n_decisions += len(proposals)
         self._n_interventions = self._n_interventions + decision.intervened.sum()
         return decision
-
-    def _played(self, obs: Obs, proposals: np.ndarray, carried: Carried) -> tuple[Decision, Carried] | None:
-        """`_advance` from a tape, for a few rows on the CPU, with a decision of arrays. None where there is no tape."""
-        model, n = self.controller, len(proposals)
-        if not (self._can_be_traced and n <= _FEW and (own := model._tape_stamp())):
-            return None
-        self._check_certificate()
-        keys, inputs = list(parts(obs)), [*map(th.Tensor.numpy, parts(obs).values()), proposals]
-        memory, (latched, state) = model._memory, carried
-        inputs.append(np.zeros(n, bool) if latched is None else latched.numpy())
-        if memory is not None:
-            inputs.append(np.zeros((n, memory.size), np.float32) if state is None else state.numpy())
-
-        def advance(*tensors: th.Tensor) -> list[th.Tensor]:
-            seen, (proposed, *held) = dict(zip(keys, tensors, strict=False)), tensors[len(keys) :]
-            decision, after = self._advance_by(self._decide, from_parts(seen, obs), proposed, Carried(*held))
-            return [*decision] if after.state is None else [*decision, after.state]
-
-        def record() -> Tape | None:
-            is_ours = type(self).__module__.startswith("safety_sb3.") and not has_swapped_methods(self)
-            return Tape(advance, inputs) if is_ours and model._has_only_known_code() else None
-
-        revision = model.revision() if self.certificate is None else self._checked
-        forms = [(array.shape, array.dtype) for array in inputs]
-        # Copies, since an array could change within the stamp too.
-        settings = float(self.threshold), self._settings(), _bounds(model.action_space, model.observation_space)
-        stamp = model, model.mode, revision, own, settings, len(vars(self)), keys, forms
-        if (tape := self._tapes.current(stamp, record)) is None:
-            return None
-        outputs: list[Any] = tape.play(inputs)
-        decision = Decision(*outputs[: len(Decision._fields)])
-        self.n_decisions += n
-        self._n_interventions = self._n_interventions + np.count_nonzero(decision.intervened)
-        latched = th.tensor(decision.intervened) if self.latch else None
-        return decision, Carried(latched, None if memory is None else th.from_numpy(outputs[-1]))
 
     def _decide(self, obs: Obs, proposals: th.Tensor, latched: th.Tensor | None) -> Decision:
         space = self.controller.action_space

@@ -1,7 +1,8 @@
 """The rollout buffer behind every mode and both kinds of storage."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import repeat
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -201,7 +202,7 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
         mode = self._mode.with_options(**self.options)
 
         def returns(weight: float) -> Array:
-            steps = g, signals, ended & ~timeouts, v_next, weight * ~ended
+            steps = g, signals, ended & ~timeouts, v_next, like(weight, v_next) * ~ended
             # Ending every margin's backup at a failure would raise their soft minimum, and give crashing early an
             # advantage. With a target, an ending is a loss for all of them.
             return nested_returns(mode, *steps, self.gamma, units, looks_past_failures=mode.keeps_pessimism)
@@ -234,6 +235,11 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
                 named["policy_mask"] = mask / mask.mean().clamp(min=1e-8)
             yield kind(observations=self._gather(self.observations, index), **named)
 
+    def unshuffled(self) -> tuple[Minibatch, Callable[[], th.Tensor]]:
+        """All usable rows, with a `policy_mask` of 0s and 1s, and a function that draws an epoch's indices of them."""
+        rows, columns, shares = self._held or self._for_training()
+        return Minibatch(self._gather(self.observations, rows), **columns), partial(self._order, len(rows), shares)
+
     def _order(self, n: int, shares: th.Tensor | None) -> th.Tensor:
         """Which of the `n` usable rows an epoch takes, in turn."""
         order = upload(np.random.permutation(n), self.device)
@@ -244,7 +250,7 @@ class ModeRolloutBuffer(ReachAvoidAttributes, Storage, RolloutBuffer):
         return order
 
     @contextmanager
-    def _unchanged(self) -> Iterator[None]:
+    def unchanged(self) -> Iterator[None]:
         """Within the block nothing is written, so that all epochs share one conversion to the networks' units."""
         self._held = self._for_training()
         try:

@@ -1,1 +1,1 @@
-"""The ways to take a gradient step. Each algorithm has a plain one, and a fast one that is tested against it."""
+"""Gradient steps by autograd. `kernels` compiles the same steps, and is tested against these."""

@@ -42,12 +42,17 @@ class Soap(th.optim.Optimizer):
         self._layouts: dict[int, _Layout] = {}
 
     @staticmethod
-    def _wrote(state_dict: Any) -> bool:
+    def wrote(state_dict: Any) -> bool:
+        """Whether a state is SOAP's.
+
+        Args:
+            state_dict: What any optimiser's `state_dict` gave.
+        """
         return "rotates" in state_dict["param_groups"][0]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take on a state. Another optimiser's says nothing of these bases, so SOAP then starts afresh, and warns."""
-        if not self._wrote(state_dict):
+        if not self.wrote(state_dict):
             warnings.warn("This state is another optimiser's, so SOAP starts afresh.", stacklevel=2)
             state_dict = self.state_dict() | {"state": {}}
         super().load_state_dict(state_dict)
@@ -64,17 +69,20 @@ class Soap(th.optim.Optimizer):
                 self._step_group(index)
         return loss
 
-    def _laid_out(self, index: int) -> tuple["_Layout", dict[str, Any]]:
-        """A group's layout and its state, which are made anew if the state was cleared or replaced."""
+    def laid_out(self, index: int) -> tuple["_Layout", dict[str, Any]]:
+        """A group's layout in flat tensors and its state, which are made anew if the state was cleared or replaced.
+
+        Args:
+            index: The group's place in `param_groups`.
+        """
         parameters = self.param_groups[index]["params"]
         if not (state := self.state[parameters[0]]) or index not in self._layouts:
             self._layouts[index] = _Layout(parameters, state)
         return self._layouts[index], state
 
-    def _step_group(self, index: int, max_norm: float | None = None) -> None:
-        """`step` for one group, whose gradients are scaled down to `max_norm` together. Call it without autograd."""
+    def _step_group(self, index: int) -> None:
         group = self.param_groups[index]
-        (layout, state), (beta1, beta2) = self._laid_out(index), group["betas"]
+        (layout, state), (beta1, beta2) = self.laid_out(index), group["betas"]
         parameters, places, grads = layout.parameters, layout.grads, [p.grad for p in layout.parameters]
         if any(grad is None for grad in grads):
             if not (moving := [row for row in zip(parameters, places, grads, strict=True) if row[2] is not None]):
@@ -82,8 +90,6 @@ class Soap(th.optim.Optimizer):
             parameters, places, grads = map(list, zip(*moving, strict=True))
             layout.grad.zero_()
         foreach("copy_", places, grads)
-        if max_norm is not None:
-            layout.grad.div_(th.linalg.vector_norm(layout.grad).div_(max_norm).clamp_(min=1))
         t = state["step"] = state.get("step", 0) + 1
         for stack in layout.stacks if t % OBSERVE == 0 else ():
             stack.observe()

@@ -8,15 +8,18 @@ import torch as th
 
 from safety_sb3._observations import Obs
 from safety_sb3.networks.actors import Player
-from safety_sb3.updates.stepper import Stepper
 
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
 
 
-def log_density(noise: th.Tensor, log_std: th.Tensor, action: th.Tensor) -> th.Tensor:
-    """Of the squashed Gaussian's `action` that standard normal `noise` gave, as in SB3."""
-    squashing = (1 + 1e-6 - action.square()).log()
-    return -(th.addcmul(log_std, noise, noise, value=0.5) + squashing).sum(dim=1) - _LOG_ROOT_TAU * noise.shape[1]
+def squashed_draw(mean: th.Tensor, log_std: th.Tensor, with_density: bool = True) -> tuple[th.Tensor, Any]:
+    """SB3's actions and log-densities, without torch's distributions, whose checks wait for the device."""
+    noise = th.randn_like(mean)
+    action = th.addcmul(mean, log_std.exp(), noise).tanh()
+    if not with_density:
+        return action, None
+    terms = th.addcmul(log_std, noise, noise, value=0.5) + (1 + 1e-6 - action.square()).log()
+    return action, -terms.sum(dim=1) - _LOG_ROOT_TAU * noise.shape[1]
 
 
 @dataclass(eq=False)
@@ -41,30 +44,23 @@ class SoftPlayer(Player):
         return self.actor.get_action_dist_params(obs)[0].tanh() if deterministic else self.draw(obs, False)[0]
 
     def draw(self, obs: Obs, with_density: bool = True) -> tuple[th.Tensor, Any]:
-        """`actor.action_log_prob`, without torch's distribution objects, whose argument checks wait for the device."""
+        """As `actor.action_log_prob`."""
         if self.actor.use_sde:
             return self.actor.action_log_prob(obs)
         mean, log_std, _ = self.actor.get_action_dist_params(obs)
-        noise = th.randn_like(mean)
-        action = th.addcmul(mean, log_std.exp(), noise).tanh()
-        return action, log_density(noise, log_std, action) if with_density else None
+        return squashed_draw(mean, log_std, with_density)
 
     @property
     def temperature(self) -> th.Tensor:
         """The present weight of its entropy."""
         return self.ent_coef if self.temperature_optimizer is None else self.ent_coef.detach().exp()
 
-    def prepare(self) -> None:
-        """A round of updates begins. The optimisers' states may have been replaced since the last."""
-        self.stepper = Stepper(self.optimizer)
-        self._temperature_stepper = self.temperature_optimizer and Stepper(self.temperature_optimizer)
-
     def learn_temperature(self, log_prob: th.Tensor) -> th.Tensor:
         """Raise it if the entropy is below its target, and lower it if above. Returns the temperature before."""
         before = self.temperature
-        if self._temperature_stepper is not None:
+        if self.temperature_optimizer is not None:
             self.ent_coef.grad = -self.target_entropy - log_prob.detach().mean(0, keepdim=True)
-            self._temperature_stepper.step()
+            self.temperature_optimizer.step()
             self._bound()
         return before
 

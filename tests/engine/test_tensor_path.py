@@ -59,9 +59,7 @@ def test_a_step_waits_for_the_device_once_and_a_gradient_step_never(prefix, fami
 
 
 @pytest.mark.parametrize("family", ["PPO", "SAC"])
-def test_a_step_runs_no_python_for_each_env(family, monkeypatch):
-    monkeypatch.setattr("safety_sb3.updates.ppo_fast._PIECE", 10**6)
-
+def test_a_step_runs_no_python_for_each_env(family):
     def lines(n_envs):
         work = {"n_steps": 12, "n_epochs": 1, "batch_size": 12 * n_envs} if family == "PPO" else {"gradient_steps": 1}
         model = quick("ReachAvoid", family, reference(family, "tensor", n_envs, max_episode_steps=3), **work)

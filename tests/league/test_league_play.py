@@ -75,7 +75,7 @@ def test_play_against_the_archive_teaches_neither_the_value_nor_the_disturbance(
     model.collect_rollouts(model.env, model._init_callback(None), model.rollout_buffer, 16)
     model.policy.zero_grad()
     update = model._make_update()
-    update.differentiate(*update.minibatches(model.rollout_buffer, None, True), with_figures=False)
+    update.differentiate(*update.minibatches(model.rollout_buffer, None, True))
     layers = model.policy.action_net, model.policy.value_net, model.policy.dstb_actor.action_net
     assert [bool(layer.weight.grad.any()) for layer in layers] == [True, False, False]
 

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +10,22 @@ import torch as th
 from safety_sb3._observations import Obs, flat
 from safety_sb3.kernels.elementary import HALF, ONE, ZERO, clamp, exp, f32
 from safety_sb3.kernels.jit import floats, inner, kernel, record
+from safety_sb3.kernels.network import (
+    PIECE,
+    Network,
+    as_rows,
+    backward,
+    critic_slopes,
+    forward,
+    load,
+    row_reader,
+    sheets,
+)
+from safety_sb3.kernels.optimizers import CompiledStepper
 from safety_sb3.networks.actors import Player
 from safety_sb3.storage.rollout import ModeRolloutBuffer
-from safety_sb3.updates.compiled.critics import critic_slopes
-from safety_sb3.updates.compiled.features import row_reader
-from safety_sb3.updates.compiled.network import PIECE, Network, as_rows, backward, forward, sheets
-from safety_sb3.updates.compiled.optimizers import CompiledStepper
-from safety_sb3.updates.mlp import feature_reader
-from safety_sb3.updates.ppo import FIGURES, PPOUpdate
-from safety_sb3.updates.ppo_fast import Sampler
+from safety_sb3.updates.plain import feature_reader, mlps_of
+from safety_sb3.updates.ppo import FIGURES, Heads, PPOUpdate
 
 _PLAYER = record("first_layer end_layer first_column width log_std log_std_grad learns", "sign entropy_weight")
 _MASK, _LIVE, _ADVANTAGE = -3, -2, -1
@@ -35,8 +40,7 @@ class Networks:
         widths, self.n_values = [actor.action_net.out_features for actor in actors], policy.value_net.out_features
         self.n_features, self.width = policy.features_dim, sum(widths)
         self.samples = sheets(self.n_features + self.width + len(players) + 2 * self.n_values + 3)
-        mlps = [(list(actor.mlp_extractor.policy_net), [actor.action_net]) for actor in actors]
-        self.all = Network(self.samples, [*mlps, (list(policy.mlp_extractor.value_net), [policy.value_net])])
+        self.all = Network(self.samples, [*(mlps_of(actor)[0] for actor in actors), mlps_of(policy)[1]])
         self.scratch, rows, ends, starts = sheets(self.n_values), [], self.all.ends, np.cumsum([0, *widths])
         self.grads = [self.all.grads_of(i) for i in range(len(ends) - 1)]
         for i, (player, actor) in enumerate(zip(players, actors, strict=True)):
@@ -48,19 +52,17 @@ class Networks:
 
     def update(self, *arguments: Any, **keywords: Any) -> PPOUpdate:
         """For the arguments of `PPOUpdate`."""
-        return partial(CompiledPPOUpdate, networks=self)(*arguments, **keywords)
+        return CompiledPPOUpdate(self, *arguments, **keywords)
 
-    def sampler(self, players: list[Player], deviations: th.Tensor, log_densities: th.Tensor) -> Sampler:
-        """As `ActorsAndValue.sampler`, for what its `noise` drew."""
+    def heads(self, players: list[Player]) -> Heads:
+        """As `plain_heads`."""
         read, (centre, half_width) = row_reader(players[0].actor, players[0].actor, self.n_features), self.box(players)
-        draws, width = zip(deviations.numpy(), log_densities, strict=True), self.width
 
-        def sample(obs: Obs) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-            outputs, (deviation, log_density) = self.all(read(obs)), next(draws)
-            actions = centre + half_width * outputs[:, :width] + deviation
-            return th.from_numpy(actions), th.from_numpy(outputs[:, width:]), log_density
+        def heads(obs: Obs) -> tuple[th.Tensor, th.Tensor]:
+            outputs, width = self.all(read(obs)), self.width
+            return th.from_numpy(centre + half_width * outputs[:, :width]), th.from_numpy(outputs[:, width:])
 
-        return sample
+        return heads
 
     def box(self, players: list[Player]) -> np.ndarray:
         """The centre and the half width of the box that each entry of the means is stretched to."""
@@ -71,14 +73,12 @@ class Networks:
         return box
 
 
-@dataclass
 class CompiledPPOUpdate(PPOUpdate):
-    """The same step, for networks that `ActorsAndValue` fits. Its minibatches are indices into the rollout."""
+    """The same step, for plain networks. Its minibatches are tables with a row for each sample."""
 
-    networks: Networks
-
-    def __post_init__(self) -> None:
-        players, nets = self.players, self.networks
+    def __init__(self, nets: Networks, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._nets, players = nets, self.players
         grads, self._box = dict(nets.grads[-1]), nets.box(players)
         for row, player, own in zip(nets.players, players, nets.grads, strict=False):
             row["learns"], row["entropy_weight"] = player in self.entropy_weights, self.entropy_weights.get(player, 0)
@@ -87,40 +87,43 @@ class CompiledPPOUpdate(PPOUpdate):
         self._table: np.ndarray | None = None
 
     def minibatches(self, buffer: ModeRolloutBuffer, size: int | None, standardizes: bool) -> Iterator[Any]:
-        rows, columns, shares = buffer._held
         if self._table is None:
-            policy, ones = self.players[0].actor, th.ones(len(rows))
-            features = feature_reader(policy, policy)(buffer._gather(buffer.observations, rows))
-            names = "actions", "old_log_prob", "old_values", "returns", "policy_mask", "live", "advantages"
-            fields = [features, *(flat(ones if columns[name] is None else columns[name]) for name in names)]
-            self._table = as_rows(th.cat(fields, 1), len(rows), self.networks.samples.shape[1])
-        order, size = buffer._order(len(rows), shares).numpy(), size or len(rows)
-        return ((order[start : start + size], bool(standardizes)) for start in range(0, len(order), size))
+            (whole, self._draw), policy = buffer.unshuffled(), self.players[0].actor
+            n, features = len(whole.actions), feature_reader(policy, policy)(whole.observations)
+            masks = (th.ones(n) if mask is None else mask for mask in (whole.policy_mask, whole.live))
+            fields = whole.actions, whole.old_log_prob, whole.old_values, whole.returns, *masks, whole.advantages
+            self._table = as_rows(th.cat([features, *map(flat, fields)], 1), n, self._nets.samples.shape[1])
+        table, size = self._table.take(self._draw().numpy(), 0), size or len(self._table)
+        return ((table[start : start + size], bool(standardizes)) for start in range(0, len(table), size))
 
-    def differentiate(self, batch: Any, with_figures: bool) -> th.Tensor | None:
-        nets, figures = self.networks, np.zeros(len(FIGURES))
+    def differentiate(self, batch: Any) -> th.Tensor:
+        nets, figures = self._nets, np.zeros(len(FIGURES))
         value_clip = math.inf if self.value_clip is None else self.value_clip
         weights = float(self.clip), float(value_clip), float(self.value_weight), float(self.prior_weight)
         memory = nets.samples, nets.all.outputs, nets.scratch
-        _gradients(nets.players, nets.all.layers, *memory, self._box, self._table, *batch, weights, figures)
-        return th.from_numpy(figures) if with_figures else None
+        _gradients(nets.players, nets.all.layers, *memory, self._box, *batch, weights, figures)
+        return th.from_numpy(figures)
+
+    def step(self) -> None:
+        for stepper in self._steppers:
+            stepper.step(self.max_grad_norm)
 
 
 @inner
-def _scales(table: np.ndarray, rows: np.ndarray, standardizes: bool) -> tuple[Any, Any, Any, Any]:
+def _scales(table: np.ndarray, standardizes: bool) -> tuple[Any, Any, Any, Any]:
     """What `with_final_advantages` subtracts and multiplies by, and the factors that give the two masks a mean of 1."""
     driven = live = total = squares = 0.0
-    for row in rows:
-        driven += table[row, _MASK]
-        live += table[row, _LIVE]
-        total += table[row, _MASK] * table[row, _ADVANTAGE]
+    for row in table:
+        driven += row[_MASK]
+        live += row[_LIVE]
+        total += row[_MASK] * row[_ADVANTAGE]
     mean, gain = 0.0, 1.0
     if standardizes and driven > 1:
         mean = total / driven
-        for row in rows:
-            squares += table[row, _MASK] * (table[row, _ADVANTAGE] - mean) ** 2
+        for row in table:
+            squares += row[_MASK] * (row[_ADVANTAGE] - mean) ** 2
         gain = 1 / (math.sqrt(squares / (driven - 1)) + 1e-8)
-    return f32(mean), f32(gain), f32(len(rows) / driven if driven else 0), f32(len(rows) / live if live else 0)
+    return f32(mean), f32(gain), f32(len(table) / driven if driven else 0), f32(len(table) / live if live else 0)
 
 
 @inner(sums=True)
@@ -154,27 +157,23 @@ def _gradients(
     scratch: np.ndarray,
     box: np.ndarray,
     table: np.ndarray,
-    rows: np.ndarray,
     standardizes: bool,
     weights: tuple[float, float, float, float],
     figures: np.ndarray,
 ) -> None:
-    """Set the gradients for these rows of the table, and add up `FIGURES`."""
+    """Set the gradients for a minibatch, and add up `FIGURES`."""
     clip, value_clip, value_weight, prior = weights
-    size, width, k, sheet = len(rows), box.shape[1], scratch.shape[1], samples[0]
+    size, width, k, sheet = len(table), box.shape[1], scratch.shape[1], samples[0]
     returns = len(sheet) - 3 - k
     old_values, old_densities = returns - k, returns - k - len(players)
     mask, live, advantage = sheet[_MASK], sheet[_LIVE], sheet[_ADVANTAGE]
-    mean, gain, mask_scale, live_scale = _scales(table, rows, standardizes)
+    mean, gain, mask_scale, live_scale = _scales(table, standardizes)
     share, n_learning = 1.0 if mask_scale else 0.0, 0
     for player in players:
         n_learning += player.learns
     for start in range(0, size, PIECE):
         n, keep = min(PIECE, size - start), 1.0 if start else 0.0
-        for j in range(n):
-            sample = table[rows[start + j]]
-            for i in range(len(sample)):
-                sheet[i, j] = sample[i]
+        load(sheet, table, start, n)
         for j in range(n):
             mask[j] *= mask_scale
             live[j] *= live_scale

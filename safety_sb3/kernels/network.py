@@ -4,16 +4,18 @@ A sheet holds a row for each feature and a column for each sample, so that even 
 registers. The kernels work on the modules' own parameters.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
-from safety_sb3.kernels.elementary import ONE, ZERO, expm1, tanh
+from safety_sb3._observations import Obs
+from safety_sb3.kernels.elementary import HALF, ONE, ZERO, clamp, expm1, f32, tanh
 from safety_sb3.kernels.jit import FLOAT, floats, inner, kernel, record
 from safety_sb3.kernels.products import NO_FLOOR, dots, multiply
+from safety_sb3.updates.plain import Mlp, feature_reader, is_flat
 
 PIECE = 256
 """The samples that go through the layers together."""
@@ -38,15 +40,42 @@ def as_rows(batch: th.Tensor, n: int, width: int) -> np.ndarray:
     return rows
 
 
+def row_reader(network: Any, policy: Any, width: int) -> Callable[[Obs], np.ndarray]:
+    """As `feature_reader`, for rows of `width` features. It follows the statistics while they stay where they are."""
+    features, normalizer = feature_reader(network, policy), getattr(policy, "obs_normalizer", None)
+    if normalizer is None or not is_flat(network.observation_space):
+        return lambda obs: as_rows(rows := features(obs), len(rows), width)
+    own = normalizer.standardizers[0]
+    statistics = [as_rows(one[None], 1, width) for one in (own.centre, own.gain, own.lowest, own.highest)]
+
+    def read(obs: Obs) -> np.ndarray:
+        rows = as_rows(obs, obs.shape[0], width)
+        if own.passes_through:
+            return rows
+        _standardize(rows, *statistics, result := np.empty_like(rows))
+        return result
+
+    return read
+
+
+@kernel
+def _standardize(
+    rows: np.ndarray, centre: np.ndarray, gain: np.ndarray, low: np.ndarray, high: np.ndarray, out: np.ndarray
+) -> None:
+    for i in range(len(rows)):
+        for j in range(rows.shape[1]):
+            out[i, j] = clamp((rows[i, j] - centre[0, j]) * gain[0, j], low[0, j], high[0, j])
+
+
 class Network:
     """MLPs that read the same input. Their heads write one after the other into `outputs`.
 
     Args:
         inputs: Two sheets, of which each MLP reads as many rows as it needs.
-        mlps: For each, its hidden layers alternating with their activations, and its heads.
+        mlps: As `mlps_of` gives them.
     """
 
-    def __init__(self, inputs: np.ndarray, mlps: Sequence[tuple[Sequence[Any], Sequence[Any]]]) -> None:
+    def __init__(self, inputs: np.ndarray, mlps: Sequence[Mlp]) -> None:
         self.outputs = sheets(sum(head.out_features for _, heads in mlps for head in heads))
         self.grads: dict[th.Tensor, th.Tensor] = {}
         self._inputs, self._memory = inputs, list[Any]()
@@ -151,6 +180,26 @@ def backward(layers: np.ndarray, n: int, learns: bool, keep: float) -> None:
         if not (learns and layer.is_first):
             shape, finish = (layer.n_in, n, layer.n_out), (0, layer.gate, NO_FLOOR)
             multiply((layer.weight, 1, layer.n_in), grads, (layer.x_grad, STRIDE), shape, float(layer.adds), finish)
+
+
+@inner(sums=True)
+def critic_slopes(values: np.ndarray, targets: np.ndarray, weights: np.ndarray, slopes: np.ndarray, n: int) -> Any:
+    """The weighted sum of `named_margins.critic_loss` over `n` columns. Its gradient is written to `slopes`."""
+    k, loss = len(values), ZERO
+    share = ONE / f32(k)
+    for i in range(k):
+        for j in range(n):
+            error = values[i, j] - targets[i, j]
+            slopes[i, j] = slope = share * weights[j] * error
+            loss += slope * error
+    for j in range(n if k > 1 else 0):
+        lowest, goal = 0, targets[0, j]
+        for i in range(1, k):
+            lowest, goal = i if values[i, j] < values[lowest, j] else lowest, min(goal, targets[i, j])
+        error = values[lowest, j] - goal
+        slopes[lowest, j] += weights[j] * error
+        loss += weights[j] * error * error
+    return HALF * loss
 
 
 @kernel

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from safety_sb3.kernels import is_addressable
+from safety_sb3._torch import may_have_hooks
+from safety_sb3.kernels import is_addressable, kept
 from safety_sb3.kernels.elementary import ONE, ZERO, clamp, f32
 from safety_sb3.kernels.jit import FLOAT, floats, inner, kernel, record
 from safety_sb3.kernels.products import PLAIN, dots, multiply
 from safety_sb3.updates import soap
-from safety_sb3.updates.compiled import bases, kept
-from safety_sb3.updates.stepper import Stepper
+from safety_sb3.updates.plain import parameters_of
 
 _ADAM = record("parameter grad size mean square step")
 _PLACE = record("parameter grad size place width stride")
@@ -20,44 +20,55 @@ _PLACE = record("parameter grad size place width stride")
 _MATRIX = record("grad rotated mean square rows columns left_covariance left right_covariance right")
 
 
-class CompiledStepper(Stepper):
-    """For gradients that stay in the tensors of `grads`. A parameter that has none there is left alone."""
+class CompiledStepper:
+    """Steps an optimiser, while its state is not replaced, by gradients that stay in the tensors of `grads`.
+
+    A parameter that has none there is left alone.
+    """
 
     def __init__(self, optimizer: th.optim.Optimizer, grads: dict[th.Tensor, th.Tensor]) -> None:
-        super().__init__(optimizer)
-        for parameter in self.parameters:
+        self._optimizer, self._parameters = optimizer, parameters_of(optimizer)
+        for parameter in self._parameters:
             parameter.grad = grads.get(parameter)
-        self._moving: list[Any] = [p for p in self.parameters if p.grad is not None]
+        self._moving: list[Any] = [p for p in self._parameters if p.grad is not None]
         self._tables: Any = None
 
     def step(self, max_norm: float | None = None) -> None:
+        """The gradients are first scaled down to `max_norm` together."""
         # An optimiser makes its state in its first step.
         if (tables := self._tables or self._find_tables()) is None:
-            return super().step(max_norm)
-        group, limit = self._group, math.inf if max_norm is None else float(max_norm)
+            if max_norm is not None:
+                th.nn.utils.clip_grad_norm_(self._moving, max_norm)
+            return self._optimizer.step()
+        group, limit = self._optimizer.param_groups[0], math.inf if max_norm is None else float(max_norm)
         rate, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
-        if self._kind is not soap.Soap:
+        if type(self._optimizer) is not soap.Soap:
             return _adam(tables[0], limit, rate, beta1, beta2, float(group["eps"]))
         places, matrices, work, layout, state = tables
         t = state["step"] = state["step"] + 1
-        _soap_gather(places, matrices, len(self._moving) < len(self.parameters), limit, t % soap.OBSERVE == 0)
+        has_gaps = len(self._moving) < len(self._parameters)
+        _soap_gather(places, matrices, has_gaps, limit, t % soap.OBSERVE == 0, soap.MEMORY)
         if soap.refreshes(t):
-            bases.refresh(matrices, work)
+            _soap_refresh(matrices, soap.RIDGE, work)
         else:
             layout.turn(t)
         return _soap_step(places, matrices, rate, beta1, beta2, t)
 
     def _find_tables(self) -> Any:
-        optimizer: Any = self._optimizer
-        if self._kind is soap.Soap and len(optimizer.param_groups) == 1:
-            layout, state = optimizer._laid_out(0)
+        optimizer, (group, *others) = self._optimizer, self._optimizer.param_groups
+        # A scheduler of torch's replaces `step` on the instance.
+        hooks = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+        if others or not self._moving or may_have_hooks(optimizer, *hooks) or "step" in vars(optimizer):
+            return None
+        if type(optimizer) is soap.Soap:
+            layout, state = optimizer.laid_out(0)
             if "step" in state and is_addressable(layout.grad):
                 moving = [(p.data_ptr(), p.grad.data_ptr()) for p in self._moving]
                 stamp = layout, moving, [value.data_ptr() for value in state.values() if isinstance(value, th.Tensor)]
                 tables = kept(optimizer, len(moving), stamp, lambda: _soap_tables(layout))
                 self._tables = tables and (*tables, layout, state)
-        elif self._is_plain_adam and not self._group["maximize"]:
-            states = [optimizer.state.get(p) for p in self._moving]
+        elif type(optimizer) is th.optim.Adam and not any(map(group.get, ("amsgrad", "weight_decay", "maximize"))):
+            states: list[Any] = [optimizer.state.get(p) for p in self._moving]
             if all(states):
                 rows = [
                     (p, p.grad, state["exp_avg"], state["exp_avg_sq"], state["step"])
@@ -95,7 +106,8 @@ def _soap_tables(layout: Any) -> Any:
         for i in range(n):
             addresses = [0 if tensor is None else tensor[i].data_ptr() for tensor in tensors]
             matrices.append((*addresses[:4], rows, columns, *addresses[4:]))
-    return np.array(places, _PLACE), np.array(matrices, _MATRIX), bases.workspace()
+    side = 16 * math.ceil(soap.WIDEST / 16)
+    return np.array(places, _PLACE), np.array(matrices, _MATRIX), np.empty((4, side, side), np.float32)
 
 
 @inner(sums=True)
@@ -131,7 +143,9 @@ def _adam(table: np.ndarray, limit: float, rate: float, beta1: float, beta2: flo
 
 
 @kernel
-def _soap_gather(places: np.ndarray, matrices: np.ndarray, has_gaps: bool, limit: float, observes: bool) -> None:
+def _soap_gather(
+    places: np.ndarray, matrices: np.ndarray, has_gaps: bool, limit: float, observes: bool, memory: float
+) -> None:
     """Join each weight's gradient with its bias's, and add those matrices to the covariances."""
     factor = _clipping(places, limit)
     for matrix in matrices[: len(matrices) if has_gaps else 0]:
@@ -145,9 +159,9 @@ def _soap_gather(places: np.ndarray, matrices: np.ndarray, has_gaps: bool, limit
     for matrix in matrices[: len(matrices) if observes else 0]:
         m, n, grad = matrix.rows, matrix.columns, (matrix.grad, matrix.columns)
         if matrix.left:
-            dots(grad, grad, (matrix.left_covariance, m), (m, m, n), soap.MEMORY)
+            dots(grad, grad, (matrix.left_covariance, m), (m, m, n), memory)
         if matrix.right:
-            multiply((matrix.grad, 1, n), grad, (matrix.right_covariance, n), (n, n, m), soap.MEMORY, PLAIN)
+            multiply((matrix.grad, 1, n), grad, (matrix.right_covariance, n), (n, n, m), memory, PLAIN)
 
 
 @kernel
@@ -178,3 +192,65 @@ def _soap_step(places: np.ndarray, matrices: np.ndarray, rate: float, beta1: flo
             parameter, step = floats(own.parameter + FLOAT * i * own.width), floats(own.place + FLOAT * i * own.stride)
             for j in range(own.width):
                 parameter[j] -= size * step[j]
+
+
+@inner
+def _reflect(address: int, vector: int, factor: float, n: int, stride: int, row: int) -> None:
+    """`a -= factor v vᵀ a` for an `n × n` matrix. `row` is room for `vᵀ a`."""
+    multiply((vector, 0, 1), (address, stride), (row, 0), (1, n, n), 0.0, PLAIN)
+    products = floats(row)
+    for i in range(n):
+        products[i] *= f32(-factor)
+    multiply((vector, 1, 0), (row, 0), (address, stride), (n, n, 1), 1.0, PLAIN)
+
+
+@inner
+def _next_basis(covariance: int, basis: int, n: int, ridge: float, work: np.ndarray) -> None:
+    """Into `work[0]`: the Q of `(covariance / trace + ridge) basis`, by reflections, with LAPACK's signs."""
+    q, a, vectors, factors, row = work[0], work[1], work[2], work[3, 0], np.int64(work[3, 1].ctypes.data)
+    stride = work.shape[2]
+    multiply((covariance, n, 1), (basis, n), (np.int64(a.ctypes.data), stride), (n, n, n), 0.0, PLAIN)
+    trace, old = f32(1e-30), floats(basis)
+    for i in range(n):
+        trace += floats(covariance)[i * n + i]
+    for i in range(n):
+        for j in range(n):
+            a[i, j], q[i, j] = a[i, j] / trace + f32(ridge) * old[i * n + j], ONE if i == j else ZERO
+    for j in range(n):
+        below = 0.0
+        for i in range(j + 1, n):
+            below += np.float64(a[i, j]) ** 2
+        first = np.float64(a[j, j])
+        length = -math.copysign(math.sqrt(first * first + below), first)
+        factors[j], scale = (1 - first / length, 1 / (first - length)) if below else (0.0, 0.0)
+        vectors[j, 0] = ONE
+        for i in range(j + 1, n):
+            vectors[j, i - j] = a[i, j] * scale
+        corner = np.int64(a.ctypes.data) + FLOAT * j * (stride + 1)
+        _reflect(corner, np.int64(vectors[j].ctypes.data), factors[j], n - j, stride, row)
+    for j in range(n - 1, -1, -1):
+        corner = np.int64(q.ctypes.data) + FLOAT * j * (stride + 1)
+        _reflect(corner, np.int64(vectors[j].ctypes.data), factors[j], n - j, stride, row)
+
+
+@kernel
+def _soap_refresh(matrices: np.ndarray, ridge: float, work: np.ndarray) -> None:
+    """As `soap._Stack.refresh`, for all matrices. LAPACK takes several times as long on ones this small."""
+    new, stride = np.int64(work.ctypes.data), work.shape[2]
+    for matrix in matrices:
+        m, n = matrix.rows, matrix.columns
+        mean, between = (matrix.mean, n), (matrix.rotated, n)
+        for is_left in (True, False):
+            basis, size = (matrix.left, m) if is_left else (matrix.right, n)
+            if not basis:
+                continue
+            _next_basis(matrix.left_covariance if is_left else matrix.right_covariance, basis, size, ridge, work)
+            if is_left:
+                multiply((basis, m, 1), mean, between, (m, n, m), 0.0, PLAIN)
+                multiply((new, 1, stride), between, mean, (m, n, m), 0.0, PLAIN)
+            else:
+                dots(mean, (basis, n), between, (m, n, n), 0.0)
+                multiply((matrix.rotated, n, 1), (new, stride), mean, (m, n, n), 0.0, PLAIN)
+            for i in range(size):
+                for j in range(size):
+                    floats(basis)[i * size + j] = work[0, i, j]

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,20 @@ from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 from safety_sb3._observations import Obs
 from safety_sb3.kernels.elementary import HALF, ONE, TWO, ZERO, clamp, exp, f32, tanh
 from safety_sb3.kernels.jit import floats, inner, kernel, record
+from safety_sb3.kernels.network import (
+    PIECE,
+    Network,
+    as_rows,
+    backward,
+    critic_slopes,
+    forward,
+    load,
+    row_reader,
+    sheets,
+)
+from safety_sb3.kernels.optimizers import CompiledStepper
 from safety_sb3.networks.named_margins import SOFTNESS
-from safety_sb3.updates.compiled.critics import critic_slopes
-from safety_sb3.updates.compiled.features import row_reader
-from safety_sb3.updates.compiled.network import PIECE, Network, as_rows, backward, forward, load, sheets
-from safety_sb3.updates.compiled.optimizers import CompiledStepper
+from safety_sb3.updates.plain import mlps_of
 from safety_sb3.updates.sac import SACUpdate
 from safety_sb3.updates.soft_player import SoftPlayer
 
@@ -30,14 +37,13 @@ class Networks:
     """The actors, the critics and the target critics, on one input: the features, and then the joint action."""
 
     def __init__(self, policy: Any, players: list[SoftPlayer]) -> None:
-        def twins(critic: Any) -> Network:
-            return Network(self.inputs, [(list(net)[:-1], [net[-1]]) for net in critic.q_networks])
-
         self.n_twins, actors = len(policy.critic.q_networks), [player.actor for player in players]
         widths = [actor.mu.out_features for actor in actors]
         self.inputs = sheets(policy.critic.q_networks[0][0].in_features)
-        self.actors = Network(self.inputs, [(list(actor.latent_pi), [actor.mu, actor.log_std]) for actor in actors])
-        self.critics, self.targets = twins(policy.critic), twins(policy.critic_target)
+        self.actors = Network(self.inputs, [mlp for actor in actors for mlp in mlps_of(actor)])
+        self.critics, self.targets = (
+            Network(self.inputs, mlps_of(one)) for one in (policy.critic, policy.critic_target)
+        )
         self.width, self.n_values = sum(widths), self.critics.outputs.shape[1] // self.n_twins
         self.scratch = sheets(max(self.width, self.n_values) + 1)
         ends, starts = self.actors.ends, np.cumsum([0, *widths])
@@ -51,13 +57,13 @@ class Networks:
         self._widths, self._means = widths, np.arange(self.width) + np.repeat(starts[:-1], widths)
         self._log_stds = self._means + np.repeat(widths, widths)
 
-    def update(self, *arguments: Any, **keywords: Any) -> SACUpdate:
+    def update(self, *arguments: Any) -> SACUpdate:
         """For the arguments of `SACUpdate`."""
-        return partial(CompiledSACUpdate, networks=self)(*arguments, **keywords)
+        return CompiledSACUpdate(self, *arguments)
 
     def noise(self, n: int) -> np.ndarray:
         """Player by player, so that a seed gives the noise that it gives by autograd."""
-        draws = [th.randn(n, width) for width in self._widths]
+        draws = [th.randn(n, width, dtype=th.float32) for width in self._widths]
         return as_rows(th.cat(draws, 1) if draws[1:] else draws[0], n, self.width)
 
     def explorer(self, policy: Any) -> Callable[[Obs], th.Tensor]:
@@ -78,33 +84,32 @@ class Networks:
         return [th.from_numpy(values[:, i : i + self.n_values].copy()) for i in starts]
 
 
-@dataclass
 class CompiledSACUpdate(SACUpdate):
-    """The same step, for networks that `FastSACUpdate` fits. It takes the output of `features` as observations."""
+    """The same step, for plain networks."""
 
-    networks: Networks
-
-    def _prepare(self) -> None:
-        policy, players, nets = self.policy, self.players, self.networks
+    def __init__(self, nets: Networks, policy: Any, players: list[SoftPlayer], q: Any, averages_twins: bool) -> None:
+        super().__init__(policy, players, q, averages_twins, is_plain=True)
+        self._nets = nets
         read = row_reader(policy.critic, policy, nets.n_features)
         self.features = lambda obs: th.from_numpy(read(obs))
         self.target_twins = lambda obs: nets.target_twins(read(obs))
         self._critic = CompiledStepper(policy.critic.optimizer, nets.critics.grads)
+        self._actors = {player: CompiledStepper(player.optimizer, nets.actors.grads) for player in players}
         self._temperatures = {}
         for player, grad in zip(players, nets.temperature_grads, strict=True):
-            player.stepper = CompiledStepper(player.optimizer, nets.actors.grads)
             optimizer = player.temperature_optimizer
             stepper = optimizer and CompiledStepper(optimizer, {player.ent_coef: grad})
             self._temperatures[player] = player.ent_coef.detach().numpy().reshape(1), grad.numpy(), stepper
 
-    def _differentiate_critic(self, obs: th.Tensor, actions: th.Tensor, targets: th.Tensor) -> Any:
-        nets, n = self.networks, len(obs)
+    def fit_critics(self, obs: th.Tensor, actions: th.Tensor, targets: th.Tensor) -> float:
+        nets, n = self._nets, len(obs)
         batch = as_rows(obs, n, nets.n_features), as_rows(actions, n, nets.width), as_rows(targets, n, nets.n_values)
         loss = _critic_gradients(nets.critics.layers, nets.inputs, nets.critics.outputs, nets.scratch, *batch)
-        return partial(th.tensor, loss)
+        self._critic.step()
+        return loss
 
-    def _differentiate_actors(self, obs: th.Tensor, due: list[SoftPlayer]) -> Any:
-        nets, n = self.networks, len(obs)
+    def improve_actors(self, obs: th.Tensor, due: list[SoftPlayer]) -> float:
+        nets, n = self._nets, len(obs)
         nets.players["is_due"] = [player in due for player in self.players]
         temperatures = self._temperatures.values()
         nets.players["temperature"] = [math.exp(own[0]) if stepper else own[0] for own, _, stepper in temperatures]
@@ -115,6 +120,7 @@ class CompiledSACUpdate(SACUpdate):
             *(as_rows(obs, n, nets.n_features), nets.noise(n)),
             nets.n_twins,
             self.averages_twins,
+            (SOFTNESS, float(LOG_STD_MIN), float(LOG_STD_MAX)),
         )
         for log_density, player in zip(nets.players["log_density"], self.players, strict=True):
             value, grad, stepper = self._temperatures[player]
@@ -122,10 +128,12 @@ class CompiledSACUpdate(SACUpdate):
                 grad[0] = -player.target_entropy - log_density
                 stepper.step()
                 value[0] = min(max(value[0], player.log_bounds[0]), player.log_bounds[1])
-        return partial(th.tensor, loss)
+        for player in due:
+            self._actors[player].step()
+        return loss
 
     def move_targets(self, tau: float) -> None:
-        _move_targets(self.networks.pairs, float(tau))
+        _move_targets(self._nets.pairs, float(tau))
 
 
 @kernel
@@ -155,7 +163,7 @@ def _critic_gradients(
 
 
 @inner
-def _climb(q: np.ndarray, n_twins: int, averages: bool, weight: Any, n: int) -> Any:
+def _climb(q: np.ndarray, n_twins: int, averages: bool, softness: Any, weight: Any, n: int) -> Any:
     """The sum of what the actors climb. The gradient of `-weight` times that is written to `q[1]`."""
     k, share, result = q.shape[1] // n_twins, ONE / f32(n_twins), ZERO
     for j in range(n):
@@ -174,12 +182,12 @@ def _climb(q: np.ndarray, n_twins: int, averages: bool, weight: Any, n: int) -> 
                 q[0, i, j] += q[0, other, j]
             least = min(least, share * q[0, i, j])
         for i in range(k):
-            q[0, i, j] = exp(max((least - share * q[0, i, j]) / f32(SOFTNESS), f32(-30)))
+            q[0, i, j] = exp(max((least - share * q[0, i, j]) / softness, f32(-30)))
             total += q[0, i, j]
         for i in range(k):
             for twin in range(i, k * n_twins, k):
                 q[1, twin, j] = -weight * share * q[0, i, j] / total
-        result += least - f32(SOFTNESS) * np.log(total)
+        result += least - softness * np.log(total)
     return result
 
 
@@ -196,10 +204,11 @@ def _actor_gradients(
     noise: np.ndarray,
     n_twins: int,
     averages: bool,
+    constants: tuple[float, float, float],
 ) -> float:
     """Returns the loss, and notes each player's mean log-density."""
     size, n_features = features.shape
-    loss, low, high = 0.0, f32(LOG_STD_MIN), f32(LOG_STD_MAX)
+    loss, softness, low, high = 0.0, f32(constants[0]), f32(constants[1]), f32(constants[2])
     for player in players:
         player.log_density = -player.width * math.log(2 * math.pi) / 2
     for start in range(0, size, PIECE):
@@ -222,7 +231,7 @@ def _actor_gradients(
                     total += terms[j] + np.log(ONE - action[j] * action[j] + _TINY)
                 player.log_density -= total / size
         forward(critics, n)
-        loss -= _climb(q, n_twins, averages, f32(1 / size), n) / size
+        loss -= _climb(q, n_twins, averages, softness, f32(1 / size), n) / size
         backward(critics, n, False, 0.0)
         for player in players:
             if not player.is_due:
