@@ -30,6 +30,17 @@ def outside_inference_mode() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def making_float32() -> Iterator[None]:
+    """Modules made here are float32 whatever torch's default is, as are all that SB3 and the buffers feed them."""
+    default = th.get_default_dtype()
+    th.set_default_dtype(th.float32)
+    try:
+        yield
+    finally:
+        th.set_default_dtype(default)
+
+
 def private(name: str) -> Any:
     """A function that torch does not promise to keep, or None."""
     return getattr(th, name, None)

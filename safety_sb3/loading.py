@@ -7,7 +7,7 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.utils import get_device
 
-from safety_sb3._torch import outside_inference_mode
+from safety_sb3._torch import making_float32, outside_inference_mode
 from safety_sb3.errors import ContractError
 from safety_sb3.files.archive import open_checkpoint
 from safety_sb3.files.atomic import File
@@ -42,6 +42,7 @@ def load(
 
 
 @outside_inference_mode()
+@making_float32()
 def load_with_settings(
     path: File,
     env: AnyEnv | None,

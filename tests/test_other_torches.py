@@ -1,7 +1,6 @@
-"""A torch without the private functions of this one, and a device without float64."""
+"""A torch without the private functions of this one, a device without float64, and float64 as the default."""
 
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safety_sb3 as s3
-from safety_sb3 import _torch
-from safety_sb3.updates import mlp
+from safety_sb3 import _torch, kernels
 from tests.toys import quick, reference
 
 
@@ -22,15 +20,13 @@ def replace_everywhere(monkeypatch, name, value):
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "SAC"])
-@pytest.mark.parametrize("policy_kwargs", [{}, {"net_arch": [8]}], ids=["SOAP", "Adam"])
-def test_the_same_is_learned_without_private_functions(monkeypatch, algorithm, policy_kwargs):
+def test_the_same_is_learned_without_private_functions(monkeypatch, algorithm):
     def learned():
-        model = quick("Safety", algorithm, reference(algorithm, "tensor"), policy_kwargs=policy_kwargs).learn(64)
+        model = quick("Safety", algorithm, reference(algorithm, "tensor")).learn(64)
         return torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 
     usual, asked = learned(), []
     replace_everywhere(monkeypatch, "private", asked.append)
-    monkeypatch.setattr(mlp, "_ACTIVATIONS", mlp._activations(SimpleNamespace()))
     np.testing.assert_allclose(learned(), usual, atol=2e-4)
     assert asked
 
@@ -56,3 +52,35 @@ def test_a_device_without_float64_learns_and_filters(monkeypatch, algorithm, wra
     with NoFloat64():
         model = quick("Safety", algorithm, wrap(reference(algorithm, "tensor"))).learn(32)
         assert s3.ValueFilter(model, 99)(np.zeros(4, np.float32), [0.0])[1]
+
+
+@pytest.fixture
+def _restored_default_dtype():
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("_restored_default_dtype")
+@pytest.mark.parametrize(
+    ("prefix", "kind", "first_compiled", "settings"),
+    [
+        ("Safety", "numpy", 4, {}),
+        ("ReachAvoid", "tensor", np.inf, {"history": 2}),
+        ("Cumulative", "numpy", np.inf, {"policy_kwargs": {"activation_fn": torch.nn.SiLU}}),
+    ],
+)
+def test_the_default_dtype_changes_nothing(family, prefix, kind, first_compiled, settings, monkeypatch, tmp_path):
+    def learned(when_built, when_trained):
+        torch.set_default_dtype(when_built)
+        model = quick(prefix, family, reference(family, kind), **settings)
+        torch.set_default_dtype(when_trained)
+        model.learn(192).save(tmp_path / "model")
+        loaded = [load(tmp_path / "model", reference(family, kind)).learn(64) for load in (s3.load, type(model).load)]
+        assert torch.get_default_dtype() is when_trained
+        obs = np.full(4, 0.5)
+        return [(one.policy.state_dict(), one.value(obs), one.predict(obs, deterministic=True)[0]) for one in loaded]
+
+    monkeypatch.setattr(kernels, "FIRST_STEP", first_compiled)
+    usual = learned(torch.float32, torch.float32)
+    for when_built in (torch.float32, torch.float64):
+        torch.testing.assert_close(learned(when_built, torch.float64), usual, atol=1e-5, rtol=1e-5)

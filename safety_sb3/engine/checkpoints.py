@@ -10,7 +10,7 @@ import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 from stable_baselines3.common.utils import get_device
 
-from safety_sb3._torch import outside_inference_mode, widest_float
+from safety_sb3._torch import making_float32, outside_inference_mode, widest_float
 from safety_sb3._version import __version__
 from safety_sb3.engine.codec import NotPlainDataError, decode, encode
 from safety_sb3.engine.refined import ENTRY, Refinable
@@ -140,6 +140,7 @@ class Checkpointed(Refinable):
 
     @classmethod
     @outside_inference_mode()
+    @making_float32()
     def load(
         cls, path: File, env: AnyEnv | None = None, device: th.device | str = "auto", *args: Any, **kwargs: Any
     ) -> Self:

@@ -14,7 +14,7 @@ from torch import nn
 from safety_sb3 import backups
 from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
-from safety_sb3._torch import outside_inference_mode
+from safety_sb3._torch import making_float32, outside_inference_mode
 from safety_sb3.engine.answers import Answering
 from safety_sb3.engine.keywords import keywords_of, with_defaults
 from safety_sb3.errors import ContractError, did_you_mean, require_counts
@@ -137,7 +137,8 @@ class Learner(GammaAnnealMixin, Answering):
         if batch is None and given.get("_init_setup_model", True):
             raise ContractError("A new learner needs an env. To open a saved one without, use safety_sb3.load(path).")
         try:
-            super().__init__(**given)
+            with making_float32():
+                super().__init__(**given)
         except AssertionError as error:
             # SB3 checks its arguments, the kind of action among them, with assertions.
             raise ContractError(f"{type(self).__name__} cannot be built with these arguments. {error}") from error

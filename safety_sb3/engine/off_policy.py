@@ -66,7 +66,7 @@ class OffPolicyLearner(Replaying):
         chosen = player.act(obs, deterministic, **inputs)
         if deterministic or player.units.is_box:
             return chosen
-        explores = th.rand(chosen.shape, device=self.device) < self.exploration_rate  # type: ignore[attr-defined]
+        explores = th.rand_like(chosen, dtype=th.float32) < self.exploration_rate  # type: ignore[attr-defined]
         return th.where(explores, player.units.uniform(len(chosen)), chosen)
 
     def network_value(self, obs: Obs) -> th.Tensor:
@@ -84,7 +84,7 @@ class OffPolicyLearner(Replaying):
 
     def _on_new_episodes(self, port: Port, obs: Obs) -> None:
         super()._on_new_episodes(port, obs)
-        self._held = th.full((port.n_envs, 1), th.nan, device=self.device)
+        self._held = th.full((port.n_envs, 1), th.nan, dtype=th.float32, device=self.device)
         if isinstance(self.replay_buffer, ReachAvoidReplayBuffer):
             self.replay_buffer.interrupt()
 

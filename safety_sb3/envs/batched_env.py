@@ -30,8 +30,8 @@ class SystemTensorEnv(TensorVecEnv):
             self._generator.manual_seed(seed)
 
     def _starts(self) -> th.Tensor:
-        uniform = th.rand(self.num_envs, self.system.state_dim, generator=self._generator, device=self.device)
-        return self.system.start(uniform)
+        shape = self.num_envs, self.system.state_dim
+        return self.system.start(th.rand(shape, generator=self._generator, dtype=th.float32, device=self.device))
 
     def reset(self) -> th.Tensor:
         self.state = self._starts()

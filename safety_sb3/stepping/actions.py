@@ -63,7 +63,7 @@ class ActionUnits:
         if not self.is_box:
             counts = th.tensor(np.ravel(getattr(self.space, "nvec", np.full(self.space.shape or (), 2))))
             return (th.rand(n, len(counts)) * counts).long().to(self.device)
-        return th.empty(n, len(self.low), device=self.device).uniform_(-1, 1)
+        return self.low.new_empty(n, len(self.low)).uniform_(-1, 1)
 
 
 def inside(space: spaces.Space, action: np.ndarray) -> np.ndarray:

@@ -64,7 +64,7 @@ class Memory:
 
     def idle(self, device: th.device) -> th.Tensor:
         """What stands for a control before the episode: the middle of a Box, and otherwise zeros."""
-        return upload(self._idle, device)
+        return upload(self._idle, device, th.float32)
 
     def window(self, obs: Obs, state: th.Tensor | None = None) -> Obs:
         """The observations with their past. Without a state, their episodes begin."""

@@ -22,7 +22,7 @@ def _midpoints(n: int) -> th.Tensor:
 
 def _drawn_levels(n: int, device: th.device) -> th.Tensor:
     """For each of `n` rows, a level from each of `_DRAWS` equal slices."""
-    return (th.arange(_DRAWS, device=device) + th.rand(n, _DRAWS, device=device)) / _DRAWS
+    return (th.arange(_DRAWS, device=device) + th.rand(n, _DRAWS, dtype=th.float32, device=device)) / _DRAWS
 
 
 def _of_actions(values: th.Tensor, actions: th.Tensor) -> th.Tensor:
@@ -197,7 +197,7 @@ class AbstractIQN(s3.AbstractDQN, QuantileRegression):
         """
         if quantile is None:
             return super().value(obs, state)
-        level = th.tensor([[_checked_level("quantile", quantile)]], device=self.device)
+        level = th.tensor([[_checked_level("quantile", quantile)]], dtype=th.float32, device=self.device)
 
         def at_level(batch: Any) -> th.Tensor:
             return _of_actions(self.q_net(batch, level), self.q_net._predict(batch))[:, 0]

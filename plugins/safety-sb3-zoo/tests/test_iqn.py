@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import safety_sb3 as s3
 from tests.roads import Roads
@@ -36,3 +37,18 @@ def test_a_certificate_does_not_pass_to_a_controller_that_acts_on_another_level(
 def test_a_level_outside_0_to_1_is_refused():
     with pytest.raises(s3.ContractError, match="act_on_quantile=5"):
         s3.SafetyIQN1P("MlpPolicy", Roads(2), act_on_quantile=5)
+
+
+def test_the_default_dtype_changes_nothing():
+    def median():
+        env = s3.make_tensor_env("safety_sb3/DoubleIntegrator-v0", 32, discrete=True)
+        model = s3.SafetyIQN1P("MlpPolicy", env, learning_starts=64, seed=0).learn(256)
+        assert model._n_updates
+        return model.value([0.2, 0.3], quantile=0.5)
+
+    usual = median()
+    torch.set_default_dtype(torch.float64)
+    try:
+        np.testing.assert_allclose(median(), usual, atol=1e-5)
+    finally:
+        torch.set_default_dtype(torch.float32)
