@@ -83,6 +83,7 @@ from .ppo_2p import (
     SafetyPPO2P as SafetyPPO2P,
 )
 from .ppo_base import AbstractPPO as AbstractPPO
+from .protection.protecting import protect as protect
 from .reach_avoid_mixin import ReachAvoidMixin as ReachAvoidMixin
 from .refinement.refining import refine as refine
 from .refinement.report import RefinementReport as RefinementReport
@@ -120,6 +121,7 @@ from .shield.decision import Case as Case, Decision as Decision, FilterState as 
 from .shield.export import export_onnx as export_onnx
 from .shield.exported import ExportedFilter as ExportedFilter
 from .shield.filter import SafetyFilter as SafetyFilter, ValueFilter as ValueFilter
+from .shield.report import ProtectionReport as ProtectionReport
 from .shield.review import Review as Review, review as review
 from .shield.rollout import RolloutFilter as RolloutFilter
 from .stepping.batching import action_masks as action_masks

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 from importlib import import_module
+from typing import Any
 
 
 class ContractError(ValueError):
@@ -10,7 +11,15 @@ class ContractError(ValueError):
 
 
 class CertificationError(ContractError):
-    """No threshold could be proved. The message says what was seen, and what would suffice."""
+    """No threshold could be proved. The message says what was seen, and what would suffice.
+
+    Attributes:
+        shield: From `protect`, the best filter so far, which has no certificate; None if there is none yet.
+        report: From `protect`, the `ProtectionReport` on that filter.
+    """
+
+    shield: Any = None
+    report: Any = None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from safety_sb3.stepping.task_rewards import task_rewards
 from safety_sb3.transitions import TransitionBatch, Transitions
 from safety_sb3.verify.drivers import Driver
 
-_LONGEST_PUSH = 12
+_LONGEST_PUSH, _TRACED = 12, 16
 _TREMOR = 0.15
 """The deviation of the noise on every action while exploring, in the unit box. It shows what each entry does."""
 
@@ -45,7 +45,10 @@ class Drive:
     """NaN if the env keeps no reward of its own."""
     change: np.ndarray
     """The sum over its steps of the squared change to the proposal, in the unit box."""
-    n_interventions: np.ndarray
+    causes: dict[str, int]
+    """The filter's interventions by their cause."""
+    traces: list[list[tuple[float, bool]]]
+    """For the first episode of each of a few envs, each step's margin and whether the filter stepped in."""
 
     @property
     def score(self) -> float:
@@ -65,7 +68,7 @@ class Track:
         self, n: int, longest: int, shield: SafetyFilter | None, value: Act | None, jostle: Jostle | None = None
     ) -> Drive:
         """Play `n` episodes of at most `longest` steps."""
-        play = _Play(self, Driver(self.driver, shield, self.port.env), n, jostle)
+        play = _Play(self, driver := Driver(self.driver, shield, self.port.env, is_quick=True), n, jostle)
         try:
             with th.no_grad():
                 episodes = run_episodes(self.port, play.act, value, n, longest, watcher=play)
@@ -75,8 +78,11 @@ class Track:
         # The runner lists them as they end, and within one env that is the order in which they began.
         episodes, mine = episodes[np.argsort(episodes["env"], kind="stable")], np.argsort(play.envs, kind="stable")
         failed = ~episodes["safe"] | play.crashed[mine]
-        columns = (column[mine] for column in (play.lowest, play.returns, play.change, play.interventions))
-        return Drive(episodes["start_value"], failed, episodes["length"], episodes["timed_out"], *columns)
+        causes = {} if driver.shield is None else driver.shield.counts.by_cause()
+        columns = (column[mine] for column in (play.lowest, play.returns, play.change))
+        return Drive(
+            episodes["start_value"], failed, episodes["length"], episodes["timed_out"], *columns, causes, play.traces
+        )
 
 
 class _Play(Watcher):
@@ -85,7 +91,8 @@ class _Play(Watcher):
         self._track, self._driver, self._jostle, port = track, driver, jostle, track.port
         self._ids, self.n_begun, self._waiting = np.zeros(port.n_envs, int), 0, list[tuple[Any, ...]]()
         self.envs, self.crashed, self._ages = np.zeros(n, int), np.zeros(n, bool), np.zeros(port.n_envs, int)
-        self.returns, self.change, self.interventions = np.zeros((3, n))
+        self.returns, self.change = np.zeros((2, n))
+        self.traces: list[list[tuple[float, bool]]] = [[] for _ in range(min(n, port.n_envs, _TRACED))]
         self.lowest = np.full((n, len(port.margin_names) or 1), np.inf)
         self._push, self._pushed, self._handed = self._drawn(), *th.zeros(2, port.n_envs, 1, device=port.device)
 
@@ -137,8 +144,9 @@ class _Play(Watcher):
                 self.crashed[ids[is_early]] = True
                 margins[is_early, margins[is_early].argmin(1)] = -0.05 * np.abs(margins).mean()
         self.lowest[ids] = np.minimum(self.lowest[ids], margins)
+        for i in ids[ids < len(self.traces)].tolist():
+            self.traces[i].append((float(step.g[i]), bool(self._driver.intervened[i])))
         self.returns[ids] += task_rewards(track.port.env, step)[rows]
-        self.interventions[ids] += self._driver.intervened[rows]
         if self._driver.intervened[rows].any():
             units = track.fit.units(0)
             asked, given = (

@@ -22,7 +22,7 @@ class Teacher:
 
     def __init__(self, fit: Fit, one_step: OneStep, budget: Budget, may_skip: bool) -> None:
         self._fit, self._one_step, self._budget, self._may_skip = fit, one_step, budget, may_skip
-        self._actors, self._has_value = list(fit.actors.values()), False
+        self._actors, self.has_value = list(fit.actors.values()), False
 
     def teach(self, horizon: int, model: float, fallback: float, value: float) -> None:
         """One lesson, with a share of the full effort for each of its three parts."""
@@ -37,13 +37,13 @@ class Teacher:
                 fit, self._actors, [*range(len(self._actors))], starts, horizon, budget, self._may_skip, None
             )  # type: ignore[arg-type]
             run.bounds = self._bounds
-            run.train("Learning the fallback", 1000 * fallback, first=0.5 * self._has_value)
-        labels, n_passes = Table(1_500_000), 1 if self._has_value else 2
+            run.train("Learning the fallback", 1000 * fallback, first=0.5 * self.has_value)
+        labels, n_passes = Table(1_500_000), 1 if self.has_value else 2
         for _ in range(n_passes):
             for starts in self._near_the_edge(real, budget.updates(60_000 * value / n_passes)).split(2048):
                 labels.add(*self._labelled(starts, 2 * horizon))
             fit_value(fit, *labels.columns(), 0.5, budget.updates(4000 * value / n_passes), budget, True)
-            self._has_value = True
+            self.has_value = True
         fit_q(fit, self._one_step, budget, 0.5 * value)
 
     @th.no_grad()
@@ -61,7 +61,7 @@ class Teacher:
         return states
 
     def _near_the_edge(self, real: tuple[th.Tensor, th.Tensor], n: int) -> th.Tensor:
-        if not self._has_value:
+        if not self.has_value:
             return self._pushed(*real, n)
         candidates = self._pushed(*real, 5 * n)
         said = in_batches(self._fit.outcomes, candidates).amin(1)

@@ -21,8 +21,8 @@ class OneStep:
     """Single steps from real rounds, and the fit of `Fit.dynamics` and `Fit.margins` to them."""
 
     def __init__(self, fit: Fit, budget: Budget) -> None:
-        self._fit, self._budget, self.transitions, self._is_fitted = fit, budget, Transitions(), False
-        self._reads_actions = True
+        self._fit, self._budget, self.transitions, self.is_fitted = fit, budget, Transitions(), False
+        self.reads_actions = True
 
     def add(self, played: Round) -> None:
         """Keep a round's steps up to the handover, and ever fewer after it, where the states settle."""
@@ -52,15 +52,15 @@ class OneStep:
         """Fit both networks, or go on fitting them to what has been added since."""
         self._learn_dynamics(self._budget.updates(1600 * effort))
         if self._fit.margin_names:
-            self._learn_margins(self._budget.updates(800 * effort), 3e-3 if self._is_fitted else 1e-2)
-        elif self._is_fitted:
+            self._learn_margins(self._budget.updates(800 * effort), 3e-3 if self.is_fitted else 1e-2)
+        elif self.is_fitted:
             self._learn_margins(self._budget.updates(800 * effort), *_GENTLY)
         else:
             self._find_pieces()
-        if not self._is_fitted and self._needs_no_actions():
-            self._reads_actions = False
+        if not self.is_fitted and self._needs_no_actions():
+            self.reads_actions = False
             self._learn_margins(self._budget.updates(300), *((3e-3,) if self._fit.margin_names else _GENTLY))
-        self._is_fitted = True
+        self.is_fitted = True
 
     @th.no_grad()
     def _needs_no_actions(self) -> bool:
@@ -81,7 +81,7 @@ class OneStep:
         if batch.lost.all():
             return
         states, actions, arrivals, _ = for_networks(self._fit, batch.take(~batch.lost))
-        if not self._is_fitted:
+        if not self.is_fitted:
             inputs, change = th.cat([states, actions], 1), arrivals - states
             wide = inputs.cpu().double()
             gram = wide.T @ wide + 1e-8 * len(wide) * th.eye(wide.shape[1])
@@ -99,7 +99,7 @@ class OneStep:
         fit, (_, actions, arrivals, margins) = self._fit, self.steps()
         n_pieces = fit.margins.n_pieces
         margins = margins / (fit.scales if fit.margin_names else fit.scales[[0, -1][: margins.shape[1]]])
-        descent, actions = Descent(fit.margins.parameters(), rate), actions * self._reads_actions
+        descent, actions = Descent(fit.margins.parameters(), rate), actions * self.reads_actions
         for update in self._budget.counted("Learning the margins", n_updates):
             i, progress = some_rows(arrivals), update / n_updates
             predicted = fit.margins(arrivals[i], actions[i])
@@ -107,7 +107,7 @@ class OneStep:
                 lowest = _soft_minimum(predicted[:, :n_pieces], softness * 0.03**progress)
                 predicted = th.cat([lowest, predicted[:, n_pieces:]], 1)
             descent.step(_margin_loss(predicted, margins[i]), progress)
-        if not self._reads_actions:
+        if not self.reads_actions:
             for layer in (fit.margins.network.first, fit.margins.network.skip):
                 layer.weight.detach()[:, arrivals.shape[1] :] = 0
 

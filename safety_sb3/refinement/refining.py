@@ -11,7 +11,7 @@ from stable_baselines3.common.preprocessing import get_action_dim, is_image_spac
 from tqdm.auto import tqdm
 
 from safety_sb3._observations import parts
-from safety_sb3._torch import outside_inference_mode
+from safety_sb3._torch import making_float32, outside_inference_mode
 from safety_sb3.controller import Controller, as_controller, name_of, observed_space, require_spaces
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.learned import RefinedController
@@ -81,6 +81,7 @@ def refine(
     # A certificate or an evaluation with the same seed must not meet the starts that were fitted to.
     with (
         outside_inference_mode(),
+        making_float32(),
         th.enable_grad(),
         contest("refine", before, env, 32, derived_seed(seed, 16)) as match,
         tqdm(disable=hidden, leave=False, unit_scale=True) as bar,
@@ -135,17 +136,26 @@ def require_refinable(model: Any) -> Controller:
         raise ContractError(
             f"refine knows the outcomes of Safety and ReachAvoid, not of {mode.name}. Use {name} as it is."
         )
-    space = without(controller.observation_space, controller.traits.critic_only)
+    require_small(without(controller.observation_space, controller.traits.critic_only), "refine")
+    return controller
+
+
+def require_small(space: spaces.Space, user: str) -> None:
+    """Refuse observations that a `Fit` is not made for."""
     if any(map(is_image_space, parts(space).values())) or spaces.flatdim(space) > _MOST_STATES:
         raise ContractError(
-            f"refine fits networks for states of up to {_MOST_STATES} numbers, not for images or {space}. "
-            "Use the model as it is, and let certify choose its threshold."
+            f"{user} fits networks for states of up to {_MOST_STATES} numbers, not for images or {space}. "
+            "Use a learner as it is, and let certify choose its threshold."
         )
-    return controller
 
 
 def _check_numbers(risk: Any, effort: Any) -> None:
     if risk is not None and not (isinstance(risk, Real) and 0 < float(risk) < 1):
         raise ContractError(f"risk={risk!r} is no probability. Pass a number between 0 and 1, or None.")
+    require_effort(effort)
+
+
+def require_effort(effort: Any) -> None:
+    """Check the argument of that name."""
     if not (isinstance(effort, Real) and 0 < float(effort) < math.inf):
         raise ContractError(f"effort={effort!r} is not usable. Pass a positive number; 1 is the default budget.")

@@ -12,6 +12,7 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, batch_length, choose_rows, flat, from_user, is_batch_of_tensors, to_numpy
+from safety_sb3._torch import making_float32
 from safety_sb3.controller import Controller, as_controller, ends_at_target, observed_space
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import TWO_STAGE_GOALS
@@ -162,6 +163,11 @@ class SafetyFilter(metaclass=_Checked):
         """Whether it has a certificate."""
         return self.certificate is not None
 
+    @property
+    def start_level(self) -> float | None:
+        """The lowest value of the starts that `certify` tests it on: the certificate's, and otherwise the threshold."""
+        return self.threshold if self.certificate is None else self.certificate.start_level
+
     def check_certificate(self) -> None:
         """Raise a `ContractError` if it has a certificate that was made for anything else. Each step does this."""
         if (certificate := self.certificate) is None:
@@ -182,7 +188,7 @@ class SafetyFilter(metaclass=_Checked):
         """
         if checked:
             self.check_certificate()
-        vars(twin := copy(self)).update(certificate=None, _pinned=self.controller, _is_on_trial=True)
+        vars(twin := copy(self)).update(certificate=None, _pinned=self.controller, _is_on_trial=True, _quick=Quick())
         return twin
 
     def require_ready(self) -> None:
@@ -269,6 +275,7 @@ class SafetyFilter(metaclass=_Checked):
         return Decision(action[0], intervened[0], value[0], code[0]), state
 
     @th.no_grad()
+    @making_float32()
     def _advance(self, state: FilterState, obs: Obs, proposals: th.Tensor) -> tuple[Decision, FilterState]:
         model, memory, space = self.controller, self.controller.traits.memory, self.controller.action_space
         window = obs if memory is None else memory.window(obs, state.memory)
@@ -276,7 +283,7 @@ class SafetyFilter(metaclass=_Checked):
         fallback = controls(model, obs)
         sees = is_readable & members(space, fallback)
         blind = self._last_resort()
-        if state.last_action is not None and self.hold_steps:
+        if state.last_action is not None and (self.hold_steps or not self.emergency_action):
             holds = state.n_blind < (self.hold_steps if self.emergency_action else math.inf)
             blind = th.where(holds[:, None], state.last_action, blind)
         fallback = th.where(sees[:, None], fallback, blind)

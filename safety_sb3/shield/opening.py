@@ -20,7 +20,8 @@ from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.decision import Case, Decision, FilterState
 from safety_sb3.shield.filter import SafetyFilter, ValueFilter
-from safety_sb3.shield.filter_file import CERTIFICATE, CODEC, FORMAT_VERSION, MANIFEST, StoredController, seal
+from safety_sb3.shield.filter_file import CERTIFICATE, CODEC, FORMAT_VERSION, MANIFEST, REPORT, StoredController, seal
+from safety_sb3.shield.report import ProtectionReport
 from safety_sb3.shield.rollout import RolloutFilter
 from safety_sb3.shield.tracing import present, unpacked
 
@@ -51,6 +52,7 @@ def read_filter(path: str | os.PathLike[str], certificate: Certificate | None, *
         model = StoredController(manifest["controller"], graphs["controller"], manifest["seals"]["controller"])
         if certificate is None and CERTIFICATE in archive.namelist():
             certificate = Certificate.from_json(archive.read(CERTIFICATE), path)
+        report = ProtectionReport.from_json(archive.read(REPORT)) if REPORT in archive.namelist() else None
         kind, settings = manifest["kind"], CODEC.decode(manifest["settings"])
         common = {"threshold": manifest["threshold"], "latch": manifest["latch"], "certificate": certificate}
         cls = None if "step" in graphs else _KINDS[kind]
@@ -61,9 +63,11 @@ def read_filter(path: str | os.PathLike[str], certificate: Certificate | None, *
         settings |= named | code
     elif code:
         raise ContractError(f"{path} holds a {kind}, which takes no {' or '.join(code)}. Leave that out.")
-    return (
+    shield = (
         _Recorded(model, graphs["step"], kind, settings, **common) if cls is None else cls(model, **common, **settings)
     )
+    shield.report = report
+    return shield
 
 
 def _require_small(archive: zipfile.ZipFile) -> None:

@@ -16,7 +16,7 @@ from safety_sb3.errors import one_line
 from safety_sb3.shield.decision import Decision, FilterState
 from safety_sb3.shield.tracing import frozen_trial, present, session_for, tracing, unpacked, whole_step
 
-_FEW = 8
+FEW = 8
 
 
 class Quick:
@@ -32,7 +32,7 @@ class Quick:
         self, shield: Any, model: Controller, state: FilterState, obs: Obs, proposals: np.ndarray
     ) -> tuple[Decision, FilterState] | None:
         """The filter's step with a decision of arrays, or None if torch must take it."""
-        if self._is_new and len(proposals) <= _FEW:
+        if self._is_new and len(proposals) <= FEW:
             shield.require_ready()
             self._is_new = False
             if _suits(shield, model):
@@ -81,6 +81,6 @@ def _suits(shield: Any, model: Controller) -> bool:
 
 
 def _stamp(shield: Any, model: Controller) -> Any:
-    own = shield.threshold, shield.latch, shield.settings(), len(vars(shield)), shield.certificate
+    own = shield.threshold, shield.latch, shield.settings(), has_swapped_methods(shield), shield.certificate
     # With a certificate, the graph holds the very weights that it names.
     return model, own, shield.certificate or (model.revision(), model.mode, has_forward_hooks())

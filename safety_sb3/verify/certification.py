@@ -29,6 +29,8 @@ from safety_sb3.verify.rounds import Outcome, Setup
 from safety_sb3.verify.thresholds import (
     RISK_SHARES,
     Goal,
+    Play,
+    Proof,
     lowest_for_closed_loop,
     lowest_for_fixed_play,
     proof_at,
@@ -66,8 +68,9 @@ def certify(
     does not arrive within the horizon. Such a certificate says nothing about a filter.
 
     Args:
-        model: A filter of any kind. If it was given a threshold, that one alone is tested. Or a learner, a `Controller`
-            or a `TwoStageController`; with `nominal`, a model stands for its `ValueFilter`.
+        model: A filter of any kind. If it was given a threshold, that one alone is tested, on the starts from its
+            `start_level` up. Or a learner, a `Controller` or a `TwoStageController`; with `nominal`, a model stands for
+            its `ValueFilter`.
         env: An env of any kind, its id, or a function that builds it. Its resets must be independent draws of the
             starts that matter to you.
         epsilon: The highest share of the certified starts that may fail.
@@ -98,14 +101,37 @@ def certify(
     require_counts(horizon=horizon, n_episodes=n_episodes, workers=workers)
     require_meaning(early_end)
     shield = _filter_of(model, nominal, latch)
-    model = controller = as_controller(model if shield is None else shield.controller, "certify", claims=True)
-    is_given = shield is not None and shield.threshold is not None
-    goal = _goal(epsilon, confidence, n_episodes, is_closed_loop=shield is not None and not is_given)
+    fixed, level = (model.threshold, model.start_level) if isinstance(model, SafetyFilter) else (None, None)
+    controller = as_controller(model if shield is None else shield.controller, "certify", claims=True)
+    goal = _goal(epsilon, confidence, n_episodes, is_closed_loop=shield is not None and level is None)
+
+    def search(play: Play, n_envs: int) -> Proof:
+        if shield is None:
+            return lowest_for_fixed_play(play, goal)
+        return lowest_for_closed_loop(play, goal, n_envs) if level is None else proof_at(level, play, goal)
+
     # Not the seed itself, which training may have drawn its first starts with.
     stream = derived_seed(np.random.randint(2**31) if seed is None else seed, 1)
+    setup = Setup(controller, env, shield, nominal, (adversary,), horizon, goal.n, stream, early_end, fixed)
+    certificate = prove(setup, search, level, epsilon, confidence, workers, address, progress_bar)
+    described = certificate.starts if starts is None else f"{starts} ({certificate.starts})"
+    return replace(certificate, seed=None if seed is None else int(seed), starts=described)
+
+
+def prove(
+    setup: Setup,
+    search: Callable[[Play, int], Proof],
+    level: float | None,
+    epsilon: float,
+    confidence: float,
+    workers: int | None = None,
+    address: str | None = None,
+    progress_bar: bool | None = False,
+) -> Certificate:
+    """The certificate for what a search proves, given how to play and the size of a round. It may know its `level`."""
+    controller, shield, fixed = setup.model, setup.shield, setup.fixed_threshold
     # Described before they play, since a controller's memory is no part of what it is.
-    players = [provenance.describe_player(player) for player in (nominal, adversary)]
-    setup = Setup(model, env, shield, nominal, (adversary,), horizon, goal.n, stream, early_end)
+    players = [provenance.describe_player(player) for player in (setup.nominal, *setup.adversaries)]
     with ExitStack() as stack:
         rounds, is_shared = stack.enter_context(setup.opened()), workers is not None or address is not None
         batch, (first, n_envs) = rounds.match.env, rounds.require_independence(is_shared)
@@ -114,11 +140,12 @@ def certify(
         if players[1] == "auto":
             players[1] = "none"
             if rounds.match.is_game:
-                faced, n_tried, n_rounds = rounds.strongest(first, getattr(shield, "threshold", None))
+                faced, n_tried, n_rounds = rounds.strongest(first, level)
                 setup, first = replace(setup, adversaries=(*faced.values(),)), first + n_rounds
                 players[1] = f"{' and '.join(faced)}: the strongest of {n_tried} that were tried"
-        # One round alone could not show what its episodes share.
-        n_envs = min(n_envs, -(-goal.n // _FEWEST_ROUNDS))
+        if not setup.is_frugal:
+            # One round alone could not show what its episodes share.
+            n_envs = min(n_envs, -(-setup.n_episodes // _FEWEST_ROUNDS))
         play: Any = lambda jobs: starmap(rounds.play, jobs)  # noqa: E731
         if is_shared:
             require_extra("Playing on workers", "tune", "ray")
@@ -128,18 +155,17 @@ def certify(
         hidden = None if progress_bar is None else not progress_bar
         bar = stack.enter_context(tqdm(disable=hidden, leave=False, unit=" starts", unit_scale=True))
         trials = _Trials(play, first, n_envs, bar)
-        if shield is None:
-            proof = lowest_for_fixed_play(trials.play, goal)
-        elif is_given:
-            proof = proof_at(shield.threshold, trials.play, goal)
-        else:
-            proof = lowest_for_closed_loop(trials.play, goal, n_envs)
+        proof = search(trials.play, n_envs)
+        trials.require_own_luck()
     n_late, n_ended_early = proof.others
+    threshold = proof.threshold if fixed is None else fixed
     if shield is not None:
-        shield.threshold = proof.threshold
+        shield.threshold = threshold
     return Certificate(
-        *proof[:2],
-        coverage=proof.n_certified / goal.n,
+        threshold,
+        proof.failure_bound,
+        start_level=proof.threshold,
+        coverage=proof.n_certified / trials.n_last,
         epsilon=float(epsilon),
         confidence=float(confidence),
         horizon=rounds.horizon,
@@ -147,13 +173,13 @@ def certify(
         nominal=None if shield is None else players[0],
         latch=bool(shield and shield.latch),
         adversary=players[1],
-        starts=described if starts is None else f"{starts} ({described})",
-        n_episodes=goal.n,
+        starts=described,
+        n_episodes=trials.n_last,
         n_certified=proof.n_certified,
         n_failures=proof.n_failures,
         n_ended_early=n_ended_early,
-        n_selection=trials.n_drawn - goal.n,
-        seed=None if seed is None else int(seed),
+        n_selection=trials.n_drawn - trials.n_last,
+        seed=None,
         learner=name_of(controller),
         weights_sha256=controller.fingerprint(),
         filter=None if shield is None else shield.kind,
@@ -162,7 +188,7 @@ def certify(
         env=identity,
         driver_share=None if shield is None else trials.driver_share(),
         n_late_failures=n_late,
-        early_end=early_end,
+        early_end=setup.early_end,
         witness=None
         if shield is None
         else witness_of(shield, map_parts(lambda *rows: th.cat(rows), *rounds.seen_starts)),
@@ -221,25 +247,33 @@ class _Trials:
 
     def __init__(self, play: Callable[[Iterable[Any]], Iterator[Outcome]], first: int, n_envs: int, bar: tqdm) -> None:
         self._play, self._next, self._n_envs, self._bar = play, first, n_envs, bar
-        self.n_drawn, self._steps = 0, np.zeros(3, int)
+        self._totals: list[np.ndarray] = []
+        self.n_drawn, self.n_last, self._steps = 0, 0, np.zeros(3, int)
 
     def play(self, n: int, threshold: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """A `thresholds.Play`."""
         offsets, first = range(0, n, self._n_envs), self._next
-        self._next, self.n_drawn, self._steps = first + len(offsets), self.n_drawn + n, np.zeros(3, int)
+        self._next, self.n_last, self._steps = first + len(offsets), 0, np.zeros(3, int)
         self._bar.set_description(f"Threshold {threshold:.3g}" if np.isfinite(threshold) else "Playing", refresh=False)
         self._bar.reset(n)
-        totals: list[np.ndarray] = []
+        self.require_own_luck()
         for outcome in self._play((i, min(self._n_envs, n - done), threshold) for i, done in enumerate(offsets, first)):
             self._steps += outcome.steps
+            self.n_drawn, self.n_last = self.n_drawn + len(outcome.values), self.n_last + len(outcome.values)
             if self._steps[2] == self._steps[0] > 0:
                 raise ContractError(
                     "Every action of nominal was NaN or infinite, so only the fallback drove, and a certificate would "
                     "say nothing of that controller. Mend it, or leave nominal out to certify the fallback."
                 )
             self._bar.update(len(outcome.values))
-            totals += [outcome.totals] * (len(totals) * self._n_envs < _MOST_COMPARED)
+            self._totals += [outcome.totals] * (len(self._totals) * self._n_envs < _MOST_COMPARED)
             yield outcome.values, outcome.flags
+
+    def require_own_luck(self) -> None:
+        """Refuse the last sample if its episodes went alike within each round."""
+        totals, self._totals = self._totals, []
+        if not totals:
+            return
         # The last round may have fewer copies, and copies may differ.
         totals = [row for row in totals if len(row) > 0.9 * len(totals[0])]
         table = np.array([row[: len(totals[-1])] for row in totals])

@@ -13,8 +13,9 @@ from safety_sb3._observations import Obs, batch_length, device_of, flat, from_us
 from safety_sb3.controller import Controller, memory_of, statistics_behind
 from safety_sb3.errors import ContractError
 from safety_sb3.questions import controls
-from safety_sb3.shield.decision import FilterState, as_floats, as_given
+from safety_sb3.shield.decision import Decision, FilterState, as_floats, as_given
 from safety_sb3.shield.filter import SafetyFilter, step_on_tensors
+from safety_sb3.shield.quick import FEW
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.episodes import Watcher
@@ -103,6 +104,8 @@ class _Random:
 class Driver(Watcher):
     """Plays `nominal`. When an episode begins, it clears that controller's memory and opens the filter's latch.
 
+    If it `is_quick`, the filter keeps its settings, and on a few envs is compiled as it is for a control loop.
+
     Attributes:
         proposals: What `nominal` last asked for, as flat rows, which need not be in bounds.
         intervened: Where the filter changed that.
@@ -112,7 +115,8 @@ class Driver(Watcher):
         n_not_finite: Those whose proposal was not finite.
     """
 
-    def __init__(self, nominal: Any, shield: SafetyFilter | None, env: BatchedEnv) -> None:
+    def __init__(self, nominal: Any, shield: SafetyFilter | None, env: BatchedEnv, is_quick: bool = False) -> None:
+        self._is_quick = is_quick and env.num_envs <= FEW
         require_driver(nominal, shield is not None)
         self._propose: Any = _Given(nominal, env.num_envs)
         self.in_rounds = self._propose.in_rounds
@@ -141,6 +145,12 @@ class Driver(Watcher):
             return self.proposals
         space, device, rows = shield.controller.action_space, shield.controller.device, np.flatnonzero(self.playing)
         proposals = th.as_tensor(as_floats(space, as_given(space, self.proposals, len(self.playing))), device=device)
+        if self._is_quick:
+            given = to_numpy(proposals).reshape(-1, *space.shape)
+            decision, self._state = shield.step(self._state, to_numpy(now), given)
+            shield.counts.add(Decision(*(field[rows] for field in decision)))
+            self.intervened[rows] = decision.intervened[rows]
+            return flat(th.as_tensor(decision.action, device=device))
         # Episodes that are over, or were left out, are not worth the filter's time.
         state = FilterState(*(None if held is None else take_rows(held, rows) for held in self._state))
         decision, state = step_on_tensors(

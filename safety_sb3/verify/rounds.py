@@ -64,6 +64,10 @@ class Setup:
     n_episodes: int
     seed: int
     early_end: str | None = None
+    fixed_threshold: float | None = None
+    """If the filter keeps to this one, a round's threshold only chooses the starts."""
+    is_frugal: bool = False
+    """Whether steps are scarce. The filter must then keep to its threshold."""
 
     @contextmanager
     def opened(self) -> Iterator["Rounds"]:
@@ -79,7 +83,7 @@ class Rounds(Watcher):
 
     def __init__(self, setup: Setup, match: Contest) -> None:
         self.match, self._setup, self._threshold, env = match, setup, -math.inf, match.env
-        self._driver = None if setup.shield is None else Driver(setup.nominal, setup.shield, env)
+        self._driver = None if setup.shield is None else Driver(setup.nominal, setup.shield, env, setup.is_frugal)
         super().__init__(self._driver)
         self.seen_starts: list[Obs] = []
         self._first_steps: list[list[np.ndarray]] = []
@@ -97,7 +101,7 @@ class Rounds(Watcher):
         model, n_envs = self.match.controller, self._port.n_envs
         self._seed(index)
         named = contenders(model, self._port, get_action_dim(model.action_space))
-        indices = range(index + 1, index + 1 + -(-_TRIAL_EPISODES // n_envs))
+        indices = range(index + 1, index + 1 + -(-(32 if self._setup.is_frugal else _TRIAL_EPISODES) // n_envs))
         if threshold is None:
             self._seed(index)
             starts = np.concatenate([self.match.value(self._port.reset()).cpu().numpy() for _ in indices])  # type: ignore[misc]
@@ -153,7 +157,8 @@ class Rounds(Watcher):
     def _episodes(self, act: Act, index: int, n: int, threshold: float) -> np.ndarray:
         self._threshold = threshold
         if self._driver is not None and self._driver.shield is not None:
-            self._driver.shield.threshold = threshold
+            fixed = self._setup.fixed_threshold
+            self._driver.shield.threshold = threshold if fixed is None else fixed
         self._seed(index)
         episodes = run_episodes(self._port, act, self.match.value, n, self.horizon, watcher=self)
         return episodes[np.argsort(episodes["env"])]

@@ -18,6 +18,9 @@ Play = Callable[[int, float], Iterable[Batch]]
 _MOST_SELECTED = 250_000
 """Only a sample that chooses is ever held whole, so this bounds the memory."""
 
+_HOPED, _HOPELESS = 0.2, -4.0
+"""A test in sequence gives up once the episodes make `epsilon` some fifty times as likely as a fifth of it."""
+
 RISK_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 8)
 """What each proof of a closed loop may spend. They add up to 1, so the proofs hold together however they are chosen."""
 
@@ -104,6 +107,29 @@ def _first_that_holds(attempts: Iterable[Proof], goal: Goal) -> Proof:
 def proof_at(threshold: float, play: Play, goal: Goal) -> Proof:
     """For a threshold that was chosen beforehand, so that one proof may spend all the risk."""
     return _first_that_holds([_attempt(threshold, play, goal.n, goal.risk)], goal)
+
+
+def episodes_if_none_fails(epsilon: float, risk: float) -> int:
+    """What `proof_in_sequence` takes at the least."""
+    return math.ceil(math.log(risk) / math.log((1 - epsilon) / (1 - _HOPED * epsilon)))
+
+
+def proof_in_sequence(threshold: float, play: Play, goal: Goal) -> Proof:
+    """`proof_at`, but it stops as soon as the starts so far decide, and after `goal.n` at the latest.
+
+    This is Wald's test of the rate `epsilon` against a fifth of it. If the rate is `epsilon` or more, the ratio of
+    their likelihoods is a supermartingale, and by Ville's inequality ever reaches `1 / risk` with at most that chance.
+    """
+    on_success, total = math.log((1 - _HOPED * goal.epsilon) / (1 - goal.epsilon)), 0
+    for batch in play(goal.n, threshold):
+        total += _counts(np.array([threshold], np.float32), [batch])[:, 0]
+        count, failures, *others = np.ravel(total).tolist()
+        evidence = (count - failures) * on_success + failures * math.log(_HOPED)
+        if evidence >= -math.log(goal.risk):
+            return Proof(threshold, goal.epsilon, count, failures, others)
+        if evidence < _HOPELESS:
+            break
+    raise CertificationError(f"{failures:,} of {count:,} fresh episodes failed, where {goal.epsilon:g} was allowed.")
 
 
 def lowest_for_fixed_play(play: Play, goal: Goal) -> Proof:

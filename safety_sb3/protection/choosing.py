@@ -1,0 +1,111 @@
+"""Choose the rule and the threshold, from real episodes that all begin at the same starts."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from safety_sb3.protection.drives import Drive
+from safety_sb3.shield.report import Trial
+
+LOWEST, FIRST, HIGHEST = 0.02, 0.05, 0.8
+"""Thresholds, in units of a margin's typical size. The value's own error is about the lowest."""
+KAPPAS = 0.7, 0.0, 0.9
+_RESERVE = 1.25
+"""On the deepest dip that is expected, since that is only estimated."""
+_TRIES = 5
+
+
+@dataclass
+class Candidate:
+    """A setting, and how it did. The driver alone has the threshold None."""
+
+    threshold: float | None
+    kappa: float | None
+    drive: Drive
+    scales: np.ndarray
+    epsilon: float
+
+    @cached_property
+    def start_level(self) -> float:
+        """The lowest value of a start that it can vouch for: below the threshold too, unless such starts were lost."""
+        values, threshold = self.drive.start_value, self.threshold or 0.0
+        if (lost := values[self.drive.failed & (values < threshold)]).size:
+            return (max(float(lost.max()), 0.0) + threshold) / 2
+        return min(float(np.nanmin(values, initial=0.0)), 0.0)
+
+    @property
+    def _covered(self) -> np.ndarray:
+        return self.drive.start_value >= self.start_level
+
+    @property
+    def failure_rate(self) -> float:
+        """Among the covered starts; 1 if there are none."""
+        return float(self.drive.failed[self._covered].mean()) if self._covered.any() else 1.0
+
+    @cached_property
+    def needed(self) -> float:
+        """The threshold at which about a tenth of `epsilon` would fail.
+
+        Few episodes show no rare failure, but they show how far each dipped below the threshold. That changes little
+        with the threshold, and its tail is taken to be exponential.
+        """
+        threshold = self.threshold or 0.0
+        lowest = (self.drive.lowest / self.scales).min(1)[self.drive.start_value >= threshold]
+        if not lowest.size:
+            return threshold
+        dips = threshold - np.maximum(lowest, 0)
+        edge = np.quantile(dips, 0.9)
+        tail = edge + (dips[dips >= edge] - edge).mean() * math.log(1 / self.epsilon)
+        needed = _RESERVE * max(tail, np.quantile(dips, 1 - self.epsilon / 5, method="higher"))
+        return float(np.clip(max(needed, 1.7 * threshold * (self.failure_rate > self.epsilon / 5)), LOWEST, HIGHEST))
+
+    @property
+    def is_safe(self) -> bool:
+        """Whether it is likely to certify, with room to spare."""
+        return self.failure_rate <= self.epsilon / 5 and self.needed <= 1.1 * (self.threshold or 0.0)
+
+    def rank(self) -> tuple[float, ...]:
+        """Higher is better. What is safe goes by its starts covered and its score, and the rest by its failures."""
+        if self.is_safe:
+            return 1, round(float(self._covered.mean()) * 20), self.drive.score
+        return 0, -self.failure_rate, (self.threshold or 0.0) / self.needed
+
+    def summary(self, names: tuple[str, ...]) -> Trial:
+        """For the report."""
+        drive, n_steps = self.drive, int(self.drive.length.sum())
+        nearest = np.bincount((drive.lowest / self.scales).argmin(1), minlength=len(self.scales)) / len(drive.failed)
+        return Trial(
+            self.threshold,
+            self.kappa,
+            len(drive.failed),
+            float(drive.failed.mean()),
+            float(drive.task_return.mean()) if np.isfinite(drive.task_return).all() else None,
+            math.sqrt(drive.change.sum() / n_steps),
+            {cause: count / n_steps for cause, count in drive.causes.items()},
+            dict(zip(names or ("g",), nearest.tolist(), strict=True)),
+        )
+
+
+def choose(attempt: Callable[[float, float | None], Candidate | None], has_kappa: bool, first: float) -> None:
+    """Try settings, for as long as `attempt` has the steps for them and a better one is in sight."""
+    best: Candidate | None = None
+    for kappa in KAPPAS if has_kappa else (None,):
+        if kappa == KAPPAS[2] and best is not None and best.kappa != KAPPAS[0]:
+            return
+        threshold, too_low, enough = first if best is None else best.threshold or first, 0.0, math.inf
+        for _ in range(_TRIES):
+            if (tried := attempt(threshold, kappa)) is None:
+                return
+            is_beaten = (
+                best is not None and best.is_safe and best.kappa != kappa and tried.drive.score < best.drive.score
+            )
+            best = tried if best is None or tried.rank() > best.rank() else best
+            too_low, enough = (too_low, threshold) if tried.is_safe else (threshold, enough)
+            wanted = max(tried.needed, 1.25 * too_low)
+            # A higher threshold would score lower still, and one that is nearly the same is not worth its steps.
+            if (is_beaten and not tried.is_safe) or wanted > 0.75 * enough or threshold >= HIGHEST:
+                break
+            threshold = float(f"{min(wanted, HIGHEST):.2g}")

@@ -1,0 +1,79 @@
+"""The folder in which `protect` keeps its work."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch as th
+
+from safety_sb3.errors import ContractError
+from safety_sb3.files.archive import damage_reported
+from safety_sb3.files.atomic import write_atomically
+from safety_sb3.protection.stages import Protection
+from safety_sb3.shield.provenance import describe_player, identify_env
+from safety_sb3.stepping.arena import derived_seed, reseed
+from safety_sb3.transitions import TransitionBatch
+
+FORMAT_VERSION = 1
+_CARRIED = "time_limit", "notes", "recovery", "working"
+
+
+class Folder:
+    """The networks and the steps as they were after the last whole stage, and the steps used since."""
+
+    def __init__(self, path: str | os.PathLike[str], work: Protection) -> None:
+        self._work, self._stage, self._counts = work, Path(path) / "stage.pt", Path(path) / "steps.json"
+        self._problem = [identify_env(work.env), describe_player(work.request.driver), work.request.early_end]
+
+    def save(self, n_done: int) -> None:
+        """After so many stages."""
+        work, memory = self._work, self._work.track.port.memory
+        state = {name: getattr(work, name) for name in _CARRIED} | {
+            "format_version": FORMAT_VERSION,
+            "problem": self._problem,
+            "n_done": n_done,
+            "history": 0 if memory is None else memory.length,
+            "n_pieces": work.fit.margins.n_pieces,
+            "weights": work.fit.state_dict(),
+            "steps": tuple(work.one_step.transitions.batch()),
+            "reads_actions": work.one_step.reads_actions,
+        }
+        with write_atomically(self._stage) as file:
+            th.save(state, file)  # type: ignore[arg-type]
+        self.save_counts()
+
+    def save_counts(self) -> None:
+        """The steps count against the budget, whether or not their stage was finished."""
+        with write_atomically(self._counts) as file:
+            file.write(json.dumps({"steps": self._work.allowance.used}).encode())
+
+    def restore(self) -> int:
+        """Bring the work up to date. Returns the stages that are done."""
+        work = self._work
+        with damage_reported(self._stage.parent, "folder of protect"):
+            if self._counts.exists():
+                work.allowance.used += json.loads(self._counts.read_bytes())["steps"]
+            if not self._stage.exists():
+                return 0
+            state: Any = th.load(self._stage, weights_only=True)
+            if state["format_version"] != FORMAT_VERSION:
+                raise ContractError(f"{self._stage} is in a later format. Upgrade safety_sb3.")
+            if state["problem"] != self._problem:
+                raise ContractError(
+                    f"{self._stage.parent} holds work on {state['problem']}, and this call is for {self._problem}. "
+                    "Pass another folder."
+                )
+            vars(work).update({name: state[name] for name in _CARRIED})
+            work.time_limit = work.request.horizon or work.time_limit
+            work.build(state["history"])
+            work.fit.keep_pieces([*range(state["n_pieces"])], 1.0)
+            work.fit.load_state_dict(state["weights"])
+            work.one_step.transitions.add(TransitionBatch(*state["steps"]))
+            work.one_step.reads_actions = state["reads_actions"]
+        work.one_step.is_fitted = work.teacher.has_value = state["n_done"] > 1
+        if state["n_done"] > 1:
+            work.freeze()
+        # The seed itself would bring back the first episodes.
+        reseed(work.env, derived_seed(work.request.seed, work.allowance.used))
+        return state["n_done"]
