@@ -134,11 +134,12 @@ from .verify.certification import certify as certify
 from .verify.comparison import Comparison as Comparison, compare as compare
 from .verify.env_check import check_env as check_env
 from .verify.episode_plot import plot_episode as plot_episode
-from .verify.evaluation import EvaluationReport as EvaluationReport, evaluate as evaluate
+from .verify.evaluation import evaluate as evaluate
 from .verify.fixed_starts import StartsReport as StartsReport, evaluate_starts as evaluate_starts
 from .verify.grid import Grid as Grid
 from .verify.oracle import GridSolution as GridSolution, solve_grid as solve_grid
 from .verify.plots import plot_reliability as plot_reliability, plot_value as plot_value
+from .verify.report import EvaluationReport as EvaluationReport
 from .verify.trajectories import Trajectory as Trajectory, record_trajectories as record_trajectories
 from .verify.trajectory_plots import (
     animate_trajectories as animate_trajectories,

@@ -20,15 +20,19 @@ from safety_sb3.learned import RefinedController
 from safety_sb3.networks.privileged import without
 from safety_sb3.refinement.randomness import random_steps, unexplained_share
 from safety_sb3.registry import get_mode
+from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import Watcher, run_episodes
 from safety_sb3.stepping.ports import Step
 from safety_sb3.verify.contests import Contest, contest
-from safety_sb3.verify.evaluation import rate
+from safety_sb3.verify.evaluation import evaluate
+from safety_sb3.verify.report import EvaluationReport, rate
 
 _FALSE_SAFE, _FALSE_UNSAFE = 0.1, 0.3
 """The shares of wrong claims that the lower end of a 95% interval must exceed."""
 _STILL_RISING = 0.1
+_OUT_OF_RANGE, _SHORTFALL, _FAILS = 0.01, 0.25, 0.01
+"""For a filter: the shares of the steps, of the return and of the episodes that are worth a finding."""
 _STEPS_PER_EPISODE, _FEWEST_STEPS, _MOST_STEPS = 100, 2000, 20_000
 _WIDEST = 2048
 
@@ -39,7 +43,7 @@ class Finding:
 
     Attributes:
         kind: `"none safe"`, `"all safe"`, `"no failure"`, `"no arrival"`, `"wrong value"`, `"still improving"` or
-            `"random"`.
+            `"random"`. For a filter, `"out of range"`, `"spoils the job"` or `"fails"`.
         text: What was seen.
         remedy: What to try.
     """
@@ -53,24 +57,33 @@ class Finding:
 
 
 def diagnose(
-    model: Any, env: AnyEnv, n_episodes: int = 200, seed: int | None = 0, *, max_ep_steps: int | None = None
+    model: Any,
+    env: AnyEnv,
+    n_episodes: int = 200,
+    seed: int | None = 0,
+    *,
+    max_ep_steps: int | None = None,
+    nominal: Any = None,
 ) -> list[Finding]:
     """Look for the usual reasons why a model is of no use, in its training and in fresh episodes.
 
     It finds gross faults. An empty list is no guarantee: that is what `certify` is for.
 
     Args:
-        model: A learner, a `Controller` or a `TwoStageController`. A Cumulative one gets no finding.
+        model: A learner, a `Controller` or a `TwoStageController`. A Cumulative one gets no finding. Or a filter.
         env: An env of any kind, or its id. On a game, the model's own adversary plays.
         n_episodes: The episodes that its controller plays. For each, a hundred steps are taken at random too, up to
             20,000. With fewer than 20 episodes, it does not look for randomness.
         seed: Seeds the env.
         max_ep_steps: Ends episodes earlier than the env would.
+        nominal: For a filter, the controller that drives behind it.
 
     Returns:
         The findings, the most basic first.
     """
     require_counts(n_episodes=n_episodes, max_ep_steps=max_ep_steps)
+    if isinstance(model, SafetyFilter) or nominal is not None:
+        return [*_of_filter(evaluate(model, env, n_episodes, seed, max_ep_steps=max_ep_steps, nominal=nominal))]
     if not as_controller(model, "diagnose").mode.is_margin:
         return []
     with contest("diagnose", model, env, n_episodes, seed) as match:
@@ -82,6 +95,27 @@ def diagnose(
             findings += [*_all_safe(match, episodes, n_steps), *_randomness(match, n_steps)]
     order = "no failure", "no arrival", "none safe", "all safe", "random", "still improving", "wrong value"
     return sorted(findings, key=lambda finding: order.index(finding.kind))
+
+
+def _of_filter(report: EvaluationReport) -> Iterator[Finding]:
+    if (share := report.interventions["range"]) > _OUT_OF_RANGE:
+        yield Finding(
+            "out of range",
+            f"On {percent(share)} of the steps the driver was where the model knows nothing, and the fallback acted.",
+            "Learn where the driver goes: protect does, and so does refine(model, env, nominal=driver).",
+        )
+    remedy = "Try a lower threshold or kappa, or let protect choose them."
+    if report.task_shortfall is not None and report.task_shortfall > _SHORTFALL:
+        text = f"While the driver alone was still safe, the filter cost {percent(report.task_shortfall)} of its return."
+        yield Finding("spoils the job", text, remedy)
+    elif report.task_shortfall is None and min(report.intervention_rate or 0, report.safe_rate_alone or 0) > 0.5:
+        text = (
+            f"It changed {percent(report.intervention_rate or 0)} of the steps of a driver that is mostly safe alone."
+        )
+        yield Finding("spoils the job", text, remedy)
+    if report.false_safe_interval[0] > _FAILS:
+        text = f"{percent(report.false_safe_rate)} of the episodes that began above its threshold failed."
+        yield Finding("fails", text, "Raise the threshold until certify proves it, or let protect make the filter.")
 
 
 def from_training(model: Any) -> Iterator[Finding]:

@@ -20,7 +20,7 @@ from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.verify.comparison import values_at
 from safety_sb3.verify.contests import contest
-from safety_sb3.verify.evaluation import rate
+from safety_sb3.verify.report import rate
 
 _GREY, _GREEN, _BLUE, _PURPLE = "#8c8c8c", "#1a9850", "#2166ac", "#7b3294"
 _LIMITS = (_BLUE, "#e66101", "#01857a", "#c51b7d", "#8c510a", "#7f9a00", "#00a6d6")

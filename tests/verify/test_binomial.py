@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from safety_sb3.verify import binomial
-from safety_sb3.verify.evaluation import rate
+from safety_sb3.verify.report import rate
 
 
 def at_most(failures, n, chance):
