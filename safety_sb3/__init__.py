@@ -22,6 +22,8 @@ def __getattr__(name: str) -> Any:
         if name in _registry.list_learners():
             return _registry.get_learner(name)
         _migration.refuse_name(f"No learner is named {name!r}. {_registry.REGISTRY.catalogue().why_not(name)}")
+    if name in _migration.REPLACED:
+        _migration.refuse_name(_migration.REPLACED[name])
     if name.isidentifier() and name[0] != "_" and find_spec(f"{__name__}.{name}"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -54,7 +54,7 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
         optimize_memory_usage: Must be False: it would overwrite the final observations.
         handle_timeout_termination: Whether targets bootstrap through a time limit.
         n_steps: The most steps that one target folds.
-        mode: The backup.
+        mode: The backup; by default the class's, which is reach-avoid.
         n_margins: The number of named margins, which are kept as `signals["margins"]` and each backed up; 0 for none.
         options: The keywords of that backup, such as `terminal_type`.
 
@@ -70,6 +70,8 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
     _ALSO_STORED: ClassVar[tuple[str, ...]] = ()
     """The columns that a subclass adds to a run folder's copy of the buffer."""
 
+    mode: str = backups.REACH_AVOID
+
     def __init__(
         self,
         buffer_size: int,
@@ -80,7 +82,7 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         n_steps: int = 1,
-        mode: str = backups.REACH_AVOID,
+        mode: str | None = None,
         n_margins: int = 0,
         **options: Any,
     ) -> None:
@@ -93,7 +95,7 @@ class ReachAvoidReplayBuffer(ReachAvoidAttributes, Storage, ReplayBuffer):
             raise ContractError(f"n_steps={n_steps} folds nothing. Pass 1 or more.")
         BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs)
         self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
-        self.n_steps, self.mode, self.options, self._n_margins = n_steps, mode, options, n_margins
+        self.n_steps, self.mode, self.options, self._n_margins = n_steps, mode or self.mode, options, n_margins
         self.observations, self.next_observations = self._observation_column(), self._observation_column()
         self.actions, self.rewards = self._action_column(), self._column()
         self.dones, self.timeouts = self._column(dtype=th.bool), self._column(dtype=th.bool)

@@ -8,7 +8,13 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.sac.policies import Actor, SACPolicy
 
+from safety_sb3._migration import REPLACED
 from safety_sb3.stepping.game import split_box
+
+
+def __getattr__(name: str) -> Any:
+    # `from ... import` would replace the text of an AttributeError.
+    raise ImportError(REPLACED[name]) if name in REPLACED else AttributeError(f"{__name__} has no attribute {name!r}")
 
 
 class TwoPlayerSACPolicy(SACPolicy):

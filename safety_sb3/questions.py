@@ -144,6 +144,9 @@ def as_observations(owner: Controller, obs: Any) -> tuple[Obs, bool]:
         # What a control loop gives needs none of SB3's checks.
         return th.from_numpy(obs[None].copy()).to(owner.device), False
     obs = from_user(obs)
+    if (hidden := owner.traits.critic_only) and not isinstance(obs, dict):
+        # Where the actor sees one key, its array will do.
+        obs = {key: obs for key in seen} if len(seen := parts(without(space, hidden))) == 1 else obs
     if (unread := unread_keys(owner)) and isinstance(obs, dict):
         obs = {key: part for key, part in obs.items() if key not in unread}
     reader: Any = SimpleNamespace(observation_space=space, device=owner.device)

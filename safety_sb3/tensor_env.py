@@ -11,6 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
+from safety_sb3._migration import PrivateMask
 from safety_sb3._moments import RunningMoments
 from safety_sb3._numpy_view import NumpyView
 from safety_sb3._observations import WHOLE, Obs, from_parts, map_parts, parts
@@ -85,6 +86,7 @@ class TensorVecEnv(ABC):
 
     final_obs: Obs | None = None
     executed_action: th.Tensor | None = None
+    policy_mask: Any = PrivateMask()
 
     def __init__(
         self,

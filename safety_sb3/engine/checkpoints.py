@@ -22,6 +22,7 @@ from safety_sb3.files.codec import NotPlainDataError
 from safety_sb3.files.moved import old_names
 from safety_sb3.registry import plugins_behind
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, device_for
+from safety_sb3.stepping.critic_obs import with_critic_obs
 from safety_sb3.stepping.margins import as_names
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.updates.soap import Soap
@@ -165,6 +166,7 @@ class Checkpointed(Refinable):
                     f"Use safety_sb3.load or {manifest['learner']}.load."
                 )
         batch: Any = None if env is None else cls._wrap_env(env)
+        batch = with_critic_obs(batch, decode(manifest["settings"].get("critic_only")) or ())
         if widest_float(get_device(device := device_for(batch, device))) is not th.float64:
             raise ContractError(f"SB3's load would put float64 on {device}, which lacks it. Use safety_sb3.load.")
         # What was saved includes our defaults, which the caller never wrote and so cannot repeat.
@@ -232,7 +234,7 @@ class Checkpointed(Refinable):
         model.action_space = decode(manifest["action_space"])
         limits.check_spaces(model.observation_space, model.action_space)
         if env is not None:
-            model._check_spaces(env)
+            model._check_spaces(env := with_critic_obs(env, model.critic_only or ()))
         model.env, model.n_envs, model._awaits_seed = env, n_envs, True  # type: ignore[assignment]
         model._margin_names = as_names(manifest.get("margin_names"))
         for key, attribute in cls._state().items():

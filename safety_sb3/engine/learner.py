@@ -12,6 +12,7 @@ from gymnasium import spaces
 from torch import nn
 
 from safety_sb3 import backups
+from safety_sb3._migration import DeclaresMode
 from safety_sb3._observations import Obs
 from safety_sb3._swap import swapped
 from safety_sb3._torch import outside_inference_mode
@@ -30,6 +31,7 @@ from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, as_batch, device_for, margin_names_of
+from safety_sb3.stepping.critic_obs import KEY, with_critic_obs
 from safety_sb3.stepping.game import refuse_game
 from safety_sb3.stepping.memory import LONGEST, Memory
 from safety_sb3.stepping.recurrence import RecurrentMemory
@@ -38,7 +40,7 @@ from safety_sb3.stepping.user_normalizer import find_normalizer, restore_statist
 from safety_sb3.tensor_env import TensorVecEnv
 
 
-class Learner(GammaAnnealMixin, Answering):
+class Learner(DeclaresMode, GammaAnnealMixin, Answering):
     """The keywords and methods of every learner, beside those of its SB3 parent.
 
     Args:
@@ -107,6 +109,10 @@ class Learner(GammaAnnealMixin, Answering):
             raise ContractError(f"schedule_steps={schedule_steps} spans nothing. Pass a positive step count, or None.")
         is_margin = self._mode.is_margin
         batch = None if env is None else as_batch(env, kwargs.get("verbose", 0))
+        if batch is not None and not critic_only and kwargs.get("_init_setup_model", True) and self._has_actor():
+            own, batch = batch, with_critic_obs(batch)
+            if batch is not own:
+                policy, critic_only = "MultiInputPolicy" if policy == "MlpPolicy" else policy, (KEY,)
         self.gamma_anneal = is_margin if gamma_anneal is None else gamma_anneal
         unwrapped = statistics_of(find_normalizer(batch)) is None
         self.normalize_obs = is_margin and unwrapped if normalize_obs is None else normalize_obs
@@ -161,6 +167,10 @@ class Learner(GammaAnnealMixin, Answering):
         for keyword in kwargs.keys() - self._keywords():
             known = [*self._keywords(), *self._mode.options]
             raise ContractError(f"{name} has no keyword {keyword!r}.{did_you_mean(keyword, known)}")
+
+    def _has_actor(self) -> bool:
+        """Whether it acts by another network than its critic."""
+        return True
 
     def _with_own_extractors(self, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
         """For `critic_only`, the actor and the critic must read the observation apart."""
@@ -372,7 +382,7 @@ class Learner(GammaAnnealMixin, Answering):
             env: The new env. If the model was trained behind a normalising wrapper, it gets those statistics.
             force_reset: Whether the next `learn` starts new episodes.
         """
-        batch = as_batch(env, self.verbose)
+        batch = with_critic_obs(as_batch(env, self.verbose), self.critic_only)
         self._check_spaces(batch)
         self._check_env(batch)
         self._saved_statistics = self._wrapper_statistics()

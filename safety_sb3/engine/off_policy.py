@@ -77,8 +77,11 @@ class OffPolicyLearner(Replaying):
             self.action_noise = self.action_noise.base_noise
         super()._setup_model()
 
+    def _has_actor(self) -> bool:
+        return hasattr(self.policy_aliases.get("MultiInputPolicy"), "make_actor")
+
     def _with_own_extractors(self, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
-        if not hasattr(self.policy_aliases["MultiInputPolicy"], "make_actor"):
+        if not self._has_actor():
             raise ContractError(f"{type(self).__name__} acts by its critic, so critic_only cannot be. Use PPO or SAC.")
         return super()._with_own_extractors(policy_kwargs)
 

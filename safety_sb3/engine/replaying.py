@@ -35,6 +35,10 @@ class Replaying(Checkpointed, OffPolicyAlgorithm):
                 f"replay_buffer_class={cls.__name__} treats the margin as a reward to add up or relabel. "
                 "Leave it out, or subclass ReachAvoidReplayBuffer."
             )
+        if (declared := getattr(cls, "_MODE", self.mode)) != self.mode:
+            raise ContractError(
+                f"The replay buffer's _MODE is {declared}, and the learner's {self.mode}. Use one mode."
+            )
         super()._setup_model()
         if self.replay_buffer is None and self._needs_buffer:
             self.replay_buffer = self._make_buffer()

@@ -23,6 +23,7 @@ from safety_sb3.league.board import Leaderboard
 from safety_sb3.league.evaluator import LeagueEvaluator
 from safety_sb3.questions import controls
 from safety_sb3.stepping.batching import AnyEnv, as_batch, simulator
+from safety_sb3.stepping.critic_obs import with_critic_obs
 from safety_sb3.stepping.game import Act, split_box
 from safety_sb3.stepping.ports import Port, Step, open_port
 from safety_sb3.stepping.user_normalizer import observed_with, standardized
@@ -119,6 +120,7 @@ class TwoPlayers(PairOfPlayers):
         super()._adopt_env()
         self._evaluator: LeagueEvaluator | None = None
         if self.leaderboard_eval_env is not None:
+            self.leaderboard_eval_env = with_critic_obs(self.leaderboard_eval_env, self.critic_only or ())
             batch: Any = as_batch(self.leaderboard_eval_env, monitor_wrapper=False)
             self._check_spaces(batch)
             with observed_with(batch, None):

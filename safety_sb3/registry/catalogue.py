@@ -5,7 +5,7 @@ from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
-from safety_sb3._migration import new_learner_name
+from safety_sb3._migration import new_learner_name, renaming
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.modes import Mode
 from safety_sb3.registry.hookspecs import HOOKS, AlgorithmSpec, LearnerSpec, ModeSpec
@@ -108,8 +108,8 @@ class Catalogue:
         """Why there is no learner of this name."""
         prefix, suffixes = self._prefix_of(name), self.offers[AlgorithmSpec]
         stem = name.removeprefix(prefix)[:-2]
-        if (renamed := new_learner_name(name)) in self.learners:
-            return f"It is called {renamed} here."
+        if new_learner_name(name) in self.learners:
+            return renaming(name)
         if prefix and (others := [suffix for suffix in suffixes if suffix[:-2] == stem]):
             games = ", ".join(suffix[:-2] for suffix in suffixes if suffix.endswith("2P"))
             return f"{stem} exists only as {' and '.join(others)}. Two players need an algorithm for them: {games}."

@@ -10,13 +10,12 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from safety_sb3._observations import from_parts, parts, storage_dtype
+from safety_sb3._observations import flat, from_parts, parts, storage_dtype
 from safety_sb3._version import __version__
 from safety_sb3.controller import Controller, as_controller, name_of, observed_space
-from safety_sb3.errors import ContractError, require_counts, require_extra
+from safety_sb3.errors import ContractError, one_line, require_counts, require_extra
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.questions import controls, known_values
-from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.decision import FilterState, readable
 from safety_sb3.shield.exported import ExportedFilter
@@ -29,33 +28,31 @@ from safety_sb3.stepping.memory import newest
 
 _TOLERANCE = 1e-3
 """Of an output's range. The two runtimes round differently, by far less."""
+_STATE = "latched", "state", "last_action", "n_blind"
+"""The graph's names for the fields of a `FilterState`."""
 
 
 class _Graph(nn.Module):
-    """What is traced. Its arguments are the observation's parts, a filter's proposal and latch, and any state."""
+    """What is traced. Its arguments are the observation's parts, a filter's proposal, and what is carried along."""
 
-    def __init__(self, model: Controller, shield: SafetyFilter | None) -> None:
+    def __init__(self, model: Controller, shield: SafetyFilter | None, hold: bool) -> None:
         super().__init__()
         self.model, self.shield, self.space = model, shield, observed_space(model)
-        self.keys = list(parts(self.space))
-        self.inputs = [f"obs.{key}" if key else "obs" for key in self.keys]
-        self.outputs = ["action", "value"]
-        if shield is not None:
-            self.inputs += ["action", "latched"] if shield.latch else ["action"]
-            self.outputs = ["safe_action", "value", "intervened"]
-        if model.traits.memory is not None:
-            self.inputs.append("state")
-            self.outputs.append("next_state")
+        self.observed = {key: f"obs.{key}" if key else "obs" for key in parts(self.space)}
+        self.carried = ["last_action", "n_blind"] * hold + ["state"] * (model.traits.memory is not None)
+        own = [] if shield is None else ["action", "latched"] if shield.latch else ["action"]
+        self.inputs = [*self.observed.values(), *own, *self.carried]
+        self.outputs = ["action", "value"] if shield is None else ["safe_action", "value", "intervened"]
+        self.outputs += [f"next_{name}" for name in self.carried]
 
     def forward(self, *tensors: th.Tensor) -> tuple[th.Tensor, ...]:
-        model, n, memory = self.model, len(self.keys), self.model.traits.memory
-        obs = from_parts(dict(zip(self.keys, tensors, strict=False)), self.space)
-        state = tensors[-1] if memory is not None else None
+        model, memory, given = self.model, self.model.traits.memory, dict(zip(self.inputs, tensors, strict=True))
+        obs = from_parts({key: given[name] for key, name in self.observed.items()}, self.space)
         if self.shield is not None:
-            latched = tensors[n + 1] if self.shield.latch else None
-            decision, after = self.shield.step(FilterState(latched, state), obs, tensors[n])
-            return decision.action, decision.value, decision.intervened, *[after.memory] * (memory is not None)
-        obs = obs if memory is None else memory.window(obs, state)
+            decision, after = self.shield.step(FilterState(*map(given.get, _STATE)), obs, given["action"])
+            carried = [after[_STATE.index(name)] for name in self.carried]
+            return decision.action, decision.value, decision.intervened, *carried
+        obs = obs if memory is None else memory.window(obs, given.get("state"))
         clean, rows = readable(model.observation_space, obs)
         actions, value = controls(model, clean), th.where(rows, known_values(model, clean), th.nan)
         return as_actions(model.action_space, actions), value, *([] if memory is None else [memory.after(obs, actions)])
@@ -66,6 +63,7 @@ def export_onnx(
     path: str | os.PathLike[str],
     *,
     certificate: Certificate | None = None,
+    hold: bool = False,
     batch_size: int | None = None,
     examples: str | os.PathLike[str] | None = None,
 ) -> None:
@@ -86,25 +84,35 @@ def export_onnx(
         path: The file to write. Nothing is written if the check fails.
         certificate: Stored as JSON in the metadata, under `certificate`; by default the filter's own. It is refused
             for another model or other settings.
+        hold: Whether a filter holds its last action while the observation is not finite, as it does in Python. It then
+            also takes `last_action` and `n_blind`, from `initial_state` as an episode begins, and gives
+            `next_last_action` and `next_n_blind`, which is above 0 on such a row. Otherwise that row gets the
+            `emergency_action` at once, or without one zero.
         batch_size: Fixes the batch dimension, as many embedded runtimes require. By default it is free.
         examples: An `.npz` file to write too, for checking another runtime. It holds the inputs of the check, under
             `in.NAME`, and torch's answers, under `out.NAME`. The last rows are the unusable ones.
     """
     require_extra("Export", "onnx", "onnx", "onnxscript", "onnxruntime")
     require_counts(batch_size=batch_size)
-    graph, metadata = _prepare(source, certificate)
+    graph, metadata = _prepare(source, certificate, hold)
     inputs = _examples(graph)
-    with tracing():
-        expected = [output.numpy() for output in graph(*inputs)]
-        program: Any = th.onnx.export(
-            graph.eval(),
-            tuple(one[th.arange(batch_size or 3) % len(one)] for one in inputs),
-            input_names=graph.inputs,
-            output_names=graph.outputs,
-            dynamic_shapes=None if batch_size else free_batch(len(inputs)),
-            dynamo=True,
-            verbose=False,
-        )
+    try:
+        with tracing():
+            expected = [output.numpy() for output in graph(*inputs)]
+            program: Any = th.onnx.export(
+                graph.eval(),
+                tuple(one[th.arange(batch_size or 3) % len(one)] for one in inputs),
+                input_names=graph.inputs,
+                output_names=graph.outputs,
+                dynamic_shapes=None if batch_size else free_batch(len(inputs)),
+                dynamo=True,
+                verbose=False,
+            )
+    except (AttributeError, RuntimeError, TypeError) as error:
+        raise ContractError(
+            f"This {type(source).__name__} cannot be exported: {one_line(error.__cause__ or error):.200}. Write its "
+            "rule and its networks with torch operations alone, and with torch.where in place of `if`."
+        ) from error
     proto = program.model_proto
     for item in (proto.graph, *proto.graph.node, *proto.graph.value_info):
         # The exporter notes stack traces, with the paths of this machine.
@@ -120,7 +128,7 @@ def export_onnx(
         file.write(content)
 
 
-def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict[str, str]]:
+def _prepare(source: Any, certificate: Certificate | None, hold: bool) -> tuple[_Graph, dict[str, str]]:
     shield = copy(source) if isinstance(source, SafetyFilter) else None
     if isinstance(shield, RolloutFilter | ExportedFilter):
         raise ContractError(f"A {type(source).__name__} runs code that no graph can hold. Use a BarrierFilter.")
@@ -134,6 +142,8 @@ def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict
         metadata["threshold"] = json.dumps(shield.threshold)
         metadata["filter"] = json.dumps({"kind": shield.kind, "latch": shield.latch, **shield.settings()})
         shield = frozen_trial(shield)
+    elif hold:
+        raise ContractError("hold=True is for a filter. Export one, such as BarrierFilter(model, ...).")
     elif certificate is not None:
         certificate.check(model)
         if certificate.filter is not None:
@@ -142,16 +152,22 @@ def _prepare(source: Any, certificate: Certificate | None) -> tuple[_Graph, dict
             )
     if certificate is not None:
         metadata["certificate"] = certificate.to_json()
-    return _Graph(model.snapshot() if shield is None else shield.controller, shield), metadata
+    return _Graph(model.snapshot() if shield is None else shield.controller, shield, hold), metadata
 
 
 def _examples(graph: _Graph) -> list[th.Tensor]:
     obs, actions = probes(graph.model, unusable=graph.shield is not None)
-    extras = [actions.to(storage_dtype(graph.model.action_space)), th.arange(len(actions)) % 4 == 3]
-    if (memory := graph.model.traits.memory) is None:
-        return [*parts(obs).values(), *extras][: len(graph.inputs)]
-    state = th.cat([(th.arange(len(actions)) % 5 > 0)[:, None], memory.past(obs).nan_to_num(0, 0, 0)], 1)
-    return [*[*parts(newest(memory.space, obs)).values(), *extras][: len(graph.inputs) - 1], state]
+    rows, memory = th.arange(len(actions)), graph.model.traits.memory
+    given = {"action": actions.to(storage_dtype(graph.model.action_space)), "latched": rows % 4 == 3}
+    if graph.shield is not None:
+        # Of two blind rows in turn, one is still held and one no longer.
+        given["n_blind"] = (graph.shield.hold_steps - rows % 2).clamp(min=0)
+        given["last_action"] = flat(actions)[rows // 2]
+    if memory is not None:
+        given["state"] = th.cat([(rows % 5 > 0)[:, None], memory.past(obs).nan_to_num(0, 0, 0)], 1)
+        obs = newest(memory.space, obs)
+    given |= {name: parts(obs)[key] for key, name in graph.observed.items()}
+    return [given[name] for name in graph.inputs]
 
 
 def _compare(
@@ -162,22 +178,22 @@ def _compare(
     slack = _TOLERANCE * np.abs(value[np.isfinite(value)]).max(initial=1e-30)
     # Rounding may decide a close call either way.
     is_clear = ~(np.abs(value - (np.inf if graph.shield is None else graph.shield.threshold)) <= slack)
-    has_ties = isinstance(graph.shield, BarrierFilter) or not isinstance(space, spaces.Box)
-    limits = [_TOLERANCE * (space.high - space.low) if isinstance(space, spaces.Box) else 0, slack]
-    limits += [0] * (graph.shield is not None)
-    if graph.model.traits.memory is not None:
+    has_ties = (graph.shield is not None and graph.shield.kind != "ValueFilter") or not isinstance(space, spaces.Box)
+    span = _TOLERANCE * (space.high - space.low) if isinstance(space, spaces.Box) else np.zeros(1)
+    limits = {graph.outputs[0]: span, "value": slack, "next_last_action": span.ravel()}
+    if (memory := graph.model.traits.memory) is not None:
         # Of a history, only the newest action is computed, and the rest is copied. A network's state is of size 1.
-        limits.append(np.max(limits[0]) + 1e-6 if graph.model.traits.memory.length else _TOLERANCE)
+        limits["next_state"] = span.max() + 1e-6 if memory.length else _TOLERANCE
     feed, n = {name: example.numpy() for name, example in zip(graph.inputs, examples, strict=True)}, len(value)
     for size, count in [(batch_size, n)] if batch_size else [(n, n), (1, 1)]:
         batches, rows = np.resize(np.arange(count), (-(-count // size), size)), slice(count)
         answers = [session.run(None, {name: one[batch] for name, one in feed.items()}) for batch in batches]
         outputs = [np.concatenate(output)[rows] for output in zip(*answers, strict=True)]
-        for name, got, wanted, limit in zip(graph.outputs, outputs, expected, limits, strict=True):
-            close = np.isclose(got.astype(float), wanted[rows].astype(float), rtol=0, atol=limit, equal_nan=True)
+        for name, got, wanted in zip(graph.outputs, outputs, expected, strict=True):
+            close = np.isclose(got.astype(float), wanted[rows].astype(float), 0, limits.get(name, 0), equal_nan=True)
             differs = ~close.reshape(len(got), -1).all(1) & (is_clear[rows] | (name == "value"))
             # So may it a tie between discrete actions, or among those that a search tries.
-            ties = len(value) // 50 if has_ties and name != "value" else 0
+            ties = len(value) // 50 if has_ties and name not in ("value", "next_n_blind") else 0
             if differs.sum() > ties:
                 i = int(differs.argmax())
                 raise ContractError(

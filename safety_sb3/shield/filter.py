@@ -162,6 +162,11 @@ class SafetyFilter(metaclass=_Checked):
         """Whether it has a certificate."""
         return self.certificate is not None
 
+    @property
+    def start_level(self) -> float | None:
+        """The lowest value of the starts that `certify` tests it on: the certificate's, and otherwise the threshold."""
+        return self.threshold if self.certificate is None else self.certificate.start_level
+
     def check_certificate(self) -> None:
         """Raise a `ContractError` if it has a certificate that was made for anything else. Each step does this."""
         if (certificate := self.certificate) is None:
@@ -276,7 +281,7 @@ class SafetyFilter(metaclass=_Checked):
         fallback = controls(model, obs)
         sees = is_readable & members(space, fallback)
         blind = self._last_resort()
-        if state.last_action is not None and self.hold_steps:
+        if state.last_action is not None and (self.hold_steps or not self.emergency_action):
             holds = state.n_blind < (self.hold_steps if self.emergency_action else math.inf)
             blind = th.where(holds[:, None], state.last_action, blind)
         fallback = th.where(sees[:, None], fallback, blind)

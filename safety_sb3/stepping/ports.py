@@ -17,10 +17,11 @@ from safety_sb3._torch import keep_freed_memory
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.stepping.actions import ActionUnits
-from safety_sb3.stepping.batching import BatchedEnv, has_attribute, margin_names_of
+from safety_sb3.stepping.batching import BatchedEnv, has_attribute, layers, margin_names_of
 from safety_sb3.stepping.final_steps import keeping_final_steps
 from safety_sb3.stepping.margins import as_column, as_number, as_row, as_table
 from safety_sb3.stepping.memory import Memory, forgotten
+from safety_sb3.stepping.precision import Digits, digits_of
 from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.tensor_env import Flags, TensorVecEnv
 
@@ -69,6 +70,7 @@ class Port(ABC):
     memory: Memory | None = None
     """With one, all observations that it gives are windows."""
     reads_policy_mask = False
+    _digits: list[Digits] | None = None
 
     def __init__(self, env: BatchedEnv, mode: Mode, device: th.device) -> None:
         self.env, self.mode, self.device = env, mode, device
@@ -84,8 +86,11 @@ class Port(ABC):
 
     def adopt(self, obs: Obs) -> Obs:
         """A checked copy of observations that the env returned from `reset`."""
-        obs = self.copy(obs)
+        given, obs = obs, self.copy(obs)
         self._require_finite_obs(obs)
+        if self._digits is None:
+            self._digits = digits_of(self.env.observation_space, given)
+        self._require_precision(given)
         self._window = obs if self.memory is None else self.memory.window(obs)
         return self._window
 
@@ -112,6 +117,11 @@ class Port(ABC):
                 step.obs = memory.window(obs, forgotten(state, step.dones))
             self._window = step.obs
         return step
+
+    def _require_precision(self, given: Obs, g: Any = None, dones: Any = None) -> None:
+        self._digits = [one for one in self._digits or () if len(one.entries)]
+        for one in self._digits:
+            one.see(given, g, dones)
 
     def _as_mask(self, column: np.ndarray) -> np.ndarray:
         if (wrong := (column != 0) & (column != 1)).any():
@@ -215,12 +225,28 @@ class NumpyPort(Port):
         signals = {name: self._signal(infos, name) for name in self.mode.signals}
         step = Step(obs, next_obs, actions, g, signals, dones, timeouts, lost, infos, self._margins(infos))
         step.info_keys = keys
+        if self._digits:
+            self._require_precision(raw_obs, g, dones)
         if self.reads_policy_mask and "policy_mask" in keys:
             step.policy_mask = self._as_mask(np.array([self._flag(info.get("policy_mask")) for info in infos]))
+        elif self.reads_policy_mask and self.n_steps == 1:
+            self._refuse_private_mask()
         tensors = _float_parts(obs, next_obs, *[actions] * bool(replaced))
         arrays = (g, *signals.values(), *map(th.Tensor.numpy, tensors))
         # The sum of squares, since NumPy has no quicker reduction for small arrays.
         return step, math.isfinite(sum(map(np.vdot, arrays, arrays)))
+
+    def _refuse_private_mask(self) -> None:
+        """An env that has ended is reset before its attribute could be read. A tensor env's is honoured."""
+        name, stack = "_policy_mask", layers(self.env)
+        is_tensor = isinstance(stack[-1], TensorVecEnv)
+        if any(name in vars(one) for one in stack if isinstance(one, VecEnv)) or (
+            not is_tensor and self.env.has_attr(name)
+        ):
+            raise ContractError(
+                f"The env has {name}, which is read only on a TensorVecEnv. Give it on every step as "
+                "info['policy_mask']: 1 where the learner's action ran, and 0 where another controller drove."
+            )
 
     def _flag(self, given: Any) -> float:
         if given is None or isinstance(given, bool | np.bool_):
@@ -301,6 +327,8 @@ class TensorPort(Port):
             obs, next_obs, actions, host[0], signals, ended, timed_out, lost, self._infos, margins, l_x, columns[1:3]
         )
         step.policy_mask = driven
+        if self._digits:
+            self._require_precision(raw_obs, step.g, ended)
         return step, math.isfinite(np.vdot(table, table))
 
     def _column(self, name: str, value: Any) -> th.Tensor:

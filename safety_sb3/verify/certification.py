@@ -66,8 +66,9 @@ def certify(
     does not arrive within the horizon. Such a certificate says nothing about a filter.
 
     Args:
-        model: A filter of any kind. If it was given a threshold, that one alone is tested. Or a learner, a `Controller`
-            or a `TwoStageController`; with `nominal`, a model stands for its `ValueFilter`.
+        model: A filter of any kind. If it was given a threshold, that one alone is tested, on the starts from its
+            `start_level` up. Or a learner, a `Controller` or a `TwoStageController`; with `nominal`, a model stands for
+            its `ValueFilter`.
         env: An env of any kind, its id, or a function that builds it. Its resets must be independent draws of the
             starts that matter to you.
         epsilon: The highest share of the certified starts that may fail.
@@ -98,14 +99,14 @@ def certify(
     require_counts(horizon=horizon, n_episodes=n_episodes, workers=workers)
     require_meaning(early_end)
     shield = _filter_of(model, nominal, latch)
+    fixed, level = (model.threshold, model.start_level) if isinstance(model, SafetyFilter) else (None, None)
     model = controller = as_controller(model if shield is None else shield.controller, "certify", claims=True)
-    is_given = shield is not None and shield.threshold is not None
-    goal = _goal(epsilon, confidence, n_episodes, is_closed_loop=shield is not None and not is_given)
+    goal = _goal(epsilon, confidence, n_episodes, is_closed_loop=shield is not None and level is None)
     # Not the seed itself, which training may have drawn its first starts with.
     stream = derived_seed(np.random.randint(2**31) if seed is None else seed, 1)
     # Described before they play, since a controller's memory is no part of what it is.
     players = [provenance.describe_player(player) for player in (nominal, adversary)]
-    setup = Setup(model, env, shield, nominal, (adversary,), horizon, goal.n, stream, early_end)
+    setup = Setup(model, env, shield, nominal, (adversary,), horizon, goal.n, stream, early_end, fixed)
     with ExitStack() as stack:
         rounds, is_shared = stack.enter_context(setup.opened()), workers is not None or address is not None
         batch, (first, n_envs) = rounds.match.env, rounds.require_independence(is_shared)
@@ -114,7 +115,7 @@ def certify(
         if players[1] == "auto":
             players[1] = "none"
             if rounds.match.is_game:
-                faced, n_tried, n_rounds = rounds.strongest(first, getattr(shield, "threshold", None))
+                faced, n_tried, n_rounds = rounds.strongest(first, level)
                 setup, first = replace(setup, adversaries=(*faced.values(),)), first + n_rounds
                 players[1] = f"{' and '.join(faced)}: the strongest of {n_tried} that were tried"
         # One round alone could not show what its episodes share.
@@ -130,15 +131,18 @@ def certify(
         trials = _Trials(play, first, n_envs, bar)
         if shield is None:
             proof = lowest_for_fixed_play(trials.play, goal)
-        elif is_given:
-            proof = proof_at(shield.threshold, trials.play, goal)
+        elif level is not None:
+            proof = proof_at(level, trials.play, goal)
         else:
             proof = lowest_for_closed_loop(trials.play, goal, n_envs)
     n_late, n_ended_early = proof.others
+    threshold = proof.threshold if fixed is None else fixed
     if shield is not None:
-        shield.threshold = proof.threshold
+        shield.threshold = threshold
     return Certificate(
-        *proof[:2],
+        threshold,
+        proof.failure_bound,
+        start_level=proof.threshold,
         coverage=proof.n_certified / goal.n,
         epsilon=float(epsilon),
         confidence=float(confidence),

@@ -15,6 +15,7 @@ from safety_sb3.questions import controls, disturbances, known_values, opponent
 from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
+from safety_sb3.stepping.critic_obs import with_critic_obs
 from safety_sb3.stepping.memory import longest, seen_with
 from safety_sb3.stepping.ports import Port, open_port
 from safety_sb3.verify.clocks import Memoryless
@@ -90,7 +91,7 @@ def contest(
 ) -> Iterator[Contest]:
     """The model on the env, which is given back as it was. `user` names the tool, for its refusals."""
     with arena(env, n_episodes, outer_statistics(as_controller(model, user)), seed) as batch:
-        yield Contest(model, batch, deterministic)
+        yield Contest(model, with_critic_obs(batch, model.as_controller().traits.critic_only), deterministic)
 
 
 def with_adversary(control: game.Act, env: BatchedEnv, adversary: Any) -> game.Act:

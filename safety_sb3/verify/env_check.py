@@ -167,8 +167,9 @@ def _safety_findings(run: _Run) -> Iterator[str]:
     if unexplained.any():
         yield (
             f"{unexplained.sum()} of {run.dones.sum()} episodes terminated with g >= 0, such as "
-            f"{g[unexplained][0]:.4g}. Each counts as safe for ever. If it is a failure, make g negative there; if it "
-            "is a time limit, report it as truncated; at a target, let the episode run on."
+            f"{g[unexplained][0]:.4g}. A learner values each as safe for ever, and certify refuses until "
+            "early_end='safe' or 'failure' says what it is. If it is a failure, make g negative there, so that it is "
+            "learned; if it is a time limit, report it as truncated; at a target, let the episode run on."
         )
 
 

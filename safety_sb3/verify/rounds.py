@@ -64,6 +64,8 @@ class Setup:
     n_episodes: int
     seed: int
     early_end: str | None = None
+    fixed_threshold: float | None = None
+    """If the filter keeps to this one, a round's threshold only chooses the starts."""
 
     @contextmanager
     def opened(self) -> Iterator["Rounds"]:
@@ -153,7 +155,8 @@ class Rounds(Watcher):
     def _episodes(self, act: Act, index: int, n: int, threshold: float) -> np.ndarray:
         self._threshold = threshold
         if self._driver is not None and self._driver.shield is not None:
-            self._driver.shield.threshold = threshold
+            fixed = self._setup.fixed_threshold
+            self._driver.shield.threshold = threshold if fixed is None else fixed
         self._seed(index)
         episodes = run_episodes(self._port, act, self.match.value, n, self.horizon, watcher=self)
         return episodes[np.argsort(episodes["env"])]

@@ -10,7 +10,7 @@ import safety_sb3_deploy as deploy
 
 
 def export_c(
-    target: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or a model file.")],
+    target: Annotated[Path, typer.Argument(metavar="RUN", help="A saved filter, a run folder or a model file.")],
     out: Annotated[Path, typer.Option(help="The folder to write.", file_okay=False)] = Path("shield"),
     prefix: Annotated[str, typer.Option(help="Begins the names of the files and functions.")] = "shield",
     certificate: Annotated[Path | None, typer.Option(help="By default the one that certify left.")] = None,

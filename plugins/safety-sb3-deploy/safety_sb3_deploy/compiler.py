@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -31,5 +32,6 @@ def build(out: Path, *arguments: str | Path) -> Path:
 
 
 def code_hash(source: str, header: str) -> str:
-    """Of all that is compiled. It leaves out the header's first comment, which holds the certificate."""
-    return hashlib.sha256((source + header.partition("*/")[2]).encode()).hexdigest()
+    """Of all that is compiled. It leaves out what the header says of the certificate, which comes after the code."""
+    declarations = re.sub(r"(?m)^#define \w+_START_LEVEL .*\n", "", header.partition("*/")[2])
+    return hashlib.sha256((source + declarations).encode()).hexdigest()

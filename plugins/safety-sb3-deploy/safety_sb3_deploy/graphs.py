@@ -15,13 +15,22 @@ _CASES = 48
 _TOLERANCE = 1e-3
 """Of an output's range."""
 _NUDGES = 8
+IN_C = {
+    "action": "action",
+    "latched": "intervened",
+    "state": "memory",
+    "last_action": "last_action",
+    "n_blind": "n_blind",
+}
+"""The arrays of the C function that hold the inputs besides the observation."""
 
 
 class Graph:
     """What `export_onnx` makes of a filter or a model."""
 
     def __init__(self, source: Any, folder: Path) -> None:
-        s3.export_onnx(source, path := folder / "graph.onnx", batch_size=1, examples=folder / "examples.npz")
+        path, hold = folder / "graph.onnx", isinstance(source, s3.SafetyFilter)
+        s3.export_onnx(source, path, hold=hold, batch_size=1, examples=folder / "examples.npz")
         self.model, self._session = onnx.load(path), onnxruntime.InferenceSession(path.read_bytes())
         self.metadata = {one.key: one.value for one in self.model.metadata_props}
         self.shapes = {one.name: tuple(one.shape) for one in self._session.get_inputs()}
@@ -33,10 +42,9 @@ class Graph:
 
     def inputs(self) -> dict[str, Value]:
         """Its inputs, in the arrays of the C function. The parts of an observation follow each other in one."""
-        arrays = {"action": "action", "latched": "intervened", "state": "memory"}
         starts = dict(zip(self.observed, np.cumsum([0, *self.observed.values()]), strict=False))
         return {
-            name: Tensor.of(arrays.get(name, "obs"), starts.get(name, 0) + positions(shape))
+            name: Tensor.of(IN_C.get(name, "obs"), starts.get(name, 0) + positions(shape))
             for name, shape in self.shapes.items()
         }
 
@@ -76,8 +84,8 @@ def self_test(step: Graph, start: Graph) -> tuple[dict[str, np.ndarray], dict[st
         raise s3.ContractError(
             "The filter's answers hang on the last digits of its inputs. Train or refine it further."
         )
-    names = {"action": "action", "latched": "latched", "state": "memory"}
+    names = IN_C | {"latched": "latched"}
     given = {names[name]: _rows(rows) for name, rows in step.given.items() if name in names}
     cases = {"obs": np.hstack([_rows(step.given[name]) for name in step.observed]), **given, **wanted}
-    del tolerances["intervened"]
+    del tolerances["intervened"], tolerances["next_n_blind"], tolerances["next_last_action"]
     return {name: rows[is_clear][-_CASES:] for name, rows in cases.items()}, tolerances

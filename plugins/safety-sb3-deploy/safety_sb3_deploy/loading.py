@@ -6,13 +6,15 @@ import os
 import tempfile
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 import safety_sb3 as s3
 from safety_sb3_deploy import compiler
-from safety_sb3_deploy.exporting import DESCRIPTION, FORMAT_VERSION
+
+DESCRIPTION, FORMAT_VERSION = "filter.json", 2
+"""The code of format 1 does not hold its last action."""
 
 
 def load_c(
@@ -24,26 +26,46 @@ def load_c(
 
     Args:
         folder: What `export_c` wrote.
-        model: The model that it was exported from. It values the starts, and on a game plays the adversary.
+        model: The filter that it was exported from, or its model. It values the starts, and on a game plays the adversary.
         certificate: What `certify` returned for this code.
     """
     if not (path := Path(folder) / DESCRIPTION).is_file():
         raise s3.ContractError(f"{folder} has no {DESCRIPTION}. Pass a folder that export_c wrote.")
     try:
         description = json.loads(path.read_bytes())
-        if description["format_version"] != FORMAT_VERSION:
+        if (version := description["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise s3.ContractError(f"{path} is in a later format. Upgrade safety-sb3-deploy.")
         prefix, weights, threshold, settings = (
             description[k] for k in ("prefix", "weights_sha256", "threshold", "filter")
         )
-        kind = {"BarrierFilter": s3.BarrierFilter, "ValueFilter": s3.ValueFilter}[settings.pop("kind")]
+        original = _Described(model.controller if isinstance(model, s3.SafetyFilter) else model, threshold, **settings)
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise s3.ContractError(f"{path} is damaged ({error!r}). Export the filter anew.") from error
-    if s3.ValueFilter(model).controller.fingerprint() != weights:
+    if original.controller.fingerprint() != weights:
         raise s3.ContractError(f"{folder} was exported from other weights. Pass that model, or export this one.")
     source, header = ((Path(folder) / f"{prefix}.{ending}").read_text() for ending in "ch")
-    original, library = kind(model, threshold, **settings), Library(prefix, source, header)
-    return s3.ExportedFilter(original, library, compiler.code_hash(source, header), certificate=certificate)
+    digest, options = compiler.code_hash(source, header), {"start_level": description.get("start_level")}
+    library = Library(prefix, source, header)
+    return s3.ExportedFilter(original, library, digest, certificate=certificate, hold=version > 1, **options)
+
+
+class _Described(s3.SafetyFilter):
+    """The filter as `filter.json` has it. Its rule is in the code, so a user's class need not be at hand."""
+
+    def __init__(self, model: Any, threshold: float, /, kind: str, latch: bool, **settings: Any) -> None:
+        bad_frames = {name: settings.get(name) for name in ("emergency_action", "hold_steps")}
+        super().__init__(model, threshold, latch=latch, **bad_frames)
+        self._kind, self._settings = kind, settings
+
+    @property
+    def kind(self) -> str:
+        return self._kind
+
+    def settings(self) -> dict[str, Any]:
+        return self._settings
+
+    def judge(self, case: Any) -> NoReturn:
+        raise s3.ContractError("The rule is inside the exported code. Call what load_c returned.")
 
 
 @lru_cache(8)
@@ -67,17 +89,21 @@ class Library:
         return Library, self._arguments
 
     def __call__(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
-        action, memory = np.array(feed["action"], np.float32, order="C"), feed.get("state")
+        action, memory = np.array(feed["action"], np.float32, order="C"), feed.get("state", np.empty((1, 0)))
         obs = np.hstack([rows for name, rows in feed.items() if name.startswith("obs")]).astype(np.float32, order="C")
-        fields: list[Any] = [("value", np.float32), ("intervened", np.intc)]
-        states = np.zeros(len(obs), fields + ([] if memory is None else [("memory", np.float32, memory.shape[1:])]))
-        states["intervened"] = feed.get("latched", 0)
-        if memory is not None:
-            states["memory"] = memory
+        # The header's struct. That of format 1 ends with the memory.
+        fields: list[Any] = [("value", np.float32), ("latched", np.intc), ("state", np.float32, memory.shape[1:])]
+        fields += [("n_blind", np.intc), ("must_stop", np.intc), ("last_action", np.float32, action.shape[1:])]
+        states, carried = (
+            np.zeros(len(obs), fields),
+            [one for one in ("last_action", "n_blind", "state") if one in feed],
+        )
+        for name in ("latched", *carried):
+            states[name] = feed.get(name, 0)
         # The safe action takes the proposal's place.
         for pointers in zip(*map(_addresses, (states, obs, action, action)), strict=True):
             self._step(*pointers)
-        return [action, *(states[name].copy() for name in states.dtype.names or ())]
+        return [action, *(states[name].copy() for name in ("value", "latched", *carried))]
 
 
 def _addresses(rows: np.ndarray) -> range:

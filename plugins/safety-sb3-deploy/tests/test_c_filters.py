@@ -1,9 +1,11 @@
 """The C code does what the filter in Python does."""
 
+import json
 import os
 import pickle
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,11 +43,11 @@ def exported(tmp_path_factory):
 
 def drive(shield, obs, actions, begins):
     """Python's answers, with a column of envs for each step."""
-    answers = []
+    answers, state = [], shield.initial_state(len(actions))
     for step in range(actions.shape[1]):
-        shield.reset(None if step == 0 else begins[:, step])
         given = {key: part[:, step] for key, part in obs.items()} if isinstance(obs, dict) else obs[:, step]
-        answers.append(shield(given, actions[:, step]))
+        decision, state = shield.step(shield.restarted(state, begins[:, step]), given, actions[:, step])
+        answers.append(decision[:2])
     safe, intervened = (np.stack(column, 1) for column in zip(*answers, strict=True))
     return safe.reshape(intervened.size, -1), intervened.ravel()
 
@@ -110,8 +112,12 @@ def test_the_object_has_no_heap_no_mutable_globals_and_refuses_fast_math(exporte
     machines.run(*compile_it)
     symbols = [line.split()[-2:] for line in machines.run("nm", tmp_path / "o").decode().splitlines()]
     assert {kind for kind, _ in symbols} <= set("TtrU")
-    assert {name for kind, name in symbols if kind == "T"} == {"shield_reset", "shield_step", "shield_start_value"}
+    assert {name for kind, name in symbols if kind == "T"} == {
+        f"shield_{name}" for name in ("reset", "step", "covers", "start_value")
+    }
     assert {name for kind, name in symbols if kind == "U"} <= {"truncf", "rintf", "floorf", "sqrtf"}
+    # MSVC's C99 mode lacks this keyword.
+    machines.run(*compile_it, "-Drestrict=@")
     with pytest.raises(AssertionError, match="broken sensor"):
         machines.run(*compile_it, "-ffast-math")
 
@@ -179,6 +185,26 @@ def test_the_compiled_code_is_certified_and_its_certificate_fits_nothing_else(ex
         compiled([0, 0], [0])
 
 
+def test_a_loaded_filter_exports_as_the_one_that_was_saved(exported, tmp_path):
+    (shield, folder), (obs, actions, begins) = exported, cart_inputs()
+    shield.save(tmp_path / "cart.filter")
+    export_c(loaded := s3.load_filter(tmp_path / "cart.filter"), tmp_path)
+    got, wanted = (drive(load_c(one, loaded), obs, actions, begins) for one in (tmp_path, folder))
+    assert np.isclose(got[0], wanted[0], 0, 1e-4).mean() > 0.995
+    assert (got[1] == wanted[1]).mean() > 0.995
+    assert str(shield.certificate).split("\n")[0] in (tmp_path / "shield.h").read_text()
+
+
+def test_a_folder_of_format_1_decides_as_it_did_and_keeps_its_certificate():
+    folder = Path(__file__).parent / "data" / "export1"
+    stored = json.loads((folder / "expected.json").read_text())
+    shield = load_c(folder, s3.load(folder / "model.zip"), certificate=s3.Certificate.load(folder / "certificate.json"))
+    steps = zip(np.float32(stored["obs"]), stored["actions"], strict=True)
+    np.testing.assert_allclose([np.column_stack(shield(*step)) for step in steps], stored["decisions"], atol=1e-5)
+    # That code gives zero on a bad frame, and must not be said to hold.
+    assert (shield.is_certified, shield.hold_steps, shield.emergency_action) == (True, 0, [0])
+
+
 def test_what_is_refused(exported, tmp_path):
     shield, folder = exported
     for prefix in ("", "2x", "a-b", "../x", "math", "x;int y"):
@@ -189,10 +215,13 @@ def test_what_is_refused(exported, tmp_path):
     with pytest.raises(s3.ContractError, match=r"no filter\.json"):
         load_c(tmp_path, shield.model)
     model = quick("Safety", "PPO", cart(2), policy_kwargs={"activation_fn": torch.nn.Hardswish, "net_arch": [4]})
+    model.learn(32)
     with pytest.raises(s3.ContractError, match="other weights"):
         load_c(folder, model)
     with pytest.raises(s3.ContractError, match="the operator HardSwish"):
-        export_c(s3.ValueFilter(model), tmp_path)
+        export_c(s3.ValueFilter(model, 0.0), tmp_path)
+    with pytest.raises(s3.ContractError, match="Pass env= too"):
+        export_c(shield, tmp_path, nominal="random")
     assert not list(tmp_path.iterdir())
     (tmp_path / "CMakeLists.txt").write_text("mine")
     with pytest.raises(s3.ContractError, match="another folder"):
@@ -202,7 +231,9 @@ def test_what_is_refused(exported, tmp_path):
 def test_wrong_code_is_not_written(tmp_path, monkeypatch):
     monkeypatch.setattr(program, "BLOCKS", (8, 4))
     with pytest.raises(s3.ContractError, match="nothing was written"):
-        export_c(s3.ValueFilter(quick("Safety", "PPO", cart(2), policy_kwargs={"net_arch": [16]})), tmp_path)
+        export_c(
+            s3.ValueFilter(quick("Safety", "PPO", cart(2), policy_kwargs={"net_arch": [16]}).learn(32), 0.0), tmp_path
+        )
     assert not list(tmp_path.iterdir())
 
 

@@ -1,6 +1,5 @@
 """Record a log from an env."""
 
-import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -22,6 +21,7 @@ def collect(
     *,
     shield: Any = None,
     max_ep_steps: int | None = None,
+    early_end: str | None = None,
     keep: Callable[[Log], Any] | None = None,
 ) -> Log:
     """Play a controller, and log exactly `steps` transitions. `add_to_log` stores them after earlier ones.
@@ -36,10 +36,14 @@ def collect(
         seed: Seeds the env and the random controller. With the same seed, the same episodes are logged again.
         shield: A filter in front of the controller.
         max_ep_steps: Ends episodes earlier than the env would.
+        early_end: `"safe"` if the env ends episodes with `g >= 0` outside any target, and those are no failures.
+            Otherwise such an ending is refused, since only `g < 0` can show a failure in a log.
         keep: Called once with the log, and with the episodes so far if an exception or Ctrl-C cuts it short.
     """
     if steps < 1 or steps % 1:
         raise s3.ContractError(f"steps={steps} is not usable. Pass a whole number, 1 or more.")
+    if early_end not in (None, "safe", "failure"):
+        raise s3.ContractError(f"early_end={early_end!r} is unknown. Pass 'safe', or leave it out.")
     env, rng = gym.make(env) if isinstance(env, str) else env, np.random.default_rng(seed)
     if isinstance(controller, str):
         controller = _random(controller, env, shield, int(rng.integers(2**30)))
@@ -50,6 +54,7 @@ def collect(
             # One episode for each env, so that a plant is not run for longer than is logged.
             options: dict[str, Any] = {"seed": int(rng.integers(2**30)), "shield": shield, "max_ep_steps": max_ep_steps}
             for episode in s3.record_trajectories(controller, env, count, **options):
+                _require_explained(episode, early_end)
                 if (n := min(len(episode.g) - 1, left)) > 0:
                     episodes.append((episode, n))
                     left -= n
@@ -60,13 +65,18 @@ def collect(
         if log is not None and keep is not None:
             keep(log)
     assert log is not None, "steps is at least 1"
-    if unexplained := sum(e.terminated and not e.failed and (e.l is None or e.l[-1] < 0) for e, _ in episodes):
-        warnings.warn(
-            f"The env ended {unexplained} episodes with g >= 0, outside any target, so the log shows no failure there. "
-            "If those were failures, make the reward a margin that is negative in them.",
-            stacklevel=2,
-        )
     return log
+
+
+def _require_explained(episode: Any, early_end: str | None) -> None:
+    has_arrived = episode.l is not None and episode.l[-1] >= 0
+    if episode.terminated and not (episode.failed or has_arrived or early_end == "safe"):
+        raise s3.ContractError(
+            f"The env ended an episode after {len(episode.g)} steps, with g = {episode.g[-1]:.4g} and outside any "
+            "target. A log shows a failure only as g < 0, so all that is learned from it would call that state safe. "
+            "If it is a crash, make the reward a margin that is negative there. If it is a landing or a finished job, "
+            "pass early_end='safe' or --early-end safe."
+        )
 
 
 def _as_log(episodes: list[Any]) -> Log:
@@ -91,7 +101,7 @@ def _random(name: str, env: Any, shield: Any, seed: int) -> Any:
     if name != "random":
         raise s3.ContractError(f"{name!r} is no controller. Pass 'random', a model or a function of observations.")
     space = deepcopy(
-        getattr(env, "single_action_space", env.action_space) if shield is None else shield.model.policy.action_space
+        getattr(env, "single_action_space", env.action_space) if shield is None else shield.controller.action_space
     )
     space.seed(seed)
     dim = _control_dim(env)

@@ -48,14 +48,17 @@ def collect(
     steps: Annotated[int, typer.Option(help="The transitions to log.", min=1)] = 10_000,
     controller: Annotated[str, typer.Option(help="random, module:function, a run folder or a model.")] = "random",
     shield: Annotated[
-        Path | None, typer.Option("--filter", help="A run or a model whose value filter guards it.")
+        Path | None, typer.Option("--filter", help="A saved filter, a run or a model that guards it.")
     ] = None,
-    threshold: Annotated[float, typer.Option(help="That filter's threshold.")] = 0.0,
+    threshold: Annotated[
+        float | None, typer.Option(help="For its value filter; by default it is as certified.")
+    ] = None,
     env_kwargs: Annotated[
         list[str] | None,
         typer.Option("--env-kwarg", metavar="KEY=VALUE", help="A keyword of the env. May be repeated."),
     ] = None,
     max_steps: Annotated[int | None, typer.Option(help="End episodes after this many steps.", min=1)] = None,
+    early_end: Annotated[str | None, typer.Option(help="safe, if an ending with g >= 0 is no failure.")] = None,
     seed: Annotated[int | None, typer.Option(help="By default each call plays other episodes.", min=0)] = None,
     decimal: Decimal = None,
     encoding: Encoding = "utf-8",
@@ -68,7 +71,7 @@ def collect(
         options.read(file)
     out.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=out.parent).close()
-    guard = None if shield is None else s3.ValueFilter(options.model(shield, trusted), threshold)
+    guard = None if shield is None else _guard(shield, threshold, trusted)
 
     def keep(new: Any) -> None:
         try:
@@ -80,7 +83,14 @@ def collect(
         typer.echo(f"Added {new.n_transitions} transitions{guarded}. {out} now holds:\n{whole}")
 
     plant = _env(env, env_kwargs or [])
-    logs.collect(plant, _controller(controller, trusted), steps, seed, shield=guard, max_ep_steps=max_steps, keep=keep)
+    settings: dict[str, Any] = {"shield": guard, "max_ep_steps": max_steps, "early_end": early_end, "keep": keep}
+    logs.collect(plant, _controller(controller, trusted), steps, seed, **settings)
+
+
+def _guard(path: Path, threshold: float | None, trusted: bool) -> Any:
+    if threshold is None:
+        return s3.load_filter(path, trusted=trusted)
+    return s3.ValueFilter(options.model(path, trusted), threshold)
 
 
 def _controller(name: str, trusted: bool) -> Any:

@@ -46,13 +46,20 @@ def test_the_log_has_what_ran_behind_a_filter_and_flat_goals():
     assert logs.collect(CART, steps=5).l is None
 
 
-def test_an_interruption_keeps_the_finished_episodes_and_an_unexplained_ending_is_pointed_out():
+def test_an_interruption_keeps_the_finished_episodes():
     calls, kept = iter(range(25)), []
     with pytest.raises(StopIteration):
         logs.collect(gym.make(CART, wall=1e4), lambda _: [[0 * next(calls)]], 100, 0, max_ep_steps=10, keep=kept.append)
     assert [log.n_transitions for log in kept] == [18]
-    with pytest.warns(UserWarning, match="shows no failure"):
-        logs.collect("CartPole-v1", steps=100, seed=0)
+
+
+@pytest.mark.parametrize("early_end", [None, "failure"])
+def test_a_crash_that_the_margin_does_not_show_is_never_logged(early_end):
+    kept = []
+    with pytest.raises(s3.ContractError, match="with g = 1 and outside any target"):
+        logs.collect("CartPole-v1", steps=100, seed=0, early_end=early_end, keep=kept.append)
+    assert not kept
+    assert logs.collect("CartPole-v1", steps=100, seed=0, early_end="safe").n_transitions == 100
 
 
 def swinging(obs, action):
@@ -232,7 +239,8 @@ def test_the_loop_runs_from_the_command_line(tmp_path, monkeypatch):
     assert "rms error" in run("logs fit log.csv --action=-1:1")
     run("logs clone log.csv r.yaml --updates 5")
     run("train r.yaml warm_start.model=clone.zip evaluation.episodes=2 --out run")
-    assert "300 transitions" in run(f"logs collect {CART} --out log.csv --steps 100 --filter run")
+    assert "no certificate" in run(f"logs collect {CART} --out log.csv --steps 100 --filter run", 1)
+    assert "300 transitions" in run(f"logs collect {CART} --out log.csv --steps 100 --filter run --threshold 0")
     np.testing.assert_array_equal(logs.read_log("log.csv").obs[: len(first.obs)], first.obs)
     spare = run(f"logs collect {CAR} --out log.csv --steps 20", 1).split()[-1].removesuffix(".")
     assert logs.read_log(spare).n_transitions == 20

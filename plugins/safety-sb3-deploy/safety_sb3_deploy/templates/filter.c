@@ -48,7 +48,7 @@ static inline float sigmoid(float x)
 {% if "dense(" in code %}
 
 /* out = in * weights. The weights are stored in blocks of {{ blocks | join(" and then of ") }} columns. */
-static void dense(float *restrict out, const float *restrict in, const float *restrict weights, int m, int k, int n)
+static void dense(float *out, const float *in, const float *weights, int m, int k, int n)
 {
     for (int row = 0; row < m; ++row, in += k) {
         const float *w = weights;
@@ -78,7 +78,10 @@ static void dense(float *restrict out, const float *restrict in, const float *re
 void {{ prefix }}_reset({{ prefix }}_state *state)
 {
     state->value = NAN;
-    state->intervened = 0;
+    state->intervened = state->n_blind = state->must_stop = 0;
+{% for entry in first_action %}
+    state->last_action[{{ loop.index0 }}] = {{ entry | literal }};
+{% endfor %}
 {% if n_memory %}
     for (int i = 0; i < {{ n_memory }}; ++i) state->memory[i] = 0.0f;
 {% endif %}
@@ -87,12 +90,17 @@ void {{ prefix }}_reset({{ prefix }}_state *state)
 int {{ prefix }}_step({{ prefix }}_state *state, const float *obs, const float *action, float *safe_action)
 {
     float work[{{ step.n_floats }}], value[1], intervened[1] = {state->intervened ? 1.0f : 0.0f};
+    float n_blind[1] = {(float)state->n_blind}, *const last_action = state->last_action;
 {% if n_memory %}
     float *const memory = state->memory;
 {% endif %}
     {{ step.lines | join("\n    ") }}
     state->value = value[0];
     state->intervened = intervened[0] != 0.0f;
+    state->n_blind = (int)n_blind[0];
+{% if filter.emergency_action is none %}
+    state->must_stop = state->n_blind > {{ PREFIX }}_HOLD_STEPS;
+{% endif %}
     return state->intervened;
 }
 
@@ -102,3 +110,5 @@ float {{ prefix }}_start_value(const float *obs)
     {{ start.lines | join("\n    ") }}
     return value[0];
 }
+
+int {{ prefix }}_covers(const float *obs) { return {{ prefix }}_start_value(obs) >= {{ PREFIX }}_START_LEVEL; }

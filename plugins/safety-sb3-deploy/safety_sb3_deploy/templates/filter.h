@@ -23,6 +23,10 @@ extern "C" {
 #define {{ PREFIX }}_OBS_SIZE {{ observed.values() | sum }}
 #define {{ PREFIX }}_ACTION_SIZE {{ n_actions }}
 #define {{ PREFIX }}_THRESHOLD ({{ threshold | literal }})
+/* The lowest value of a start that the certificate covers. It is NAN if there is no certificate. */
+#define {{ PREFIX }}_START_LEVEL ({{ covered_from | literal }})
+/* For this many steps with an observation that is not finite, the last action is held. */
+#define {{ PREFIX }}_HOLD_STEPS {{ filter.hold_steps }}
 #define {{ PREFIX }}_N_MARGINS {{ margin_names | length }}
 /* For an array of const char *. A null pointer ends it. */
 #define {{ PREFIX }}_MARGIN_NAMES { {% for name in margin_names %}{{ name | string }}, {% endfor %}0 }
@@ -36,6 +40,9 @@ typedef struct {
 {% if n_memory %}
     float memory[{{ n_memory }}];
 {% endif %}
+    int n_blind; /* For how many steps in a row the observation has not been finite. */
+    int must_stop; /* Nonzero past {{ PREFIX }}_HOLD_STEPS of them if there is no emergency action. It holds on: stop the machine. */
+    float last_action[{{ PREFIX }}_ACTION_SIZE];
 } {{ prefix }}_state;
 
 /* Call this before the first step of each episode. */
@@ -45,7 +52,10 @@ void {{ prefix }}_reset({{ prefix }}_state *state);
  * All numbers are in the env's units, and a discrete one is a whole float. safe_action may be the array action. */
 int {{ prefix }}_step({{ prefix }}_state *state, const float *obs, const float *action, float *safe_action);
 
-/* A certificate covers only episodes whose first observation gives a value >= {{ PREFIX }}_THRESHOLD. It may be NaN. */
+/* Nonzero if the certificate covers an episode with this first observation. Without a certificate it covers none. */
+int {{ prefix }}_covers(const float *obs);
+
+/* The value behind that answer. It may be NaN, which a caller built with fast math would take for a high one. */
 float {{ prefix }}_start_value(const float *obs);
 
 #ifdef __cplusplus

@@ -42,8 +42,12 @@ int {{ prefix }}_self_test(void)
 {% if n_memory %}
         for (int j = 0; j < {{ n_memory }} && memory[i][0] != 0.0f; ++j) state.memory[j] = memory[i][j];
 {% endif %}
+        state.n_blind = (int)n_blind[i][0];
+        for (int j = 0; j < {{ PREFIX }}_ACTION_SIZE; ++j) state.last_action[j] = last_action[i][j];
         int wrong = {{ prefix }}_step(&state, obs[i], action[i], got) != (int)intervened[i][0];
         wrong += differs(got, safe_action[i], safe_action_tolerance, {{ PREFIX }}_ACTION_SIZE);
+        wrong += differs(state.last_action, next_last_action[i], safe_action_tolerance, {{ PREFIX }}_ACTION_SIZE);
+        wrong += state.n_blind != (int)next_n_blind[i][0];
         wrong += differs(&state.value, value[i], value_tolerance, 1);
         wrong += differs(&start, start_value[i], start_value_tolerance, 1);
 {% if n_memory %}
