@@ -146,7 +146,7 @@ def as_observations(owner: Controller, obs: Any) -> tuple[Obs, bool]:
     obs = from_user(obs)
     if (hidden := owner.traits.critic_only) and not isinstance(obs, dict):
         # Where the actor sees one key, its array will do.
-        obs = {key: obs for key in seen} if len(seen := parts(without(space, hidden))) == 1 else obs
+        obs = dict.fromkeys(seen, obs) if len(seen := parts(without(space, hidden))) == 1 else obs
     if (unread := unread_keys(owner)) and isinstance(obs, dict):
         obs = {key: part for key, part in obs.items() if key not in unread}
     reader: Any = SimpleNamespace(observation_space=space, device=owner.device)

@@ -19,7 +19,7 @@ class Corridor(gym.Env):
         self.observation_space = spaces.Box(*np.array([[-2, bounds[0]], [2, bounds[1]]], dtype), dtype=dtype)
 
     def observe(self, speed):
-        return np.array([speed, self.sense(self.x, self.np_random)], self.observation_space.dtype)
+        return np.array([speed, self.sense(self.x)], self.observation_space.dtype)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -49,19 +49,19 @@ TOOLS = {
     "check_env": s3.check_env,
 }
 COARSE = {
-    "metres": (lambda x, _: 5.3e6 + x,),
-    "degrees": (lambda x, _: 47.37 + x / 111e3,),
-    "degrees in a narrow box": (lambda x, _: 5.6 + x / 111e3, (5.5999, 5.6001)),
-    "rounded by the env": (lambda x, _: 5.3e6 + x, (-np.inf, np.inf), np.float32),
+    "metres": (lambda x: 5.3e6 + x,),
+    "degrees": (lambda x: 47.37 + x / 111e3,),
+    "degrees in a narrow box": (lambda x: 5.6 + x / 111e3, (5.5999, 5.6001)),
+    "rounded by the env": (lambda x: 5.3e6 + x, (-np.inf, np.inf), np.float32),
 }
 FINE = {
-    "a quaternion": lambda x, _: 1 - 1e-7 * x * x,
-    "gravity": lambda x, _: 9.81 + 1e-6 * x,
-    "a noisy constant": lambda x, rng: 101325 + rng.normal(0, 0.01),
-    "a drifting constant": lambda x, _: 250 + 1e-9 * x,
-    "a constant": lambda x, _: 5.3e6 + 0.1,
-    "an origin nearby": lambda x, _: 1000 + x,
-    "small units": lambda x, _: 5.3e6 * x,
+    "a quaternion": lambda x: 1 - 1e-7 * x * x,
+    "gravity": lambda x: 9.81 + 1e-6 * x,
+    "a noisy constant": lambda x: 101325 + np.random.normal(0, 0.01),
+    "a drifting constant": lambda x: 250 + 1e-9 * x,
+    "a constant": lambda x: 5.3e6 + 0.1,
+    "an origin nearby": lambda x: 1000 + x,
+    "small units": lambda x: 5.3e6 * x,
 }
 
 
@@ -74,5 +74,7 @@ def test_a_position_on_a_map_is_refused(kind, case, tool):
 
 @pytest.mark.parametrize("case", FINE)
 def test_an_entry_that_loses_nothing_that_matters_is_not(kind, case):
-    reports = [TOOLS["evaluate"](batch(kind, [Corridor(sense)] * 1)) for sense in (FINE[case], lambda x, rng: x)]
-    assert reports[0].safe_rate == pytest.approx(reports[1].safe_rate, abs=0.2)
+    ours, plain = (
+        TOOLS["evaluate"](batch(kind, [Corridor(sense) for _ in range(2)])) for sense in (FINE[case], lambda x: x)
+    )
+    assert ours.safe_rate == plain.safe_rate < 1

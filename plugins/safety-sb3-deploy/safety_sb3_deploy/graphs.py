@@ -88,4 +88,8 @@ def self_test(step: Graph, start: Graph) -> tuple[dict[str, np.ndarray], dict[st
     given = {names[name]: _rows(rows) for name, rows in step.given.items() if name in names}
     cases = {"obs": np.hstack([_rows(step.given[name]) for name in step.observed]), **given, **wanted}
     del tolerances["intervened"], tolerances["next_n_blind"], tolerances["next_last_action"]
-    return {name: rows[is_clear][-_CASES:] for name, rows in cases.items()}, tolerances
+    # From the end, where the unusable ones are, and in turns, so that a rare decision is tested too.
+    clear = np.flatnonzero(is_clear)[::-1]
+    steps_in = wanted["intervened"][clear, 0] > 0
+    chosen = clear[np.argsort(np.where(steps_in, steps_in.cumsum(), (~steps_in).cumsum()), kind="stable")[:_CASES]]
+    return {name: rows[chosen] for name, rows in cases.items()}, tolerances

@@ -26,7 +26,7 @@ def load_c(
 
     Args:
         folder: What `export_c` wrote.
-        model: The filter that it was exported from, or its model. It values the starts, and on a game plays the adversary.
+        model: The filter that was exported, or its model. It values the starts, and on a game plays the adversary.
         certificate: What `certify` returned for this code.
     """
     if not (path := Path(folder) / DESCRIPTION).is_file():

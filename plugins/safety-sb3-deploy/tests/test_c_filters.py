@@ -36,7 +36,8 @@ def cart(n):
 def exported(tmp_path_factory):
     """A small refined model with a memory, behind a certified barrier filter."""
     model = s3.refine(quick("Safety", "SAC", cart(4), history=2), cart(256), effort=0.05, width=20, max_ep_steps=20)
-    proof = s3.certify(s3.BarrierFilter(model, -0.5), cart(64), 0.1, 0.9, 0, horizon=3, nominal="random", starts=NAME)
+    level = np.quantile(model.value(np.random.default_rng(0).uniform(-0.3, 0.3, (200, 2))), 0.3)
+    proof = s3.certify(s3.BarrierFilter(model, level), cart(64), 0.1, 0.9, 0, horizon=3, nominal="random", starts=NAME)
     export_c(shield := s3.BarrierFilter(model, certificate=proof), folder := tmp_path_factory.mktemp("c"))
     return shield, folder
 

@@ -108,9 +108,9 @@ def test_one_call_certifies_the_code_on_the_starts_of_the_filters_certificate(tm
     proof = export_c(shield, tmp_path, env=carts(), nominal=push, seed=0, n_episodes=4000)
     assert (proof.epsilon, proof.confidence, proof.horizon, proof.early_end) == (0.05, 0.99, 30, "safe")
     assert (proof.threshold, proof.start_level, proof.n_failures, proof.seed) == (0.3, 0.1, 0, 1)
-    values = Brake().value(carts(20_000).reset())
-    assert proof.coverage == pytest.approx((values >= 0.1).float().mean(), abs=0.03)
-    assert proof.coverage > (values >= 0.3).float().mean() + 0.08
+    values = Brake().value(carts(20_000).reset()).numpy()
+    assert proof.coverage == pytest.approx((values >= 0.1).mean(), abs=0.03)
+    assert proof.coverage > (values >= 0.3).mean() + 0.08
     # The filter in Python is tested on the same starts, and at its own threshold.
     again = s3.certify(shield, carts(), 0.05, 0.99, 1, horizon=30, nominal=push, n_episodes=4000)
     lower = s3.certify(s3.ValueFilter(Brake(), 0.1), carts(), 0.9, 0.99, 1, horizon=30, nominal=push, n_episodes=4000)

@@ -49,10 +49,12 @@ def in_c(model, x, folder):
     start = Program(constants).body({"value": np.zeros(1)})
     used = {name: array for name, array in constants.arrays.items() if name in body.reads}
     fields = {"step": body, "start": start, "code": "".join(body.lines), "constants": used, "blocks": BLOCKS}
-    (folder / "f.c").write_text(render("filter.c", **fields, mark="", prefix="f", n_memory=0))
-    (folder / "f.h").write_text("typedef struct { float value; int intervened; } f_state;")
+    fields |= {"first_action": [], "filter": {"emergency_action": []}, "n_memory": 0}
+    (folder / "f.c").write_text(render("filter.c", **fields, mark="", prefix="f", PREFIX="F"))
+    state = "typedef struct { float value, last_action[1]; int intervened, n_blind, must_stop; } f_state;"
+    (folder / "f.h").write_text(f"#define F_START_LEVEL 0\n{state}")
     machines.run("cc", "-std=c99", "-shared", "-fPIC", folder / "f.c", "-o", folder / "f.so", "-lm")
-    arrays = np.zeros(2, np.float32), x, x, np.zeros(y.shape, np.float32)
+    arrays = np.zeros(5, np.float32), x, x, np.zeros(y.shape, np.float32)
     ctypes.CDLL(folder / "f.so").f_step(*(array.ctypes for array in arrays))
     return arrays[-1]
 
