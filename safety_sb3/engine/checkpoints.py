@@ -10,7 +10,7 @@ import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 from stable_baselines3.common.utils import get_device
 
-from safety_sb3._torch import outside_inference_mode, widest_float
+from safety_sb3._torch import making_float32, outside_inference_mode, widest_float
 from safety_sb3._version import __version__
 from safety_sb3.engine.codec import decode, encode
 from safety_sb3.engine.refined import ENTRY, Refinable
@@ -142,6 +142,7 @@ class Checkpointed(Refinable):
 
     @classmethod
     @outside_inference_mode()
+    @making_float32()
     def load(
         cls, path: File, env: AnyEnv | None = None, device: th.device | str = "auto", *args: Any, **kwargs: Any
     ) -> Self:
@@ -206,7 +207,7 @@ class Checkpointed(Refinable):
         fit = self._rebuilt_fit(parameters.pop(ENTRY)) if ENTRY in parameters else None
         for name in parameters.keys() & set(self._get_torch_save_params()[0]):
             own = recursive_getattr(self, name)
-            if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap._wrote(parameters[name]):
+            if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap.wrote(parameters[name]):
                 parameters[name] = own.state_dict() | {"state": {}}
         super().set_parameters(self._with_own_parts(parameters), exact_match, device)
         self._refined, self.refinement, self._controller = fit, None, None
