@@ -70,7 +70,7 @@ def _defaults(model: Any) -> dict[str, str]:
     declared = {}
     for base in reversed(type(model).__mro__):
         declared |= {name: one.default for name, one in inspect.signature(base.__init__).parameters.items()}
-    chosen = model.margin_defaults(model.env, {"policy_kwargs": {}}) | model._settings()
+    chosen = model.margin_defaults(model.env, {"policy_kwargs": {}}) | model.saved_settings()
     values = declared | {name: value for name, value in chosen.items() if name not in _FOLLOWS_THE_ENV}
     names = {*keywords_of(type(model)), *model.learning_mode.options} - _LEFT_OUT
     shown = {name: f"`{_written(value)}`" for name, value in values.items() if name in names}

@@ -48,7 +48,7 @@ class AbstractSAC2P(TwoPlayers, AbstractSAC):
         "CnnPolicy": TwoPlayerCnnPolicy,
         "MultiInputPolicy": TwoPlayerMultiInputPolicy,
     }
-    _SETTING_ATTRIBUTES = AbstractSAC._SETTING_ATTRIBUTES | {"lr_schedule": "lr_step_decay"}
+    SETTING_ATTRIBUTES = AbstractSAC.SETTING_ATTRIBUTES | {"lr_schedule": "lr_step_decay"}
     _opponent_period = -1
 
     def __init__(

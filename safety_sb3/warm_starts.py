@@ -96,8 +96,7 @@ def warm_start(model: Learner, source: Any, parts: Iterable[str] | None = None) 
         state |= _actor_units(model, source, state)
     state |= _normalizer(model, source, own.get("normalizer", {}), theirs.get("normalizer", {}))
     model.policy.load_state_dict(state)
-    model._discard_fit("A warm start")  # type: ignore[attr-defined]
-    model._reset_noise()  # type: ignore[attr-defined]
+    model.after_new_weights("A warm start")  # type: ignore[attr-defined]
     return taken + ["normalizer"] * ("normalizer" in own)
 
 

@@ -39,4 +39,4 @@ def league(
     board = s3.LeagueEvaluator(host.envs(episodes), episodes, seed, limit).rank(agents)
     if out is not None:
         options.save_picture(board.plot(), out, dpi=150)
-    options.show(board, dict(zip(("controls", "disturbances", "scores"), board._ranked(), strict=True)), as_json)
+    options.show(board, dict(zip(("controls", "disturbances", "scores"), board.ranked(), strict=True)), as_json)

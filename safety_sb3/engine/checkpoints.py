@@ -39,7 +39,7 @@ class Checkpointed(Refinable):
 
     # Chosen anew on loading, or, like A2C's last two, already folded into policy_kwargs.
     _NOT_SETTINGS: ClassVar[set[str]] = {"policy", "env", "device", "_init_setup_model", "rms_prop_eps", "use_rms_prop"}
-    _SETTING_ATTRIBUTES: ClassVar[dict[str, str]] = {"stats_window_size": "_stats_window_size"}
+    SETTING_ATTRIBUTES: ClassVar[dict[str, str]] = {"stats_window_size": "_stats_window_size"}
     """The keywords that are kept under another name."""
     _LATER_KEYWORDS: ClassVar[tuple[str, ...]] = ()
     """Those that the first files of format 1 lack, and that None turns off."""
@@ -100,17 +100,18 @@ class Checkpointed(Refinable):
         super().save(sb3_zip, exclude, include)
         write_checkpoint(path, sb3_zip, self._manifest())
 
-    def _settings(self) -> dict[str, Any]:
+    def saved_settings(self) -> dict[str, Any]:
+        """The constructor's arguments as they stand, but for the env and the device."""
         aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
         values: dict[str, Any] = {"policy": aliases[0] if aliases else self.policy_class}
         for name in (*self._keywords(), *self._mode.options):
             if name not in self._NOT_SETTINGS:
-                values[name] = getattr(self, self._SETTING_ATTRIBUTES.get(name, name), _Unknown)
+                values[name] = getattr(self, self.SETTING_ATTRIBUTES.get(name, name), _Unknown)
         return values
 
     def _manifest(self) -> dict[str, Any]:
         settings, custom = {}, []
-        for name, value in self._settings().items():
+        for name, value in self.saved_settings().items():
             try:
                 settings[name] = encode(value)
             except NotPlainDataError:
@@ -160,7 +161,7 @@ class Checkpointed(Refinable):
             manifest = checkpoint.manifest
             if "two_stage" in manifest:
                 raise ContractError(f"{path} holds a two-stage controller. Open it with safety_sb3.load.")
-            mode = cls.mode if cls._has_fixed_mode() else manifest["mode"]
+            mode = cls.mode if cls.has_fixed_mode() else manifest["mode"]
             if (manifest["mode"], manifest["algorithm"], manifest["players"]) != (mode, cls.algorithm, cls.n_players):
                 raise ContractError(
                     f"{path} holds a {manifest['learner']}, whose values a {cls.__name__} would misread. "

@@ -155,7 +155,7 @@ class Learner(DeclaresMode, GammaAnnealMixin, Answering):
             raise ContractError(
                 f"mode={mode!r} is no name. Pass a mode's name; register_plugin adds a Mode of your own."
             )
-        if self._has_fixed_mode() and mode not in (None, self.mode):
+        if self.has_fixed_mode() and mode not in (None, self.mode):
             raise ContractError(f"{name} learns in the {self.mode} mode, not mode={mode!r}. Use that mode's class.")
         self.mode = get_mode(mode or self.mode).name
         for option, default in get_mode(self.mode).options.items():
@@ -224,7 +224,8 @@ class Learner(DeclaresMode, GammaAnnealMixin, Answering):
             )
 
     @classmethod
-    def _has_fixed_mode(cls) -> bool:
+    def has_fixed_mode(cls) -> bool:
+        """Whether the class says its mode, so that it takes no `mode=`."""
         return next(base for base in cls.__mro__ if "mode" in vars(base)) is not Learner
 
     def _configured_mode(self) -> Mode:

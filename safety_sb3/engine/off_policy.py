@@ -37,7 +37,7 @@ class OffPolicyLearner(Replaying):
     is the finished target and whose done flag is 1. With discrete actions, it explores at its `exploration_rate`.
     """
 
-    _COUNTED_IN_STEPS: ClassVar[set[str]] = Replaying._COUNTED_IN_STEPS | {
+    _COUNTED_IN_STEPS: ClassVar[set[str]] = Replaying._COUNTED_IN_STEPS | {  # noqa: SLF001
         "n_steps",
         "action_noise",
         "replay_buffer_class",

@@ -34,7 +34,7 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
 
     rollout_buffer: ModeRolloutBuffer
     _WITHOUT_BUFFER: ClassVar[dict[str, Any]] = {"rollout_buffer_class": lambda *_args, **_kwargs: None}
-    _COUNTED_IN_STEPS: ClassVar[set[str]] = Checkpointed._COUNTED_IN_STEPS | {"gae_lambda"}
+    _COUNTED_IN_STEPS: ClassVar[set[str]] = Checkpointed._COUNTED_IN_STEPS | {"gae_lambda"}  # noqa: SLF001
 
     def margin_defaults(self, env: BatchedEnv, given: dict[str, Any]) -> dict[str, Any]:
         """The defaults in a margin mode: PPO's, as far as the algorithm takes them.

@@ -56,6 +56,16 @@ class Refinable(Collector):
         fit.load_state_dict(weights)
         return fit.to(self.device).frozen()
 
+    def after_new_weights(self, cause: str) -> None:
+        """Drop all that followed from the policy's earlier weights.
+
+        Args:
+            cause: What replaced them, for the warning if a refinement is lost.
+        """
+        self._discard_fit(cause)
+        self._reset_noise()
+        self._controller = None
+
     def _discard_fit(self, cause: str) -> None:
         if self._refined is not None:
             warnings.warn(

@@ -20,7 +20,7 @@ from safety_sb3.engine.controllers import PastActor
 from safety_sb3.engine.players import PairOfPlayers
 from safety_sb3.errors import require_counts
 from safety_sb3.league.board import Leaderboard
-from safety_sb3.league.evaluator import LeagueEvaluator
+from safety_sb3.league.evaluator import LeagueEvaluator, opened, score
 from safety_sb3.questions import controls
 from safety_sb3.stepping.batching import AnyEnv, as_batch, simulator
 from safety_sb3.stepping.critic_obs import with_critic_obs
@@ -63,7 +63,7 @@ class TwoPlayers(PairOfPlayers):
     """
 
     SAVED_STATE: ClassVar[dict[str, str]] = {"league_step": "_league_step", "league_cost": "_league_cost"}
-    _NOT_SETTINGS = Checkpointed._NOT_SETTINGS | {"leaderboard_eval_env"}
+    _NOT_SETTINGS = Checkpointed._NOT_SETTINGS | {"leaderboard_eval_env"}  # noqa: SLF001
     _league_step, _league_cost = 0, 0.0
     policy: Any
 
@@ -193,11 +193,11 @@ class TwoPlayers(PairOfPlayers):
         evaluator = self._evaluator
         self.policy.set_training_mode(False)
         ctrl, dstb = (PastActor(player, self.policy).state_dict() for player in self._players)
-        with evaluator._opened(self.mode, self._wrapper_statistics(), self._memory) as port:
+        with opened(evaluator, self.mode, self._wrapper_statistics(), self._memory) as port:
 
             def play(ctrl: Any, dstb: Any) -> float:
                 opponent = None if dstb is None else self._revived(1, dstb)
-                return evaluator._play(port, self.ctrl_action_dim, self._revived(0, ctrl), opponent)
+                return score(evaluator, port, self.ctrl_action_dim, self._revived(0, ctrl), opponent)
 
             league.admit(self._steps_learned, ctrl, dstb, play)
         self._league_step = self._steps_learned

@@ -157,7 +157,9 @@ def settings_with_code(recipe: Recipe) -> dict[str, dict[str, Any]]:
     settings = {}
     for part in (part for part in parts_of(recipe) if names.names_code(part.hyperparameters)):
         with closing(batch_env(part, part.n_envs)) as env:
-            settings[str(part.learner)] = new_learner(part.model_copy(update={"warm_start": None}), env)._settings()
+            settings[str(part.learner)] = new_learner(
+                part.model_copy(update={"warm_start": None}), env
+            ).saved_settings()
     return settings
 
 

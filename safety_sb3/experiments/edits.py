@@ -80,7 +80,7 @@ def warn_if_edited(run: Run) -> None:
 
 def require_alike(model: Any, part: Recipe, folder: Path) -> None:
     """For a run that has no record of its first recipe: compare the learner's numbers, but for the annealed γ."""
-    saved = model._settings() | {"learner": type(model).__name__}
+    saved = model.saved_settings() | {"learner": type(model).__name__}
     unlike = [
         f"{key}={saved[key]}"
         for key, value in (part.hyperparameters | {"learner": part.learner}).items()

@@ -123,12 +123,13 @@ class Leaderboard:
         weights = np.exp(-self.softmax_rationality * above_lowest)
         return weights / weights.sum()
 
-    def _ranked(self) -> tuple[list[str], list[str], np.ndarray]:
+    def ranked(self) -> tuple[list[str], list[str], np.ndarray]:
+        """The controls' names, best first, those of the disturbances, and the scores in that order."""
         columns = [member.name for member in self.dstbs] + ["idle"]
         return self.ranking(), columns, self.board[self._weakest_first()[::-1]]
 
     def __str__(self) -> str:
-        rows, columns, scores = self._ranked()
+        rows, columns, scores = self.ranked()
         table = [["control \\ disturbance", *columns, "worst", "mean"]]
         for name, row in zip(rows, scores, strict=True):
             table.append([name, *(f"{score:.3f}" for score in (*row, row.min(), row.mean()))])
@@ -148,7 +149,7 @@ class Leaderboard:
 
         if not self.ctrls:
             raise ContractError("The league has no members to draw yet.")
-        rows, columns, scores = self._ranked()
+        rows, columns, scores = self.ranked()
         figure = Figure(figsize=(3.5 + 0.8 * len(columns), 2 + 0.5 * len(rows)), layout="constrained")
         axes = figure.subplots()
         image = axes.imshow(scores, cmap="Blues", aspect="auto")

@@ -49,7 +49,7 @@ class LeagueEvaluator:
         if n_eval_episodes < 1:
             raise ContractError(f"n_eval_episodes={n_eval_episodes} is too few episodes. Pass 1 or more.")
         self.env, self.n_eval_episodes, self.seed, self.max_ep_steps = env, n_eval_episodes, seed, max_ep_steps
-        self._starts: np.ndarray | None = None
+        self.first_starts: np.ndarray | None = None
 
     def rank(self, agents: Mapping[str, Any] | Sequence[Any], mode: str | None = None) -> Leaderboard:
         """Play every agent's control against every agent's disturbance, and against the idle one.
@@ -79,7 +79,7 @@ class LeagueEvaluator:
             )
         board = Leaderboard(len(models), len(models))
         memory = longest(*(model.traits.memory for model in models.values()))
-        with self._opened(modes.popitem()[1], None, memory) as port:
+        with opened(self, modes.popitem()[1], None, memory) as port:
             width = int(np.prod(next(iter(models.values())).action_space.shape or ()))
             dim = control_dim(port.env, declared_control_dim(port.env) or width)
             for name, model in models.items():
@@ -90,34 +90,40 @@ class LeagueEvaluator:
                     model.steps_learned,
                     ctrl,
                     None if model.disturbance_space is None else dstb,
-                    partial(self._play, port, dim),
+                    partial(score, self, port, dim),
                     name,
                 )
         return board
 
-    @contextmanager
-    def _opened(self, mode: str | Mode, statistics: Statistics | None, memory: Memory | None = None) -> Iterator[Port]:
-        with arena(self.env, self.n_eval_episodes, statistics, self.seed) as batch:
-            yield open_port(batch, get_mode(mode), memory)
 
-    def _play(self, port: Port, dim: int, ctrl: Act, dstb: Act | None) -> float:
-        act = together(ctrl, dstb or scripted(None, split(port.env.action_space, dim)[1]))
-        fingerprints: list[float] = []
+@contextmanager
+def opened(
+    evaluator: LeagueEvaluator, mode: str | Mode, statistics: Statistics | None, memory: Memory | None = None
+) -> Iterator[Port]:
+    """A port on its env."""
+    with arena(evaluator.env, evaluator.n_eval_episodes, statistics, evaluator.seed) as batch:
+        yield open_port(batch, get_mode(mode), memory)
 
-        def new_round(played: int) -> Obs:
-            reseed(port.env, self.seed + played)
-            obs = port.reset()
-            raw = in_env_units(find_normalizer(port.env), obs)
-            fingerprints.append(sum(float(th.as_tensor(part).cpu().double().sum()) for part in parts(raw).values()))
-            return obs
 
-        episodes = run_episodes(port, act, None, self.n_eval_episodes, self.max_ep_steps, new_round)
-        if self._starts is None:
-            self._starts = np.array(fingerprints)
-        elif not np.allclose(fingerprints, self._starts):
-            warnings.warn(
-                "The league's env ignores its seed, so pairings start from different states and their scores are "
-                "noisier. Make its seed() or reset(seed=) decide the starts.",
-                stacklevel=1,
-            )
-        return float(episodes["won" if port.mode.is_margin else "total"].mean())
+def score(evaluator: LeagueEvaluator, port: Port, dim: int, ctrl: Act, dstb: Act | None) -> float:
+    """Of one pairing."""
+    act = together(ctrl, dstb or scripted(None, split(port.env.action_space, dim)[1]))
+    fingerprints: list[float] = []
+
+    def new_round(played: int) -> Obs:
+        reseed(port.env, evaluator.seed + played)
+        obs = port.reset()
+        raw = in_env_units(find_normalizer(port.env), obs)
+        fingerprints.append(sum(float(th.as_tensor(part).cpu().double().sum()) for part in parts(raw).values()))
+        return obs
+
+    episodes = run_episodes(port, act, None, evaluator.n_eval_episodes, evaluator.max_ep_steps, new_round)
+    if evaluator.first_starts is None:
+        evaluator.first_starts = np.array(fingerprints)
+    elif not np.allclose(fingerprints, evaluator.first_starts):
+        warnings.warn(
+            "The league's env ignores its seed, so pairings start from different states and their scores are "
+            "noisier. Make its seed() or reset(seed=) decide the starts.",
+            stacklevel=1,
+        )
+    return float(episodes["won" if port.mode.is_margin else "total"].mean())

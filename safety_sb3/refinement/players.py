@@ -9,7 +9,6 @@ import torch as th
 
 from safety_sb3.controller import Controller
 from safety_sb3.networks.fitted import Actor, Fit
-from safety_sb3.ppo_adversary import Adversary
 from safety_sb3.questions import controls, disturbances, values
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import some_rows
@@ -18,6 +17,7 @@ from safety_sb3.refinement.imagination import Imagination, imitate
 from safety_sb3.refinement.one_step import OneStep, drifts_in
 from safety_sb3.refinement.rollouts import Plan, Rollouts, Trial
 from safety_sb3.stepping.game import Act
+from safety_sb3.verify.attack import new_attacker
 
 _UPDATES = 1600
 """For a new controller. On a game each update moves both players, so it gets fewer."""
@@ -176,6 +176,6 @@ class Players:
         port, dim = self._rollouts.port, self._model.action_space.shape[0]
         self._budget.begin("Training a new adversary with PPO", 1)
         settings = {"mode": self._model.mode.name, "seed": int(np.random.randint(2**30)), "normalize_obs": True}
-        attacker = Adversary(control, dim, port.env, port.memory, device=self._fit.level.device, **settings)
+        attacker = new_attacker(control, dim, port.env, port.memory, device=self._fit.level.device, **settings)
         attacker.learn(min(self._budget.steps // 8, 500_000))
         return partial(controls, attacker.as_controller().for_env(port.env))

@@ -88,13 +88,13 @@ class Catalogue:
         entry = self.learners[name]
         maker: Any = entry.written or entry.algorithm
         cls, mode = maker.resolve(), self.mode(entry.mode.spec.name).name
-        if not (isinstance(cls, type) and hasattr(cls, "_has_fixed_mode")):
+        if not (isinstance(cls, type) and hasattr(cls, "has_fixed_mode")):
             raise ContractError(
                 f"The plugin {maker.plugin} offers {cls!r} for {name}, which is not a learner. Derive it from "
                 "OnPolicyLearner, OffPolicyLearner or an Abstract class."
             )
         learner: Any = cls
-        if entry.written is None and not learner._has_fixed_mode():
+        if entry.written is None and not learner.has_fixed_mode():
             learner = _composed(name, cls, mode)
         actual = learner.mode, f"{getattr(learner, 'algorithm', None)}{learner.n_players}P"
         if actual != (mode, entry.suffix):

@@ -11,7 +11,6 @@ from safety_sb3 import backups
 from safety_sb3.controller import memory_of, outer_statistics, require_spaces
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.modes import TWO_STAGE_GOALS
-from safety_sb3.ppo_adversary import Adversary
 from safety_sb3.questions import TrainedPlayer, controls
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping import game
@@ -20,7 +19,7 @@ from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.stepping.ports import open_port
 from safety_sb3.verify.contests import Contest
-from safety_sb3.verify.evaluation import EvaluationReport, summarize
+from safety_sb3.verify.report import EvaluationReport, summarize
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,13 @@ class AttackResult:
     def success_rate(self) -> float:
         """The controller's success rate that is left."""
         return self.report.success_rate
+
+
+def new_attacker(*args: Any, **settings: Any) -> Any:
+    """A `ppo_adversary.Adversary`. It is the one learner that a tool needs, so it is imported only then."""
+    from safety_sb3.ppo_adversary import Adversary
+
+    return Adversary(*args, **settings)
 
 
 def best_response_attack(
@@ -94,7 +100,9 @@ def best_response_attack(
         goal = backups.REACH_AVOID if judge.name in TWO_STAGE_GOALS else judge.name
         settings = {"mode": goal, "seed": seed, "normalize_obs": True, **ppo_kwargs}
         attacker = (
-            Adversary(control, dim, batch, memory, **settings).learn(steps, progress_bar=progress_bar).as_controller()
+            new_attacker(control, dim, batch, memory, **settings)
+            .learn(steps, progress_bar=progress_bar)
+            .as_controller()
         )
         reseed(batch, seed + 1_000_003)
         act = game.together(control, partial(controls, attacker.for_env(batch)))

@@ -150,7 +150,7 @@ def _players(
 
 
 class _Meter(Watcher):
-    """Measures the task's return, how the control changes, and what a filter does to it. It may know the driver's own."""
+    """Measures the task's return, how the control changes, and what a filter does to it, beside `alone`."""
 
     def __init__(
         self, port: Port, driver: Driver | None, n_controls: int, n: int, alone: "_Meter | None" = None

@@ -43,7 +43,7 @@ class EvaluationReport:
         intervention_rate: The share of the steps on which the filter changed the proposal; None without a filter.
         switch_rate: The share of the steps on which it began or ceased to.
         interventions: `intervention_rate` by its causes: `"value"`, `"range"`, `"bad input"` and `"latch"`.
-        n_ended_early: The episodes that the env ended with `g >= 0` before its time limit. `g` says that they were safe.
+        n_ended_early: The episodes that the env ended with `g >= 0` before its time limit. They count as safe.
         task_return: The mean sum of the env's own reward, which `with_margins` keeps; None if there is none. An episode
             stops scoring when it fails.
         task_return_alone: For a filter, that of the driver without it, on the same starts.
