@@ -83,6 +83,7 @@ from .ppo_2p import (
     SafetyPPO2P as SafetyPPO2P,
 )
 from .ppo_base import AbstractPPO as AbstractPPO
+from .protection.protecting import protect as protect
 from .reach_avoid_mixin import ReachAvoidMixin as ReachAvoidMixin
 from .refinement.refining import refine as refine
 from .refinement.report import RefinementReport as RefinementReport
@@ -120,6 +121,7 @@ from .shield.decision import Case as Case, Decision as Decision, FilterState as 
 from .shield.export import export_onnx as export_onnx
 from .shield.exported import ExportedFilter as ExportedFilter
 from .shield.filter import SafetyFilter as SafetyFilter, ValueFilter as ValueFilter
+from .shield.report import ProtectionReport as ProtectionReport
 from .shield.review import Review as Review, review as review
 from .shield.rollout import RolloutFilter as RolloutFilter
 from .stepping.batching import action_masks as action_masks
@@ -132,11 +134,12 @@ from .verify.certification import certify as certify
 from .verify.comparison import Comparison as Comparison, compare as compare
 from .verify.env_check import check_env as check_env
 from .verify.episode_plot import plot_episode as plot_episode
-from .verify.evaluation import EvaluationReport as EvaluationReport, evaluate as evaluate
+from .verify.evaluation import evaluate as evaluate
 from .verify.fixed_starts import StartsReport as StartsReport, evaluate_starts as evaluate_starts
 from .verify.grid import Grid as Grid
 from .verify.oracle import GridSolution as GridSolution, solve_grid as solve_grid
 from .verify.plots import plot_reliability as plot_reliability, plot_value as plot_value
+from .verify.report import EvaluationReport as EvaluationReport
 from .verify.trajectories import Trajectory as Trajectory, record_trajectories as record_trajectories
 from .verify.trajectory_plots import (
     animate_trajectories as animate_trajectories,

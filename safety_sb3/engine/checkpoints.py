@@ -10,7 +10,7 @@ import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 from stable_baselines3.common.utils import get_device
 
-from safety_sb3._torch import outside_inference_mode, widest_float
+from safety_sb3._torch import making_float32, outside_inference_mode, widest_float
 from safety_sb3._version import __version__
 from safety_sb3.engine.codec import decode, encode
 from safety_sb3.engine.refined import ENTRY, Refinable
@@ -22,6 +22,7 @@ from safety_sb3.files.codec import NotPlainDataError
 from safety_sb3.files.moved import old_names
 from safety_sb3.registry import plugins_behind
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv, device_for
+from safety_sb3.stepping.critic_obs import with_critic_obs
 from safety_sb3.stepping.margins import as_names
 from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.updates.soap import Soap
@@ -38,7 +39,7 @@ class Checkpointed(Refinable):
 
     # Chosen anew on loading, or, like A2C's last two, already folded into policy_kwargs.
     _NOT_SETTINGS: ClassVar[set[str]] = {"policy", "env", "device", "_init_setup_model", "rms_prop_eps", "use_rms_prop"}
-    _SETTING_ATTRIBUTES: ClassVar[dict[str, str]] = {"stats_window_size": "_stats_window_size"}
+    SETTING_ATTRIBUTES: ClassVar[dict[str, str]] = {"stats_window_size": "_stats_window_size"}
     """The keywords that are kept under another name."""
     _LATER_KEYWORDS: ClassVar[tuple[str, ...]] = ()
     """Those that the first files of format 1 lack, and that None turns off."""
@@ -99,17 +100,18 @@ class Checkpointed(Refinable):
         super().save(sb3_zip, exclude, include)
         write_checkpoint(path, sb3_zip, self._manifest())
 
-    def _settings(self) -> dict[str, Any]:
+    def saved_settings(self) -> dict[str, Any]:
+        """The constructor's arguments as they stand, but for the env and the device."""
         aliases = [alias for alias, cls in self.policy_aliases.items() if cls is self.policy_class]
         values: dict[str, Any] = {"policy": aliases[0] if aliases else self.policy_class}
         for name in (*self._keywords(), *self._mode.options):
             if name not in self._NOT_SETTINGS:
-                values[name] = getattr(self, self._SETTING_ATTRIBUTES.get(name, name), _Unknown)
+                values[name] = getattr(self, self.SETTING_ATTRIBUTES.get(name, name), _Unknown)
         return values
 
     def _manifest(self) -> dict[str, Any]:
         settings, custom = {}, []
-        for name, value in self._settings().items():
+        for name, value in self.saved_settings().items():
             try:
                 settings[name] = encode(value)
             except NotPlainDataError:
@@ -141,6 +143,7 @@ class Checkpointed(Refinable):
 
     @classmethod
     @outside_inference_mode()
+    @making_float32()
     def load(
         cls, path: File, env: AnyEnv | None = None, device: th.device | str = "auto", *args: Any, **kwargs: Any
     ) -> Self:
@@ -158,13 +161,14 @@ class Checkpointed(Refinable):
             manifest = checkpoint.manifest
             if "two_stage" in manifest:
                 raise ContractError(f"{path} holds a two-stage controller. Open it with safety_sb3.load.")
-            mode = cls.mode if cls._has_fixed_mode() else manifest["mode"]
+            mode = cls.mode if cls.has_fixed_mode() else manifest["mode"]
             if (manifest["mode"], manifest["algorithm"], manifest["players"]) != (mode, cls.algorithm, cls.n_players):
                 raise ContractError(
                     f"{path} holds a {manifest['learner']}, whose values a {cls.__name__} would misread. "
                     f"Use safety_sb3.load or {manifest['learner']}.load."
                 )
         batch: Any = None if env is None else cls._wrap_env(env)
+        batch = with_critic_obs(batch, decode(manifest["settings"].get("critic_only")) or ())
         if widest_float(get_device(device := device_for(batch, device))) is not th.float64:
             raise ContractError(f"SB3's load would put float64 on {device}, which lacks it. Use safety_sb3.load.")
         # What was saved includes our defaults, which the caller never wrote and so cannot repeat.
@@ -204,7 +208,7 @@ class Checkpointed(Refinable):
         fit = self._rebuilt_fit(parameters.pop(ENTRY)) if ENTRY in parameters else None
         for name in parameters.keys() & set(self._get_torch_save_params()[0]):
             own = recursive_getattr(self, name)
-            if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap._wrote(parameters[name]):
+            if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap.wrote(parameters[name]):
                 parameters[name] = own.state_dict() | {"state": {}}
         super().set_parameters(self._with_own_parts(parameters), exact_match, device)
         self._refined, self.refinement, self._controller = fit, None, None
@@ -232,7 +236,7 @@ class Checkpointed(Refinable):
         model.action_space = decode(manifest["action_space"])
         limits.check_spaces(model.observation_space, model.action_space)
         if env is not None:
-            model._check_spaces(env)
+            model._check_spaces(env := with_critic_obs(env, model.critic_only or ()))
         model.env, model.n_envs, model._awaits_seed = env, n_envs, True  # type: ignore[assignment]
         model._margin_names = as_names(manifest.get("margin_names"))
         for key, attribute in cls._state().items():

@@ -37,7 +37,7 @@ class OffPolicyLearner(Replaying):
     is the finished target and whose done flag is 1. With discrete actions, it explores at its `exploration_rate`.
     """
 
-    _COUNTED_IN_STEPS: ClassVar[set[str]] = Replaying._COUNTED_IN_STEPS | {
+    _COUNTED_IN_STEPS: ClassVar[set[str]] = Replaying._COUNTED_IN_STEPS | {  # noqa: SLF001
         "n_steps",
         "action_noise",
         "replay_buffer_class",
@@ -66,7 +66,7 @@ class OffPolicyLearner(Replaying):
         chosen = player.act(obs, deterministic, **inputs)
         if deterministic or player.units.is_box:
             return chosen
-        explores = th.rand(chosen.shape, device=self.device) < self.exploration_rate  # type: ignore[attr-defined]
+        explores = th.rand_like(chosen, dtype=th.float32) < self.exploration_rate  # type: ignore[attr-defined]
         return th.where(explores, player.units.uniform(len(chosen)), chosen)
 
     def network_value(self, obs: Obs) -> th.Tensor:
@@ -77,14 +77,17 @@ class OffPolicyLearner(Replaying):
             self.action_noise = self.action_noise.base_noise
         super()._setup_model()
 
+    def _has_actor(self) -> bool:
+        return hasattr(self.policy_aliases.get("MultiInputPolicy"), "make_actor")
+
     def _with_own_extractors(self, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
-        if not hasattr(self.policy_aliases["MultiInputPolicy"], "make_actor"):
+        if not self._has_actor():
             raise ContractError(f"{type(self).__name__} acts by its critic, so critic_only cannot be. Use PPO or SAC.")
         return super()._with_own_extractors(policy_kwargs)
 
     def _on_new_episodes(self, port: Port, obs: Obs) -> None:
         super()._on_new_episodes(port, obs)
-        self._held = th.full((port.n_envs, 1), th.nan, device=self.device)
+        self._held = th.full((port.n_envs, 1), th.nan, dtype=th.float32, device=self.device)
         if isinstance(self.replay_buffer, ReachAvoidReplayBuffer):
             self.replay_buffer.interrupt()
 

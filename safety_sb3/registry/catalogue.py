@@ -5,7 +5,7 @@ from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
-from safety_sb3._migration import new_learner_name
+from safety_sb3._migration import new_learner_name, renaming
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.modes import Mode
 from safety_sb3.registry.hookspecs import HOOKS, AlgorithmSpec, LearnerSpec, ModeSpec
@@ -88,13 +88,13 @@ class Catalogue:
         entry = self.learners[name]
         maker: Any = entry.written or entry.algorithm
         cls, mode = maker.resolve(), self.mode(entry.mode.spec.name).name
-        if not (isinstance(cls, type) and hasattr(cls, "_has_fixed_mode")):
+        if not (isinstance(cls, type) and hasattr(cls, "has_fixed_mode")):
             raise ContractError(
                 f"The plugin {maker.plugin} offers {cls!r} for {name}, which is not a learner. Derive it from "
                 "OnPolicyLearner, OffPolicyLearner or an Abstract class."
             )
         learner: Any = cls
-        if entry.written is None and not learner._has_fixed_mode():
+        if entry.written is None and not learner.has_fixed_mode():
             learner = _composed(name, cls, mode)
         actual = learner.mode, f"{getattr(learner, 'algorithm', None)}{learner.n_players}P"
         if actual != (mode, entry.suffix):
@@ -108,8 +108,8 @@ class Catalogue:
         """Why there is no learner of this name."""
         prefix, suffixes = self._prefix_of(name), self.offers[AlgorithmSpec]
         stem = name.removeprefix(prefix)[:-2]
-        if (renamed := new_learner_name(name)) in self.learners:
-            return f"It is called {renamed} here."
+        if new_learner_name(name) in self.learners:
+            return renaming(name)
         if prefix and (others := [suffix for suffix in suffixes if suffix[:-2] == stem]):
             games = ", ".join(suffix[:-2] for suffix in suffixes if suffix.endswith("2P"))
             return f"{stem} exists only as {' and '.join(others)}. Two players need an algorithm for them: {games}."
