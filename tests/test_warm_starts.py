@@ -33,6 +33,18 @@ def test_the_same_kind_of_learner_gives_the_same_answers(tmp_path, family):
     assert not same_weights(model, source)
 
 
+def test_the_range_goes_with_the_critic():
+    def trained(x):
+        return quick("Safety", "PPO", s3.with_starts(s3.make_tensor_env(CART, 4, max_episode_steps=1), [[x, 0]])).learn(64)
+
+    model, obs = trained(-0.5), [[0.5, 0], [-0.5, 0]]
+    assert np.isnan(model.value(obs)).tolist() == [True, False]
+    s3.warm_start(model, trained(0.5))
+    assert np.isnan(model.value(obs)).tolist() == [False, True]
+    s3.prime_normalizer(model, [[-0.5, 0]])
+    assert np.isfinite(model.value(obs)).all()
+
+
 @pytest.mark.parametrize("players", ["", "2P"])
 @pytest.mark.parametrize("algorithm", ["PPO", "SAC"])
 def test_another_problem_gets_the_controller_and_none_of_its_claims(algorithm, players, prefix):

@@ -72,7 +72,8 @@ def test_evaluate_plays_listed_and_swept_starts():
 def test_a_certificate_is_kept_with_its_model_and_goes_into_the_export():
     exported = run("export cart --best --threshold 0.25 --out plain.onnx")
     assert "not certified" in exported.stdout
-    assert "No certificate" in exported.stderr
+    assert "No certificate covers a filter" in run("export cart --best --out none.onnx", 1).stderr
+    assert not Path("none.onnx").exists()
     certificate = data("certify cart --epsilon 0.2 --confidence 0.9 --horizon 2 --nominal random")
     assert s3.Certificate.load("cart/certificate.json", s3.load("lone.zip")).threshold == certificate["threshold"]
     assert "certificate.1.json" in run("certify cart --epsilon 0.2 --confidence 0.9 --horizon 1").stdout

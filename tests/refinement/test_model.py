@@ -91,12 +91,13 @@ def test_learning_on_discards_the_fit_and_a_filter_notices(refined, tmp_path):
 
 def test_a_certificate_does_not_pass_to_the_refined_model(monkeypatch):
     monkeypatch.setattr(procedure, "_NOISE", np.inf)
-    model = quick("Safety", "SAC", cart(n=4))
-    certificate = s3.certify(model, cart(), 0.5, horizon=1)
-    shield = s3.ValueFilter(model, certificate=certificate)
+    model = quick("Safety", "SAC", cart(n=4)).learn(64)
+    certificate = s3.certify(model, cart(), 0.5, horizon=1, nominal="random")
+    shield, before = s3.ValueFilter(model, certificate=certificate), model.q_value(OBS, [0])
     s3.refine(model, cart(), improve=False, **TINY)
     with pytest.raises(s3.ContractError, match="weights"):
-        shield(OBS, np.zeros((16, 1)))
+        s3.ValueFilter(model, certificate=certificate)
+    np.testing.assert_array_equal(shield.step(s3.FilterState(), OBS, np.zeros((16, 1)))[0].value, before)
 
 
 def test_the_seed_decides_and_the_callers_generators_are_left_alone():
@@ -157,7 +158,7 @@ def test_refusals():
     )
     for arguments, keywords, message in [
         ((quick("Cumulative", "PPO", cart(n=4)), cart()), {}, "sum of rewards"),
-        ((model.as_controller(), cart()), {}, "needs a safety_sb3 learner"),
+        (("model.zip", cart()), {}, "needs a safety_sb3 learner"),
         ((quick("Safety", "PPO", pictures), pictures), {}, "not for images"),
         ((model, cart("SAC2P")), {}, "as it was built for training"),
         ((model, cart(), "reckless"), {}, "not a controller"),

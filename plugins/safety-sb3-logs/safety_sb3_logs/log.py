@@ -76,7 +76,7 @@ class Log:
         """The number of rows that have a next one."""
         return len(self.episode) - self.n_episodes
 
-    def transitions(self) -> s3.Transitions:
+    def transitions(self) -> "s3.Transitions":
         """All its steps in their order, with episodes numbered from 0. A log shows no ending but `g < 0`."""
         rows, is_last = np.flatnonzero(~self.is_last), self.is_last
         g, signals = self.g[rows + 1], np.empty((len(rows), 0)) if self.l is None else self.l[rows + 1, None]
