@@ -46,6 +46,8 @@ _EXPLORING = 100_000
 _LESSONS = (1.0, 0.35, 0.2), (0.5, 0.3, 0.2), (0.7, 0.0, 0.55)
 """The effort for the one-step model, the fallback and the value. The last value is the one that stays."""
 _FURTHER_LESSON, _MOST_FURTHER = (1.0, 0.5, 0.6), 2
+_GLANCE, _SELDOM = 32, 0.03
+"""A filter that is safe in so many episodes, and steps in on a smaller share of the steps, has little left to gain."""
 _RISK_SHARES = 0.7, 0.2, 0.1
 """What each attempt at a certificate may spend, so that all of them hold together."""
 
@@ -196,36 +198,47 @@ class Protection:
         self._controller, self.candidates = controller_of(self.fit, self.track.port), []
 
     def _lesson(self, index: int) -> None:
+        if index == len(_LESSONS) - 1 and self._is_good_already():
+            self.notes.append("The last lesson was skipped, since the filter was safe and seldom stepped in.")
+            return
         if index:
             jostle = Jostle(0.01 / min(index, 2), 0.3 / self.recovery / min(index, 2), self.recovery)
             self._explore(self._filter(self._threshold, self._usual_kappa), jostle, 0.2, self._horizon)
         self.teacher.teach(self.recovery, *(_LESSONS[index] if index < len(_LESSONS) else _FURTHER_LESSON))
         self.freeze()
 
+    def _is_good_already(self) -> bool:
+        n_envs = self.env.num_envs
+        n = n_envs * math.ceil(_GLANCE / n_envs)
+        if self._spare() < 8 * n * self._horizon:
+            return False
+        tried = self._tried(choosing.FIRST, self._usual_kappa, n)
+        return tried.is_safe and sum(tried.drive.causes.values()) < _SELDOM * tried.drive.length.sum()
+
+    def _tried(self, threshold: float | None, kappa: float | None, n: int) -> Candidate:
+        self.progress.set_description("The driver alone" if threshold is None else f"Trying threshold {threshold:g}")
+        drive = self._drive(n, self._horizon, None if threshold is None else self._filter(threshold, kappa))
+        scales = self.fit.scales[: drive.lowest.shape[1]].cpu().numpy()
+        return Candidate(threshold, kappa, drive, scales, self.request.epsilon)
+
     def _choose(self) -> Candidate:
         n_envs, spare = self.env.num_envs, max(self._spare(), 0)
         # So many show the tail of the dips, but the steps must do for some six trials.
         n = min(max(2 / self.request.epsilon, 100), spare / 6 / self._horizon)
-        n, seed = n_envs * max(round(n / n_envs), 1), derived_seed(self.request.seed, 40 + self.allowance.used)
+        n, self._trial_seed = n_envs * max(round(n / n_envs), 1), derived_seed(self.request.seed, self.allowance.used)
 
-        def attempt(threshold: float | None, kappa: float | None) -> Candidate | None:
+        def attempt(threshold: float, kappa: float | None) -> Candidate | None:
             cost = self._horizon if not self.candidates else 1.1 * self.candidates[-1].drive.length.mean()
-            if self.candidates and threshold is not None and self._spare() < 1.5 * n * cost:
+            if self.candidates and self._spare() < 1.5 * n * cost:
                 return None
-            self.progress.set_description(
-                "The driver alone" if threshold is None else f"Trying threshold {threshold:g}"
-            )
-            reseed(self.env, seed)
-            drive = self._drive(n, self._horizon, None if threshold is None else self._filter(threshold, kappa))
-            scales = self.fit.scales[: drive.lowest.shape[1]].cpu().numpy()
-            self.candidates += [tried := Candidate(threshold, kappa, drive, scales, self.request.epsilon)][
-                : threshold is not None
-            ]
+            reseed(self.env, self._trial_seed)
+            self.candidates.append(tried := self._tried(threshold, kappa, n))
             return tried
 
         choosing.choose(attempt, self._usual_kappa is not None, choosing.FIRST)
         if self._spare() > -0.2 * self._certificate_steps(self._horizon) or not self.is_capped:
-            self.alone = attempt(None, None)
+            reseed(self.env, self._trial_seed)
+            self.alone = self._tried(None, None, n)
         return max(self.candidates, key=Candidate.rank)
 
     def finish(self) -> SafetyFilter:
@@ -249,15 +262,9 @@ class Protection:
                 if self.n_attempts == len(_RISK_SHARES) or self.allowance.left < self._certificate_steps(self._horizon):
                     raise CertificationError(f"{error} {self._what_held_it_back(best)}") from error
                 self.notes.append(f"The threshold {best.threshold:g} did not certify. {error}")
-                best = self._tried_at(higher, best)
-
-    def _tried_at(self, threshold: float, like: Candidate) -> Candidate:
-        """Another threshold, on a few episodes, so that the report is of the filter that is returned."""
-        drive = self._drive(
-            min(len(like.drive.failed), max(self.env.num_envs, 16)), self._horizon, self._filter(threshold, like.kappa)
-        )
-        self.candidates.append(tried := replace(like, threshold=threshold, drive=drive))
-        return tried
+                # So that the report is of the filter that is returned, on the starts that the driver alone had.
+                reseed(self.env, self._trial_seed)
+                self.candidates.append(best := self._tried(higher, best.kappa, len(best.drive.failed)))
 
     def _certified(self, chosen: Candidate) -> SafetyFilter:
         self.progress.set_description("Certifying")
