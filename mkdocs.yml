@@ -108,7 +108,6 @@ plugins:
           options:
             heading_level: 3
             show_root_heading: true
-            show_root_full_path: false
             show_source: false
             separate_signature: true
             merge_init_into_class: true

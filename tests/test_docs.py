@@ -89,7 +89,7 @@ def is_ours(cls, name):
 @pytest.mark.parametrize("name", s3.__all__)
 def test_every_public_name_is_in_the_reference_with_its_parameters(name):
     reference = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
-    assert re.search(rf"::: safety_sb3\.[\w.]+\.{name}\n", reference)
+    assert f"::: safety_sb3.{name}\n" in reference
     public = getattr(s3, name)
     if inspect.isclass(public):
         functions = [
@@ -101,6 +101,12 @@ def test_every_public_name_is_in_the_reference_with_its_parameters(name):
     for function, docstring in functions:
         for parameter in inspect.signature(function).parameters.keys() - {"self"}:
             assert f"{parameter}:" in docstring, (function, parameter)
+
+
+def test_the_reference_shows_no_inner_path():
+    reference = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
+    owners = set(re.findall(r"^::: safety_sb3\.(\w+)\.", reference, re.MULTILINE))
+    assert owners - set(s3.__all__) == {"backups", "envs", "sdf", "testing"}
 
 
 def test_each_benchmark_table_has_one_place():

@@ -87,7 +87,8 @@ def failures_in_training(chain, shield):
 def certificates(algorithm, push, seed):
     chain = Chain(algorithm, push, seed)
     comparison = compare_with_closed_form(chain.model.value, chain.system)
-    shield = s3.BarrierFilter(chain.model, certificate=chain.certificate)
+    # The certificate itself is for the env's own starts, and training has others.
+    shield = s3.BarrierFilter(chain.model, chain.certificate.threshold)
     return {
         "true set kept, own controller %": (100 * comparison.kept(chain.certify(chain.model).threshold), ".1f"),
         "kept, filtered driver %": (100 * comparison.kept(shield.threshold), ".1f"),
@@ -96,15 +97,6 @@ def certificates(algorithm, push, seed):
         "failures in training, alone": (failures_in_training(chain, None), ",.0f"),
         "behind the filter": (failures_in_training(chain, shield), ",.0f"),
     }
-
-
-def median_milliseconds(call, repeats):
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return 1000 * float(np.median(seconds))
 
 
 WITHOUT_TORCH = """
@@ -137,7 +129,6 @@ def filters(push, seed):
             "failures in 500": (failures, ".0f"),
             "intervenes %": (100 * shield.intervention_rate, ".0f"),
             "change of action a step": (change, ".2f"),
-            "ms a step": (median_milliseconds(lambda shield=shield: shield([0.5, 1.0], [1.0]), 50), ".1f"),
         }
     return [({"filter": name}, row) for name, row in figures.items()]
 
@@ -151,7 +142,7 @@ def graph_milliseconds(shield, obs, action):
 
 
 def export(kind, seed):
-    median, slow = graph_milliseconds(getattr(s3, kind)(refined("SAC", 0.5, seed)), [0.5, 0.9], [1])
+    median, slow = graph_milliseconds(getattr(s3, kind)(refined("SAC", 0.5, seed), 0.05), [0.5, 0.9], [1])
     return {"ms, median": (median, ".3f"), "ms, 99th percentile": (slow, ".3f")}
 
 

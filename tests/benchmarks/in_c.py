@@ -24,7 +24,7 @@ def inputs(shield, n, seed):
 
 def in_python(shield, obs, actions):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "An observation")
+        warnings.filterwarnings("ignore", "An observation|Entry")
         answers = [shield(obs[i : i + 1000], actions[i : i + 1000]) for i in range(0, len(obs), 1000)]
     return [np.concatenate(column) for column in zip(*answers, strict=True)]
 

@@ -159,13 +159,13 @@ def filter_step(seed):
     for kind in ("learned", "refined"):
         if kind == "refined":
             s3.refine(model, s3.make_tensor_env(CART, 512), seed=seed, effort=0.1)
-            assert model._refined is not None
+            assert model.refinement.is_kept
         for cls in (s3.ValueFilter, s3.BarrierFilter):
-            shields = {name: cls(model) for name in ("ms a step", "without numba", "in torch alone")}
-            uncompiled(shields["without numba"].__call__)(obs, proposal)
-            shields["in torch alone"]._can_be_traced = False
+            shields = {name: cls(model, 0.05) for name in ("ms a step", "in torch alone")}
+            # A filter compiles only for the size of its first batch.
+            shields["in torch alone"]([obs] * 2, [proposal] * 2)
             runs = {name: lambda f=f: [f(obs, proposal) for _ in range(calls)] for name, f in shields.items()}
-            ours, _, plain = (seconds := medians(runs)).values()
+            ours, plain = (seconds := medians(runs)).values()
             figures = {name: (1000 * total / calls, ".2f") for name, total in seconds.items()}
             rows.append(({"model": kind, "filter": cls.__name__}, figures | {"speed-up": (plain / ours, ".1f")}))
     return rows
