@@ -102,6 +102,7 @@ markdown_extensions:
       toc_depth: 3
 plugins:
   - search
+  - autorefs
   - mkdocstrings:
       handlers:
         python:

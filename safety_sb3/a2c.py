@@ -15,7 +15,7 @@ from safety_sb3.stepping.batching import BatchedEnv
 class AbstractA2C(OnePlayer, OnPolicyLearner, A2C):
     """A2C in the mode given as `mode=`.
 
-    It takes the parameters of SB3's `A2C`, and [those of every learner][safety_sb3.engine.learner.Learner].
+    It takes the parameters of SB3's `A2C`, and [those of every learner][learner-keywords].
     """
 
     algorithm = "A2C"

@@ -19,7 +19,7 @@ from safety_sb3.updates.dqn_fast import FastDQNUpdate
 class AbstractDQN(OnePlayer, OffPolicyLearner, DQN):
     """DQN in the mode given as `mode=`. Margin modes use the double estimator of van Hasselt et al. (AAAI 2016).
 
-    It takes the parameters of SB3's `DQN`, and [those of every learner][safety_sb3.engine.learner.Learner].
+    It takes the parameters of SB3's `DQN`, and [those of every learner][learner-keywords].
     """
 
     algorithm = "DQN"

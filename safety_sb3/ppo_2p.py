@@ -34,7 +34,7 @@ class AbstractPPO2P(TwoPlayers, AbstractPPO):
         ctrl_rollouts_per_cycle: After those, the length of the control's turn; 1 if only the next is given.
         dstb_rollouts_per_cycle: The length of the disturbance's turn, which follows; 1 if only the last is given.
         kwargs: The keywords of `AbstractPPO`, and
-            [those of every two-player learner][safety_sb3.engine.two_players.TwoPlayers].
+            [those of every two-player learner][learner-keywords].
     """
 
     SAVED_STATE: ClassVar[dict[str, str]] = {"rollouts": "_rollouts"}

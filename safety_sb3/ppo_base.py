@@ -41,7 +41,7 @@ class AbstractPPO(OnPolicyLearner, PPO):
             0.02 without, and 0 for Cumulative. Discrete and gSDE actors have no such term.
         focus_on_boundary: Whether an epoch draws states that are valued near 0 more often than others, in place of
             each once. By default on in a margin mode without a target, where episodes linger deep inside the set.
-        kwargs: The keywords of SB3's `PPO`, and [those of every learner][safety_sb3.engine.learner.Learner].
+        kwargs: The keywords of SB3's `PPO`, and [those of every learner][learner-keywords].
     """
 
     algorithm = "PPO"

@@ -40,7 +40,7 @@ class AbstractSAC2P(TwoPlayers, AbstractSAC):
         lr_decay: The factor of each decay.
         lr_end: The rate below which they do not decay.
         kwargs: The keywords of `AbstractSAC`, and
-            [those of every two-player learner][safety_sb3.engine.two_players.TwoPlayers].
+            [those of every two-player learner][learner-keywords].
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {

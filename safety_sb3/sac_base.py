@@ -41,7 +41,7 @@ class AbstractSAC(OffPolicyLearner, SAC):
         max_alpha: The highest that the learned temperature may go. None or 0 for no bound. `"auto"` is 0.0005, or
             0.003 with a target, in a margin mode with the default `ent_coef`, and otherwise no bound.
         ctrl_update_period: Critic updates for each update of the actor. By default 2, and 1 for Cumulative.
-        kwargs: The keywords of SB3's `SAC`, and [those of every learner][safety_sb3.engine.learner.Learner].
+        kwargs: The keywords of SB3's `SAC`, and [those of every learner][learner-keywords].
     """
 
     algorithm = "SAC"
