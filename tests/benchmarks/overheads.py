@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+
 import safety_sb3 as s3
 from safety_sb3.engine import learner as learner_module
 from safety_sb3.stepping import ports
@@ -15,7 +17,8 @@ from tests.benchmarks.table import Table
 from tests.toys import reference
 
 CHECKS = [
-    (ports.NumpyPort, "_is_finite"),
+    (np, "vdot"),
+    (ports.Port, "_require_precision"),
     (ports.NumpyPort, "_signal"),
     (ports.TensorPort, "_total"),
     (ports.TensorPort, "_column"),
