@@ -110,11 +110,14 @@ class TwoStageController:
     reach-always-avoid it also acts where only it sees a win. The rule has no memory, so the second stage takes over
     again if the target is left and can be reached anew. `evaluate`, `certify` and `export_onnx` take it as a learner.
 
-    Attributes:
+    Args:
         first: The Safety learner.
         second: The ReachAvoid learner.
-        mode: `"reach-and-stay"` or `"reach-always-avoid"`.
+        goal: `"reach-and-stay"` or `"reach-always-avoid"`.
         threshold: The level of the first stage's value at which it takes over.
+
+    Attributes:
+        mode: The goal.
         arrival: The network that tells from an observation that the target is reached.
     """
 
