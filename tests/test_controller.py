@@ -139,6 +139,15 @@ def test_the_fingerprint_covers_what_it_holds_at_any_depth(make, change):
     assert model.fingerprint() != before
 
 
+def test_a_filters_certificate_is_refused_once_the_controllers_code_answers_otherwise(monkeypatch):
+    certificate = s3.certify(s3.ValueFilter(Brake(), 0.3), carts(n=256), 0.1, 0.9, seed=0, nominal="random")
+    monkeypatch.setattr(Brake, "control", lambda self, obs: obs[:, 1] * self.gain)
+    assert s3.ValueFilter(Brake(), certificate=certificate).is_certified
+    monkeypatch.setattr(Brake, "control", lambda self, obs: 0 * obs[:, 1])
+    with pytest.raises(s3.ContractError, match="answer otherwise"):
+        s3.ValueFilter(Brake(), certificate=certificate)
+
+
 def test_the_fingerprint_covers_class_attributes():
     cls = type("Mine", (Brake,), {"sign": 1})
     before, cls.sign = cls().fingerprint(), -1

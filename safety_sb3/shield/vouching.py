@@ -10,8 +10,10 @@ import numpy as np
 import torch as th
 
 from safety_sb3._observations import Obs, from_parts, parts, storage_dtype, to_numpy
-from safety_sb3.controller import observed_space
+from safety_sb3.controller import Learned, observed_space
 from safety_sb3.errors import ContractError
+from safety_sb3.learned import RefinedController
+from safety_sb3.questions import controls, familiar, known_values, q_values
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.decision import FilterState
 from safety_sb3.stepping.actions import ActionUnits, inside
@@ -87,9 +89,22 @@ def require_verdict(shield: Any, verdict: Any, fallback: th.Tensor) -> Any:
     return verdict[0], verdict[1].float(), verdict[2].float()
 
 
+def _runs_own_code(shield: Any) -> bool:
+    model = shield.controller
+    is_learned = isinstance(model.base if isinstance(model, RefinedController) else model, Learned)
+    return not (is_built_in(shield) and is_learned) or hasattr(shield, "foresee")
+
+
 def _behaviour(shield: Any, obs: Obs, actions: th.Tensor, with_rule: bool) -> np.ndarray:
     """What the user's code within a filter makes of these inputs, as a table."""
     columns = [*map(to_numpy, shield.foresee(obs, actions))] if hasattr(shield, "foresee") else []
+    if with_rule:
+        model, memory = shield.controller, shield.controller.traits.memory
+        seen = obs if memory is None else memory.window(obs)
+        columns += [to_numpy(controls(model, seen)), to_numpy(known_values(model, seen))]
+        columns += (
+            [to_numpy(th.where(familiar(model, seen), q_values(model, seen, actions), th.nan))] if model.has_q else []
+        )
     if with_rule and not is_built_in(shield):
         given = to_numpy(actions).reshape(-1, *shield.controller.action_space.shape)
         columns += shield.step(FilterState(), to_numpy(obs), given)[0][:3]
@@ -99,7 +114,7 @@ def _behaviour(shield: Any, obs: Obs, actions: th.Tensor, with_rule: bool) -> np
 
 def witness_of(shield: Any, obs: Obs) -> dict[str, Any] | None:
     """For a filter on trial that runs a user's code, from a batch of observations that the env gave."""
-    if is_built_in(shield) and not hasattr(shield, "foresee"):
+    if not _runs_own_code(shield):
         return None
     model, rows = shield.controller, {key: parts(obs)[key] for key in parts(observed_space(shield.controller))}
     n = int(np.clip(_MOST_NUMBERS // sum(part[0].numel() for part in rows.values()), 1, _MOST_ROWS))
@@ -119,7 +134,7 @@ def witness_of(shield: Any, obs: Obs) -> dict[str, Any] | None:
 
 def require_behaviour(certificate: Certificate, shield: Any, n: int | None = None) -> None:
     """Refuse a filter on trial whose code answers the witness otherwise. With `n`, that is a few rows, and no rule."""
-    if (witness := certificate.witness) is None or (is_built_in(shield) and not hasattr(shield, "foresee")):
+    if (witness := certificate.witness) is None or not _runs_own_code(shield):
         return
     device, space = shield.controller.device, observed_space(shield.controller)
     rows = {
@@ -132,6 +147,6 @@ def require_behaviour(certificate: Certificate, shield: Any, n: int | None = Non
         size = max((abs(one) for one in wanted or () if abs(one) < 1e30), default=0)
         if wanted is not None and not np.allclose(found, wanted[:n], rtol=0, atol=_TOLERANCE * size):
             raise ContractError(
-                f"The dynamics or the rule of this {type(shield).__name__} answer otherwise than they did when the "
-                "certificate was made. Undo that change, or certify this filter."
+                f"The controller, the dynamics or the rule of this {type(shield).__name__} answer otherwise than they "
+                "did when the certificate was made. Undo that change, or certify this filter."
             )

@@ -18,6 +18,7 @@ from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.shield.provenance import describe_player
 from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena, derived_seed, reseed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
@@ -86,6 +87,10 @@ def evaluate(
     with _players(model, nominal, env, n_episodes, seed, adversary, deterministic) as players:
         judge = get_mode(mode or (players.valued_in if players.driver is None else backups.AVOID))
 
+        against = describe_player(adversary) if players.n_controls < get_action_dim(players.env.action_space) else None
+        if against == "auto":
+            against = "learned" if players.has_own_adversary else "none"
+
         def new_round(played: int) -> Obs:
             reseed(port.env, (seed or 0) + played, globally=derived_seed(seed or 0, played))
             return port.reset()
@@ -101,7 +106,7 @@ def evaluate(
                 play(act_alone, alone := _Meter(port, players.driver_alone, players.n_controls, n_episodes))
             episodes = play(act, meter := _Meter(port, players.driver, players.n_controls, n_episodes, alone))
             report = summarize(episodes, confidence, players.valued_in, port.margin_names, level or 0.0)
-            reports.append(replace(report, **meter.figures()))
+            reports.append(replace(report, **meter.figures(), adversary=against))
     worst = min(reports, key=lambda report: report.success_rate if judge.is_margin else report.mean_return)
     if cause := _dependence(episodes):
         warnings.warn(f"The rates have no intervals. {cause}", stacklevel=2)
@@ -119,6 +124,7 @@ class _Players:
     driver: Driver | None
     value: game.Act | None = None
     valued_in: Mode = field(default_factory=lambda: get_mode(backups.AVOID))
+    has_own_adversary: bool = False
     driver_alone: Driver | None = None
     acts_alone: Sequence[game.Act] = ()
 
@@ -135,6 +141,7 @@ def _players(
             players = _Players(
                 match.env, match.open_port, acts, get_action_dim(own.action_space), driver, match.value, own.mode
             )
+            players = replace(players, has_own_adversary=own.disturbance_space is not None)
             if shield is not None and not (isinstance(nominal, str) and nominal == "hostile"):
                 (alone := Driver(nominal, shield, match.env)).shield = None
                 # Behind the filter an action that is not finite is replaced. Alone it counts as zero.

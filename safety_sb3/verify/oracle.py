@@ -146,10 +146,19 @@ class GridSolution:
     def value(self, states: Any) -> np.ndarray:
         """The optimal value. Like a learned one, it leaves out the state's own margins.
 
+        Outside the grid it is NaN, unless it is a loss.
+
         Args:
             states: States on the last axis.
         """
-        return self._ask(states, lambda rows: self._guaranteed(rows).max(axis=0))
+        grid = self.grid
+
+        def best(rows: np.ndarray) -> np.ndarray:
+            is_outside = np.abs(rows - rows.clip(grid.low, grid.high)) > 1e-6 * (grid.high - grid.low)
+            found = self._guaranteed(rows).max(axis=0)
+            return np.where(np.delete(is_outside, grid.periodic, 1).any(1) & (found >= 0), np.nan, found)
+
+        return self._ask(states, best)
 
     def control(self, states: Any) -> np.ndarray:
         """The best of the listed controls; of equally good ones, the first.

@@ -43,6 +43,7 @@ class EvaluationReport:
         intervention_rate: The share of the steps on which the filter changed the proposal; None without a filter.
         switch_rate: The share of the steps on which it began or ceased to.
         interventions: `intervention_rate` by its causes: `"value"`, `"range"`, `"bad input"` and `"latch"`.
+        adversary: On a game, who played the disturbance. The rates say nothing of a stronger one.
         n_ended_early: The episodes that the env ended with `g >= 0` before its time limit. They count as safe.
         task_return: The mean sum of the env's own reward, which `with_margins` keeps; None if there is none. An episode
             stops scoring when it fails.
@@ -70,6 +71,7 @@ class EvaluationReport:
     intervention_rate: float | None = None
     switch_rate: float | None = None
     interventions: dict[str, float] = field(default_factory=dict, hash=False)
+    adversary: str | None = None
     n_ended_early: int = 0
     task_return: float | None = None
     task_return_alone: float | None = None
@@ -100,7 +102,7 @@ class EvaluationReport:
         )
 
     def _task_rows(self) -> list[str]:
-        rows = []
+        rows = [] if self.adversary is None else [f"{'adversary':<14}{self.adversary}"]
         if self.n_ended_early:
             rows.append(f"{'ended early':<14}{self.n_ended_early:>7}  by the env with g >= 0, and counted as safe")
         if self.task_return is not None:

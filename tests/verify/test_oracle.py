@@ -131,3 +131,12 @@ def test_the_reach_avoid_control_arrives_where_waiting_is_as_good():
     assert (l(states) >= 0).all()
     lenient = s3.get_mode("reach-avoid").with_options(terminal_type="g")
     assert (s3.solve_grid(*problem, l=lambda s: l(s) - 1, mode=lenient).values < 0).all()
+
+
+def test_no_state_outside_the_grid_is_called_safe():
+    cart = s3.envs.DoubleIntegrator()
+    grid, controls = s3.Grid([-1.1, -0.5], [1.1, 0.5], 21), [-1, 1]
+    solution = s3.solve_grid(grid, dynamics(cart), cart.g, controls, horizon=40)
+    assert cart.true_value(np.array([0.5, 1.5])) < 0
+    assert np.isnan(solution.value([0.5, 1.5]))
+    assert solution.value([0.0, 0.2]) > 0
