@@ -44,7 +44,7 @@ class DeclaresMode:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        nearest = next((own for base in cls.__mro__ if {"_MODE", "mode"} & (own := vars(base)).keys()), {})
+        nearest: Any = next((own for base in cls.__mro__ if {"_MODE", "mode"} & (own := vars(base)).keys()), {})
         if "_MODE" in nearest:
             if nearest.get("mode", nearest["_MODE"]) != nearest["_MODE"]:
                 raise ContractError(f"{cls.__name__} has both _MODE and another mode. Keep one of them.")

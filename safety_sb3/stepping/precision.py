@@ -71,9 +71,8 @@ class Digits:
                 f"{spacing[i]:.3g}, so safe and unsafe states would look alike. Subtract a nearby origin from it in "
                 "the env, in float64, and do the same on the robot."
             )
-        self.entries, self._is_narrow, self._origin, self._table, self._last = (
-            one[..., is_coarse] for one in (self.entries, self._is_narrow, self._origin, self._table, rows)
-        )
+        self.entries, self._is_narrow = self.entries[is_coarse], self._is_narrow[is_coarse]
+        self._origin, self._table, self._last = self._origin[is_coarse], self._table[:, is_coarse], rows[:, is_coarse]
 
     def _is_a_state(self) -> Any:
         has_played = self._n_steps >= _ENOUGH_STEPS or (self._has_restarted and self._n_moves >= _ENOUGH_MOVES)
