@@ -9,6 +9,7 @@ import torch as th
 from safety_sb3._observations import Obs, map_parts, take_rows, to_device
 from safety_sb3.networks.fitted import Fit, as_rows
 from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.stepping import game
 from safety_sb3.stepping.episodes import Watcher, refuse_early_end, run_episodes
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import Port, Step
@@ -68,7 +69,13 @@ class Track:
         self, n: int, longest: int, shield: SafetyFilter | None, value: Act | None, jostle: Jostle | None = None
     ) -> Drive:
         """Play `n` episodes of at most `longest` steps."""
-        play = _Play(self, driver := Driver(self.driver, shield, self.port.env, is_quick=True), n, jostle)
+        # The drivers that have only a name need a filter. Without one, both act at random.
+        nominal = (
+            game.scripted("random", self.fit.player_spaces[0])
+            if shield is None and isinstance(self.driver, str)
+            else self.driver
+        )
+        play = _Play(self, driver := Driver(nominal, shield, self.port.env, is_quick=True), n, jostle)
         try:
             with th.no_grad():
                 episodes = run_episodes(self.port, play.act, value, n, longest, watcher=play)
