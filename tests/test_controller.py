@@ -102,13 +102,13 @@ def test_a_certificate_is_refused_once_it_changes(change):
 
 
 def test_refine_gives_a_new_controller_whose_value_no_longer_boasts():
-    model, states = Brake(-0.3), np.random.default_rng(0).uniform(-1, 1, (500, 2))
+    model, states = Brake(-0.6), np.random.default_rng(0).uniform(-1, 1, (500, 2))
     before, refined = model.fingerprint(), s3.refine(model, carts(n=256), effort=0.1, improve=False)
     assert (model.fingerprint(), refined.refinement.is_kept, refined.has_q) == (before, True, True)
     obs = torch.tensor(states, dtype=torch.float32)
     torch.testing.assert_close(refined.control(obs)[:, 0], (-20 * obs[:, 1]).clamp(-1, 1))
     boastful, honest = (s3.compare(one, DoubleIntegrator().true_value, states).agreement for one in (model, refined))
-    assert boastful < 0.92 < 0.96 < honest
+    assert boastful < 0.93 < 0.97 < honest
     certificate = s3.certify(s3.BarrierFilter(refined), carts(n=256), 0.05, 0.9, 0, nominal=full_throttle, horizon=20)
     assert s3.BarrierFilter(refined, certificate=certificate).covers([[0, 0], [0.9, 0.9]]).tolist() == [True, False]
 

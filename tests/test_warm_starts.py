@@ -35,7 +35,9 @@ def test_the_same_kind_of_learner_gives_the_same_answers(tmp_path, family):
 
 def test_the_range_goes_with_the_critic():
     def trained(x):
-        return quick("Safety", "PPO", s3.with_starts(s3.make_tensor_env(CART, 4, max_episode_steps=1), [[x, 0]])).learn(64)
+        return quick("Safety", "PPO", s3.with_starts(s3.make_tensor_env(CART, 4, max_episode_steps=1), [[x, 0]])).learn(
+            64
+        )
 
     model, obs = trained(-0.5), [[0.5, 0], [-0.5, 0]]
     assert np.isnan(model.value(obs)).tolist() == [True, False]

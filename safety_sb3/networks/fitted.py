@@ -291,8 +291,9 @@ class Fit(nn.Module):
         """The outcomes before a step, from its margins and the outcomes after it."""
         if not self.has_target:
             return th.minimum(margins, outcomes)
-        is_over = (margins[:, -1:] >= 0) & (not self.runs_on)
-        lowest = th.where(is_over, margins, th.minimum(margins, outcomes))
+        lowest = th.minimum(margins, outcomes)
+        if not self.runs_on:
+            lowest = th.where(margins[:, -1:] >= 0, margins, lowest)
         return th.cat([lowest[:, :-1], th.maximum(lifted(margins[:, -1:]), outcomes[:, -1:])], 1)
 
     def predicted(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:

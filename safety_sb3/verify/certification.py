@@ -155,7 +155,12 @@ def prove(
         hidden = None if progress_bar is None else not progress_bar
         bar = stack.enter_context(tqdm(disable=hidden, leave=False, unit=" starts", unit_scale=True))
         trials = _Trials(play, first, n_envs, bar)
-        proof = search(trials.play, n_envs)
+        try:
+            proof = search(trials.play, n_envs)
+        except CertificationError:
+            # If the copies share their luck, that is the cause, and more training would not help.
+            trials.require_own_luck()
+            raise
         trials.require_own_luck()
     n_late, n_ended_early = proof.others
     threshold = proof.threshold if fixed is None else fixed

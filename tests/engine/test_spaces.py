@@ -105,7 +105,7 @@ def test_millimetres_learn_the_same_as_metres(prefix, algorithm, factor):
 
 def test_the_policy_itself_takes_and_gives_env_units():
     model = quick("Safety", "PPO", OtherUnits(gym.make(CAR), 1024)).learn(64)
-    obs = model.get_env().reset()
+    obs = np.asarray(model.rollout_buffer.observations).reshape(-1, 4)[:1]
     assert np.abs(obs).max() > 300
     np.testing.assert_array_equal(
         model.policy.predict(obs, deterministic=True)[0], model.predict(obs, deterministic=True)[0]

@@ -96,7 +96,7 @@ def test_a_certificate_goes_only_into_the_graph_of_what_it_covers(certified, tmp
     of_model = s3.certify(model, s3.with_starts(s3.make_tensor_env(CART, 16), [[0.0, 0.0]]), 0.1, 0.9, 0, horizon=1)
     for source, certificate, message in [
         (s3.ValueFilter(model), of_model, "made without nominal"),
-        (model, of_filter, "ValueFilter"),
+        (model, of_filter, "not the model alone"),
         (s3.ValueFilter(model), None, "no threshold"),
     ]:
         with pytest.raises(s3.ContractError, match=message):

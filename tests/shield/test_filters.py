@@ -230,7 +230,9 @@ def test_what_cannot_be_filtered_is_refused():
             attempt()
 
 
-def test_the_barrier_filter_projects_onto_a_plane_with_twenty_controls_and_no_gradients():
+@pytest.mark.parametrize(("n", "passes"), [(30, 20 + 8), (50, 2 + 20 + 8)])
+def test_the_barrier_filter_projects_onto_a_plane_with_twenty_controls_and_no_gradients(n, passes):
+    # A large batch is first sifted for the proposals that pass.
     normal, rows = torch.linspace(0.5, 1.5, 20), []
 
     def q(_, actions):
@@ -239,13 +241,13 @@ def test_the_barrier_filter_projects_onto_a_plane_with_twenty_controls_and_no_gr
 
     env = Noise(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (20,)))
     model = known(env, q=q, control=lambda obs: torch.full((len(obs), 20), 0.5))
-    proposals = np.random.default_rng(0).uniform(-0.4, 0.4, (50, 20))
+    proposals = np.random.default_rng(0).uniform(-0.4, 0.4, (n, 20))
     with torch.inference_mode():
-        actions, intervened = s3.BarrierFilter(model, 0, kappa=0.5)(np.zeros((50, 1)), proposals)
+        actions, intervened = s3.BarrierFilter(model, 0, kappa=0.5)(np.zeros((n, 1)), proposals)
     lack = 5 - proposals @ normal.numpy()
     np.testing.assert_allclose(actions, proposals + lack[:, None] * (normal / normal.square().sum()).numpy(), atol=2e-3)
     assert intervened.all()
-    assert sum(rows) == 50 * (20 + 8)
+    assert sum(rows) == n * passes
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "PPO2P", "DQN"])

@@ -120,7 +120,8 @@ def replay(shield: s3.SafetyFilter, log: Log) -> Replay:
         log: Its columns are the model's observations and controls, in their order and units, at the simulator's rate.
             A game's disturbance may follow the controls.
     """
-    model, space = shield.controller, shield.model.observation_space
+    model, memory = shield.controller, shield.controller.traits.memory
+    space = model.observation_space if memory is None else memory.space
     if not isinstance(space, spaces.Box):
         raise s3.ContractError(f"A log holds rows of numbers, and the model observes {space}. Use safety_sb3.review.")
     d, m, more = (

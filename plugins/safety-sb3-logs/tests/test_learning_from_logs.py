@@ -147,7 +147,7 @@ def test_a_rollout_filter_on_a_simulator_stops_in_time_and_its_certificate_fits_
     simulator = logs.fit(logs.collect(env, steps=5000, seed=0, max_ep_steps=4), action_space=env.action_space)
     brakes = Brakes(env.observation_space, env.action_space)
     obs = np.random.default_rng(0).uniform(-0.9, 0.9, (300, 2))
-    intervened = s3.RolloutFilter(brakes, simulator, 25)(obs, np.zeros((300, 1)))[1]
+    intervened = s3.RolloutFilter(brakes, simulator, 25, 0)(obs, np.zeros((300, 1)))[1]
     room = 1 - np.abs(obs[:, 0] + 0.05 * obs[:, 1] + obs[:, 1] * np.abs(obs[:, 1]) / 2)
     assert intervened[room < -0.02].all()
     assert (room < -0.02).sum() > 10

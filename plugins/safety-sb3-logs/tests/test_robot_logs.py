@@ -146,37 +146,40 @@ def test_the_causes_are_those_of_the_closed_form():
     model = Braking(spaces.Box(-3, 3, (2,)), spaces.Box(-1, 1, (1,)))
     obs = [[0, 0], [0, 0], [0.9, 1], [0.95, 1], [1.05, 1], [-0.9, -1], [0, 1e6], [0, 0]]
     log = logs.Log([0] * 5 + [1] * 3, obs, [0, 7, 1, 1, 0, -1, 0, 0], 1 - np.abs(obs)[:, 0])
-    result = logs.replay(s3.ValueFilter(model), log)
+    result = logs.replay(s3.ValueFilter(model, 0), log)
     assert result.causes.tolist() == [
         "",
-        "(action out of bounds)",
+        "",
         "right",
         "right",
         "$left^$",
         "(outside the training range)",
     ]
     found = result.summary()
-    assert [(one["first_row"], one["last_row"]) for one in found["stretches"]] == [(1, 1), (2, 3), (5, 5), (6, 6)]
+    assert [(one["first_row"], one["last_row"]) for one in found["stretches"]] == [(2, 3), (5, 5), (6, 6)]
     assert (found["unfamiliar_rate"], found["failures"], found["failures_passed"]) == (pytest.approx(1 / 6), 1, 0)
     result.plot().draw_without_rendering()
+    # A Box's action is clipped, but a choice cannot be.
+    chooser = s3.ValueFilter(Braking(model.observation_space, spaces.Discrete(2)), 0)
+    assert logs.replay(chooser, log).causes.tolist()[:2] == ["", "(action out of bounds)"]
     with pytest.raises(s3.ContractError, match="2 observed numbers and 1 controls"):
-        logs.replay(s3.ValueFilter(model), logs.Log([0, 0], [0, 0], [0, 0], [1, 1]))
+        logs.replay(s3.ValueFilter(model, 0), logs.Log([0, 0], [0, 0], [0, 0], [1, 1]))
 
 
 def test_a_model_with_history_remembers_the_logged_actions():
     model, rng, state, wanted = (
-        quick("Safety", "SAC", reference("SAC", "tensor", 2, CART), history=2),
+        quick("Safety", "SAC", reference("SAC", "tensor", 2, CART), history=2).learn(256),
         np.random.default_rng(0),
         None,
         [],
     )
-    obs, actions = (rng.uniform(-1, 1, (6, d)).astype(np.float32) for d in (2, 1))
+    obs, actions = (rng.uniform(-0.5, 0.5, (6, d)).astype(np.float32) for d in (2, 1))
     for seen, action in zip(obs, actions, strict=True):
         wanted.append(model.q_value(seen, action, state=state))
         state = model.remember(model.predict(seen, state)[1], action)
     log = logs.Log([0] * 6 + [1] * 6, np.tile(obs, (2, 1)), np.tile(actions, (2, 1)), np.ones(12))
     result = logs.replay(s3.ValueFilter(model, 100.0, latch=True), log)
-    np.testing.assert_allclose(result.steps.value, wanted[:5] * 2, atol=1e-6)
+    np.testing.assert_allclose(result.steps.value, wanted[:5] * 2, atol=1e-6, equal_nan=False)
 
 
 def test_the_commands_give_the_same_for_a_bag_and_its_csv(tmp_path, monkeypatch):

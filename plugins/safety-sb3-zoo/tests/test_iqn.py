@@ -26,7 +26,9 @@ def test_acting_on_a_low_quantile_takes_the_road_that_never_fails():
 
 def test_a_certificate_does_not_pass_to_a_controller_that_acts_on_another_level():
     env = s3.make_tensor_env("safety_sb3/DoubleIntegrator-v0", 64, discrete=True)
-    model, other = (s3.SafetyIQN1P("MlpPolicy", env, seed=0, act_on_quantile=level) for level in (None, 0.1))
+    model, other = (
+        s3.SafetyIQN1P("MlpPolicy", env, seed=0, learning_starts=64, act_on_quantile=level) for level in (None, 0.1)
+    )
     other.set_parameters(model.learn(640).get_parameters())
     certificate = s3.certify(s3.ValueFilter(model, -9), env, 0.5, seed=0, nominal="random", horizon=1)
     assert s3.ValueFilter(model, certificate=certificate).threshold == -9
