@@ -5,7 +5,7 @@ PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
 .PHONY: demo test test-slow test-quick test-oldest test-sims test-board check docs bench
 
-demo: .venv/.installed ## Learn and refine a safe set, certify a filter, try it and export it
+demo: .venv/.installed ## Protect a pilot that overshoots, draw the result and export the filter
 	$(BIN)/safety-sb3 demo
 
 test: .venv/.installed-dev ## Run the tests, but for those in tests/slow.txt

@@ -9,57 +9,50 @@ import typer
 
 import safety_sb3 as s3
 from safety_sb3.cli import options
+from safety_sb3.envs.craft import Craft, pd_pilot
 
-ENV_ID = "safety_sb3/DoubleIntegrator-v0"
-_STEPS = 300_000
-_SHOWN = np.array([[-0.9, 1.0], [-0.3, -1.0], [0.55, -1.55], [0.3, -0.3]])
+_FULL_EFFORT, _FOR_PROOF = 300_000, 160_000
+"""The steps below which it also takes fewer gradient steps, and those that `protect` sets aside for the certificate."""
+_PAD = 1.7, 1.6
+_SHOWN = np.array([[x, y, 0, 0, *_PAD] for x, y in [(-1.6, 0.9), (-1.5, -1.4), (-0.2, -1.6), (1.1, -1.5), (0, 0.9)]])
 """The starts of the episodes in the picture."""
 
 
-def full_throttle(obs: np.ndarray) -> np.ndarray:
-    """The reckless driver."""
-    return np.ones((len(obs), 1))
-
-
-def compare_with_closed_form(value: Any, cart: s3.envs.DoubleIntegrator) -> "s3.Comparison":
-    """A learned value beside the true one, on a grid over the starts."""
-    centres = (np.arange(200) + 0.5) / 200
-    return s3.compare(value, cart.true_value, cart.start(np.stack(np.meshgrid(centres, centres), axis=-1)))
+def crafts(num_envs: int = 128) -> Any:
+    """The demo's env. An episode lasts ten seconds."""
+    return Craft().as_tensor_env(num_envs, "cpu", 100)
 
 
 def demo(
     out: Annotated[Path, options.PICTURE] = Path("safe_set.png"),
-    steps: Annotated[int, typer.Option(help="Env steps to train for.", min=1)] = _STEPS,
-    seed: Annotated[int, typer.Option(help="The random seed.", min=0, max=2**31)] = 0,
+    steps: Annotated[int | None, typer.Option(help="The most env steps, besides the certificate's.", min=1)] = None,
+    seed: options.Seed = 0,
 ) -> None:
-    """Learn and refine the safe set of a cart between two walls, certify a filter for a reckless driver, export it."""
-    import torch
-
-    # Networks this small only lose time to more threads.
-    torch.set_num_threads(1)
-    typer.echo(f"1. Training SafetySAC1P with its defaults on {ENV_ID} for {steps:,} steps.")
-    model = s3.SafetySAC1P("MlpPolicy", s3.make_tensor_env(ENV_ID, 64), seed=seed).learn(steps, progress_bar=True)
-
-    typer.echo("\n2. Refining it for a driver who never lifts off the throttle.")
-    env = s3.make_tensor_env(ENV_ID, 1024)
-    s3.refine(model, env, full_throttle, seed=seed, effort=min(steps / _STEPS, 1))
-    comparison = compare_with_closed_form(model.value, s3.envs.DoubleIntegrator())
-    typer.echo(f"Agreement with the closed form: {comparison}")
-
-    typer.echo("\n3. Certifying a barrier filter for that driver.")
+    """Make a certified filter for a pilot that overshoots, with one call of protect. Draw it, and export it."""
+    typer.echo(
+        "A PD pilot flies a hovercraft to a pad near a corner, and now and then overshoots into a wall.\n\n"
+        "    shield = s3.protect(env, pd_pilot)\n"
+    )
+    limited: Any = {} if steps is None else {"budget": steps + _FOR_PROOF, "effort": min(steps / _FULL_EFFORT, 1)}
     try:
-        certificate = s3.certify(shield := s3.BarrierFilter(model), env, 0.01, 0.999, seed, nominal=full_throttle)
+        shield = s3.protect(crafts(), pd_pilot, seed=seed, **limited)
     except s3.CertificationError as error:
-        typer.echo(f"{error}\n\n4. That driver, behind a filter at a guessed threshold that nothing vouches for:")
-        shield.threshold = 0.05
-    else:
-        typer.echo(f"{certificate}\n\n4. That driver, from new certified starts:")
-        shield = s3.BarrierFilter(model, certificate=certificate)
-    crashes = _drive(shield, seed)
-    options.save_picture(_draw(shield, comparison.agreement, crashes), out)
+        if error.shield is None or isinstance(error, KeyboardInterrupt):
+            raise
+        typer.echo(f"{error}\nWhat follows is of the best filter so far, which nothing vouches for.")
+        shield = error.shield
+    fresh: Any = s3.evaluate(shield, crafts(1000), 1000, seed + 1, nominal=pd_pilot)
+    options.save_picture(draw(shield), out)
     typer.echo(f"\nWrote {out}")
     if shield.is_certified:
         _export(shield, out.with_suffix(".onnx"))
+    typer.echo(
+        "\nOn 1,000 new starts:\n"
+        f"  failures    {1 - fresh.safe_rate:.1%}; the pilot alone {1 - fresh.safe_rate_alone:.1%}\n"
+        f"  score kept  {1 - fresh.task_shortfall:.1%} of what the pilot scores alone until it crashes; "
+        f"in all {fresh.task_return:.2f} against {fresh.task_return_alone:.2f}\n"
+        f"  steps used  {shield.report.steps:,} to make the filter"
+    )
 
 
 def _export(shield: Any, path: Path) -> None:
@@ -71,29 +64,21 @@ def _export(shield: Any, path: Path) -> None:
     typer.echo(f"Wrote {path}, the filter with its certificate, which runs with onnxruntime alone")
 
 
-def _drive(shield: Any, seed: int) -> list[str]:
-    """How often the driver crashes, alone and behind the filter, from starts at or above its threshold."""
-    env, verdicts = s3.make_tensor_env(ENV_ID, 1000), []
-    for name, guard in (("alone", None), ("filtered", shield)):
-        episodes = s3.record_trajectories(full_throttle, env, 1000, seed + 1, shield=guard)
-        values = shield.model.value(np.array([episode.observations[0] for episode in episodes]))
-        failed = np.array([episode.failed for episode in episodes])[values >= shield.threshold]
-        verdicts.append(f"crashes {failed.sum()} of {len(failed)} times")
-        typer.echo(f"  {name:<10}{verdicts[-1]}")
-    return verdicts
-
-
-def _draw(shield: Any, agreement: float, crashes: list[str]) -> Any:
+def draw(shield: Any) -> Any:
+    """Flights alone and behind the filter, and the same filtered flights in a slice of the safe set."""
     from matplotlib.figure import Figure
+    from matplotlib.patches import Circle, Rectangle
 
-    system, figure = s3.envs.DoubleIntegrator(), Figure(figsize=(13, 4.7), layout="constrained")
-    learned, alone, filtered = figure.subplots(1, 3, sharex=True, sharey=True)
-    view: dict[str, Any] = {"low": [-1.1, -2.2], "high": [1.1, 2.2], "g": system.g, "labels": ["position", "velocity"]}
-    s3.plot_value(shield.model, **view, truth=system.true_value, ax=learned)
-    learned.set_title(f"The learned safe set: {agreement:.1%} agreement")
-    env = s3.with_starts(s3.make_tensor_env(ENV_ID, len(_SHOWN)), lambda _rng, _n: _SHOWN)
-    for ax, guard, title in ((alone, None, "Full throttle alone"), (filtered, shield, "Behind the filter")):
-        s3.plot_value(shield.model, **view, threshold=guard and guard.threshold, colorbar=False, ax=ax)
-        s3.plot_trajectories(s3.record_trajectories(full_throttle, env, len(_SHOWN), shield=guard), ax=ax)
-        ax.set(title=f"{title}: {crashes[guard is not None]}", ylabel="", xlim=(-1.1, 1.1), ylim=(-2.2, 2.2))
+    figure, wall = Figure(figsize=(13, 4.6), layout="constrained"), Craft().wall
+    alone, filtered, learned = figure.subplots(1, 3, width_ratios=[1, 1, 1.1])
+    env, edges = s3.with_starts(crafts(len(_SHOWN)), lambda _rng, _n: _SHOWN), (-1.1 * wall, 1.1 * wall)
+    for ax, guard, title in ((alone, None, "The pilot alone"), (filtered, shield, "Behind the filter")):
+        ax.add_patch(Rectangle((-wall, -wall), 2 * wall, 2 * wall, color="white", zorder=0))
+        ax.add_patch(Circle(_PAD, 0.2, color="#1a9850", alpha=0.3, linewidth=0, label="pad"))
+        s3.plot_trajectories(flights := s3.record_trajectories(pd_pilot, env, len(_SHOWN), shield=guard), ax=ax)
+        ax.set(title=title, xlabel="x (m)", ylabel="y (m)", xlim=edges, ylim=edges, aspect="equal", facecolor="0.6")
+    low, high = [edges[0], 0, -1, 0, *_PAD], [edges[1], 0, 3, 0, *_PAD]
+    s3.plot_value(shield.controller, low, high, g=Craft().g, ax=learned)
+    s3.plot_trajectories(flights, (0, 2), learned)
+    learned.set(title="The learned safe set, along x", xlabel="x (m)", ylabel="speed along x (m/s)")
     return figure

@@ -1,4 +1,4 @@
-"""`safety-sb3 train`, `resume` and `sweep`, and what they say while they work."""
+"""`safety-sb3 train`, `protect`, `resume` and `sweep`, and what they say while they work."""
 
 import signal
 import sys
@@ -33,25 +33,45 @@ def train(
     as_json: options.AsJson = False,
 ) -> None:
     """Train as a recipe says, in a new run folder. Ctrl-C and SIGTERM save and exit."""
-    with _resumable(out):
+    with resumable(out):
         run = s3.train(recipe, out, settings or (), time_budget=time_budget, watch=_print_row)
     _print_run(run, as_json)
 
 
+def protect(
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML file with the keys env and driver.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to create, or to go on in.")],
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as epsilon=0.005.")
+    ] = None,
+    trusted: options.Trusted = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Make a certified filter that lets a driver do its job. Run it again on the same folder to go on."""
+    from safety_sb3.cli import protecting
+
+    with resumable(out):
+        protecting.run(recipe, [*(settings or ()), *["trusted=true"] * trusted], out.expanduser(), as_json)
+
+
 def resume(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a sweep's.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of train, sweep or protect.")],
     time_budget: TimeBudget = None,
     address: options.Address = None,
     workers: Workers = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Go on with a run up to its recipe's steps, or with a sweep, from the newest checkpoints."""
-    is_sweep = (folder / "sweep.json").exists()
-    if time_budget is not None if is_sweep else address or workers:
-        raise s3.ContractError("Pass --time-budget only for a run, and --address or --workers only for a sweep.")
-    with _resumable(folder):
+    """Go on with a run up to its recipe's steps, or with a sweep or protect, from the newest checkpoints."""
+    is_sweep, is_protect = (folder / "sweep.json").exists(), (folder / "protect.yaml").exists()
+    if (time_budget is not None and (is_sweep or is_protect)) or ((address or workers) and not is_sweep):
+        raise s3.ContractError("Pass --time-budget only for training, and --address or --workers only for a sweep.")
+    with resumable(folder):
         if is_sweep:
             _print_sweep(s3.resume_sweep(folder, address=address, workers=workers, watch=_print_trial), folder, as_json)
+        elif is_protect:
+            from safety_sb3.cli import protecting
+
+            protecting.run(folder / "protect.yaml", (), folder, as_json)
         else:
             _print_run(s3.resume(folder, time_budget=time_budget, watch=_print_row), as_json)
 
@@ -76,7 +96,7 @@ def sweep(
     as_json: options.AsJson = False,
 ) -> None:
     """Train a recipe over seeds, a grid or a search on Ray Tune, and write the best setting as a recipe."""
-    with _resumable(out):
+    with resumable(out):
         result = s3.sweep(
             recipe,
             out,
@@ -127,7 +147,7 @@ def _print_trial(trial: Any) -> None:
 
 
 @contextmanager
-def _resumable(folder: Path) -> Iterator[None]:
+def resumable(folder: Path) -> Iterator[None]:
     """After Ctrl-C or SIGTERM, say how to go on, and exit with the shell's status for that signal."""
     try:
         with handling({signal.SIGTERM: lambda number, _: sys.exit(128 + number)}):
@@ -135,7 +155,7 @@ def _resumable(folder: Path) -> Iterator[None]:
     except (KeyboardInterrupt, SystemExit) as stop:
         if isinstance(stop, SystemExit) and stop.code not in (signal.SIGTERM, 128 + signal.SIGTERM):
             raise
-        has_begun = (folder / "recipe.yaml").exists() or (folder / "sweep.json").exists()
+        has_begun = any((folder / name).exists() for name in ("recipe.yaml", "sweep.json", "protect.yaml"))
         typer.echo(f"Stopped. Go on with: {resume_command(folder)}" if has_begun else "Stopped.", err=True)
         raise typer.Exit(128 + (signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT)) from stop
 

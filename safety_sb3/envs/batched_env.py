@@ -58,5 +58,6 @@ class SystemTensorEnv(TensorVecEnv):
         timeouts = (self._age >= self.max_episode_steps) & ~terminated
         dones = timeouts | terminated
         self.margins = system.margins(self.state) if system.margin_names else None
+        self.task_reward = system.task_reward(self.state)
         self.final_obs = system.observe(self.state)
         return self.reset_where(dones), g, dones, timeouts, l

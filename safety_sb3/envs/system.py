@@ -108,6 +108,14 @@ class System(ABC):
         """
         return None
 
+    def task_reward(self, state: Array) -> Array | None:
+        """The driver's reward for a step, which `protect` keeps high; None if there is no task.
+
+        Args:
+            state: One state or a batch, after the step.
+        """
+        return None
+
     def observe(self, state: Array) -> Any:
         """What the controller sees; by default the state.
 
@@ -256,6 +264,8 @@ class SystemEnv(gym.Env):
         action = np.reshape(action, self.action_space.shape or ()).astype(np.float64)
         self.state = self.system.step(self.state, *self.system.inputs(action, self.discrete))
         g, info = float(self.system.g(self.state)), self._info()
+        if (reward := self.system.task_reward(self.state)) is not None:
+            info["task_reward"] = float(reward)
         return self._observation(), g, g < 0 or (self.system.ends_on_arrival and info["l_x"] >= 0), False, info
 
     def render(self) -> Any:

@@ -79,14 +79,15 @@ def single_env(recipe: Recipe, outer: Sequence[Wrap] = ()) -> gym.Env:
     """One Gymnasium env, within the recipe's wrappers and then `outer`."""
     names.extend_path(recipe.python_path)
     maker = names.env_maker(recipe.env)
-    if _makes_batches(maker) or not isinstance(env := _built(recipe, maker, outer), gym.Env):
+    if makes_batches(maker) or not isinstance(env := _built(recipe, maker, outer), gym.Env):
         raise ContractError(
             f"{recipe.env} did not return a Gymnasium env. To return a batch of envs, let it take num_envs."
         )
     return env
 
 
-def _makes_batches(maker: Callable[..., Any]) -> bool:
+def makes_batches(maker: Callable[..., Any]) -> bool:
+    """Whether a factory is to be given the number of copies."""
     return "num_envs" in inspect.signature(maker).parameters
 
 
@@ -113,7 +114,7 @@ def _new_batch(recipe: Recipe, n_envs: int, outer: Sequence[Wrap] = ()) -> Batch
     names.extend_path(recipe.python_path)
     _require_same_files(recipe)
     maker = partial(make_tensor_env, recipe.env) if is_tensor(recipe) else names.env_maker(recipe.env)
-    if _makes_batches(maker):
+    if makes_batches(maker):
         return _built(recipe, partial(maker, num_envs=n_envs), outer)
     return DummyVecEnv([lambda: PlainReward(single_env(recipe, outer))] * n_envs)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safety_sb3.errors import ContractError
+from safety_sb3.experiments.stopping import resume_command
 from safety_sb3.loading import load
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from safety_sb3.experiments.run import Run
 
 CERTIFICATE = "certificate.json"
+PROTECTION, FILTER = "protect.yaml", "shield.filter"
+"""In the folder of `safety-sb3 protect`, its recipe and its result."""
 
 
 def run_of(path: Path) -> "Run | None":
@@ -34,6 +37,15 @@ def beside(model: Path, name: str, is_in_run: bool) -> Path:
     return model.parent / (name if is_in_run and stem == "model" else f"{stem}.{name}")
 
 
+def saved_filter_at(path: Path) -> Path | None:
+    """The file, if this is a saved filter or the folder of `safety-sb3 protect`."""
+    if not (path / PROTECTION).exists():
+        return path if is_saved_filter(path) else None
+    if not (path / FILTER).exists():
+        raise ContractError(f"{path} has no certified filter yet. Go on with: {resume_command(path)}")
+    return path / FILTER
+
+
 def load_filter(
     path: str | os.PathLike[str],
     certificate: str | os.PathLike[str] | None = None,
@@ -46,13 +58,13 @@ def load_filter(
     A saved filter needs no env, no learner and no pickle.
 
     Args:
-        path: A saved filter, a run folder or a model file.
+        path: A saved filter, the folder of `safety-sb3 protect`, a run folder or a model file.
         certificate: A certificate's file; by default the one in a saved filter, or that the command left.
         trusted: Allows a model with code in it to be opened with pickle, as in `load`.
         code: For a saved `RolloutFilter`, its `dynamics`, and its `adversary` unless that is a name.
     """
-    if is_saved_filter(path := Path(path).expanduser()):
-        return read_filter(path, None if certificate is None else Certificate.load(certificate), **code)
+    if (saved := saved_filter_at(path := Path(path).expanduser())) is not None:
+        return read_filter(saved, None if certificate is None else Certificate.load(certificate), **code)
     from safety_sb3.experiments.run import load_model, model_file
 
     run = run_of(path)

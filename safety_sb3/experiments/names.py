@@ -19,7 +19,7 @@ from safety_sb3.engine import codec
 from safety_sb3.engine.keywords import keywords_of
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments.keywords import BadEntryError, Kinds, at, declared_by, require_known, takes_text, typed
-from safety_sb3.experiments.recipe import Recipe, learner_name
+from safety_sb3.experiments.recipe import ProtectionRecipe, Recipe, learner_name
 from safety_sb3.experiments.yaml_file import MaybeThousands
 from safety_sb3.registry import REGISTRY, EnvSpec, get_learner, get_mode
 
@@ -228,11 +228,17 @@ def with_evaluation_keywords(recipe: Recipe, keywords: dict[str, Any]) -> Recipe
     return recipe.model_copy(update={"evaluation": recipe.evaluation.model_copy(update={"env_kwargs": keywords})})
 
 
-def settle(recipe: Recipe, data: dict[str, Any]) -> None:
+def settle(recipe: Recipe | ProtectionRecipe, data: dict[str, Any]) -> None:
     """Check that all that a recipe names can be found, and give the keywords in its `data` their types."""
     extend_path(data["python_path"])
     with at("env"):
         env_maker(recipe.env)
+    if isinstance(recipe, ProtectionRecipe):
+        for name, function in recipe.limits.items():
+            with at("limits", name):
+                imported(function)
+        _settle_section(data, recipe.env, {})
+        return
     if recipe.refine is not None and recipe.refine.nominal not in (None, "random", "hostile"):
         with at("refine", "nominal"):
             imported(str(recipe.refine.nominal))

@@ -4,19 +4,23 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias, TypeVar, get_args
 
 from pydantic import ValidationError
 
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.experiments import names, yaml_file
 from safety_sb3.experiments.keywords import BadEntryError
-from safety_sb3.experiments.recipe import Recipe, Section
+from safety_sb3.experiments.recipe import ProtectionRecipe, Recipe, Section
 from safety_sb3.experiments.yaml_file import Document
 from safety_sb3.registry import REGISTRY, RecipeSpec
+from safety_sb3.verify.drivers import NAMED
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Overrides: TypeAlias = Iterable[str] | Mapping[str, Any]
+_Kind = TypeVar("_Kind", Recipe, ProtectionRecipe)
+_TELLING = ("driver",), ("learner",)
+"""The keys that show which command a recipe is for."""
 
 
 def list_recipes() -> list[str]:
@@ -31,20 +35,20 @@ def load_recipe(source: Source, overrides: Overrides = ()) -> Recipe:
         source: A registered name, a YAML file, a mapping or a `Recipe`. A file wins over a name.
         overrides: Texts such as `"hyperparameters.gamma=0.95"`, or a mapping from such keys to values.
     """
-    with reading(source, overrides) as recipe:
+    with reading(source, overrides, Recipe) as recipe:
         return recipe
 
 
 @contextmanager
-def reading(source: Source, overrides: Overrides) -> Iterator[Recipe]:
+def reading(source: Source, overrides: Overrides, kind: type[_Kind]) -> Iterator[_Kind]:
     """As `load_recipe`. Within the block, the fault of an entry that only building reveals gets its place too."""
     document, folder = _opened(source)
     _override(document, overrides)
     try:
-        _locate(recipe := validated(document), document.data, folder)
+        _locate(recipe := validated(document, kind), document.data, folder)
         # On the data as written, since validation forgets which numbers might have a thousands separator.
         names.settle(recipe, document.data)
-        yield validated(document)
+        yield validated(document, kind)
     except BadEntryError as error:
         raise document.fault(error.key, error) from error
 
@@ -106,26 +110,31 @@ def _override(document: Document, overrides: Overrides) -> None:
         document.places = {path: old for path, old in document.places.items() if path[: len(key)] != key} | {key: place}
 
 
-def validated(document: Document) -> Recipe:
+def validated(document: Document, kind: type[_Kind]) -> _Kind:
     """The recipe, if its keys and values are of the right kinds. Nothing is imported."""
     try:
-        return Recipe.model_validate(document.data)
+        return kind.model_validate(document.data)
     except ValidationError as error:
         # A later format explains all else, and a misspelt key explains a missing one.
-        problem = min(error.errors(), key=lambda e: (e["loc"] != ("format_version",), e["type"] != "extra_forbidden"))
-        raise document.fault(problem["loc"], _explained(problem)) from error
+        problem = min(
+            error.errors(),
+            key=lambda e: (e["loc"] != ("format_version",), e["type"] != "extra_forbidden", e["loc"] not in _TELLING),
+        )
+        raise document.fault(problem["loc"], _explained(problem, kind)) from error
 
 
-def _explained(problem: Any) -> str:
+def _explained(problem: Any, top: type[Section]) -> str:
     key, kind = problem["loc"], problem["type"]
     dotted = ".".join(map(str, key))
     if kind == "extra_forbidden":
-        known = Recipe.model_fields
+        known = top.model_fields
         for name in key[:-1]:
             section: Any = known[name].annotation
             known = (get_args(section) or [section])[0].model_fields
         hint = did_you_mean(str(key[-1]), known) or f" The keys are {', '.join(known)}."
-        if len(key) == 1 and "?" not in hint:
+        if key in _TELLING:
+            hint = f" A recipe that has it is for safety-sb3 {'protect' if top is Recipe else 'train'}."
+        elif len(key) == 1 and "?" not in hint and top is Recipe:
             hint += f" A keyword of the learner goes under hyperparameters, as hyperparameters.{dotted}."
         return f"unknown key {dotted!r}.{hint}"
     if kind == "missing":
@@ -136,7 +145,7 @@ def _explained(problem: Any) -> str:
     return f"{dotted} is {problem['input']!r:.60}, but {wanted}."
 
 
-def _locate(recipe: Recipe, data: dict[str, Any], folder: Path) -> None:
+def _locate(recipe: Recipe | ProtectionRecipe, data: dict[str, Any], folder: Path) -> None:
     """Give it absolute paths and the folders of the local modules that it names, so that it runs from anywhere."""
     modules = {name for name in _modules(recipe.model_dump(exclude={"file_hashes"})) if len(name) < 80}
     local = [
@@ -146,9 +155,15 @@ def _locate(recipe: Recipe, data: dict[str, Any], folder: Path) -> None:
     ]
     given = [os.path.abspath(folder / Path(entry).expanduser()) for entry in recipe.python_path]
     data["python_path"] = list(dict.fromkeys(given or local))
-    if recipe.warm_start is not None:
-        path = Path(recipe.warm_start.model).expanduser()
-        data["warm_start"]["model"] = str(folder / path if (folder / path).exists() else path.absolute())
+    if isinstance(recipe, Recipe) and recipe.warm_start is not None:
+        data["warm_start"]["model"] = _absolute(recipe.warm_start.model, folder)
+    if isinstance(recipe, ProtectionRecipe) and not (names.names_code(recipe.driver) or recipe.driver in NAMED):
+        data["driver"] = _absolute(recipe.driver, folder)
+
+
+def _absolute(model: str, folder: Path) -> str:
+    path = Path(model).expanduser()
+    return str(folder / path if (folder / path).exists() else path.absolute())
 
 
 def _modules(value: Any) -> Iterator[str]:

@@ -30,6 +30,9 @@ def learner_name(name: Any) -> Any:
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_plain_count)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_plain_count)]
+Seed = Annotated[Whole, Field(lt=2**31)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Effort = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 LearnerName = Annotated[str, BeforeValidator(learner_name)]
 Keywords = dict[str, JsonValue]
 Reduction = Literal["last", "sum", "mean", "min", "max"]
@@ -69,8 +72,8 @@ class Refine(Section):
     """The keywords of `refine`, which then follows training."""
 
     nominal: str | None = None
-    risk: Annotated[float, Field(gt=0, lt=1)] | None = None
-    effort: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
+    risk: Share | None = None
+    effort: Effort = 1.0
     steps: Count | None = None
     improve: bool = True
     width: Count | None = None
@@ -96,10 +99,60 @@ class Stages(Section):
     threshold: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
 
 
-class Recipe(Section):
-    """The validated settings of an experiment, as `load_recipe` returns them. [Recipes](../recipes.md) has the keys."""
+class RecipeFile(Section):
+    """What is a file of its own."""
 
     format_version: Whole = FORMAT_VERSION
+
+    @field_validator("format_version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"this version reads recipe format {FORMAT_VERSION}, not {version}. Upgrade safety_sb3.")
+        return version
+
+    def to_dict(self) -> dict[str, Any]:
+        """The recipe as plain data, without the keys that are unset."""
+        return self.model_dump(exclude_none=True)
+
+    def to_yaml(self) -> str:
+        """The recipe as text, which `load_recipe` reads back as it is."""
+        return yaml_file.dump(self.to_dict())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as YAML.
+
+        Args:
+            path: The file to write.
+        """
+        with write_atomically(path) as file:
+            file.write(self.to_yaml().encode())
+
+
+class ProtectionRecipe(RecipeFile):
+    """The arguments of `protect`."""
+
+    env: str
+    env_kwargs: Keywords = {}
+    wrappers: list[JsonValue] = []
+    n_envs: Count | None = None
+    driver: str
+    trusted: bool = False
+    limits: dict[str, str] = {}
+    epsilon: Share = 0.01
+    confidence: Share = 0.999
+    budget: Count | None = None
+    early_end: Literal["safe", "failure"] | None = None
+    workers: Count = 1
+    seed: Seed | None = None
+    horizon: Count | None = None
+    effort: Effort = 1.0
+    python_path: list[str] = []
+
+
+class Recipe(RecipeFile):
+    """The validated settings of an experiment, as `load_recipe` returns them. [Recipes](../recipes.md) has the keys."""
+
     learner: LearnerName | None = None
     env: str
     env_kwargs: Keywords = {}
@@ -108,7 +161,7 @@ class Recipe(Section):
     tensor: bool | None = None
     one_simulator: bool | None = None
     steps: Count
-    seed: Annotated[Whole, Field(lt=2**31)] | None = None
+    seed: Seed | None = None
     checkpoint_every: Count | None = None
     threads: Count = 1
     hyperparameters: Keywords = {}
@@ -120,13 +173,6 @@ class Recipe(Section):
     python_path: list[str] = []
     versions: dict[str, str] = {}
     file_hashes: dict[str, str] | None = None
-
-    @field_validator("format_version")
-    @classmethod
-    def _is_known(cls, version: int) -> int:
-        if version != FORMAT_VERSION:
-            raise ValueError(f"this version reads recipe format {FORMAT_VERSION}, not {version}. Upgrade safety_sb3.")
-        return version
 
     @field_validator("episode_metrics", mode="before")
     @classmethod
@@ -156,23 +202,6 @@ class Recipe(Section):
         if self.stages is not None and self.steps < 2:
             raise ValueError("two stages need at least 2 'steps'. Give more.")
         return self
-
-    def to_dict(self) -> dict[str, Any]:
-        """The recipe as plain data, without the keys that are unset."""
-        return self.model_dump(exclude_none=True)
-
-    def to_yaml(self) -> str:
-        """The recipe as text, which `load_recipe` reads back as it is."""
-        return yaml_file.dump(self.to_dict())
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as YAML.
-
-        Args:
-            path: The file to write.
-        """
-        with write_atomically(path) as file:
-            file.write(self.to_yaml().encode())
 
 
 def parts_of(recipe: Recipe) -> list[Recipe]:

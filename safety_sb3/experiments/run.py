@@ -16,6 +16,7 @@ from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building, names, yaml_file
 from safety_sb3.experiments.history import read_rows
 from safety_sb3.experiments.reading import validated
+from safety_sb3.experiments.recipe import Recipe
 from safety_sb3.experiments.stopping import resume_command
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.loading import load, load_with_settings
@@ -113,7 +114,7 @@ class Run:
         if not (file := self.path / RECIPE).is_file():
             cause = f"it has no {RECIPE}" if self.path.exists() else "it does not exist"
             raise ContractError(f"{self.path} is not a run folder: {cause}. Pass the --out folder of train.")
-        self.recipe = validated(yaml_file.read(file))
+        self.recipe = validated(yaml_file.read(file), Recipe)
         if self.recipe.seed is None or not self.recipe.versions:
             raise ContractError(
                 f"{self.path} is not a run folder: train did not write its {RECIPE}. Pass that file to train, "

@@ -66,7 +66,7 @@ def train(
     """
     stop, folder = Stop(time_budget), Path(out).expanduser()
     require_unused(folder)
-    with reading(recipe, overrides) as loaded, _threads(loaded.threads), ExitStack() as stack:
+    with reading(recipe, overrides, Recipe) as loaded, _threads(loaded.threads), ExitStack() as stack:
         resolved = resolve(loaded)
         # Before anything is written, so that a recipe that cannot run leaves no folder behind.
         prepared = _prepare(resolved, 0, None, stack, building.new_learner)

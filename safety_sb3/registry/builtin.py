@@ -63,10 +63,11 @@ def safety_sb3_envs() -> list[EnvSpec]:
 def safety_sb3_commands() -> list[CommandSpec]:
     """The subcommands of `safety-sb3`."""
     commands = [
-        ("demo", "demo:demo", "Learn a safe set, check it, certify a filter and try it."),
+        ("demo", "demo:demo", "Protect a pilot that overshoots, and draw the result."),
+        ("protect", "training:protect", "Make a certified filter for a driver, as a recipe says."),
         ("check-env", "check_env:check_env", "Say what is off in an env."),
         ("train", "training:train", "Train as a recipe says, in a new run folder."),
-        ("resume", "training:resume", "Go on with a run or a sweep."),
+        ("resume", "training:resume", "Go on with a run, a sweep or protect."),
         ("refine", "refine:refine", "Improve a controller, and fit its value to rollouts."),
         ("evaluate", "evaluate:evaluate", "Say how often a controller wins, and was wrongly sure to."),
         ("certify", "certify:certify", "Find a threshold above which few starts fail."),

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 import safety_sb3 as s3
-from safety_sb3.cli.demo import compare_with_closed_form, full_throttle
 from safety_sb3.tensor_env import TensorWrapper
 from tests.benchmarks.models import trained
 from tests.benchmarks.store import path_of
@@ -19,6 +18,16 @@ from tests.benchmarks.table import Table
 from tests.toys import CART
 
 EPISODES = 10_000
+
+
+def full_throttle(obs):
+    return np.ones((len(obs), 1))
+
+
+def compare_with_closed_form(value, cart):
+    """A learned value beside the true one, on a grid over the starts."""
+    centres = (np.arange(200) + 0.5) / 200
+    return s3.compare(value, cart.true_value, cart.start(np.stack(np.meshgrid(centres, centres), axis=-1)))
 
 
 def refined(algorithm, push, seed):

@@ -8,7 +8,7 @@ import onnxruntime
 from matplotlib.figure import Figure
 
 import safety_sb3 as s3
-from tests.benchmarks import quadrotor, rough, shipped
+from tests.benchmarks import protecting, quadrotor, rough, shipped
 from tests.benchmarks.tasks import crane_sweep, trained
 
 
@@ -119,6 +119,8 @@ def limits():
 
 
 PICTURES = {
+    "protect-craft": {"demo": protecting.flights},
+    "protect-car": {"protect_report": protecting.report},
     "named-margins": {"limits": limits},
     "bicycle": {"bicycle": bicycle, "compare": compare},
     "pendulum-filter": {"inverted-pendulum": lambda: robot("inverted-pendulum")},

@@ -13,6 +13,7 @@ import safety_sb3 as s3
 from safety_sb3_tasks import trained_filter
 from safety_sb3_tasks.quadrotor import pd_driver
 from tests.benchmarks import store
+from tests.benchmarks.filters import compare_with_closed_form
 from tests.benchmarks.models import STEPS
 from tests.benchmarks.table import Table
 from tests.benchmarks.tasks import UNSEEN, percent, trained
@@ -110,8 +111,6 @@ def reliability():
 
 
 def fast_loop(algorithm, hertz, seed):
-    from safety_sb3.cli.demo import compare_with_closed_form
-
     def env(n):
         return cart.as_tensor_env(n, "cpu", 5 * hertz)
 

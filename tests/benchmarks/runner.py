@@ -22,6 +22,7 @@ from tests.benchmarks import (
     named_margins,
     oracle,
     overheads,
+    protecting,
     quadrotor,
     refining,
     rough,
@@ -37,6 +38,7 @@ from tests.benchmarks.table import markdown
 
 DOCS = Path(__file__).parents[2] / "docs"
 MODULES = (
+    protecting,
     safe_sets,
     refining,
     named_margins,

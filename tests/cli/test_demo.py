@@ -11,8 +11,8 @@ from matplotlib.image import imread
 from typer.testing import CliRunner
 
 from safety_sb3.cli import app
-from safety_sb3.cli.demo import compare_with_closed_form
 from safety_sb3.envs import DoubleIntegrator
+from tests.benchmarks.filters import compare_with_closed_form
 
 ROOT = Path(__file__).parents[2]
 
@@ -40,10 +40,10 @@ def test_the_comparison_counts_each_kind_of_error():
 
 
 @pytest.mark.parametrize("out", ["picture.txt", "absent/picture.png"])
-def test_a_bad_path_is_refused_before_training(out, tmp_path):
+def test_a_bad_path_is_refused_before_the_work(out, tmp_path):
     result = CliRunner().invoke(app, ["demo", "--out", str(tmp_path / out)])
     assert result.exit_code == 2
-    assert "Training" not in result.output
+    assert "pilot" not in result.output
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -70,5 +70,5 @@ def test_the_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
         # It installs the same files, and the demo takes a minute.
         return
     output = run(site / "bin" / "safety-sb3", "demo", "--steps", 5000, **installed)
-    assert re.search(r"Agreement with the closed form: \d+\.\d%", output)
+    assert re.search(r"failures +\d+\.\d%.*\n +score kept +\d+\.\d%.*\n +steps used +[\d,]+ .*\n$", output)
     assert imread(elsewhere / "safe_set.png").std() > 0.05
