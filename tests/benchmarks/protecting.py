@@ -1,4 +1,4 @@
-"""`protect` beside the driver alone, and beside control barrier functions that were written and tuned for the problem."""
+"""`protect` beside the driver alone, and beside control barrier functions that were written for the problem."""
 
 import inspect
 import os
