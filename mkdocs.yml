@@ -7,6 +7,7 @@ theme:
 extra_css: [style.css]
 nav:
   - Home: index.md
+  - Protect a driver: protect.md
   - Tutorial: tutorial.md
   - How-to:
       - Describe the problem:

@@ -4,6 +4,7 @@ import base64
 import io
 import os
 from html import escape
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from safety_sb3.files.atomic import write_atomically
 
 _ALONE, _FILTERED, _STEPS_IN, _CRASH = "#969696", "#2166ac", "#ff7f00", "#d7191c"
 _MOST_LIMITS = 12
+_ABOVE: Any = {"frameon": False, "ncols": 3, "loc": "lower center", "bbox_to_anchor": (0.5, 1)}
 _STYLE = "body{font-family:sans-serif;max-width:62em;margin:2em auto;padding:0 1em}img{max-width:100%}"
 _STYLE += "th{text-align:left;padding-right:2em}pre{white-space:pre-wrap}"
 
@@ -32,35 +34,42 @@ def _draw_trials(report: Any, failures: Any, scores: Any) -> None:
     has_return = report.chosen.task_return is not None
     score = ("task_return", "task return") if has_return else ("action_change", "change to the driver's actions")
     for ax, (name, label) in ((failures, ("failure_rate", "failures")), (scores, score)):
-        for kappa in dict.fromkeys(one.kappa for one in report.trials):
+        # Hollow marks of different shapes, since the trials often coincide.
+        for kappa, mark in zip(dict.fromkeys(one.kappa for one in report.trials), cycle("s^v")):
             points = sorted((one.threshold, getattr(one, name)) for one in report.trials if one.kappa == kappa)
-            ax.plot(*zip(*points, strict=True), "o-", label="filtered" if kappa is None else f"kappa {kappa:g}")
+            rule = "filtered" if kappa is None else f"kappa {kappa:g}"
+            ax.plot(*zip(*points, strict=True), marker=mark, mfc="none", linewidth=1, label=rule)
         ax.plot(report.chosen.threshold, getattr(report.chosen, name), "ko", ms=13, mfc="none", label="chosen")
         if report.alone is not None:
             ax.axhline(getattr(report.alone, name), color=_ALONE, linestyle="--", label="driver alone")
+        ax.margins(y=0.1)
         ax.set(xlabel="threshold", ylabel=label, xlim=(0, 1.15 * max(one.threshold for one in report.trials)))
     failures.yaxis.set_major_formatter(PercentFormatter(1))
-    failures.legend(frameon=False)
+    failures.legend(**_ABOVE)
 
 
 def _draw_episode(episode: dict[str, list[float]], ax: Any) -> None:
     for name, colour in (("alone", _ALONE), ("filtered", _FILTERED)):
         ax.plot(np.arange(len(margins := episode.get(name, []))) + 1, margins, color=colour, label=name)
+        if margins and margins[-1] < 0:
+            ax.plot(len(margins), margins[-1], "X", color=_CRASH)
     if any(steps := episode.get("intervened", [])):
         band = {"transform": ax.get_xaxis_transform(), "color": _STEPS_IN, "alpha": 0.15, "linewidth": 0}
         ax.stairs(steps, np.arange(len(steps) + 1), fill=True, label="filter steps in", **band)
     ax.axhline(0, color=_CRASH, linewidth=0.8)
     ax.set(xlabel="step", ylabel="margin g")
-    ax.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+    ax.legend(**_ABOVE)
 
 
 def _draw_limits(report: Any, ax: Any) -> None:
     own, alone = report.chosen.at_stake, report.alone.at_stake if report.alone else {}
     names = sorted(own, key=lambda name: -own[name] - alone.get(name, 0))[:_MOST_LIMITS]
-    for shares, offset, colour in ((alone, -0.2, _ALONE), (own, 0.2, _FILTERED)):
-        ax.barh(np.arange(len(names)) + offset, [shares.get(name, 0) for name in names], 0.4, color=colour)
+    for shares, offset, colour, label in ((alone, -0.2, _ALONE, "alone"), (own, 0.2, _FILTERED, "filtered")):
+        widths = [shares.get(name, 0) for name in names]
+        ax.barh(np.arange(len(names)) + offset, widths, 0.4, color=colour, label=label)
+    ax.legend(**_ABOVE)
     ax.set_yticks(range(len(names)), names, parse_math=False)
-    ax.set(xlabel="episodes in which this limit was the nearest", ylim=(len(names) - 0.4, -0.6))
+    ax.set(xlabel="episodes in which this limit was the nearest", ylim=(max(len(names), 4) - 0.4, -0.6))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
 
 

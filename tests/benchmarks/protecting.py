@@ -113,8 +113,8 @@ class Problem(NamedTuple):
 
 
 PROBLEMS = {
-    "craft": Problem(fly, pd_pilot, craft_by_protect, craft_by_hand, (2, 5, 10), (0.01, 0.03, 0.1)),
-    "car": Problem(drive, rocking, car_by_protect, car_by_hand, (0.1, 0.2, 0.4), (0.0, 0.01, 0.03)),
+    "craft": Problem(fly, pd_pilot, craft_by_protect, craft_by_hand, (0.5, 1, 2, 5), (0.01, 0.1)),
+    "car": Problem(drive, rocking, car_by_protect, car_by_hand, (0.025, 0.05, 0.1, 0.2), (0.0, 0.05)),
 }
 
 
@@ -149,7 +149,7 @@ def tuned(problem, seed):
     settings = [(gain, clearance) for gain in problem.gains for clearance in problem.clearances]
     trials = {one: problem.play(behind(problem.by_hand(*one)), TUNING_EPISODES, seed) for one in settings}
     best = max(settings, key=lambda one: (-trials[one][0].sum(), trials[one][1].mean()))
-    print({one: (trial[0].mean(), trial[1].mean()) for one, trial in trials.items()}, best)
+    print(f"The best gain and clearance are {best}.")
     return behind(problem.by_hand(*best)), int(sum(trial[2].sum() for trial in trials.values()))
 
 

@@ -62,6 +62,8 @@ def _inside_a_copy(made, tmp_path, monkeypatch):
 def calls(monkeypatch):
     """The arguments that `protect` gets. It returns the finished filter."""
     seen, shield = [], s3.load_filter("done")
+    # Tracing it again would take seconds.
+    monkeypatch.setattr(type(shield), "save", lambda _, path: shutil.copy("done/shield.filter", path))
     monkeypatch.setattr(s3, "protect", lambda *args, **kwargs: seen.append((*args, kwargs)) or shield, raising=False)
     return seen
 
