@@ -105,7 +105,7 @@ def test_a_failure_to_certify_keeps_the_best_filter_under_another_name(monkeypat
     assert "Too many failed" in run("protect craft.yaml --out new", 1).stderr
     assert not s3.load_filter("new/uncertified.filter").is_certified
     assert "It has none" in Path("new/report.html").read_text()
-    with pytest.raises(s3.ContractError, match="no certified filter yet.*resume new"):
+    with pytest.raises(s3.ContractError, match=r"no certified filter yet.*resume new"):
         s3.load_filter("new")
 
 
