@@ -44,16 +44,17 @@ class Folder:
         self.save_counts()
 
     def save_counts(self) -> None:
-        """The steps count against the budget, whether or not their stage was finished."""
+        """Steps count against the budget, and attempts against the confidence, whether or not they were finished."""
         with write_atomically(self._counts) as file:
-            file.write(json.dumps({"steps": self._work.allowance.used}).encode())
+            file.write(json.dumps({"steps": self._work.allowance.used, "attempts": self._work.n_attempts}).encode())
 
     def restore(self) -> int:
         """Bring the work up to date. Returns the stages that are done."""
         work = self._work
         with damage_reported(self._stage.parent, "folder of protect"):
             if self._counts.exists():
-                work.allowance.used += json.loads(self._counts.read_bytes())["steps"]
+                counts = json.loads(self._counts.read_bytes())
+                work.allowance.used, work.n_attempts = work.allowance.used + counts["steps"], counts["attempts"]
             if not self._stage.exists():
                 return 0
             state: Any = th.load(self._stage, weights_only=True)

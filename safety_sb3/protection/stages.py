@@ -48,8 +48,7 @@ _LESSONS = (1.0, 0.35, 0.2), (0.5, 0.3, 0.2), (0.7, 0.0, 0.55)
 _FURTHER_LESSON, _MOST_FURTHER = (1.0, 0.5, 0.6), 2
 _GLANCE, _SELDOM = 32, 0.03
 """A filter that is safe in so many episodes, and steps in on a smaller share of the steps, has little left to gain."""
-_RISK_SHARES = 0.7, 0.2, 0.1
-"""What each attempt at a certificate may spend, so that all of them hold together."""
+_MOST_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -77,6 +76,7 @@ class Protection:
         self.candidates: list[Candidate] = []
         self.alone: Candidate | None = None
         self._controller: Any = None
+        self._job_length = 0
         self._threshold = 2 * choosing.FIRST
 
     @property
@@ -88,14 +88,21 @@ class Protection:
     def _horizon(self) -> int:
         return self.time_limit or _LONGEST
 
+    @property
+    def _risk(self) -> float:
+        """What the next attempt at a certificate may spend. The shares add up to 1, so that all hold together."""
+        return (1 - self.request.confidence) * 0.7 * 0.3**self.n_attempts
+
     def _episodes_to_certify(self) -> int:
-        risk = (1 - self.request.confidence) * _RISK_SHARES[min(self.n_attempts, len(_RISK_SHARES) - 1)]
-        return episodes_if_none_fails(self.request.epsilon, risk)
+        return episodes_if_none_fails(self.request.epsilon, self._risk)
 
     def _certificate_steps(self, horizon: int) -> int:
-        """If no episode fails or ends early. On a game, several adversaries are tried, and then up to three faced."""
+        """If no episode fails. On a game, several adversaries are tried, and then up to three faced."""
         n_envs = self.env.num_envs
         rounds = math.ceil(self._episodes_to_certify() / n_envs)
+        if self.request.early_end == "safe":
+            # Until a job has been seen to end, it is hoped to end soon.
+            horizon = min(horizon, self._job_length or math.ceil(horizon / 10))
         return (rounds if len(self._players) == 1 else 3 * rounds + 12 * math.ceil(32 / n_envs)) * n_envs * horizon
 
     def require_room(self) -> None:
@@ -170,6 +177,9 @@ class Protection:
                 raise ContractError(f"The env cuts its episodes after {limit} steps. Pass horizon={limit}, or less.")
             self.time_limit = limit
             self.require_room()
+        if shield is not None and longest == self._horizon:
+            # A round of the certificate lasts as long as its longest episode.
+            self._job_length = math.ceil(np.quantile(drive.length, self.env.num_envs / (self.env.num_envs + 1)))
         return drive
 
     def _explore(self, shield: SafetyFilter | None, jostle: Jostle, share: float, longest: int) -> list[Drive]:
@@ -254,12 +264,13 @@ class Protection:
             self._lesson(len(_LESSONS))
         if best.failure_rate > self.request.epsilon:
             raise CertificationError(self._what_held_it_back(best))
+        last = self.n_attempts + _MOST_ATTEMPTS
         while True:
             try:
                 return self._certified(best)
             except CertificationError as error:
                 higher = float(f"{min(max(best.needed, 1.6 * (best.threshold or 0)), choosing.HIGHEST):.2g}")
-                if self.n_attempts == len(_RISK_SHARES) or self.allowance.left < self._certificate_steps(self._horizon):
+                if self.n_attempts == last or self.allowance.left < self._certificate_steps(self._horizon):
                     raise CertificationError(f"{error} {self._what_held_it_back(best)}") from error
                 self.notes.append(f"The threshold {best.threshold:g} did not certify. {error}")
                 # So that the report is of the filter that is returned, on the starts that the driver alone had.
@@ -269,7 +280,7 @@ class Protection:
     def _certified(self, chosen: Candidate) -> SafetyFilter:
         self.progress.set_description("Certifying")
         request, level = self.request, float(np.float32(chosen.start_level))
-        n, risk = self._episodes_to_certify(), (1 - request.confidence) * _RISK_SHARES[self.n_attempts]
+        n, risk = self._episodes_to_certify(), self._risk
         self.n_attempts += 1
         goal = Goal(request.epsilon, risk, math.ceil(4 * n / max(np.mean(chosen.drive.start_value >= level), 0.05)))
         shield = self._filter(chosen.threshold or 0.0, chosen.kappa)

@@ -70,17 +70,18 @@ def free_batch(n_inputs: int) -> Any:
 @contextmanager
 def tracing() -> Iterator[None]:
     """No argument checks in torch's distributions, which branch on values, and none of the exporters' chatter."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
     with th.no_grad(), warnings.catch_warnings(), swapped(th.distributions.Distribution, _validate_args=False):
         warnings.filterwarnings("ignore", module=r"torch\.|onnx|copyreg|contextlib")
         warnings.filterwarnings("ignore", category=th.jit.TracerWarning)
         warnings.filterwarnings("ignore", category=DeprecationWarning)
-        logger.setLevel(logging.ERROR)
+        for logger in levels:
+            logger.setLevel(logging.ERROR)
         try:
             yield
         finally:
-            logger.setLevel(level)
+            for logger, level in levels.items():
+                logger.setLevel(level)
 
 
 def session_for(content: bytes) -> Any:
