@@ -107,8 +107,9 @@ def test_refine_gives_a_new_controller_whose_value_no_longer_boasts():
     assert (model.fingerprint(), refined.refinement.is_kept, refined.has_q) == (before, True, True)
     obs = torch.tensor(states, dtype=torch.float32)
     torch.testing.assert_close(refined.control(obs)[:, 0], (-20 * obs[:, 1]).clamp(-1, 1))
-    boastful, honest = (s3.compare(one, DoubleIntegrator().true_value, states).agreement for one in (model, refined))
-    assert boastful < 0.93 < 0.97 < honest
+    boastful, honest = (s3.compare(one, DoubleIntegrator().true_value, states) for one in (model, refined))
+    assert honest.falsely_safe.mean() < 0.01 < 0.05 < boastful.falsely_safe.mean()
+    assert honest.agreement > 0.97
     certificate = s3.certify(s3.BarrierFilter(refined), carts(n=256), 0.05, 0.9, 0, nominal=full_throttle, horizon=20)
     assert s3.BarrierFilter(refined, certificate=certificate).covers([[0, 0], [0.9, 0.9]]).tolist() == [True, False]
 

@@ -200,7 +200,8 @@ class SafetyFilter(metaclass=_Checked):
             )
         if self.certificate is not None:
             self.check_certificate()
-        elif not self._is_on_trial and ends_at_target(self.controller):
+        # It follows the model, which may since have lost what `refine` fitted.
+        elif not self._is_on_trial and ends_at_target(as_controller(self.controller, self.kind, observed=True)):
             raise ContractError(
                 "A reach-avoid value says nothing of what follows an arrival, so this filter may crash after the "
                 "target. Fit one that covers that too, with refine(model, env, nominal=driver), or certify the filter."
