@@ -52,6 +52,11 @@ class Drive:
     """For the first episode of each of a few envs, each step's margin and whether the filter stepped in."""
 
     @property
+    def intervention_rate(self) -> float:
+        """The share of the steps on which the filter stepped in."""
+        return sum(self.causes.values()) / int(self.length.sum())
+
+    @property
     def score(self) -> float:
         """What a filter is chosen by: the task's return, or else how little it changes the driver's actions."""
         is_known = np.isfinite(self.task_return).all()
@@ -76,6 +81,8 @@ class Track:
             else self.driver
         )
         play = _Play(self, driver := Driver(nominal, shield, self.port.env, is_quick=True), n, jostle)
+        if driver.shield is not None:
+            driver.shield.reset_counts()
         try:
             with th.no_grad():
                 episodes = run_episodes(self.port, play.act, value, n, longest, watcher=play)
@@ -86,10 +93,9 @@ class Track:
         episodes, mine = episodes[np.argsort(episodes["env"], kind="stable")], np.argsort(play.envs, kind="stable")
         failed = ~episodes["safe"] | play.crashed[mine]
         causes = {} if driver.shield is None else driver.shield.counts.by_cause()
-        columns = (column[mine] for column in (play.lowest, play.returns, play.change))
-        return Drive(
-            episodes["start_value"], failed, episodes["length"], episodes["timed_out"], *columns, causes, play.traces
-        )
+        own = {"lowest": play.lowest[mine], "task_return": play.returns[mine], "change": play.change[mine]}
+        recorded = {name: episodes[name] for name in ("start_value", "length", "timed_out")}
+        return Drive(**recorded, **own, failed=failed, causes=causes, traces=play.traces)
 
 
 class _Play(Watcher):

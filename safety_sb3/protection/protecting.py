@@ -100,7 +100,7 @@ def protect(
         stack.callback(th.set_num_threads, th.get_num_threads())
         th.set_num_threads(int(workers))
         for context in (closing(progress.bar), allowance.counted(), making_float32(), th.enable_grad()):
-            stack.enter_context(context)  # type: ignore[arg-type]
+            stack.enter_context(context)
         given = batch_of(env, limits, budget, int(workers), stack)
         batch = stack.enter_context(arena(given, 1, None, derived_seed(seed, 17)))
         require_small(batch.observation_space, "protect")

@@ -76,7 +76,7 @@ class Protection:
         self.candidates: list[Candidate] = []
         self.alone: Candidate | None = None
         self._controller: Any = None
-        self._job_length = 0
+        self._job_length, self._busy = 0, 0.0
         self._threshold = 2 * choosing.FIRST
 
     @property
@@ -132,7 +132,7 @@ class Protection:
         memory = Memory(self.env.observation_space, self._players[0], history) if history else None
         self.fit = new_fit(port := open_port(self.env, SAFETY, memory), self._players)
         size = min(max(self.fit.features.size / 10, 0.4), 1.0)
-        budget = Budget(0, size * self.request.effort, self.progress)  # type: ignore[arg-type]
+        budget = Budget(0, size * self.request.effort, self.progress)
         self.one_step = OneStep(self.fit, budget)
         self.track = Track(port, self.request.driver, self.fit, self.one_step.transitions, self.request.early_end)
         self.teacher = Teacher(self.fit, self.one_step, budget, may_skip=memory is None)
@@ -178,6 +178,7 @@ class Protection:
             self.time_limit = limit
             self.require_room()
         if shield is not None and longest == self._horizon:
+            self._busy = drive.intervention_rate
             # A round of the certificate lasts as long as its longest episode.
             self._job_length = math.ceil(np.quantile(drive.length, self.env.num_envs / (self.env.num_envs + 1)))
         return drive
@@ -220,10 +221,10 @@ class Protection:
     def _is_good_already(self) -> bool:
         n_envs = self.env.num_envs
         n = n_envs * math.ceil(_GLANCE / n_envs)
-        if self._spare() < 8 * n * self._horizon:
+        if self._busy > 3 * _SELDOM or self._spare() < 8 * n * self._horizon:
             return False
         tried = self._tried(choosing.FIRST, self._usual_kappa, n)
-        return tried.is_safe and sum(tried.drive.causes.values()) < _SELDOM * tried.drive.length.sum()
+        return tried.is_safe and tried.drive.intervention_rate < _SELDOM
 
     def _tried(self, threshold: float | None, kappa: float | None, n: int) -> Candidate:
         self.progress.set_description("The driver alone" if threshold is None else f"Trying threshold {threshold:g}")
@@ -282,7 +283,9 @@ class Protection:
         request, level = self.request, float(np.float32(chosen.start_level))
         n, risk = self._episodes_to_certify(), self._risk
         self.n_attempts += 1
-        goal = Goal(request.epsilon, risk, math.ceil(4 * n / max(np.mean(chosen.drive.start_value >= level), 0.05)))
+        goal = Goal(
+            request.epsilon, risk, math.ceil(4 * n / max(float(np.mean(chosen.drive.start_value >= level)), 0.05))
+        )
         shield = self._filter(chosen.threshold or 0.0, chosen.kappa)
         stream = derived_seed(request.seed, 20 + self.n_attempts + 8 * self.allowance.used)
         played = self._controller, self.env, shield.on_trial(), request.driver, ("auto",), self._horizon, n, stream
@@ -328,8 +331,8 @@ class Protection:
         """On that filter."""
         used, text = self.allowance.used, None if certificate is None else str(certificate)
         report = ProtectionReport(
-            used, self.allowance.limit if self.is_capped else None, certificate=text, notes=list(self.notes)
-        )  # type: ignore[arg-type]
+            used, int(self.allowance.limit) if self.is_capped else None, certificate=text, notes=list(self.notes)
+        )
         if chosen is None:
             return report
         names, episode = self.track.port.margin_names, {}
@@ -345,7 +348,7 @@ class Protection:
         return replace(
             report,
             chosen=chosen.summary(names),
-            alone=self.alone and self.alone.summary(names),
+            alone=None if self.alone is None else self.alone.summary(names),
             trials=trials,
             episode=episode,
         )

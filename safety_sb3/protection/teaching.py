@@ -1,5 +1,7 @@
 """Learn the fallback and its value inside a model of the real steps."""
 
+from typing import Any
+
 import torch as th
 
 from safety_sb3.networks.fitted import Fit
@@ -22,7 +24,8 @@ class Teacher:
 
     def __init__(self, fit: Fit, one_step: OneStep, budget: Budget, may_skip: bool) -> None:
         self._fit, self._one_step, self._budget, self._may_skip = fit, one_step, budget, may_skip
-        self._actors, self.has_value = list(fit.actors.values()), False
+        self._actors: list[Any] = list(fit.actors.values())
+        self.has_value = False
 
     def teach(self, horizon: int, model: float, fallback: float, value: float) -> None:
         """One lesson, with a share of the full effort for each of its three parts."""
@@ -35,14 +38,15 @@ class Teacher:
             starts = self._pushed(*real, 100_000)
             run = Imagination(
                 fit, self._actors, [*range(len(self._actors))], starts, horizon, budget, self._may_skip, None
-            )  # type: ignore[arg-type]
+            )
             run.bounds = self._bounds
             run.train("Learning the fallback", 1000 * fallback, first=0.5 * self.has_value)
         labels, n_passes = Table(1_500_000), 1 if self.has_value else 2
         for _ in range(n_passes):
             for starts in self._near_the_edge(real, budget.updates(60_000 * value / n_passes)).split(2048):
                 labels.add(*self._labelled(starts, 2 * horizon))
-            fit_value(fit, *labels.columns(), 0.5, budget.updates(4000 * value / n_passes), budget, True)
+            visited, outcomes, weights = labels.columns()
+            fit_value(fit, visited, outcomes, weights, 0.5, budget.updates(4000 * value / n_passes), budget, True)
             self.has_value = True
         fit_q(fit, self._one_step, budget, 0.5 * value)
 

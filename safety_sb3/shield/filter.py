@@ -174,11 +174,15 @@ class SafetyFilter(metaclass=_Checked):
             return
         vouching.require_settings(certificate, self)
         # Hashing is too slow for every step, so it waits for a sign that the weights were written to.
-        if self._pinned is None or self._vouched != (certificate, self._pinned.revision()):
+        if self._pinned is None or self._vouched != self._stamp():
             certificate.check(model := self.controller)
             self._pinned = model.snapshot().to(model.device) if self._pinned is None else model
             vouching.require_behaviour(certificate, self.on_trial(checked=False))
-            self._vouched = certificate, self._pinned.revision()
+            self._vouched = self._stamp()
+
+    def _stamp(self) -> Any:
+        own = vouching.own_data(self, "_pinned", "_vouched", "_quick", "_state", "_counts")
+        return self.certificate, self.controller.revision(), own
 
     def on_trial(self, checked: bool = True) -> Self:
         """A copy for a tool that measures it. It has no certificate, keeps to the present controller, and counts here.

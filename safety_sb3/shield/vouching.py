@@ -16,6 +16,7 @@ from safety_sb3.learned import RefinedController
 from safety_sb3.questions import controls, familiar, known_values, q_values
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.decision import FilterState
+from safety_sb3.shield.provenance import held_data
 from safety_sb3.stepping.actions import ActionUnits, inside
 
 CODE = "dynamics", "adversary"
@@ -93,6 +94,17 @@ def _runs_own_code(shield: Any) -> bool:
     model = shield.controller
     is_learned = isinstance(model.base if isinstance(model, RefinedController) else model, Learned)
     return not (is_built_in(shield) and is_learned) or hasattr(shield, "foresee")
+
+
+def own_data(shield: Any, *known: str) -> Any:
+    """A stamp of what a user's code may read besides the controller's data: globals, and attributes not `known`."""
+    if shield.certificate.witness is None:
+        return None
+    methods = [getattr(type(shield), name) for name in ("judge", "step")] * (not is_built_in(shield))
+    if not isinstance(model := shield.controller, Learned):
+        methods += [getattr(type(model), name) for name in ("control", "value", "q")]
+    private = [one for name, one in vars(shield).items() if name[0] == "_" and name not in known]
+    return [held_data(one) for one in (*methods, private * (not is_built_in(shield)))]
 
 
 def _behaviour(shield: Any, obs: Obs, actions: th.Tensor, with_rule: bool) -> np.ndarray:

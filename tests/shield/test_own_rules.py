@@ -48,6 +48,14 @@ def test_a_rule_that_does_not_protect_gets_no_certificate(shield):
         s3.certify(shield, Wall.env(), nominal=throttle, **PROOF)
 
 
+def test_a_running_filter_notices_that_a_global_has_changed_its_rule(monkeypatch):
+    shield = Halved(Wall(), certificate=s3.certify(Halved(Wall(), 0.1), Wall.env(), nominal=throttle, **PROOF))
+    assert shield([0.2], [1.0])[0] == 0.5
+    monkeypatch.setitem(SETTINGS, "sag", 0.3)
+    with pytest.raises(s3.ContractError, match="answer otherwise"):
+        shield([0.2], [1.0])
+
+
 def test_a_certificate_is_refused_for_another_rule(monkeypatch):
     plain, own, halved = (
         s3.certify(cls(Wall(), 0.1), Wall.env(), nominal=throttle, **PROOF)

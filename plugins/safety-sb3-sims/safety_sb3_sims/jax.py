@@ -77,7 +77,7 @@ class Jax(Adapter):
             return jax.tree.map(rows, fresh, state)
 
         self._jax, self._key = jax, jax.random.PRNGKey(secrets.randbits(31))
-        self._fresh, self._merged, self._stepped = map(jax.jit, (start, merged, jax.vmap(env.step)))
+        self._fresh, self._merged, self._stepped = (jax.jit(one) for one in (start, merged, jax.vmap(env.step)))
         super().__init__(
             type(env.unwrapped).__name__, num_envs, spaces.Box(-1, 1, (env.action_size,)), None, **settings
         )
