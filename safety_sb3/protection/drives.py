@@ -1,5 +1,6 @@
 """Real episodes for `protect`: the driver plays, behind a filter or not, and every step is kept."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from safety_sb3.transitions import TransitionBatch, Transitions
 from safety_sb3.verify.drivers import Driver
 
 _LONGEST_PUSH, _TRACED = 12, 16
+_STARTS, _MOST_RESETS = 2000, 250
 _TREMOR = 0.15
 """The deviation of the noise on every action while exploring, in the unit box. It shows what each entry does."""
 
@@ -69,6 +71,13 @@ class Track:
     def __init__(self, port: Port, driver: Any, fit: Fit, store: Transitions, early_end: str | None) -> None:
         self.port, self.driver, self.fit, self.store, self.early_end = port, driver, fit, store, early_end
         self.n_episodes = 0
+
+    def starts(self) -> th.Tensor:
+        """Some of the env's starts, as flat rows. A reset takes no step, and episodes alone show few of them."""
+        batches = [self.port.reset() for _ in range(min(math.ceil(_STARTS / self.port.n_envs), _MOST_RESETS))]
+        for obs in batches:
+            self.fit.features.seen.update(obs)
+        return th.cat([as_rows(self.fit.features.space, obs) for obs in batches]).to(self.fit.level.device)
 
     def drive(
         self, n: int, longest: int, shield: SafetyFilter | None, value: Act | None, jostle: Jostle | None = None

@@ -135,7 +135,7 @@ class Protection:
         budget = Budget(0, size * self.request.effort, self.progress)
         self.one_step = OneStep(self.fit, budget)
         self.track = Track(port, self.request.driver, self.fit, self.one_step.transitions, self.request.early_end)
-        self.teacher = Teacher(self.fit, self.one_step, budget, may_skip=memory is None)
+        self.teacher = Teacher(self.fit, self.one_step, budget, self.track.starts(), may_skip=memory is None)
 
     def _begin(self) -> None:
         self.progress.set_description("Looking at the env")

@@ -22,10 +22,10 @@ _AGES = 0, 1, 3, 6, 10, 16
 class Teacher:
     """It goes on from where it is, so each lesson can be short."""
 
-    def __init__(self, fit: Fit, one_step: OneStep, budget: Budget, may_skip: bool) -> None:
+    def __init__(self, fit: Fit, one_step: OneStep, budget: Budget, starts: th.Tensor, may_skip: bool) -> None:
         self._fit, self._one_step, self._budget, self._may_skip = fit, one_step, budget, may_skip
         self._actors: list[Any] = list(fit.actors.values())
-        self.has_value = False
+        self._starts, self.has_value = starts, False
 
     def teach(self, horizon: int, model: float, fallback: float, value: float) -> None:
         """One lesson, with a share of the full effort for each of its three parts."""
@@ -33,7 +33,10 @@ class Teacher:
         self._one_step.learn(model)
         states, actions, _, margins = self._one_step.steps()
         self._bounds = states.amin(0) - 1, states.amax(0) + 1
-        real = states[is_safe := margins.amin(1) >= 0], actions[is_safe]
+        states, actions = states[is_safe := margins.amin(1) >= 0], actions[is_safe]
+        # A tenth are starts, which a certificate is about.
+        starts = fit.features.standardize(self._starts[some_rows(self._starts, len(states) // 9)])
+        real = th.cat([states, starts]), th.cat([actions, actions[some_rows(actions, len(starts))]])
         if fallback:
             starts = self._pushed(*real, 100_000)
             run = Imagination(

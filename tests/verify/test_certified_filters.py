@@ -184,7 +184,7 @@ def test_envs_that_return_to_a_start_of_their_own_are_refused():
     env = DummyVecEnv([lambda i=i: Stubborn(lambda: i) for i in range(16)])
     with pytest.raises(s3.ContractError, match="repeats starts of its own"):
         s3.certify(perfect_cart(with_q=True), env, **SMALL)
-    with pytest.warns(UserWarning, match="too narrow"):
+    with pytest.warns(UserWarning, match="no intervals"):
         s3.evaluate(perfect_cart(with_q=True), env, 160, max_ep_steps=2)
 
 
