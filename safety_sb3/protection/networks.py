@@ -42,6 +42,13 @@ def new_fit(port: Port, players: list[spaces.Space]) -> Fit:
     return fit.to(port.device)
 
 
+def outgrown(fit: Fit, rows: th.Tensor) -> bool:
+    """Whether many of these observations lie where its units hide them: in a constant entry, or far off the scale."""
+    features = fit.features
+    is_ignored = (features.gain == 0) & ((rows - features.centre).abs() > 1e-3 * (1 + features.centre.abs()))
+    return bool((is_ignored | (features.standardize(rows).abs() > 25)).any(1).float().mean() > 0.01)
+
+
 class _Spaces(Learned):
     """What a refined controller has in place of the one that it was refined from."""
 

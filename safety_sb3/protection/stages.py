@@ -17,7 +17,7 @@ from safety_sb3.protection import choosing
 from safety_sb3.protection.choosing import Candidate
 from safety_sb3.protection.drives import Drive, Jostle, Track
 from safety_sb3.protection.envs import memory_for
-from safety_sb3.protection.networks import controller_of, new_fit
+from safety_sb3.protection.networks import controller_of, new_fit, outgrown
 from safety_sb3.protection.progress import Progress
 from safety_sb3.protection.teaching import Teacher
 from safety_sb3.questions import known_values
@@ -49,6 +49,8 @@ _FURTHER_LESSON, _MOST_FURTHER = (1.0, 0.5, 0.6), 2
 _GLANCE, _SELDOM = 32, 0.03
 """A filter that is safe in so many episodes, and steps in on a smaller share of the steps, has little left to gain."""
 _MOST_ATTEMPTS = 3
+_USUAL_RECOVERY = 50
+"""The steps that the fallback looks ahead, where too few episodes fail to tell."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,7 @@ class Protection:
         self.teacher = Teacher(self.fit, self.one_step, budget, self.track.starts(), may_skip=memory is None)
 
     def _begin(self) -> None:
+        """Time the env, see whether it needs a memory, and let the driver play alone."""
         self.progress.set_description("Looking at the env")
         port, start = open_port(self.env, SAFETY), time.perf_counter()
         port.reset()
@@ -159,13 +162,13 @@ class Protection:
             if left:
                 self.notes.append(f"{percent(left)} of one entry's change in a step looks random, or is hidden.")
         self.build(history)
-        self.recovery = round(self._horizon / 6) if self.time_limit else 50
+        self.recovery = round(self._horizon / 6) if self.time_limit else _USUAL_RECOVERY
         drives = self._explore(None, Jostle(0.04), 0.22, self._horizon // 2)
         self.one_step.measure_units(keep_features=False)
         # How long a push takes to break a limit is about how long it takes to undo one.
         times = np.concatenate([drive.length[drive.failed] for drive in drives])
         self.recovery = round(
-            np.clip(np.quantile(times, 0.25) if len(times) > 10 else 50, 30, max(self._horizon / 6, 30))
+            np.clip(np.quantile(times, 0.25) if len(times) > 10 else _USUAL_RECOVERY, 30, max(self._horizon / 6, 30))
         )
         self.recovery = min(self.recovery if self.time_limit else min(self.recovery, 60), self._horizon)
 
@@ -215,8 +218,19 @@ class Protection:
         if index:
             jostle = Jostle(0.01 / min(index, 2), 0.3 / self.recovery / min(index, 2), self.recovery)
             self._explore(self._filter(self._threshold, self._usual_kappa), jostle, 0.2, self._horizon)
+        if index and outgrown(self.fit, self.one_step.transitions.batch().obs):
+            self._start_over()
         self.teacher.teach(self.recovery, *(_LESSONS[index] if index < len(_LESSONS) else _FURTHER_LESSON))
         self.freeze()
+
+    def _start_over(self) -> None:
+        """With new networks, in units that suit all the steps so far."""
+        steps, seen, memory = self.one_step.transitions.batch(), self.fit.features.seen, self.track.port.memory
+        self.build(0 if memory is None else memory.length)
+        self.fit.features.seen = seen
+        self.one_step.transitions.add(steps)
+        self.one_step.measure_units(keep_features=False)
+        self.teacher.teach(self.recovery, *_LESSONS[0])
 
     def _is_good_already(self) -> bool:
         n_envs = self.env.num_envs

@@ -203,6 +203,27 @@ def test_other_kinds_a_delay_and_a_driver_with_memory():
     assert score > 45
 
 
+def test_other_kinds_a_wall_that_moves_only_late_in_an_episode():
+    class Closing(Parking):
+        """From step 50 the wall comes in by 0.4, which the third entry shows."""
+
+        def __init__(self, n=256):
+            super().__init__(n)
+            self.observation_space = spaces.Box(-np.inf, np.inf, (3,))
+
+        def observe(self, state):
+            return torch.cat([state, ((self.age[:, None] - 50) * 0.015).clamp(0, 0.4)], 1)
+
+        def step_tensor(self, actions):
+            obs, g, dones, *rest = super().step_tensor(actions)
+            return obs, g - self.final_obs[:, 2] * (self.final_obs[:, 0] > 0), dones, *rest
+
+    def driver(obs):
+        return eager(obs[:, :2])
+
+    assert played(Closing(500), driver, s3.protect(Closing(), driver, **QUICK))[0] < 0.1
+
+
 def test_other_kinds_a_game():
     class Windy(Parking):
         ctrl_action_dim = 1
