@@ -140,9 +140,8 @@ class _Play(Watcher):
             self._handed = th.where(begins & (self._handed <= 0), jostle.length, self._handed - 1)
             controls = th.where(self._handed > 0, fit.act(0, seen).to(controls), controls)
         others = [fit.act(1, seen).to(controls)] if len(fit.player_spaces) > 1 else []
-        actions = th.cat([controls, *others], 1)
-        if not actions.isfinite().all():
-            actions = th.where(actions.isfinite(), actions, th.cat([fit.act(0, seen).to(controls), *others], 1))
+        # Without a filter, an action that is not finite counts as zero, as in `evaluate`.
+        actions = th.cat([controls, *others], 1).nan_to_num(0.0)
         if jostle is not None:
             begins = (th.rand_like(self._pushed) < jostle.pushes) & (self._pushed <= 0)
             self._push = th.where(begins, self._drawn(), self._push)

@@ -78,7 +78,7 @@ class Protection:
         self.candidates: list[Candidate] = []
         self.alone: Candidate | None = None
         self._controller: Any = None
-        self._job_length, self._busy = 0, 0.0
+        self._job_length, self._busy, self._longest, self._n_cut_there = 0, 0.0, 0, 0
         self._threshold = 2 * choosing.FIRST
 
     @property
@@ -108,7 +108,9 @@ class Protection:
         return (rounds if len(self._players) == 1 else 3 * rounds + 12 * math.ceil(32 / n_envs)) * n_envs * horizon
 
     def require_room(self) -> None:
-        """Refuse a budget that the certificate alone would use up."""
+        """Refuse a horizon that the env cannot show, and a budget that the certificate alone would use up."""
+        if (declared := declared_time_limit(self.env)) and self._horizon > declared:
+            raise ContractError(f"The env cuts its episodes after {declared} steps. Pass horizon={declared}, or less.")
         if not (self.is_capped and self.time_limit):
             return
         needed = self._certificate_steps(self.time_limit) + 4 * self.env.num_envs * self.time_limit
@@ -164,6 +166,8 @@ class Protection:
         self.build(history)
         self.recovery = round(self._horizon / 6) if self.time_limit else _USUAL_RECOVERY
         drives = self._explore(None, Jostle(0.04), 0.22, self._horizon // 2)
+        if not (self.one_step.transitions.batch().margins.amin(1) >= 0).any():
+            raise CertificationError("Every episode failed at its first step. Check the margins' signs with check_env.")
         self.one_step.measure_units(keep_features=False)
         # How long a push takes to break a limit is about how long it takes to undo one.
         times = np.concatenate([drive.length[drive.failed] for drive in drives])
@@ -175,16 +179,22 @@ class Protection:
     def _drive(self, n: int, longest: int, shield: SafetyFilter | None, jostle: Jostle | None = None) -> Drive:
         value = None if self._controller is None else partial(known_values, self._controller)
         drive = self.track.drive(n, longest, shield, value, jostle)
-        if drive.timed_out.any() and (limit := int(drive.length[drive.timed_out].min())) < self._horizon:
-            if self.request.horizon:
-                raise ContractError(f"The env cuts its episodes after {limit} steps. Pass horizon={limit}, or less.")
-            self.time_limit = limit
-            self.require_room()
+        if self.time_limit is None:
+            self._find_time_limit(drive)
         if shield is not None and longest == self._horizon:
             self._busy = drive.intervention_rate
             # A round of the certificate lasts as long as its longest episode.
             self._job_length = math.ceil(np.quantile(drive.length, self.env.num_envs / (self.env.num_envs + 1)))
         return drive
+
+    def _find_time_limit(self, drive: Drive) -> None:
+        """For an env that declares none. One that cuts an episode out of bounds does not do so twice at its longest."""
+        if (longest := int(drive.length.max())) > self._longest:
+            self._longest, self._n_cut_there = longest, 0
+        self._n_cut_there += int((drive.timed_out & (drive.length == self._longest)).sum())
+        if self._n_cut_there > 1 or self._longest == _LONGEST:
+            self.time_limit = self._longest
+            self.require_room()
 
     def _explore(self, shield: SafetyFilter | None, jostle: Jostle, share: float, longest: int) -> list[Drive]:
         self.progress.set_description("Exploring")
@@ -261,7 +271,9 @@ class Protection:
             return tried
 
         choosing.choose(attempt, self._usual_kappa is not None, choosing.FIRST)
-        if self._spare() > -0.2 * self._certificate_steps(self._horizon) or not self.is_capped:
+        has_steps = self._spare() > -0.2 * self._certificate_steps(self._horizon) or not self.is_capped
+        # A hostile driver is made from the filter, and has no play of its own.
+        if has_steps and not (isinstance(self.request.driver, str) and self.request.driver == "hostile"):
             reseed(self.env, self._trial_seed)
             self.alone = self._tried(None, None, n)
         return max(self.candidates, key=Candidate.rank)
@@ -303,7 +315,7 @@ class Protection:
         shield = self._filter(chosen.threshold or 0.0, chosen.kappa)
         stream = derived_seed(request.seed, 20 + self.n_attempts + 8 * self.allowance.used)
         played = self._controller, self.env, shield.on_trial(), request.driver, ("auto",), self._horizon, n, stream
-        setup = Setup(*played, request.early_end, shield.threshold, is_frugal=True)
+        setup = Setup(*played, request.early_end, shield.threshold, is_frugal=True, is_capped=self.is_capped)
         certificate = prove(
             setup, lambda play, _: proof_in_sequence(level, play, goal), level, goal.epsilon, request.confidence
         )

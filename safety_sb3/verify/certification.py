@@ -143,7 +143,7 @@ def prove(
                 faced, n_tried, n_rounds = rounds.strongest(first, level)
                 setup, first = replace(setup, adversaries=(*faced.values(),)), first + n_rounds
                 players[1] = f"{' and '.join(faced)}: the strongest of {n_tried} that were tried"
-        if not setup.is_frugal:
+        if not setup.is_capped:
             # One round alone could not show what its episodes share.
             n_envs = min(n_envs, -(-setup.n_episodes // _FEWEST_ROUNDS))
         play: Any = lambda jobs: starmap(rounds.play, jobs)  # noqa: E731

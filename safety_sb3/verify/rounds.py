@@ -26,6 +26,7 @@ from safety_sb3.stepping.batching import attribute, declared_time_limit
 from safety_sb3.stepping.episodes import Watcher, failed_late, refuse_early_end, run_episodes
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.memory import newest
+from safety_sb3.stepping.ports import Step
 from safety_sb3.verify import independence
 from safety_sb3.verify.adversaries import contenders, finalists
 from safety_sb3.verify.contests import Contest, contest
@@ -68,6 +69,8 @@ class Setup:
     """If the filter keeps to this one, a round's threshold only chooses the starts."""
     is_frugal: bool = False
     """Whether steps are scarce. The filter must then keep to its threshold."""
+    is_capped: bool = False
+    """Whether a budget leaves no steps for more rounds than the episodes need."""
 
     @contextmanager
     def opened(self) -> Iterator["Rounds"]:
@@ -144,6 +147,10 @@ class Rounds(Watcher):
     def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
         return super().starts(envs, values) & (values >= self._threshold)
 
+    def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
+        super().stepped(obs, step, envs)
+        self._ended |= envs & step.dones & ~step.timeouts
+
     def _seed(self, index: int) -> None:
         # A batch gives its copies consecutive seeds, so the rounds' lie that far apart.
         seed = (self._setup.seed + index * self._port.n_envs) % _SEEDS
@@ -155,13 +162,17 @@ class Rounds(Watcher):
         return np.array([0] * 3 if driver is None else [driver.n_steps, driver.n_interventions, driver.n_not_finite])
 
     def _episodes(self, act: Act, index: int, n: int, threshold: float) -> np.ndarray:
-        self._threshold = threshold
+        self._threshold, self._ended = threshold, np.zeros(self._port.n_envs, bool)
         if self._driver is not None and self._driver.shield is not None:
             fixed = self._setup.fixed_threshold
             self._driver.shield.threshold = threshold if fixed is None else fixed
         self._seed(index)
         episodes = run_episodes(self._port, act, self.match.value, n, self.horizon, watcher=self)
-        return episodes[np.argsort(episodes["env"])]
+        episodes = episodes[np.argsort(episodes["env"])]
+        if self._setup.early_end == "failure":
+            # Also on the horizon's last step.
+            episodes["won"] &= ~self._ended[:n] | episodes["arrived"] & self._port.mode.ends_with_arrival
+        return episodes
 
     def play(self, index: int, n: int, threshold: float) -> Outcome:
         """Draw the first `n` starts of a round, and play those that are valued at or above the threshold."""
@@ -179,7 +190,7 @@ class Rounds(Watcher):
         ended_early = played & episodes["won"] & is_open & (episodes["length"] < self.horizon)
         if early_end is None and ended_early.any():
             refuse_early_end(episodes["length"][ended_early][0])
-        failed = played & ~episodes["won"] | ended_early & (early_end == "failure")
+        failed = played & ~episodes["won"]
         flags = [failed, failed_late(episodes, self.horizon), ended_early & (early_end == "safe")]
         totals = np.where(played[0], episodes["total"][0], np.nan)
         return Outcome(episodes["start_value"][0].copy(), np.any(flags, 1).T, self._driven() - before, totals)

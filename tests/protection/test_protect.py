@@ -164,6 +164,16 @@ def test_what_cannot_be_kept_safe_raises_with_the_cause():
     assert caught.value.shield.certificate is None
 
 
+def test_a_margin_of_the_wrong_sign_is_named():
+    class Backwards(Parking):
+        def step_tensor(self, actions):
+            obs, g, *rest = super().step_tensor(actions)
+            return obs, -g.abs(), *rest
+
+    with pytest.raises(s3.CertificationError, match="signs"):
+        s3.protect(Backwards(), eager, budget=200_000, **QUICK)
+
+
 def test_an_early_end_needs_a_meaning():
     class Bumper(Parking):
         def step_tensor(self, actions):

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from scipy import stats
 
 import safety_sb3 as s3
-from tests.known import Wall
+from tests.known import Lottery, Wall
 from tests.toys import Duel, batch
 
 PROOF = {"epsilon": 0.05, "confidence": 0.9, "seed": 0, "n_episodes": 600}
@@ -198,3 +198,15 @@ def test_a_start_must_hold_against_each_of_the_strongest():
     env = duels(lambda x, u, d: -1 if (x * 50) % 1 < 0.04 < d - 0.9 or (x * 50) % 1 > 0.96 > 1.9 + d else 1)
     certificate = s3.certify(s3.ValueFilter(Wall(), 0), env, 0.2, 0.9, 0, horizon=1, nominal="random", n_episodes=2000)
     assert certificate.n_failures / certificate.n_certified == pytest.approx(0.08, abs=0.02)
+
+
+def test_an_end_that_means_failure_counts_on_the_last_step_too():
+    class Ending(Lottery):
+        def step_tensor(self, actions):
+            obs, g, dones, timeouts, l = super().step_tensor(actions)
+            return obs, g, dones, timeouts & False, l
+
+    env, model = Ending(lambda x, _: 0 * x), Wall()
+    assert s3.certify(model, env, 0.1, 0.9, seed=0, early_end="safe").n_failures == 0
+    with pytest.raises(s3.CertificationError):
+        s3.certify(model, env, 0.1, 0.9, seed=0, early_end="failure")
