@@ -229,8 +229,12 @@ class Learned(Controller):
         return is_within if self.has_learned else th.zeros_like(is_within)
 
     def revision(self) -> Any:
-        if self._watch is None or self._watch.networks[0] is not self:
-            self._watch = Watch(self)
+        return self.stamp_of(self)
+
+    def stamp_of(self, network: nn.Module) -> object:
+        """The same object for as long as nothing in this network changes."""
+        if self._watch is None or self._watch.networks[0] is not network:
+            self._watch = Watch(network)
         return self._watch.stamp()
 
     def __getstate__(self) -> dict[str, Any]:

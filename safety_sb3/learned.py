@@ -244,8 +244,9 @@ class RefinedController(Learned):
         return [space_as_data(self.observation_space), *rest]
 
     def revision(self) -> Any:
-        own = self.base.revision() if not isinstance(self.base, Learned) else None
-        return own, getattr(self.base, "failure_penalty", None), self.statistics, super().revision()
+        # A base that no longer plays decides nothing, and is not worth the time.
+        plays = len(self.fit.actors) < len(self.fit.player_spaces)
+        return self.stamp_of(self.fit), len(vars(self)), self.base.revision() if plays else self.statistics
 
     def is_plain(self) -> bool:
         return isinstance(self.base, Learned) and self.base.is_plain() and _has_only_known_code(self.fit)

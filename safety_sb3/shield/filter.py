@@ -68,7 +68,7 @@ class SafetyFilter(metaclass=_Checked):
     threshold: Any
     certificate: Certificate | None
     latch: bool
-    report: Any = None
+    report: Any
     _state: FilterState
     _is_on_trial = False
 
@@ -94,7 +94,7 @@ class SafetyFilter(metaclass=_Checked):
             raise ContractError(
                 f"threshold must be a finite number, not {threshold!r:.60}. A certificate goes in certificate=."
             )
-        self.model, self.certificate = model, certificate
+        self.model, self.certificate, self.report = model, certificate, None
         self.threshold = None if threshold is None else float(threshold)
         self.latch = bool(certificate and certificate.latch) if latch is None else latch
         certified = vouching.settings_of(certificate, space := controller.action_space)

@@ -81,6 +81,7 @@ def _suits(shield: Any, model: Controller) -> bool:
 
 
 def _stamp(shield: Any, model: Controller) -> Any:
-    own = shield.threshold, shield.latch, shield.settings(), has_swapped_methods(shield), shield.certificate
+    # A filter whose method is replaced gains an attribute.
+    own = shield.threshold, shield.latch, shield.settings(), len(vars(shield)), shield.certificate
     # With a certificate, the graph holds the very weights that it names.
     return model, own, shield.certificate or (model.revision(), model.mode, has_forward_hooks())

@@ -89,5 +89,5 @@ def session_for(content: bytes) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level, options.enable_mem_pattern = 1, 3, False
     return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
