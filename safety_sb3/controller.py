@@ -28,7 +28,7 @@ from safety_sb3.stepping.actions import require_usable_actions
 from safety_sb3.stepping.batching import BatchedEnv, channels_first
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.memory import PAST, Memory
-from safety_sb3.stepping.user_normalizer import Statistics, fits, statistics_of
+from safety_sb3.stepping.user_normalizer import Statistics, fits, learned_behind
 
 
 @dataclass(frozen=True)
@@ -344,7 +344,7 @@ def statistics_behind(model: Any) -> Statistics | None:
     """Those of the normalising wrapper whose observations a learner's, or a stock SB3 model's, `predict` expects."""
     if hasattr(model, "as_controller"):
         return model.as_controller().statistics
-    return statistics_of(model.get_vec_normalize_env()) if isinstance(model, BaseAlgorithm) else None
+    return learned_behind(model.get_vec_normalize_env()) if isinstance(model, BaseAlgorithm) else None
 
 
 def observed_space(controller: Controller) -> spaces.Space:

@@ -24,7 +24,7 @@ from safety_sb3.questions import as_inputs, controls, disturbances
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.game import Act
-from safety_sb3.stepping.user_normalizer import Statistics, standardized, statistics_of
+from safety_sb3.stepping.user_normalizer import Statistics, learned_behind, standardized
 
 _KNOWN_CODE = "safety_sb3.", "stable_baselines3.", "torch.nn."
 
@@ -129,7 +129,7 @@ class PolicyController(Learned):
 
     @property
     def statistics(self) -> Statistics | None:
-        return self.normalizer if isinstance(self.normalizer, dict) else statistics_of(self.normalizer)
+        return self.normalizer if isinstance(self.normalizer, dict) else learned_behind(self.normalizer)
 
     def for_env(self, env: BatchedEnv, deterministic: bool = True) -> Controller:
         return self if self.trainer is None else self.trainer.lend(env, deterministic)

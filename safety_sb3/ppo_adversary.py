@@ -12,6 +12,7 @@ from safety_sb3.stepping import game
 from safety_sb3.stepping.batching import BatchedEnv, policy_for
 from safety_sb3.stepping.memory import Memory
 from safety_sb3.stepping.ports import Port, Step
+from safety_sb3.stepping.user_normalizer import statistics_of
 
 
 class Adversary(AbstractPPO):
@@ -24,6 +25,12 @@ class Adversary(AbstractPPO):
     def _setup_model(self) -> None:
         self.action_space = game.split(self.action_space, self._dim)[1]
         super()._setup_model()
+
+    def _adopt_env(self) -> None:
+        super()._adopt_env()
+        if statistics_of(self._vec_normalize_env) is None:
+            # A wrapper that is turned off for the attack is none of its own.
+            self._vec_normalize_env = None
 
     def _setup_inputs(self) -> None:
         """It sees what the controller remembers."""

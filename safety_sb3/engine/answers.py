@@ -24,7 +24,7 @@ from safety_sb3.stepping.actions import inside
 from safety_sb3.stepping.batching import BatchedEnv, simulator
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.memory import Memory
-from safety_sb3.stepping.user_normalizer import Statistics, statistics_of, unstandardized
+from safety_sb3.stepping.user_normalizer import Statistics, learned_behind, unstandardized
 
 _HOOKS = "network_value", "network_q", "disturbance_against", "choose", "actor_inputs"
 
@@ -70,7 +70,7 @@ class Answering(BaseAlgorithm):
 
     def _wrapper_statistics(self) -> Statistics | None:
         """The statistics of the user's normalising wrapper, which the model's inputs are expected to have passed."""
-        return statistics_of(self._vec_normalize_env) if self._env_adopted else self._saved_statistics
+        return learned_behind(self._vec_normalize_env) if self._env_adopted else self._saved_statistics
 
     def _value_units(self) -> ValueUnits:
         if not self._mode.is_margin:

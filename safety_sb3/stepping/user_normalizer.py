@@ -4,7 +4,7 @@ A model trained behind one only makes sense with them, so they are saved with it
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -25,6 +25,8 @@ from safety_sb3.tensor_env import TensorVecEnv, TensorVecNormalize
 Normalizer: TypeAlias = VecNormalize | TensorVecNormalize
 Statistics: TypeAlias = dict[str, Any]
 """Plain data, the same for both wrappers."""
+_BYPASSED: list[int] = []
+"""The wrappers that `observed_with` has turned off for now."""
 
 
 def find_normalizer(env: BatchedEnv | None) -> Normalizer | None:
@@ -50,9 +52,18 @@ def statistics_of(wrapper: Normalizer | None) -> Statistics | None:
 
 
 def statistics_alone(wrapper: Normalizer) -> Any:
-    """A copy of all that `statistics_of` reads."""
-    names = "norm_obs", "obs_rms", "clip_obs", "epsilon"
-    return SimpleNamespace(**deepcopy({name: vars(wrapper).get(name) for name in names}))
+    """A copy of all that `learned_behind` reads."""
+    return deepcopy(_as_in_training(wrapper))
+
+
+def learned_behind(wrapper: Normalizer | None) -> Statistics | None:
+    """`statistics_of`, for a model that was trained behind it. They stay while a tool plays with it turned off."""
+    return None if wrapper is None else statistics_of(_as_in_training(wrapper))
+
+
+def _as_in_training(wrapper: Normalizer) -> Any:
+    own = {name: vars(wrapper).get(name) for name in ("obs_rms", "clip_obs", "epsilon")}
+    return SimpleNamespace(**own, norm_obs=wrapper.norm_obs or id(wrapper) in _BYPASSED)
 
 
 def as_given(wrapper: Normalizer, obs: Obs, original: Obs) -> Obs:
@@ -158,7 +169,12 @@ def observed_with(env: BatchedEnv, statistics: Statistics | None) -> Iterator[Ba
     settings = {"norm_obs": False} if wrapper is None or statistics is None else _attributes(wrapper, statistics)
     settings |= {"training": False} | ({"norm_reward": False} if isinstance(wrapper, VecNormalize) else {})
     # The wrapper is the user's and may lie under others, so it is borrowed where it is.
-    with nullcontext() if wrapper is None else swapped(wrapper, **settings):
+    with ExitStack() as stack:
+        if wrapper is not None:
+            if statistics is None and wrapper.norm_obs:
+                _BYPASSED.append(id(wrapper))
+                stack.callback(_BYPASSED.remove, id(wrapper))
+            stack.enter_context(swapped(wrapper, **settings))
         yield env
 
 

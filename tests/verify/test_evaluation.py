@@ -108,3 +108,16 @@ def test_refusals(model):
         s3.evaluate(model, CART, 0)
     with pytest.raises(s3.ContractError, match="l_x"):
         s3.evaluate(model, CART, mode=s3.REACH_AVOID)
+
+
+def test_a_model_on_its_own_normalised_env_still_standardises():
+    def carts():
+        return s3.make_tensor_env("safety_sb3/DoubleIntegrator-v0", 16, wall=20.0, max_episode_steps=20)
+
+    model = s3.SafetySAC1P("MlpPolicy", own := s3.TensorVecNormalize(carts()), seed=0).learn(2000)
+    shield = s3.ValueFilter(model, 1e3)
+    for player, settings in ((model, {}), (shield, {"nominal": model})):
+        borrowed, bare = (s3.evaluate(player, env, 16, seed=1, **settings) for env in (own, carts()))
+        assert borrowed.mean_return == pytest.approx(bare.mean_return, rel=1e-6)
+    borrowed, bare = (s3.certify(model, env, 0.5, 0.5, seed=0, n_episodes=32) for env in (own, carts()))
+    assert (borrowed.threshold, borrowed.weights_sha256) == (bare.threshold, bare.weights_sha256)
