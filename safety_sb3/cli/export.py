@@ -23,6 +23,7 @@ def export(
     policy: Annotated[
         bool, typer.Option("--policy", help="Export the controller and its value, not a filter.")
     ] = False,
+    hold: Annotated[bool, typer.Option("--hold", help="The graph holds its last action on a bad frame.")] = False,
     best: options.Best = False,
     trusted: options.Trusted = False,
     as_json: options.AsJson = False,
@@ -44,7 +45,7 @@ def export(
             raise s3.ContractError(f"{saved} has {remedy}.")
         if threshold is not None:
             own.threshold = threshold
-        return _write(own, own.certificate, own.is_certified, out or Path(f"{saved}.onnx"), as_json)
+        return _write(own, own.certificate, own.is_certified, out or Path(f"{saved}.onnx"), hold, as_json)
     chosen = subject.Subject(target, best=best, trusted=trusted)
     model, proof = chosen.model, chosen.certificate(certificate, or_usual=threshold is None)
     makes_filter = model.learning_mode.is_margin and not isinstance(model, s3.TwoStageController)
@@ -60,13 +61,13 @@ def export(
     )
     path = out or chosen.beside("policy.onnx" if shield is None else "filter.onnx")
     is_certified = proof is not None and (shield is None) == (proof.nominal is None)
-    return _write(shield or model, proof, is_certified, path, as_json)
+    return _write(shield or model, proof, is_certified, path, hold, as_json)
 
 
-def _write(source: Any, proof: Any, is_certified: bool, path: Path, as_json: bool) -> None:
+def _write(source: Any, proof: Any, is_certified: bool, path: Path, hold: bool, as_json: bool) -> None:
     shield = source if isinstance(source, s3.SafetyFilter) else None
     options.require_replaceable(path, ".onnx")
-    s3.export_onnx(source, path, certificate=proof if is_certified else None)
+    s3.export_onnx(source, path, certificate=proof if is_certified else None, hold=hold)
     what = "the controller" if shield is None else f"a {shield.kind} at the threshold {shield.threshold:.4g}"
     data = {
         "file": path,

@@ -32,6 +32,13 @@ _STATE = "latched", "state", "last_action", "n_blind"
 """The graph's names for the fields of a `FilterState`."""
 
 
+def _only_where(sees: th.Tensor, actions: th.Tensor) -> th.Tensor:
+    """Elsewhere a number that is no action, since any action might be taken for a safe one."""
+    return th.where(
+        sees.reshape(-1, *[1] * (actions.ndim - 1)), actions, th.nan if actions.is_floating_point() else -(2**31)
+    )
+
+
 class _Graph(nn.Module):
     """What is traced. Its arguments are the observation's parts, a filter's proposal, and what is carried along."""
 
@@ -51,11 +58,14 @@ class _Graph(nn.Module):
         if self.shield is not None:
             decision, after = self.shield.step(FilterState(*map(given.get, _STATE)), obs, given["action"])
             carried = [after[_STATE.index(name)] for name in self.carried]
-            return decision.action, decision.value, decision.intervened, *carried
+            can_act = "last_action" in given or self.shield.emergency_action is not None
+            action = decision.action if can_act else _only_where(after.n_blind == 0, decision.action)
+            return action, decision.value, decision.intervened, *carried
         obs = obs if memory is None else memory.window(obs, given.get("state"))
         clean, rows = readable(model.observation_space, obs)
         actions, value = controls(model, clean), th.where(rows, known_values(model, clean), th.nan)
-        return as_actions(model.action_space, actions), value, *([] if memory is None else [memory.after(obs, actions)])
+        carried = [] if memory is None else [memory.after(obs, actions)]
+        return _only_where(rows, as_actions(model.action_space, actions)), value, *carried
 
 
 def export_onnx(
@@ -87,7 +97,8 @@ def export_onnx(
         hold: Whether a filter holds its last action while the observation is not finite, as it does in Python. It then
             also takes `last_action` and `n_blind`, from `initial_state` as an episode begins, and gives
             `next_last_action` and `next_n_blind`, which is above 0 on such a row. Otherwise that row gets the
-            `emergency_action` at once, or without one zero.
+            `emergency_action` at once. Without one it gets no action, as from a model: NaN, or -2**31 if the space is
+            discrete.
         batch_size: Fixes the batch dimension, as many embedded runtimes require. By default it is free.
         examples: An `.npz` file to write too, for checking another runtime. It holds the inputs of the check, under
             `in.NAME`, and torch's answers, under `out.NAME`. The last rows are the unusable ones.

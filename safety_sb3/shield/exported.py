@@ -14,7 +14,6 @@ from safety_sb3.questions import familiar
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.decision import BAD_INPUT, LATCH, RANGE, VALUE, Case, Decision, FilterState, is_finite, readable
 from safety_sb3.shield.filter import SafetyFilter
-from safety_sb3.shield.vouching import idle_action
 from safety_sb3.stepping.actions import as_actions, members
 
 _SETTINGS = "threshold", "latch", "emergency_action", "hold_steps"
@@ -32,7 +31,7 @@ class ExportedFilter(SafetyFilter):
             and returns the outputs in their order. Observations and actions come as flat rows of float32.
         sha256: A hash of the exported code.
         certificate: What `certify` returned for this code.
-        hold: Whether the graph was exported with `hold=True`.
+        hold: Whether the graph was exported with `hold=True`. If not, this holds the last action where it gives none.
         start_level: The lowest value of the starts to certify; by default the original's.
     """
 
@@ -51,8 +50,8 @@ class ExportedFilter(SafetyFilter):
         if certificate is not None and "code_sha256" not in certificate.settings:
             raise ContractError("That certificate was not made by running exported code. Pass this filter to certify.")
         model, settings = original.controller, {name: getattr(original, name) for name in _SETTINGS}
-        if not hold:
-            settings.update(emergency_action=original.emergency_action or idle_action(model.action_space), hold_steps=0)
+        if not hold and original.emergency_action is not None:
+            settings["hold_steps"] = 0
         super().__init__(model, certificate=certificate, **settings)
         # The code stays as it is when the model trains on, so the value of the starts must too.
         self.model, self._pinned = original.model, model.snapshot().to(model.device)
@@ -87,6 +86,9 @@ class ExportedFilter(SafetyFilter):
         # The code gives no cause, but all besides the value can be told from its inputs.
         window = obs if model.traits.memory is None else model.traits.memory.window(obs, state.memory)
         clean, sees = readable(model.observation_space, window)
+        if not self._holds and self.emergency_action is None:
+            sees = sees & members(model.action_space, flat(actions))
+            actions = th.where(sees[:, None], flat(actions), state.last_action)
         held, n_blind, *memory = carried if self._holds else (actions, th.where(sees, 0, state.n_blind + 1), *carried)
         code = th.where(th.as_tensor(False if state.latched is None else state.latched), LATCH, VALUE)
         is_sound = (n_blind == 0) & is_finite(proposals)

@@ -70,7 +70,8 @@ def test_evaluate_plays_listed_and_swept_starts():
 
 
 def test_a_certificate_is_kept_with_its_model_and_goes_into_the_export():
-    exported = run("export cart --best --threshold 0.25 --out plain.onnx")
+    exported = run("export cart --best --threshold 0.25 --out plain.onnx --hold")
+    assert onnxruntime.InferenceSession("plain.onnx").get_inputs()[2].name == "last_action"
     assert "not certified" in exported.stdout
     assert "No certificate covers a filter" in run("export cart --best --out none.onnx", 1).stderr
     assert not Path("none.onnx").exists()

@@ -119,6 +119,23 @@ def test_a_refined_models_barrier_filter_exports(family, tmp_path):
     assert 0 < intervened.sum() == expected[1].sum() < 256
 
 
+@pytest.mark.parametrize(("family", "nothing"), [("PPO", np.nan), ("DQN", -(2**31))])
+def test_a_graph_that_cannot_hold_gives_no_action_for_a_bad_frame(family, nothing, tmp_path):
+    model, obs = (
+        quick("Safety", family, reference(family, "tensor", 4, CART)).learn(64),
+        np.float32([[0, 0], [0, np.nan]]),
+    )
+    own = model.predict(obs[:1], deterministic=True)[0]
+    feed, wanted = {"obs": obs, "action": np.repeat(own, 2, 0)}, [own.item(), nothing]
+    session = export(shield := s3.ValueFilter(model, -9), tmp_path)
+    np.testing.assert_allclose(session.run(None, feed)[0].ravel(), wanted)
+    np.testing.assert_allclose(export(model, tmp_path).run(None, {"obs": obs})[0].ravel(), wanted, atol=1e-5)
+    if family == "PPO":
+        running = s3.ExportedFilter(shield, lambda feed: session.run(None, feed), "0")
+        with pytest.warns(UserWarning, match="last action is held"):
+            assert [running(frame, [-0.5])[0].item() for frame in obs] == [-0.5, -0.5]
+
+
 def test_a_fixed_batch_size_and_examples(certified, tmp_path):
     session = export(s3.ValueFilter(certified[0], 0), tmp_path, batch_size=7, examples=tmp_path / "examples.npz")
     assert {one.shape[0] for one in (*session.get_inputs(), *session.get_outputs())} == {7}
