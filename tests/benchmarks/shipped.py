@@ -23,12 +23,14 @@ from tests.benchmarks.tasks import UNSEEN, minutes, percent, trained
 
 PD = "--nominal safety_sb3_tasks.quadrotor:pd_driver"
 COMMANDS = {
-    "planar-quadrotor": ("small", f"--width 32 {PD}", f"{PD} --filter barrier --epsilon 0.002"),
+    "planar-quadrotor": ("small", f"--width 32 {PD}", f"{PD} --filter barrier --epsilon 0.002 --adversary learned"),
     "quadrotor13": ("refined_model", None, "--nominal random --epsilon 0.005"),
     "hopper": ("model", None, "--nominal random --epsilon 0.1 --confidence 0.99 --episodes 150"),
-    "go1": ("model", None, "--nominal random --epsilon 0.02 --confidence 0.99 --episodes 800"),
+    "go1": ("model", None, "--nominal random --epsilon 0.02 --confidence 0.99 --episodes 800 --adversary learned"),
 }
 """The model's name in the run, and the options of `refine` and `certify`."""
+GAMES = {"planar-quadrotor": (625, 0.01, 0.999, 5000, pd_driver), "go1": (64, 0.1, 0.99, 256, "random")}
+"""For the proof of that threshold against the default adversaries: copies, epsilon, confidence, episodes and driver."""
 
 
 def command(*arguments):
@@ -53,7 +55,12 @@ def ship(task):
     shield.model.set_parameters({k: one | {"state": {}} if "state" in one else one for k, one in parameters.items()})
     folder.mkdir(exist_ok=True)
     shield.model.save(folder / f"{task}.zip")
-    shield.certificate.save(folder / f"{task}.certificate.json")
+    proof = shield.certificate
+    if task in GAMES:
+        n_envs, epsilon, confidence, n, driver = GAMES[task]
+        env = s3.make_tensor_env(s3.load_recipe(task).env, n_envs)
+        proof = s3.certify(shield, env, epsilon, confidence, 1, nominal=driver, n_episodes=n)
+    proof.save(folder / f"{task}.certificate.json")
 
 
 def quadrotor13(seed):

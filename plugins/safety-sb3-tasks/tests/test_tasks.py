@@ -269,6 +269,7 @@ def test_a_shipped_filter_is_certified_for_its_env_and_protects(task):
     env = s3.make_tensor_env(recipe.env, 16 if task == "go1" else 200)
     assert shield.is_certified
     assert shield.certificate.env == identify_env(env)
+    assert ("the strongest of" in shield.certificate.adversary) == (task != "quadrotor13")
     driver = pd_driver if task == "planar-quadrotor" else "random"
     alone, guarded = (
         s3.evaluate(one, env, env.num_envs, 0, nominal=driver, max_ep_steps=100)
