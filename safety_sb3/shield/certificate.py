@@ -43,7 +43,8 @@ class Certificate:
         n_episodes: The starts drawn for the proof.
         n_certified: Those at or above the threshold.
         n_failures: Those of them that failed.
-        n_ended_early: Those of them that the env ended before the horizon without a failure. They count as safe.
+        n_ended_early: Those of them that the env ended before the horizon without a failure. They count as safe,
+            so if there are any, the certificate vouches for nothing unless `early_end` is `"safe"`.
         n_selection: The other starts, which were used to choose the threshold.
         seed: The seed, if one was given.
         learner: The model's class.
@@ -103,6 +104,7 @@ class Certificate:
             object.__setattr__(self, "filter", "ValueFilter")
 
     def __str__(self) -> str:
+        meaning = "count as safe" if self.early_end else "may be crashes, so this claim is void"
         bound = Context(3, ROUND_CEILING).plus(Decimal(repr(float(self.failure_bound))))
         drove = "" if self.driver_share is None else f"; it drove {percent(self.driver_share)} of the steps unchanged"
         shown = {"threshold": self.threshold} if self.threshold != self.start_level else {}
@@ -117,8 +119,7 @@ class Certificate:
             "sample": f"{self.n_failures:,} of {self.n_certified:,} failed, out of {self.n_episodes:,} drawn"
             + f"; {self.n_selection:,} others chose the threshold" * bool(self.n_selection),
             "over time": self.n_late_failures is not None and trend(self.n_late_failures),
-            "cut short": self.n_ended_early
-            and f"{self.n_ended_early:,} were ended early by the env, and count as safe",
+            "cut short": self.n_ended_early and f"{self.n_ended_early:,} were ended early by the env, and {meaning}",
             "weights": f"{self.learner}, sha256 {self.weights_sha256[:16]}",
         }
         claim = (
@@ -128,11 +129,20 @@ class Certificate:
         return "\n".join([claim, *(f"  {name:<12}{text}" for name, text in rows.items() if text)])
 
     def check(self, model: Any) -> None:
-        """Raise a `ContractError` unless this certificate was made for the model as it is now.
+        """Raise a `ContractError` unless this certificate vouches for the model as it is now.
 
         Args:
             model: A learner or a `Controller`. Saving and loading keeps its weights; any further training changes them.
         """
+        self._require_made_for(model)
+        if self.n_ended_early and self.early_end != "safe":
+            raise ContractError(
+                f"This certificate counts as safe {self.n_ended_early:,} episodes that the env ended with g >= 0, and "
+                "nobody said that they are. If they are crashes, certify again with early_end='failure'. If they are "
+                "landings or finished jobs, use dataclasses.replace(certificate, early_end='safe'), and save that."
+            )
+
+    def _require_made_for(self, model: Any) -> None:
         controller: Controller = as_controller(model, "A certificate")
         if (found := controller.fingerprint()) != self.weights_sha256:
             raise ContractError(
@@ -191,7 +201,7 @@ class Certificate:
         with Path(path).open("rb") as file:
             certificate = cls.from_json(file.read(_MAX_BYTES), path)
         if model is not None:
-            certificate.check(model)
+            cls._require_made_for(certificate, model)
         return certificate
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,23 @@ def test_it_states_what_it_covers(certified):
         "SafetySAC1P",
     ):
         assert part in text
+
+
+def test_an_old_one_with_early_ends_opens_but_vouches_only_once_they_are_called_safe(certified, tmp_path):
+    model, data = certified[0], json.loads(certified[1].to_json()) | {"format_version": 2, "n_ended_early": 7}
+    del data["early_end"], data["witness"], data["start_level"]
+    (tmp_path / "old.json").write_text(json.dumps(data))
+    old = s3.Certificate.load(tmp_path / "old.json", model)
+    assert "7 were ended early by the env, and may be crashes" in str(old)
+    alone = replace(old, nominal=None, filter=None)
+    for use in (
+        lambda: s3.ValueFilter(model, certificate=old),
+        lambda: s3.export_onnx(model, tmp_path / "no.onnx", certificate=alone),
+    ):
+        with pytest.raises(s3.ContractError, match=r"7 episodes.*early_end='failure'.*early_end='safe'"):
+            use()
+    replace(old, early_end="safe").save(tmp_path / "new.json")
+    assert s3.ValueFilter(model, certificate=s3.Certificate.load(tmp_path / "new.json")).is_certified
 
 
 def test_it_survives_saving_with_its_model(certified, tmp_path):
