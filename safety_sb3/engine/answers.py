@@ -50,6 +50,7 @@ class Answering(BaseAlgorithm):
     """What `refine` fitted. It answers in place of the critic, and of the actors that it replaces."""
     _controller: Any = None
     _built_from: tuple[Any, ...] = ()
+    _writes: Any = None
 
     @abstractmethod
     def network_value(self, obs: Obs) -> th.Tensor:
@@ -100,6 +101,9 @@ class Answering(BaseAlgorithm):
 
     def _brief(self, own: PolicyController) -> PolicyController:
         """Tell it what has changed besides the weights."""
+        # Learning never takes it back to how it was built, but loaded weights can.
+        if (writes := next(self.policy.parameters())._version) != self._writes:
+            own.has_learned, self._writes = False, writes
         vars(own).update(
             failure_penalty=self.failure_penalty,
             steps_learned=self._steps_learned,

@@ -211,7 +211,10 @@ class Checkpointed(Refinable):
             if isinstance(own, th.optim.Optimizer) and isinstance(own, Soap) != Soap.wrote(parameters[name]):
                 parameters[name] = own.state_dict() | {"state": {}}
         super().set_parameters(self._with_own_parts(parameters), exact_match, device)
-        self._refined, self.refinement, self._controller = fit, None, None
+        self._refined, self.refinement = fit, None
+        if self._controller is not None:
+            # Somebody may hold it.
+            self.as_controller()
 
     def _with_own_parts(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """The parameters, fitted to the optional parts that this learner has."""

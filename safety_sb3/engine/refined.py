@@ -27,7 +27,7 @@ class Refinable(Collector):
     refinement: Any = None
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_refined", "refinement", "_controller", "_built_from"]
+        return [*super()._excluded_save_params(), "_refined", "refinement", "_controller", "_built_from", "_writes"]
 
     def get_parameters(self) -> dict[str, dict[str, Any]]:
         """SB3's `get_parameters`. Those of a refined model include the fit."""
@@ -64,7 +64,7 @@ class Refinable(Collector):
         """
         self._discard_fit(cause)
         self._reset_noise()
-        self._controller = None
+        self.as_controller()
 
     def _discard_fit(self, cause: str) -> None:
         if self._refined is not None:

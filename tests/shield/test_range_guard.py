@@ -71,6 +71,21 @@ def test_a_model_that_has_made_no_update_calls_nothing_safe(family, tmp_path):
     assert np.isfinite([model.value(obs), s3.load(tmp_path / "model").value(obs)]).all()
 
 
+@pytest.mark.parametrize("way", ["set_parameters", "load_state_dict", "warm_start"])
+def test_untrained_weights_in_a_trained_model_call_nothing_safe(way):
+    model, fresh = (quick("Safety", "PPO", reference("PPO", "tensor", env_id=CART), seed=seed) for seed in (0, 1))
+    held = model.learn(64).as_controller()
+    assert held.has_learned
+    if way == "load_state_dict":
+        model.policy.load_state_dict(fresh.policy.state_dict())
+    else:
+        s3.warm_start(model, fresh) if way == "warm_start" else model.set_parameters(fresh.get_parameters())
+        assert not held.has_learned
+    assert np.isnan(model.value(np.zeros(2)))
+    assert np.isfinite(model.learn(64).value(np.zeros(2)))
+    assert held.has_learned
+
+
 class Flagged(gym.ObservationWrapper):
     """A third entry, which is 1 at a single step, and a fourth that is always 0."""
 
