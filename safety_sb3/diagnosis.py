@@ -83,7 +83,10 @@ def diagnose(
     """
     require_counts(n_episodes=n_episodes, max_ep_steps=max_ep_steps)
     if isinstance(model, SafetyFilter) or nominal is not None:
-        return [*_of_filter(evaluate(model, env, n_episodes, seed, max_ep_steps=max_ep_steps, nominal=nominal))]
+        # No finding calls anything safe, so only what is known to fail counts.
+        ends = getattr(getattr(model, "certificate", None), "early_end", None) or "safe"
+        report = evaluate(model, env, n_episodes, seed, max_ep_steps=max_ep_steps, nominal=nominal, early_end=ends)
+        return [*_of_filter(report)]
     if not as_controller(model, "diagnose").mode.is_margin:
         return []
     with contest("diagnose", model, env, n_episodes, seed) as match:

@@ -34,6 +34,7 @@ class SafeSuccessRateEvalCallback(BaseCallback):
             starts differ each time.
         adversary: On a game, who plays the disturbance, as in `evaluate`. By default the model's own, which improves
             as training goes and so flatters early models; a fixed one ranks them more fairly.
+        early_end: As in `evaluate`.
 
     Attributes:
         last_report: The latest `EvaluationReport`, or None.
@@ -56,6 +57,7 @@ class SafeSuccessRateEvalCallback(BaseCallback):
         best_model_save_path: str | PathLike[str] | None = None,
         seed: int | None = 0,
         adversary: Any = "auto",
+        early_end: str | None = None,
     ) -> None:
         super().__init__(verbose)
         if n_rollouts < 1:
@@ -63,7 +65,7 @@ class SafeSuccessRateEvalCallback(BaseCallback):
         self.eval_env = eval_env if isinstance(eval_env, str) else as_batch(eval_env, monitor_wrapper=False)
         self.n_rollouts, self.eval_freq, self.reach_avoid = n_rollouts, eval_freq, reach_avoid
         self.max_ep_steps, self.deterministic, self.seed = max_ep_steps, deterministic, seed
-        self.best_model_save_path, self.adversary = best_model_save_path, adversary
+        self.best_model_save_path, self.adversary, self.early_end = best_model_save_path, adversary, early_end
         self.last_report: EvaluationReport | None = None
         self.best_report: EvaluationReport | None = None
         self.best_parameters: dict[str, Any] | None = None
@@ -79,6 +81,7 @@ class SafeSuccessRateEvalCallback(BaseCallback):
                 adversary=self.adversary,
                 deterministic=self.deterministic,
                 max_ep_steps=self.max_ep_steps,
+                early_end=self.early_end,
                 mode=None if self.reach_avoid is None else backups.REACH_AVOID if self.reach_avoid else backups.AVOID,
             )
             self._log(report)

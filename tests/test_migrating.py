@@ -156,7 +156,7 @@ def test_the_critic_reads_critic_obs_and_the_actor_does_without(algorithm, setti
         np.testing.assert_array_equal(*(one.predict(seen, deterministic=True)[0] for seen in (obs, obs["obs"])))
         one.set_env(Coin())
         one.learn(64)
-    assert s3.evaluate(model, Coin(), 200, seed=0).false_safe_rate == 0
+    assert s3.evaluate(model, Coin(), 200, seed=0, early_end="safe").false_safe_rate == 0
 
 
 @pytest.mark.parametrize(("name", "remedy"), [("critic_obs", "critic_only="), ("_policy_mask", r"info\['policy_mask")])

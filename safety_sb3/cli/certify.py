@@ -18,7 +18,7 @@ def certify(
     kappa: options.Kappa = None,
     latch: Annotated[bool, typer.Option("--latch", help="That filter keeps control once it has intervened.")] = False,
     horizon: Annotated[int | None, typer.Option(help="The steps that count; by default the time limit.", min=1)] = None,
-    early_end: Annotated[str | None, typer.Option(help="What an end with g >= 0 means: safe or failure.")] = None,
+    early_end: options.EarlyEnd = None,
     episodes: Annotated[int | None, typer.Option(help="The starts drawn for the proof.", min=1)] = None,
     workers: Annotated[int | None, typer.Option(help="Play on this many Ray workers.", min=1)] = None,
     address: options.Address = None,
@@ -53,7 +53,7 @@ def certify(
         latch=latch,
         adversary=subject.adversary(adversary, trusted),
         n_episodes=episodes,
-        early_end=early_end,
+        early_end=early_end or chosen.recipe.evaluation.early_end,
         workers=workers,
         address=address,
     )

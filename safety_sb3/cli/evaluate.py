@@ -34,6 +34,7 @@ def evaluate(
     best: options.Best = False,
     adversary: options.Adversary = "auto",
     max_steps: options.MaxSteps = None,
+    early_end: options.EarlyEnd = None,
     seed: options.Seed = 0,
     trusted: options.Trusted = False,
     as_json: options.AsJson = False,
@@ -46,6 +47,7 @@ def evaluate(
     chosen = subject.Subject(target, env, env_kwargs, best, trusted)
     limit = max_steps or chosen.recipe.evaluation.max_ep_steps
     play: dict[str, Any] = {"adversary": subject.adversary(adversary, trusted), "max_ep_steps": limit}
+    play["early_end"] = early_end or chosen.recipe.evaluation.early_end
     if (driver := subject.driver(nominal, trusted, kind, kappa)) is not None and (sweep or starts):
         raise s3.ContractError("Fixed starts are played by the learned controller. Leave --nominal out.")
     if not (sweep or starts):

@@ -44,6 +44,7 @@ FilterKind = Annotated[
 ]
 Kappa = Annotated[float | None, typer.Option(help="For a barrier filter: nearer to 1, it acts earlier.", min=0, max=1)]
 MaxSteps = Annotated[int | None, typer.Option(help="End episodes after this many steps.", min=1)]
+EarlyEnd = Annotated[str | None, typer.Option(help="What an end with g >= 0 means: safe or failure.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster to join; by default a local Ray.")

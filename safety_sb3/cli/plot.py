@@ -33,6 +33,7 @@ def plot(
     env: options.EnvName = None,
     env_kwargs: options.EnvKwargs = None,
     best: options.Best = False,
+    early_end: options.EarlyEnd = None,
     max_steps: options.MaxSteps = None,
     seed: options.Seed = 0,
     trusted: options.Trusted = False,
@@ -50,7 +51,8 @@ def plot(
         kind = kind if kind is not Kind.auto else Kind.value if width > 1 else Kind.reliability
         count = episodes or {Kind.reliability: 1000, Kind.value: 32, Kind.trajectories: 10}[kind]
         if kind is Kind.reliability:
-            figure = s3.plot_reliability(model, chosen.envs(count), count, seed, max_ep_steps=limit)
+            ends = early_end or chosen.recipe.evaluation.early_end
+            figure = s3.plot_reliability(model, chosen.envs(count), count, seed, max_ep_steps=limit, early_end=ends)
         elif not (axes[0] != axes[1] and 0 <= min(axes) <= max(axes) < width):
             raise s3.ContractError(
                 f"{model.observation_space} has no two axes {axes}. Pass other --axes, or --kind reliability."

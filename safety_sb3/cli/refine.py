@@ -16,9 +16,10 @@ def refine(
         float | None, typer.Option(help="In a random env, the chance of losing where the value is 0.")
     ] = None,
     effort: Annotated[float, typer.Option(help="A factor on the default budget.")] = 1.0,
-    steps: Annotated[int | None, typer.Option(help="The env steps; by default from the problem's size.", min=1)] = None,
+    steps: Annotated[int | None, typer.Option(help="The most env steps; by default from the problem.", min=1)] = None,
     improve: Annotated[bool, typer.Option(help="Whether to look for a better controller.")] = True,
     width: Annotated[int | None, typer.Option(help="The widest hidden layer, for a small processor.", min=1)] = None,
+    early_end: options.EarlyEnd = None,
     out: options.Beside = None,
     env: options.EnvName = None,
     env_kwargs: options.EnvKwargs = None,
@@ -51,6 +52,7 @@ def refine(
         improve=improve,
         width=width,
         max_ep_steps=chosen.recipe.evaluation.max_ep_steps,
+        early_end=early_end or chosen.recipe.evaluation.early_end,
     )
     report, wrote = model.refinement, "Nothing was written."
     if report.is_kept:

@@ -64,7 +64,8 @@ def take_on(run: Run, state: State) -> None:
     if before and _changes(before, run.recipe, _THE_PROBLEM):
         for replay in (run.path / CHECKPOINTS).glob("*.replay.npz"):
             replay.unlink()
-    if before and _changes(before, run.recipe, (*_THE_PROBLEM, "evaluation.env_kwargs", "evaluation.max_ep_steps")):
+    judging = "evaluation.env_kwargs", "evaluation.max_ep_steps", "evaluation.early_end"
+    if before and _changes(before, run.recipe, (*_THE_PROBLEM, *judging)):
         state.best.clear()
 
 

@@ -57,7 +57,12 @@ class Evaluation(Section):
     every: Count | None = None
     episodes: Whole = 100
     max_ep_steps: Count | None = None
+    early_end: Literal["safe", "failure"] | None = None
     env_kwargs: Keywords = {}
+
+    def endings(self) -> dict[str, Any]:
+        """The keywords that say when an episode ends, and what that means."""
+        return {"max_ep_steps": self.max_ep_steps, "early_end": self.early_end}
 
 
 class WarmStart(Section):

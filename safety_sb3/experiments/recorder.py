@@ -171,7 +171,7 @@ class RunRecorder(BaseCallback):
 
     def _evaluate(self, env: BatchedEnv) -> None:
         settings = self._recipe.evaluation
-        report = evaluate(self.model, env, settings.episodes, EVALUATION_SEED, max_ep_steps=settings.max_ep_steps)
+        report = evaluate(self.model, env, settings.episodes, EVALUATION_SEED, **settings.endings())
         log_report(self.model, report)
         if (rank := rank_of(self.model, report)) >= self._state.best.get(self._stage, (-np.inf, -np.inf)):
             self.model.save(best_of(self._run, self._stage))

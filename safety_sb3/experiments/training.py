@@ -269,7 +269,7 @@ def _refine(run: Run, section: Refine) -> None:
         keywords["nominal"] = names.imported(keywords["nominal"])
     with closing(building.evaluation_env(recipe, REFINING_ENVS)) as env:
         model = reopen(run, model_file(run, refined=False))
-        refine(model, env, seed=recipe.seed or 0, max_ep_steps=recipe.evaluation.max_ep_steps, **keywords)
+        refine(model, env, seed=recipe.seed or 0, **recipe.evaluation.endings(), **keywords)
     if model.refinement.is_kept:
         model.save(run.path / REFINED)
 

@@ -146,12 +146,13 @@ def run_trial(sweep: Path, plan: Plan, trial: Trial, report: Callable[[float, fl
 
 
 def _score(run: Run, plan: Plan) -> float:
-    model, limit, seed = reopen(run, model_file(run)), run.recipe.evaluation.max_ep_steps, EVALUATION_SEED + 1
+    model, seed = reopen(run, model_file(run)), EVALUATION_SEED + 1
+    limit, ends = run.recipe.evaluation.max_ep_steps, run.recipe.evaluation.early_end
     with closing(building.evaluation_env(run.recipe, _SCORED_EPISODES)) as env, suppress(CertificationError):
         if plan.metric == "coverage":
-            return certify(model, env, plan.epsilon, plan.confidence, seed, horizon=limit).coverage
+            return certify(model, env, plan.epsilon, plan.confidence, seed, horizon=limit, early_end=ends).coverage
         episodes = max(run.recipe.evaluation.episodes, env.num_envs)
-        return evaluate(model, env, episodes, seed, max_ep_steps=limit).success_rate
+        return evaluate(model, env, episodes, seed, max_ep_steps=limit, early_end=ends).success_rate
     return 0.0
 
 

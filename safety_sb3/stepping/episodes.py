@@ -6,9 +6,10 @@ from typing import Any, NoReturn
 import numpy as np
 import torch as th
 
-from safety_sb3._observations import Obs
+from safety_sb3._observations import Obs, from_user
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
+from safety_sb3.stepping.batching import declared_time_limit
 from safety_sb3.stepping.ports import Port, Step
 
 EPISODE = np.dtype(
@@ -21,6 +22,7 @@ EPISODE = np.dtype(
         ("won", bool),
         ("start_value", np.float32),
         ("timed_out", bool),
+        ("ended_early", bool),
         ("arrival", np.int64),
         ("env", np.int64),
         ("limit", np.int64),
@@ -62,8 +64,30 @@ def refuse_early_end(length: int) -> NoReturn:
     raise ContractError(
         f"The env ended an episode after {length} steps, with g >= 0 and no time limit. Say what that means: pass "
         "early_end='safe' if it is a landing or a finished job, or early_end='failure' if it is a crash. If it is a "
-        "time limit, let the env report it as truncated."
+        "time limit, let the env report it as truncated. A recipe for training takes it as evaluation.early_end."
     )
+
+
+def ends_early(step: Step, mode: Mode) -> np.ndarray:
+    """Where the env ended an episode, and no failure, time limit or arrival says why."""
+    ends = step.dones & ~step.timeouts & (step.g >= 0) & mode.is_margin
+    if mode.arrived is not None:
+        return ends & ~mode.arrived(**step.signals)
+    if ends.any():
+        # The env may have a target all the same. One that has none often gives zeros.
+        given = [info.get("l_x") for info in step.infos] if step.offered_l is None else from_user(step.offered_l)
+        ends &= ~(np.array(given, float).ravel() > 0)
+    return ends
+
+
+def _judge_early_ends(episodes: np.ndarray, early_end: str | None, horizon: int) -> None:
+    if early_end is None:
+        # A win that hangs on such an end needs the user's word, unless the time was up anyway.
+        episodes["ended_early"] &= episodes["length"] < horizon
+        if (is_unclear := episodes["ended_early"] & episodes["won"]).any():
+            refuse_early_end(episodes["length"][is_unclear][0])
+    for name in ("safe", "won") * (early_end != "safe"):
+        episodes[name] &= ~episodes["ended_early"]
 
 
 class Tally:
@@ -152,6 +176,7 @@ def run_episodes(
     max_steps: int | None = None,
     new_round: Callable[[int], Obs] | None = None,
     watcher: Watcher | None = None,
+    early_end: str | None = "safe",
 ) -> np.ndarray:
     """Play exactly `n_episodes`, and return their `EPISODE` records.
 
@@ -160,8 +185,11 @@ def run_episodes(
 
     `new_round`, if given, resets all envs and is told how many episodes have been played. Every episode then starts
     from it, since an env's own resets depend on how the earlier episodes went.
+
+    `early_end` is as in `evaluate`. A tool that judges such episodes itself leaves it out.
     """
-    n_envs = port.n_envs
+    require_meaning(early_end)
+    n_envs, horizon = port.n_envs, min(max_steps or ENDLESS, declared_time_limit(port.env) or ENDLESS)
     owed = n_episodes // n_envs + (np.arange(n_envs) < n_episodes % n_envs)
     tally, records = Tally(n_envs, port.mode), []
     playing, watcher = np.zeros(n_envs, bool), watcher or Watcher()
@@ -171,6 +199,7 @@ def run_episodes(
         if envs.any():
             records.append(tally.verdicts(envs))
             records[-1]["env"] = np.flatnonzero(envs)
+            _judge_early_ends(records[-1], early_end, horizon)
             owed[envs] -= 1
             playing[envs] = False
 
@@ -189,12 +218,13 @@ def run_episodes(
         step = port.step(act(obs))
         tally.add(step)
         tally.running["timed_out"] = step.timeouts & ~tally.failed
+        has_won = tally.running["arrived"] & port.mode.ends_with_arrival
+        tally.running["ended_early"] = ends_early(step, port.mode) & ~has_won
         watcher.stepped(obs, step, playing)
         out_of_time = playing & ~step.dones & (tally.running["length"] >= (max_steps or ENDLESS))
         if max_steps is None and out_of_time.any():
             raise ContractError(f"An episode has run {ENDLESS} steps. Give the env a time limit, or pass max_ep_steps.")
-        is_won = tally.running["arrived"] & (watcher.stops_on_arrival and port.mode.ends_with_arrival)
-        settle(playing & (step.dones | tally.failed | out_of_time | is_won))
+        settle(playing & (step.dones | tally.failed | out_of_time | has_won & watcher.stops_on_arrival))
         obs, starting = step.obs, step.dones & (owed > 0) & (new_round is None and not watcher.in_rounds)
         playing |= starting
     return np.concatenate(records)

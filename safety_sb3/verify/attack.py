@@ -1,7 +1,7 @@
 """Train a fresh adversary against a frozen controller, and see what success is left."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -58,6 +58,7 @@ def best_response_attack(
     ctrl_action_dim: int | None = None,
     mode: str | None = None,
     max_ep_steps: int | None = None,
+    early_end: str | None = None,
     progress_bar: bool = False,
     **ppo_kwargs: Any,
 ) -> AttackResult:
@@ -74,6 +75,7 @@ def best_response_attack(
             else the width of the controller's action.
         mode: What the adversary tries to spoil; by default the learner's mode, and otherwise `"safety"`.
         max_ep_steps: Ends the evaluation's episodes earlier than the env would.
+        early_end: As in `evaluate`.
         progress_bar: Whether to show the training's progress.
         ppo_kwargs: Keywords of `AbstractPPO` for the adversary.
     """
@@ -106,6 +108,8 @@ def best_response_attack(
         )
         reseed(batch, seed + 1_000_003)
         act = game.together(control, partial(controls, attacker.for_env(batch)))
-        episodes = run_episodes(port := open_port(batch, judge, memory), act, value, n_episodes, max_ep_steps)
+        port = open_port(batch, judge, memory)
+        episodes = run_episodes(port, act, value, n_episodes, max_ep_steps, early_end=early_end)
         adversary = TrainedPlayer(attacker.snapshot(), controls)
-    return AttackResult(summarize(episodes, 0.95, model.mode if model else judge, port.margin_names), adversary)
+    report = summarize(episodes, 0.95, model.mode if model else judge, port.margin_names)
+    return AttackResult(replace(report, early_end=early_end), adversary)

@@ -43,6 +43,7 @@ def evaluate(
     confidence: float = 0.95,
     mode: str | None = None,
     nominal: Any = None,
+    early_end: str | None = None,
 ) -> EvaluationReport:
     """Play a controller, or a driver behind a filter, from the env's own starts.
 
@@ -68,6 +69,9 @@ def evaluate(
         mode: The mode by which episodes are judged; by default the model's own, and Safety for a filter or a function.
         nominal: For a filter, the controller that drives behind it, as in `certify`. It also plays alone, on the
             same starts. The filter's counts go on.
+        early_end: What it means when the env ends an episode with `g >= 0`, before its time limit and outside any
+            target: `"safe"` or `"failure"`; by default what a filter's certificate says. With neither, it refuses such
+            an episode. In reach-avoid that is lost anyway, and counts as a failure.
     """
     if n_episodes < 1 or (max_ep_steps is not None and max_ep_steps < 1) or not 0 < confidence < 1:
         raise ContractError(
@@ -81,6 +85,7 @@ def evaluate(
         )
     if shield is not None:
         shield.on_trial().require_ready()
+        early_end = early_end or getattr(shield.certificate, "early_end", None)
         # The driver alone must meet the same starts.
         seed = int(np.random.randint(2**30)) if seed is None else seed
     reports, level = [], 0.0 if shield is None else shield.start_level
@@ -98,15 +103,18 @@ def evaluate(
         def play(act: game.Act, meter: _Meter) -> np.ndarray:
             if seed is not None:
                 reseed(players.env, seed)
-            return run_episodes(port, act, players.value, n_episodes, max_ep_steps, shield and new_round, meter)  # type: ignore[arg-type]
+            rounds = None if shield is None else new_round
+            return run_episodes(port, act, players.value, n_episodes, max_ep_steps, rounds, meter, early_end)
 
         for act, act_alone in zip_longest(players.acts, players.acts_alone):
-            port, alone = players.open_port(judge), None
+            port, alone, safe_alone = players.open_port(judge), None, None
             if act_alone is not None:
-                play(act_alone, alone := _Meter(port, players.driver_alone, players.n_controls, n_episodes))
+                alone = _Meter(port, players.driver_alone, players.n_controls, n_episodes)
+                safe_alone = float(play(act_alone, alone)["safe"].mean())
             episodes = play(act, meter := _Meter(port, players.driver, players.n_controls, n_episodes, alone))
             report = summarize(episodes, confidence, players.valued_in, port.margin_names, level or 0.0)
-            reports.append(replace(report, **meter.figures(), adversary=against))
+            report = replace(report, adversary=against, safe_rate_alone=safe_alone, early_end=early_end)
+            reports.append(replace(report, **meter.figures()))
     worst = min(reports, key=lambda report: report.success_rate if judge.is_margin else report.mean_return)
     if cause := _dependence(episodes):
         warnings.warn(f"The rates have no intervals. {cause}", stacklevel=2)
@@ -165,7 +173,7 @@ class _Meter(Watcher):
         super().__init__(driver)
         self._port, self._driver, self._n_controls, self._alone = port, driver, n_controls, alone
         self._last: Any = None
-        self._change, self._n_changes, self._n_begun, self._n_ended_early = 0.0, 0, 0, 0
+        self._change, self._n_changes, self._n_begun = 0.0, 0, 0
         self._ids, self._causes = np.zeros(port.n_envs, int), self._counted()
         self.returns, self._shared_returns, self._lengths = np.zeros((3, n))
         self.failed_at = np.full(n, np.inf)
@@ -197,16 +205,12 @@ class _Meter(Watcher):
         self.failed_at[ids] = np.where(failed[envs], self._lengths[ids], np.inf)
         if self._alone is not None:
             self._shared_returns[ids] += rewards * (self._lengths[ids] <= self._alone.failed_at[ids])
-        if self._port.mode.keeps_pessimism:
-            self._n_ended_early += int((envs & step.dones & ~step.timeouts & ~failed).sum())
 
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = {"action_change": self._change / max(self._n_changes, 1)}
-        figures["n_ended_early"], driver, alone = self._n_ended_early, self._driver, self._alone
+        driver, alone = self._driver, self._alone
         if has_task := np.isfinite(self.returns).all():
             figures["task_return"] = float(self.returns.mean())
-        if alone is not None:
-            figures["safe_rate_alone"] = float(np.isinf(alone.failed_at).mean())
         if alone is not None and has_task:
             figures["task_return_alone"], size = float(alone.returns.mean()), np.abs(alone.returns).mean()
             figures["task_shortfall"] = float((alone.returns - self._shared_returns).mean() / size) if size else 0.0

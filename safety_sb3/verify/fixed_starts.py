@@ -92,6 +92,7 @@ def evaluate_starts(
     *,
     adversary: Any = "auto",
     max_ep_steps: int | None = None,
+    early_end: str | None = None,
 ) -> StartsReport:
     """Play a learner's deterministic controller once from each start. A start that the env does not take is refused.
 
@@ -107,6 +108,7 @@ def evaluate_starts(
         seed: Seeds whatever else is random.
         adversary: As in `evaluate`, but for `"worst"`.
         max_ep_steps: Ends episodes earlier than the env would.
+        early_end: As in `evaluate`.
     """
     require_counts(max_ep_steps=max_ep_steps)
     options = [dict(start) if isinstance(start, Mapping) else {"state": np.asarray(start)} for start in starts]
@@ -132,7 +134,8 @@ def evaluate_starts(
             for first in range(0, len(options), len(copies)):
                 for one, start in zip(copies, options[first:] + options[: len(copies)], strict=False):
                     one.options = start
-                played = run_episodes(port, act, match.value, len(options[first:][: len(copies)]), max_ep_steps)
+                n = len(options[first:][: len(copies)])
+                played = run_episodes(port, act, match.value, n, max_ep_steps, early_end=early_end)
                 rounds.append(played[played["env"].argsort()])
     episodes = np.concatenate(rounds)
     arrival = np.where(episodes["arrived"], episodes["arrival"], np.nan)

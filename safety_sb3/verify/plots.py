@@ -134,6 +134,7 @@ def plot_reliability(
     *,
     adversary: Any = "auto",
     max_ep_steps: int | None = None,
+    early_end: str | None = None,
     threshold: float | None = None,
     bins: int = 25,
     ax: Axes | None = None,
@@ -149,6 +150,7 @@ def plot_reliability(
         seed: Seeds the env.
         adversary: As in `evaluate`. With `"worst"`, the episodes against all archived ones are pooled.
         max_ep_steps: Ends episodes earlier than the env would.
+        early_end: As in `evaluate`.
         threshold: A level to mark, such as a certificate's.
         bins: The number of points, each from equally many episodes, with its exact 95% interval.
         ax: Matplotlib axes to draw into.
@@ -157,7 +159,8 @@ def plot_reliability(
     require_counts(n_episodes=n_episodes, max_ep_steps=max_ep_steps, bins=bins)
     with contest("plot_reliability", model, env, n_episodes, seed) as match:
         acts, port = match.against(adversary), match.open_port(controller.mode)
-        episodes = np.concatenate([run_episodes(port, act, match.value, n_episodes, max_ep_steps) for act in acts])
+        played = [run_episodes(port, act, match.value, n_episodes, max_ep_steps, early_end=early_end) for act in acts]
+    episodes = np.concatenate(played)
     if not len(episodes := episodes[~np.isnan(episodes["start_value"])]):
         raise ContractError(
             "The model values none of these starts, since it knows nothing of them. Train it on this env."

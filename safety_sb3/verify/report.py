@@ -21,7 +21,7 @@ class EvaluationReport:
     Attributes:
         n_episodes: The number of episodes played.
         confidence: The confidence of each interval.
-        safe_rate: The share of episodes in which `g` was never negative.
+        safe_rate: The share of episodes in which `g` was never negative, less any early ends that are not safe.
         safe_interval: Its interval.
         success_rate: The share that was won: in reach-avoid, by reaching the target before any failure; otherwise by
             staying safe.
@@ -44,7 +44,8 @@ class EvaluationReport:
         switch_rate: The share of the steps on which it began or ceased to.
         interventions: `intervention_rate` by its causes: `"value"`, `"range"`, `"bad input"` and `"latch"`.
         adversary: On a game, who played the disturbance. The rates say nothing of a stronger one.
-        n_ended_early: The episodes that the env ended with `g >= 0` before its time limit. They count as safe.
+        n_ended_early: The episodes that the env ended with `g >= 0`, before its time limit and outside any target.
+        early_end: What those were said to mean. They count as safe only if it is `"safe"`.
         task_return: The mean sum of the env's own reward, which `with_margins` keeps; None if there is none. An episode
             stops scoring when it fails.
         task_return_alone: For a filter, that of the driver without it, on the same starts.
@@ -77,6 +78,7 @@ class EvaluationReport:
     task_return_alone: float | None = None
     task_shortfall: float | None = None
     safe_rate_alone: float | None = None
+    early_end: str | None = None
 
     def __str__(self) -> str:
         def row(name: str, rate: float, interval: Interval) -> str:
@@ -104,7 +106,8 @@ class EvaluationReport:
     def _task_rows(self) -> list[str]:
         rows = [] if self.adversary is None else [f"{'adversary':<14}{self.adversary}"]
         if self.n_ended_early:
-            rows.append(f"{'ended early':<14}{self.n_ended_early:>7}  by the env with g >= 0, and counted as safe")
+            meaning = "safe" if self.early_end == "safe" else "failures"
+            rows.append(f"{'ended early':<14}{self.n_ended_early:>7}  by the env with g >= 0, and counted as {meaning}")
         if self.task_return is not None:
             rows.append(f"{'task return':<14}{self.task_return:7.4g}")
         if self.safe_rate_alone is not None:
@@ -128,7 +131,7 @@ def summarize(
 ) -> EvaluationReport:
     """The report on a runner's episode records, whose start values are those of a learner in the mode `valued_in`."""
     certified = valued_in.certifies(episodes["start_value"] - level)
-    broken = Counter(margin_names[i] for i in episodes["limit"][~episodes["safe"]] if margin_names)
+    broken = Counter(margin_names[i] for i in episodes["limit"][episodes["lowest"] < 0] if margin_names)
     return EvaluationReport(
         len(episodes),
         confidence,
@@ -142,6 +145,7 @@ def summarize(
         mean_return=float(episodes["total"].mean()),
         failures_by_margin=dict(broken.most_common()),
         n_late_failures=int(failed_late(episodes[certified], episodes["length"].max()).sum()),
+        n_ended_early=int(episodes["ended_early"].sum()),
     )
 
 

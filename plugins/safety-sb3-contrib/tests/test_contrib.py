@@ -118,10 +118,10 @@ def test_masks_hold_in_training_and_in_evaluation(make, tmp_path):
         for batch in model.rollout_buffer.get(8)
     )
     model.save(tmp_path / "model")
-    assert s3.evaluate(s3.load(tmp_path / "model"), make(), 50, seed=0).safe_rate == 1
+    assert s3.evaluate(s3.load(tmp_path / "model"), make(), 50, seed=0, early_end="safe").safe_rate == 1
     assert model.predict([0], action_masks=np.array([0, 0, 1]))[0] == 2
     model.learn(64, use_masking=False)
-    assert s3.evaluate(model, make(), 50, seed=0).safe_rate < 0.6
+    assert s3.evaluate(model, make(), 50, seed=0, early_end="safe").safe_rate < 0.6
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ import safety_sb3 as s3
 class Cue(s3.TensorVecEnv):
     """The first observation says which way to push in the rest of the episode. A push the other way fails."""
 
+    max_episode_steps = 8
+
     def __init__(self, n=32):
         super().__init__(n, gym.spaces.Box(-1, 1, (2,)), gym.spaces.Box(-1, 1))
 
