@@ -33,7 +33,7 @@ class Players:
     def __init__(self, model: Controller, fit: Fit, rollouts: Rollouts, one_step: OneStep, budget: Budget) -> None:
         self._model, self._fit, self._rollouts, self._budget = model, fit, rollouts, budget
         # A window shifts by whole steps, so it cannot be extrapolated over several.
-        self._one_step, self._may_skip = one_step, rollouts.port.memory is None
+        self._one_step, self._may_skip, self._ledger = one_step, rollouts.port.memory is None, rollouts.ledger
         both: list[Act] = [partial(controls, model), partial(disturbances, model)]
         self.own = both[: len(fit.player_spaces)]
         self.acts, self._earlier = list(self.own), dict(fit.actors)
@@ -109,7 +109,7 @@ class Players:
     def _is_better(self, trial: Trial, acts: list[Act]) -> bool:
         gain, error = self._gain(trial, self.trial)
         horizons = self.horizons
-        if not horizons.has_few_losses or gain < 0 or gain > 2 * error:
+        if not horizons.has_few_losses or gain < 0 or gain > 2 * error or not self._ledger.book(2):
             # What a risk asks for shows in few episodes. So a tie goes to the controller that was trained for it.
             return gain > (0 if self._drifts is None else -error)
         # Where nearly every start is won, the starts cannot tell two controllers apart. The same pushes can.
@@ -147,7 +147,8 @@ class Players:
         gain, error = self._gain(trial, self.trial)
         if gain < -_HOPELESS - 2 * error:
             return None
-        self.explore([self._acting(player, actor) for player, actor in enumerate(actors)], 0.015)
+        if self._ledger.book(1):
+            self.explore([self._acting(player, actor) for player, actor in enumerate(actors)], 0.015)
         self._one_step.learn(0.5)
         # The new controller's failures show the horizon better. It shrinks only halfway, or late failures would return.
         needed = Horizons.of(trial, self._fit.has_target).recovery
@@ -165,17 +166,23 @@ class Players:
         self._imagination([actors[0], adversary], [1], starts).train("Training a new adversary", _UPDATES / 4)
         trial = self._try("Trying the new adversary", 0.03, [control, self._acting(1, adversary)])
         gain, error = self._gain(trial, usual)
-        if gain > 2 * error:
+        if gain > 2 * error and self._ledger.book(1) and (attack := self._attack(control)):
             # It is clearly the weaker, so the model misled it. PPO needs none.
-            adversary = self._copy(1, self._attack(control), starts[some_rows(starts, 50_000)])
+            adversary = self._copy(1, attack, starts[some_rows(starts, 50_000)])
             trial = self._try("Trying the new adversary", 0.03, [control, self._acting(1, adversary)])
             gain, _ = self._gain(trial, usual)
         return (adversary, trial) if gain <= 0 else (None, usual)
 
-    def _attack(self, control: Act) -> Act:
+    def _attack(self, control: Act) -> Act | None:
+        """None if the steps that are left hold no update."""
         port, dim = self._rollouts.port, self._model.action_space.shape[0]
         self._budget.begin("Training a new adversary with PPO", 1)
         settings = {"mode": self._model.mode.name, "seed": int(np.random.randint(2**30)), "normalize_obs": True}
         attacker = new_attacker(control, dim, port.env, port.memory, device=self._fit.level.device, **settings)
-        attacker.learn(min(self._budget.steps // 8, 500_000))
+        # PPO plays whole rollouts. Half of what is left stays for the value.
+        rollout = attacker.n_steps * port.n_envs
+        steps = min(max(min(self._budget.steps // 8, 500_000), rollout), self._ledger.spare // 2) // rollout * rollout
+        if steps <= 0:
+            return None
+        attacker.learn(steps)
         return partial(controls, attacker.as_controller().for_env(port.env))

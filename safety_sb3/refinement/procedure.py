@@ -17,7 +17,7 @@ from safety_sb3.learned import RefinedController
 from safety_sb3.networks.fitted import Fit
 from safety_sb3.networks.privileged import without
 from safety_sb3.questions import controls, values
-from safety_sb3.refinement.budget import Budget
+from safety_sb3.refinement.budget import Budget, Ledger
 from safety_sb3.refinement.one_step import MOST_PIECES, OneStep
 from safety_sb3.refinement.players import Players
 from safety_sb3.refinement.report import RefinementReport, scores
@@ -25,6 +25,7 @@ from safety_sb3.refinement.rollouts import Plan, Rollouts, Trial
 from safety_sb3.refinement.values import THRESHOLDS, fit_q, fit_value, label, set_level
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.filter import ValueFilter
+from safety_sb3.stepping.batching import declared_time_limit
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import Port
 from safety_sb3.transitions import Table
@@ -32,6 +33,8 @@ from safety_sb3.verify.drivers import Driver
 
 _VALUE_UPDATES = 5000
 _LABELS = 1_500_000
+_FEWEST_EPISODES = 20
+"""To fit a value to. Every tenth is held out."""
 _FALSE_SAFE_COST = 4.0
 """In deciding whether refining helped, a state wrongly called safe cancels this many that are rightly called so."""
 _NOISE = 2.0
@@ -46,13 +49,15 @@ class Procedure:
         model: Controller,
         port: Port,
         budget: Budget,
+        ledger: Ledger,
         max_steps: int | None,
+        early_end: str | None,
         is_for_filter: bool,
         risk: float | None,
         width: int | None,
         improve: bool,
     ) -> None:
-        self._model, self._port, self._budget = model, port, budget
+        self._model, self._port, self._budget, self._ledger = model, port, budget, ledger
         player_spaces = [space for space in (model.action_space, model.disturbance_space) if space is not None]
         n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(observed_space(model)) + 8, MOST_PIECES)
         has_target, in_env_units = model.mode.arrived is not None, model.statistics is not None
@@ -71,17 +76,26 @@ class Procedure:
             # The actors of an earlier refinement stay, unless better ones are found.
             self.fit.actors.load_state_dict(earlier.actors.state_dict())
             self.fit.features.load_state_dict(earlier.features.state_dict())
-        self._rollouts, self._one_step = Rollouts(port, self.fit, budget, max_steps), OneStep(self.fit, budget)
+        is_box = all(isinstance(space, spaces.Box) for space in player_spaces)
+        shrinks, improves = is_box and self._is_resized, is_box and improve
+        # The last fit is the one that stays, so it gets the most gradient steps.
+        self._passes = [0.15, 0.15, 0.15, 0.55] if is_for_filter else [1.0]
+        # A round for each job: a trial and exploring, the players' trials, the passes, and judging one or two players.
+        n_rounds = 2 + shrinks + improves * (3 * len(player_spaces) - 1 + (risk is not None))
+        n_rounds += len(self._passes) + (_FEWEST_EPISODES - 1) // port.n_envs + (4 if shrinks or improves else 2)
+        longest = min(filter(None, (max_steps, declared_time_limit(port.env))), default=0)
+        ledger.plan(budget.steps, n_rounds, port.n_envs, longest)
+        self._rollouts = Rollouts(port, self.fit, budget, ledger, max_steps, early_end)
+        self._one_step = OneStep(self.fit, budget)
         self.players = Players(model, self.fit, self._rollouts, self._one_step, budget)
         # Telling the pieces of an unnamed margin apart takes more steps than learning named ones.
         self.players.explore(self.players.own, 0.02 if port.margin_names else 0.04)
         self._one_step.measure_units(keep_features=any(replaces))
         self._one_step.learn()
-        if all(isinstance(space, spaces.Box) for space in player_spaces):
-            if self._is_resized:
-                self.players.shrink()
-            if improve:
-                self.players.improve()
+        if shrinks:
+            self.players.shrink()
+        if improves:
+            self.players.improve()
 
     def refined(self, fit: Fit) -> RefinedController:
         """The model with this fit, in place of any earlier one."""
@@ -101,11 +115,15 @@ class Procedure:
     def measure(self, nominal: Any) -> None:
         """Fit V and Q. With `nominal`, each pass drives behind the last one's filter, and so finds where that errs."""
         labels, held_out, risk = Table(_LABELS), Table(_LABELS), self.fit.risk
-        # The last fit is the one that stays, so it gets the most gradient steps.
-        shares = [1.0] if nominal is None else [0.15, 0.15, 0.15, 0.55]
-        for index, share in enumerate(shares):
+        ledger, steps, n_passes = self._ledger, self._budget.steps, len(self._passes)
+        # Each of the judge's jobs gets its share, or one round if that is more.
+        n_judged = 1 + self.players.has_new_controller
+        ledger.n_booked = n_passes + 2 * n_judged
+        for_judging = n_judged * sum(max(share * steps - ledger.round_cost, 0) for share in (0.04, 0.03))
+        for index, share in enumerate(self._passes):
             pushed_share, pushed = self._plans(nominal if index else None)
-            self._gather(labels, held_out, 0.72 / len(shares), pushed_share, pushed)
+            left = (ledger.spare - for_judging) / (n_passes - index) + ledger.round_cost
+            self._gather(labels, held_out, min(0.72 / n_passes, left / steps), pushed_share, pushed)
             if not (len(labels) and len(held_out)):
                 raise ContractError("Too few episodes were played to fit a value. Pass more steps, or a higher effort.")
             self._one_step.learn(0.5 * share)
@@ -149,9 +167,8 @@ class Procedure:
                     variance += weight**2 * worth.var() / len(worth)
         is_kept = self._is_resized or bool(gain >= -_NOISE * math.sqrt(variance + 1e-12))
         before, after, pushed_before, pushed_after = (scores(*flags) for flags in (*starts, *pushes))
-        steps = self._port.n_steps * self._port.n_envs
         return RefinementReport(
-            before, after, pushed_before, pushed_after, self.players.has_new_controller, is_kept, steps
+            before, after, pushed_before, pushed_after, self.players.has_new_controller, is_kept, self._ledger.used
         )
 
     def _before_and_after(self, share: float, plans: Any) -> list[tuple[np.ndarray, np.ndarray]]:

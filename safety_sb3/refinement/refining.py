@@ -17,8 +17,9 @@ from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.learned import RefinedController
 from safety_sb3.modes import REACH_AVOID, SAFETY, TWO_STAGE_GOALS
 from safety_sb3.networks.privileged import without
-from safety_sb3.refinement.budget import Budget
+from safety_sb3.refinement.budget import Budget, Ledger
 from safety_sb3.refinement.procedure import Procedure
+from safety_sb3.stepping.allowance import OutOfStepsError
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.game import control_dim, has_disturbance, refuse_game, split
@@ -41,6 +42,7 @@ def refine(
     improve: bool = True,
     width: int | None = None,
     max_ep_steps: int | None = None,
+    early_end: str | None = None,
     progress_bar: bool | None = None,
 ) -> Any:
     """Improve a trained model's controller, and then fit its V and Q to real rollouts of that controller.
@@ -60,11 +62,13 @@ def refine(
             than `risk=0.05` would set it, and no lower than `risk=0.5`.
         seed: Decides the result, together with the state of an env that cannot be seeded.
         effort: A factor on the default budget of env steps and gradient steps, which grows with the observation's size.
-        steps: Roughly the env steps to take, summed over all envs, in place of the default.
+        steps: The most env steps to take, summed over all envs. If they cannot hold the rounds of episodes that it
+            needs, it refuses, and says how many would. The default is at most 14 million, times any `effort` above 1.
         improve: Whether to look for a better controller, and on a game for a stronger adversary.
         width: The most units in a hidden layer, such as 32, for a filter that must fit a small processor. Smaller
             networks then take over from the model's, even if they do worse. By default that of an earlier `refine`.
         max_ep_steps: Ends episodes earlier than the env would.
+        early_end: As in `evaluate`.
         progress_bar: Whether to show progress, and the report at the end; by default only on a terminal.
 
     Returns:
@@ -77,12 +81,13 @@ def refine(
         width = before.fit.width
     if nominal is not None:
         require_driver(nominal)
-    hidden = None if progress_bar is None else not progress_bar
+    hidden, ledger = None if progress_bar is None else not progress_bar, Ledger(steps, effort)
     # A certificate or an evaluation with the same seed must not meet the starts that were fitted to.
     with (
         outside_inference_mode(),
         making_float32(),
         th.enable_grad(),
+        ledger.counted(),
         contest("refine", before, env, 32, derived_seed(seed, 16)) as match,
         tqdm(disable=hidden, leave=False, unit_scale=True) as bar,
     ):
@@ -92,9 +97,13 @@ def refine(
         n_states = spaces.flatdim(without(observed_space(before), traits.critic_only))
         n_states += (traits.memory.length if traits.memory else 0) * spaces.flatdim(before.action_space)
         budget = Budget.for_problem(n_states, port.n_envs, steps, effort, bar, traits.time_scale, risk)
-        run = Procedure(match.controller, port, budget, max_ep_steps, nominal is not None, risk, width, improve)
-        run.measure(nominal)
-        report, is_shown = run.judge(nominal), not bar.disable
+        settings = max_ep_steps, early_end, nominal is not None, risk, width, improve
+        try:
+            run = Procedure(match.controller, port, budget, ledger, *settings)
+            run.measure(nominal)
+            report, is_shown = run.judge(nominal), not bar.disable
+        except OutOfStepsError:
+            raise ledger.refusal() from None
     if not report.is_kept:
         warnings.warn(
             f"refine did not help. Give it more steps or effort, or use the model as it is.\n{report}", stacklevel=2

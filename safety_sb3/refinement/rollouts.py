@@ -10,8 +10,8 @@ import torch as th
 
 from safety_sb3._observations import Obs, batch_length, take_rows, to_device
 from safety_sb3.networks.fitted import Fit, as_rows
-from safety_sb3.refinement.budget import Budget
-from safety_sb3.stepping.episodes import Watcher, run_episodes
+from safety_sb3.refinement.budget import Budget, Ledger
+from safety_sb3.stepping.episodes import Watcher, ends_early, run_episodes
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import Port, Step
 from safety_sb3.transitions import MOST_NUMBERS, TransitionBatch
@@ -62,12 +62,16 @@ class Trial:
 class _Play(Watcher):
     """Chooses the actions of one round as its plan says, and keeps the steps."""
 
-    def __init__(self, fit: Fit, players: list[Act], plan: Plan, port: Port, keeps_steps: bool) -> None:
+    def __init__(
+        self, fit: Fit, players: list[Act], plan: Plan, port: Port, keeps_steps: bool, early_end: str | None
+    ) -> None:
         super().__init__(plan.driver if isinstance(plan.driver, Driver) else None)
         if isinstance(plan.driver, Driver) and plan.driver.shield is not None:
             plan.driver.shield.threshold = plan.threshold
         self._fit, self._players, self._plan, self._units = fit, players, plan, port.units
-        self.time, self._keeps_steps = 0, keeps_steps
+        self.time, self._keeps_steps, self._mode = 0, keeps_steps, port.mode
+        # Where an arrival must be survived, an end that follows it is no win without the user's word.
+        self._ends_fail = early_end == "failure" or (early_end is None and fit.runs_on)
         self.at_handover: Obs = None
         self._flags: list[tuple[Any, ...]] = []
         self._steps: list[tuple[Any, ...]] = []
@@ -123,11 +127,14 @@ class _Play(Watcher):
             if isinstance(self._plan.driver, Driver):
                 self._plan.driver.remember(step)
         signals = step.signals["l_x"][:, None] if self._fit.has_target else np.empty((len(envs), 0), step.g.dtype)
-        self._flags.append((envs.copy(), step.g < 0, (signals >= 0).any(1)))
+        crashed = ends_early(step, self._mode) & self._ends_fail
+        self._flags.append((envs.copy(), (step.g < 0) | crashed, (signals >= 0).any(1)))
         if self._keeps_steps:
             self._fit.features.seen.update(take_rows(obs, np.flatnonzero(envs)))
             before, after = (as_rows(self._fit.features.space, one) for one in (obs, step.next_obs))
-            margins = step.g[:, None] if step.margins is None else step.margins
+            margins = (step.g[:, None] if step.margins is None else step.margins).copy()
+            # The limit that was nearest is taken to have broken.
+            margins[crashed, margins[crashed].argmin(1)] = -0.05 * np.abs(margins).mean() - 1e-6
             ends = (step.dones & ~step.timeouts) | (step.g < 0)
             columns = before, self._actions, after, margins, signals, ends, step.lost, self._episodes
             self._steps.append(tuple(column[: self._n_playing] for column in columns))
@@ -158,26 +165,33 @@ class _Play(Watcher):
 
 
 class Rollouts:
-    """Plays rounds on a port, until a share of the budget's env steps is spent. It always plays one."""
+    """Plays rounds on a port, until a share of the budget's env steps is spent. A job's first must be booked."""
 
-    def __init__(self, port: Port, fit: Fit, budget: Budget, max_steps: int | None) -> None:
-        self.port, self._fit, self._budget, self._max_steps = port, fit, budget, max_steps
+    def __init__(
+        self, port: Port, fit: Fit, budget: Budget, ledger: Ledger, max_steps: int | None, early_end: str | None
+    ) -> None:
+        self.port, self.ledger, self._fit, self._budget = port, ledger, fit, budget
+        self._max_steps, self._early_end = max_steps, early_end
 
     def _rounds(
         self, job: str, share: float, players: list[Act], plans: Callable[[], Plan], keep: bool
     ) -> Iterator[_Play]:
-        port, allowed, spent = self.port, share * self._budget.steps, 0
+        port, ledger, allowed, spent = self.port, self.ledger, max(share * self._budget.steps, 1), 0
+        ledger.n_booked -= 1
         self._budget.begin(job, math.ceil(allowed))
         while spent < allowed:
             plan, n_episodes = plans(), port.n_envs
-            play, last = _Play(self._fit, players, plan, port, keep), self._max_steps
+            play, last = _Play(self._fit, players, plan, port, keep, self._early_end), self._max_steps
             if plan.length is not None:
                 last = min(plan.handover + plan.length, last or plan.handover + plan.length)
                 if keep:
                     # Where the observations would not fit into a table, some envs sit the round out.
                     n_episodes = min(n_episodes, max(1, MOST_NUMBERS // (2 * last * self._fit.features.size)))
+            if spent and min(last or math.inf, ledger.longest) * port.n_envs > ledger.spare:
+                return
             with th.no_grad():
-                run_episodes(port, play.act, None, n_episodes, last, watcher=play)
+                run_episodes(port, play.act, None, n_episodes, last, watcher=play, early_end=self._early_end)
+            ledger.expect(play.time)
             cost = (play.time + 1) * port.n_envs
             self._budget.bar.update(min(cost, math.ceil(allowed) - spent))
             spent += cost

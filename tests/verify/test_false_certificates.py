@@ -55,6 +55,46 @@ def test_an_early_end_means_what_the_user_says(nominal):
     assert certify(model, horizon=2).n_ended_early == 0
 
 
+def test_evaluate_calls_an_early_end_safe_only_if_the_user_does():
+    env = Walk(lambda x, t, _: (1 + x, (x > 0.7) & (t == 2)))
+    for tool in (s3.evaluate, s3.plot_reliability):
+        with pytest.raises(s3.ContractError, match=r"after 2 steps.*early_end='safe'"):
+            tool(Wall(), env, 500, 0)
+    landed, crashed = (s3.evaluate(Wall(), env, 500, 0, early_end=meaning) for meaning in ("safe", "failure"))
+    assert landed.n_ended_early == crashed.n_ended_early == pytest.approx(150, abs=30)
+    assert landed.safe_rate == 1
+    assert crashed.safe_rate == crashed.success_rate == pytest.approx(1 - crashed.n_ended_early / 500)
+    assert "counted as failures" in str(crashed)
+    proof = s3.certify(s3.ValueFilter(Wall(), 0), env, nominal="random", early_end="safe", **PROOF)
+    shield = s3.ValueFilter(Wall(), certificate=proof)
+    assert s3.evaluate(shield, env, 500, 0, nominal="random").safe_rate == 1
+    report = s3.evaluate(shield, env, 500, 0, nominal="random", early_end="failure")
+    assert report.safe_rate == report.safe_rate_alone == pytest.approx(0.7, abs=0.06)
+
+
+@pytest.mark.parametrize("mode", ["safety", "reach-avoid"])
+def test_an_arrival_is_no_early_end(mode):
+    class Arriving(Walk):
+        def step_tensor(self, actions):
+            return *super().step_tensor(actions)[:4], torch.full((self.num_envs,), self.l)
+
+    env = Arriving(lambda x, t, _: (1 + x, t == 2))
+    env.l = 0.1
+    assert s3.evaluate(Wall(), env, 100, 0, mode=mode).safe_rate == 1
+    if mode == "reach-avoid":
+        env.l = -0.1
+        assert s3.evaluate(Wall(), env, 100, 0, mode=mode).safe_rate == 0
+
+
+def test_refine_calls_an_early_end_won_only_if_the_user_does():
+    env = Walk(lambda x, t, _: (1 + 0 * x, (x > 0.7) & (t == 2)), 512)
+    refine, x = partial(s3.refine, Wall(), env, effort=0.1, steps=60_000, improve=False), torch.tensor([[0.5], [0.9]])
+    with pytest.raises(s3.ContractError, match=r"after 2 steps.*early_end='safe'"):
+        refine()
+    assert (refine(early_end="failure").value(x) >= 0).tolist() == [True, False]
+    assert (refine(early_end="safe").value(x) >= 0).tolist() == [True, True]
+
+
 def gusty(step, draws, level=1.0):
     """One normal gust, which fails the episode if it is above `level`."""
     return Walk(lambda x, t, _: (torch.where(t == step, level - torch.randn(draws) + 0.01 * x, 9 + x), x < 0))

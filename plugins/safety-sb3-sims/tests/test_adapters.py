@@ -37,7 +37,8 @@ def test_a_stock_task_is_learned_refined_and_certified(name):
     task, groups = TASKS[name], {"groups": "actor"} if name == "mjlab" else {}
     env = task.env(64, max_episode_steps=4 * task.limit, **groups)
     model = s3.SafetySAC1P("MlpPolicy", env, seed=0).learn(4000 if env.num_envs == 1 else 40_000)
-    s3.refine(model, env, steps=8000 if env.num_envs == 1 else 100_000, effort=0.3, seed=0)
+    steps = max(8000, 112 * task.limit) if env.num_envs == 1 else max(100_000, 36 * env.num_envs * task.limit)
+    s3.refine(model, env, steps=steps, effort=0.3, seed=0)
     certificate = s3.certify(model, env, 0.1, 0.99, 0, n_episodes=150)
     at_random = s3.evaluate(lambda obs: [env.action_space.sample() for _ in obs], env, 64, 1).safe_rate
     print(f"\n{name}: random actions keep {at_random:.0%} of the starts, and {certificate.coverage:.0%} are certified")
