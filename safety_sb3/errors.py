@@ -22,6 +22,14 @@ class CertificationError(ContractError):
     report: Any = None
 
 
+class LostEpisodesError(CertificationError):
+    """Most of the failures that prevent a certificate are episodes that the simulator lost."""
+
+    REMEDY = (
+        "Lost episodes prevent a certificate, and no filter can help. Mend the simulator, or pass a larger epsilon."
+    )
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the `known` names nearest to `name`; empty if none is near."""
     by_lower = {candidate.lower(): candidate for candidate in known}

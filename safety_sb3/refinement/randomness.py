@@ -44,7 +44,10 @@ class _Gatherer(Watcher):
 
     def stepped(self, obs: Obs, step: Step, envs: np.ndarray) -> None:
         inputs = th.cat([as_rows(self._space, obs), as_rows(self._port.env.action_space, self._actions)], 1)
-        changes, kept = self._present(step.next_obs) - self._present(obs), th.as_tensor(envs & ~step.lost)
+        changes, kept = (
+            self._present(step.next_obs) - self._present(obs),
+            th.as_tensor(envs & ~step.lost & ~step.broken),
+        )
         self._steps.add(inputs.cpu()[kept], changes.cpu()[kept], th.tensor(self._episodes)[kept])
 
 

@@ -28,6 +28,7 @@ CHANGES = "described_changes"
 _NOT_PHYSICS = {"num_envs", "n_envs", "n", "device", "seed", "render_mode", "max_episode_steps"}
 _ACTION_AND_OBSERVATION_WRAPPERS = gym.ActionWrapper, gym.ObservationWrapper
 _OPERATORS = "BINARY_OP", "COMPARE_OP", "UNARY_NEGATIVE", "UNARY_INVERT"
+_UNTOLD = "PlainReward", "OrderEnforcing", "PassiveEnvChecker", "GuardedVecEnv", "GuardedTensorEnv"
 _LONGEST = 500
 
 
@@ -67,7 +68,7 @@ def identify_env(env: BatchedEnv) -> str:
 def describe_env(env: BatchedEnv) -> str:
     """Its identity, and the classes of all its wrappers."""
     names = [type(one).__name__ for one in _stack(env)]
-    names = [name for name in names if name not in ("PlainReward", "OrderEnforcing", "PassiveEnvChecker")]
+    names = [name for name in names if name not in _UNTOLD]
     return f"the resets of {identify_env(env)}, as {' / '.join(names)}"
 
 

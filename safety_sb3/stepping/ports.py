@@ -29,6 +29,8 @@ from safety_sb3.tensor_env import Flags, TensorVecEnv
 _FLOAT = np.dtype(np.float32)
 _CPU = th.device("cpu")
 _NUMBERS = frozenset({float, np.float32, np.float64})
+BROKEN = np.float32(-(2.0**-100))
+"""The margin of a step in which the simulator broke. Being negative, it is a failure to all that does not know it."""
 
 
 @dataclass(slots=True)
@@ -63,6 +65,11 @@ class Step:
     """False where another controller drove. None if the port does not read it, or the env gives none."""
     info_keys: Set[str] = frozenset()
     """Those of all `infos` as the env gave them, which spares a search through each."""
+
+    @property
+    def broken(self) -> np.ndarray:
+        """Where the simulator lost the episode. The step's other numbers there say nothing about the env."""
+        return self.g == BROKEN
 
 
 class Port(ABC):

@@ -162,7 +162,7 @@ def prove(
             trials.require_own_luck()
             raise
         trials.require_own_luck()
-    n_late, n_ended_early = proof.others
+    n_late, n_ended_early, _ = proof.others
     threshold = proof.threshold if fixed is None else fixed
     if shield is not None:
         shield.threshold = threshold

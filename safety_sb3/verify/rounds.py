@@ -26,7 +26,7 @@ from safety_sb3.stepping.batching import attribute, declared_time_limit
 from safety_sb3.stepping.episodes import Watcher, failed_late, refuse_early_end, run_episodes
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.memory import newest
-from safety_sb3.stepping.ports import Step
+from safety_sb3.stepping.ports import BROKEN, Step
 from safety_sb3.verify import independence
 from safety_sb3.verify.adversaries import contenders, finalists
 from safety_sb3.verify.contests import Contest, contest
@@ -44,11 +44,11 @@ class Outcome(NamedTuple):
 
     values: np.ndarray
     flags: np.ndarray
-    """For each start: whether it failed, whether it failed late, and whether only an early end saved it."""
+    """For each start: whether it failed, failed late, was saved only by an early end, and was lost by the simulator."""
     steps: np.ndarray
     """The driver's steps in all, those that the filter changed, and those whose proposal was not finite."""
     totals: np.ndarray
-    """The sum of each episode's margins; NaN if it was not played."""
+    """The sum of each episode's margins; NaN if it was not played, or was lost."""
 
 
 @dataclass(frozen=True)
@@ -191,8 +191,9 @@ class Rounds(Watcher):
         if early_end is None and ended_early.any():
             refuse_early_end(episodes["length"][ended_early][0])
         failed = played & ~episodes["won"]
-        flags = [failed, failed_late(episodes, self.horizon), ended_early & (early_end == "safe")]
-        totals = np.where(played[0], episodes["total"][0], np.nan)
+        lost = episodes["lowest"] == BROKEN
+        flags = [failed, failed_late(episodes, self.horizon) & ~lost, ended_early & (early_end == "safe"), lost]
+        totals = np.where(played[0] & ~lost[0], episodes["total"][0], np.nan)
         return Outcome(episodes["start_value"][0].copy(), np.any(flags, 1).T, self._driven() - before, totals)
 
     def _marks(self, index: int) -> np.ndarray:

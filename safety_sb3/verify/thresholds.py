@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safety_sb3.errors import CertificationError
+from safety_sb3.errors import CertificationError, LostEpisodesError
 from safety_sb3.verify.binomial import trials_needed, upper_bound
 
 Batch = tuple[np.ndarray, np.ndarray]
@@ -132,7 +132,10 @@ def proof_in_sequence(threshold: float, play: Play, goal: Goal) -> Proof:
             return Proof(threshold, goal.epsilon, count, failures, others)
         if evidence < _HOPELESS:
             break
-    raise CertificationError(f"{failures:,} of {count:,} fresh episodes failed, where {goal.epsilon:g} was allowed.")
+    seen = f"{failures:,} of {count:,} fresh episodes failed, where {goal.epsilon:g} was allowed."
+    if 2 * (n_lost := sum(others[2:])) > failures:
+        raise LostEpisodesError(f"{seen} Of those, the simulator lost {n_lost:,}. {LostEpisodesError.REMEDY}")
+    raise CertificationError(seen)
 
 
 def lowest_for_fixed_play(play: Play, goal: Goal) -> Proof:
