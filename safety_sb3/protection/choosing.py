@@ -32,7 +32,7 @@ class Candidate:
     def start_level(self) -> float:
         """The lowest value of a start that it can vouch for: below the threshold too, unless such starts were lost."""
         values, threshold = self.drive.start_value, self.threshold or 0.0
-        if (lost := values[self.drive.failed & (values < threshold)]).size:
+        if (lost := values[self.drive.failed & ~self.drive.lost & (values < threshold)]).size:
             return (max(float(lost.max()), 0.0) + threshold) / 2
         return min(float(np.nanmin(values, initial=0.0)), 0.0)
 
@@ -45,6 +45,11 @@ class Candidate:
         """Among the covered starts; 1 if there are none."""
         return float(self.drive.failed[self._covered].mean()) if self._covered.any() else 1.0
 
+    @property
+    def breach_rate(self) -> float:
+        """The same without the episodes that the simulator lost, against which no threshold helps."""
+        return float(self.drive.failed[seen].mean()) if (seen := self._covered & ~self.drive.lost).any() else 1.0
+
     @cached_property
     def needed(self) -> float:
         """The threshold at which about a tenth of `epsilon` would fail.
@@ -53,25 +58,25 @@ class Candidate:
         with the threshold, and its tail is taken to be exponential.
         """
         threshold = self.threshold or 0.0
-        lowest = (self.drive.lowest / self.scales).min(1)[self.drive.start_value >= threshold]
+        lowest = (self.drive.lowest / self.scales).min(1)[(self.drive.start_value >= threshold) & ~self.drive.lost]
         if not lowest.size:
             return threshold
         dips = threshold - np.maximum(lowest, 0)
         edge = np.quantile(dips, 0.9)
         tail = edge + (dips[dips >= edge] - edge).mean() * math.log(1 / self.epsilon)
         needed = _RESERVE * max(tail, np.quantile(dips, 1 - self.epsilon / 5, method="higher"))
-        return float(np.clip(max(needed, 1.7 * threshold * (self.failure_rate > self.epsilon / 5)), LOWEST, HIGHEST))
+        return float(np.clip(max(needed, 1.7 * threshold * (self.breach_rate > self.epsilon / 5)), LOWEST, HIGHEST))
 
     @property
     def is_safe(self) -> bool:
         """Whether it is likely to certify, with room to spare."""
-        return self.failure_rate <= self.epsilon / 5 and self.needed <= 1.1 * (self.threshold or 0.0)
+        return self.breach_rate <= self.epsilon / 5 and self.needed <= 1.1 * (self.threshold or 0.0)
 
     def rank(self) -> tuple[float, ...]:
         """Higher is better. What is safe goes by its starts covered and its score, and the rest by its failures."""
         if self.is_safe:
             return 1, round(float(self._covered.mean()) * 20), self.drive.score
-        return 0, -self.failure_rate, (self.threshold or 0.0) / self.needed
+        return 0, -self.breach_rate, (self.threshold or 0.0) / self.needed
 
     def summary(self, names: tuple[str, ...]) -> Trial:
         """For the report."""

@@ -13,7 +13,7 @@ from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping import game
 from safety_sb3.stepping.episodes import Watcher, refuse_early_end, run_episodes
 from safety_sb3.stepping.game import Act
-from safety_sb3.stepping.ports import Port, Step
+from safety_sb3.stepping.ports import BROKEN, Port, Step
 from safety_sb3.stepping.task_rewards import task_rewards
 from safety_sb3.transitions import TransitionBatch, Transitions
 from safety_sb3.verify.drivers import Driver
@@ -40,6 +40,8 @@ class Drive:
 
     start_value: np.ndarray
     failed: np.ndarray
+    lost: np.ndarray
+    """Those of the failed that the simulator lost."""
     length: np.ndarray
     timed_out: np.ndarray
     lowest: np.ndarray
@@ -104,7 +106,9 @@ class Track:
         causes = {} if driver.shield is None else driver.shield.counts.by_cause()
         own = {"lowest": play.lowest[mine], "task_return": play.returns[mine], "change": play.change[mine]}
         recorded = {name: episodes[name] for name in ("start_value", "length", "timed_out")}
-        return Drive(**recorded, **own, failed=failed, causes=causes, traces=play.traces)
+        return Drive(
+            **recorded, **own, failed=failed, lost=episodes["lowest"] == BROKEN, causes=causes, traces=play.traces
+        )
 
 
 class _Play(Watcher):
@@ -164,9 +168,12 @@ class _Play(Watcher):
                 # The limit that was nearest is taken to have broken.
                 self.crashed[ids[is_early]] = True
                 margins[is_early, margins[is_early].argmin(1)] = -0.05 * np.abs(margins).mean()
-        self.lowest[ids] = np.minimum(self.lowest[ids], margins)
         for i in ids[ids < len(self.traces)].tolist():
             self.traces[i].append((float(step.g[i]), bool(self._driver.intervened[i])))
+        if not (is_sound := ~step.broken[rows]).any():
+            return
+        rows, ids, margins = rows[is_sound], ids[is_sound], margins[is_sound]
+        self.lowest[ids] = np.minimum(self.lowest[ids], margins)
         self.returns[ids] += task_rewards(track.port.env, step)[rows]
         if self._driver.intervened[rows].any():
             units = track.fit.units(0)

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from safety_sb3._torch import making_float32
 from safety_sb3.errors import CertificationError, ContractError, require_counts
 from safety_sb3.protection.envs import batch_of
+from safety_sb3.protection.losses import Losses
 from safety_sb3.protection.progress import Progress
 from safety_sb3.protection.resuming import Folder
 from safety_sb3.protection.stages import Protection, Request
@@ -46,6 +47,7 @@ def protect(
     *,
     horizon: int | None = None,
     effort: float = 1.0,
+    deadline: float | None = None,
     folder: str | os.PathLike[str] | None = None,
     progress_bar: bool | None = None,
 ) -> SafetyFilter:
@@ -73,6 +75,8 @@ def protect(
         seed: Makes the result repeatable.
         horizon: The steps within which failures count; by default the env's time limit, or 1,000 if it has none.
         effort: A factor on the gradient steps.
+        deadline: The seconds that a step or a reset may always take before it counts as hung; by default 10. An env
+            that was seen to be slow gets more. An episode that hangs, raises or gives NaN counts as a failure.
         folder: Where it keeps its work after each stage. The same call with the same folder goes on from there.
         progress_bar: Whether to show progress, and the report at the end; by default only on a terminal.
 
@@ -90,6 +94,8 @@ def protect(
     require_effort(effort)
     if not (0 < epsilon < 1 and 0 < confidence < 1):
         raise ContractError(f"epsilon={epsilon} and confidence={confidence} must both lie between 0 and 1.")
+    if deadline is not None and not deadline > 0:
+        raise ContractError(f"deadline={deadline} is not usable. Pass a positive number of seconds, or math.inf.")
     if dynamics is not None:
         raise ContractError("protect cannot look ahead yet. Leave dynamics out, or build a RolloutFilter with it.")
     seed = int(np.random.randint(2**31) if seed is None else seed)
@@ -101,16 +107,16 @@ def protect(
         th.set_num_threads(int(workers))
         for context in (closing(progress.bar), allowance.counted(), making_float32(), th.enable_grad()):
             stack.enter_context(context)
-        given = batch_of(env, limits, budget, int(workers), stack)
+        given = batch_of(env, limits, budget, int(workers), stack, losses := Losses(), deadline)
         batch = stack.enter_context(arena(given, 1, None, derived_seed(seed, 17)))
         require_small(batch.observation_space, "protect")
-        shield = _run(Protection(batch, request, allowance, progress), folder)
+        shield = _run(Protection(batch, request, allowance, progress), folder, losses)
     if is_shown:
         tqdm.write(str(shield.report))
     return shield
 
 
-def _run(work: Protection, folder: str | os.PathLike[str] | None) -> SafetyFilter:
+def _run(work: Protection, folder: str | os.PathLike[str] | None, losses: Losses) -> SafetyFilter:
     work.require_room()
     kept = None if folder is None else Folder(folder, work)
     n_done = 0 if kept is None else kept.restore()
@@ -122,7 +128,9 @@ def _run(work: Protection, folder: str | os.PathLike[str] | None) -> SafetyFilte
                 if kept is not None:
                     kept.save(index + 1)
         work.progress.begin_stage(*_SHARES[-2:])
-        return work.finish()
+        shield: Any = work.finish()
+        shield.report.notes.extend(losses.notes())
+        return shield
     except (CertificationError, OutOfStepsError, KeyboardInterrupt) as cause:
         error: Any = cause
         if isinstance(cause, OutOfStepsError):
@@ -132,8 +140,15 @@ def _run(work: Protection, folder: str | os.PathLike[str] | None) -> SafetyFilte
             )
         elif isinstance(cause, KeyboardInterrupt):
             error = InterruptedProtectionError("protect was interrupted before a filter was certified.")
+        work.notes += losses.notes()
+        error.args = (" ".join([str(error), *losses.notes()]),)
         error.shield, error.report = work.best_so_far()
-        raise error from (None if error is cause else cause)
+        raise error from (losses.first if error is cause else cause)
+    except Exception as other:
+        work.notes += losses.notes()
+        for name, value in zip(("shield", "report"), work.best_so_far(), strict=True):
+            vars(other).setdefault(name, value)
+        raise
     finally:
         if kept is not None:
             kept.save_counts()

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from safety_sb3._percent import percent
-from safety_sb3.errors import CertificationError, ContractError
+from safety_sb3.errors import CertificationError, ContractError, LostEpisodesError
 from safety_sb3.modes import SAFETY
 from safety_sb3.protection import choosing
 from safety_sb3.protection.choosing import Candidate
@@ -170,7 +170,7 @@ class Protection:
             raise CertificationError("Every episode failed at its first step. Check the margins' signs with check_env.")
         self.one_step.measure_units(keep_features=False)
         # How long a push takes to break a limit is about how long it takes to undo one.
-        times = np.concatenate([drive.length[drive.failed] for drive in drives])
+        times = np.concatenate([drive.length[drive.failed & ~drive.lost] for drive in drives])
         self.recovery = round(
             np.clip(np.quantile(times, 0.25) if len(times) > 10 else _USUAL_RECOVERY, 30, max(self._horizon / 6, 30))
         )
@@ -289,12 +289,15 @@ class Protection:
                 break
             self._threshold = min(best.threshold or 0, 4 * choosing.FIRST)
             self._lesson(len(_LESSONS))
-        if best.failure_rate > self.request.epsilon:
+        if best.breach_rate > self.request.epsilon:
             raise CertificationError(self._what_held_it_back(best))
         last = self.n_attempts + _MOST_ATTEMPTS
         while True:
             try:
                 return self._certified(best)
+            except LostEpisodesError:
+                if self.n_attempts == last or self.allowance.left < self._certificate_steps(self._horizon):
+                    raise
             except CertificationError as error:
                 higher = float(f"{min(max(best.needed, 1.6 * (best.threshold or 0)), choosing.HIGHEST):.2g}")
                 if self.n_attempts == last or self.allowance.left < self._certificate_steps(self._horizon):
@@ -333,8 +336,8 @@ class Protection:
     def _what_held_it_back(self, best: Candidate) -> str:
         drive, names = best.drive, self.track.port.margin_names or ("g",)
         seen = f"The best filter failed in {int(drive.failed.sum()):,} of {len(drive.failed):,} episodes of its trial"
-        if drive.failed.any():
-            seen += f", most often on the limit {names[np.bincount(drive.lowest[drive.failed].argmin(1)).argmax()]!r}"
+        if (broke := drive.failed & ~drive.lost).any():
+            seen += f", most often on the limit {names[np.bincount(drive.lowest[broke].argmin(1)).argmax()]!r}"
         if not (drive.start_value >= 0).any():
             return f"{seen}, and values no start as safe. Check the margins' signs with check_env."
         if best.failure_rate <= self.request.epsilon:
