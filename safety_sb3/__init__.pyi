@@ -102,6 +102,7 @@ from .registry import (
     register_plugin as register_plugin,
     unregister_plugin as unregister_plugin,
 )
+from .regression import Regression as Regression
 from .sac_1p import (
     AbstractSAC1P as AbstractSAC1P,
     CumulativeSAC1P as CumulativeSAC1P,

@@ -1,6 +1,5 @@
 """One step of a batch, without an env: the one form that a function and a learned model both take."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,11 +8,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from safety_sb3._observations import Obs, from_user, map_parts, parts, to_device, to_numpy
+from safety_sb3._observations import Obs, from_user, map_parts, parts, to_numpy
 from safety_sb3._torch import widest_float
 from safety_sb3.errors import ContractError
-from safety_sb3.networks.fitted import Fit
-from safety_sb3.networks.ranges import within
 
 
 class Dynamics(ABC):
@@ -79,38 +76,3 @@ class _OfFunction(Dynamics):
 
     def __call__(self, obs: Obs, action: np.ndarray) -> tuple[Any, ...]:
         return self._function(obs, action)
-
-
-class FittedDynamics(Dynamics):
-    """The step that `refine` learned, on the fit's own inputs. Its margins are NaN far outside what it has seen."""
-
-    def __init__(self, fit: Fit) -> None:
-        self._fit = fit
-
-    @th.no_grad()
-    def __call__(self, obs: Obs, action: np.ndarray) -> tuple[Any, ...]:
-        fit, n_pieces, n = self._fit, self._fit.margins.n_pieces, len(action)
-        given = map_parts(np.shape, from_user(obs)), np.size(action)
-        expected = map_parts(lambda part: (n, *part.shape), fit.features.space), n * sum(_widths(fit))
-        if given != expected:
-            raise ContractError(
-                f"These dynamics got observations of shape {given[0]} and actions of shape {np.shape(action)}. Pass "
-                f"{expected[0]} and {(n, sum(_widths(fit)))}, with the actions of all players."
-            )
-        obs = to_device(from_user(obs), fit.level.device)
-        actions = encoded(fit, th.tensor(from_user(action)).to(fit.level).reshape(n, -1)).clamp(-1, 1)
-        arrivals = fit.dynamics(fit.features(obs), actions)
-        margins = fit.margins(arrivals, actions) * fit.scales
-        for entries in within(fit.features.range(), obs).values():
-            margins[~entries.all(1)] = math.nan
-        result = fit.features.observations(arrivals), margins[:, :n_pieces].amin(1), *margins[:, n_pieces:].T
-        return tuple(map(to_numpy, result))
-
-
-def encoded(fit: Fit, actions: th.Tensor) -> th.Tensor:
-    """Flat joint actions in the env's units, as the fit's networks take them."""
-    return fit.encode(actions.split(_widths(fit), 1))
-
-
-def _widths(fit: Fit) -> list[int]:
-    return [math.prod(space.shape or ()) for space in fit.player_spaces]

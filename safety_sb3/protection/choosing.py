@@ -4,18 +4,36 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from safety_sb3.protection.drives import Drive
 from safety_sb3.shield.report import Trial
 
-LOWEST, FIRST, HIGHEST = 0.02, 0.05, 0.8
-"""Thresholds, in units of a margin's typical size. The value's own error is about the lowest."""
-KAPPAS = 0.7, 0.0, 0.9
+HIGHEST = 0.8
 _RESERVE = 1.25
 """On the deepest dip that is expected, since that is only estimated."""
 _TRIES = 5
+
+
+class Ladder(NamedTuple):
+    """The settings to try. Thresholds are in units of a margin's typical size."""
+
+    lowest: float
+    first: float
+    exploring: float
+    good: float
+    """A filter that needs more than this is worth another lesson."""
+    rise: float
+    """The factor on a threshold at which episodes failed."""
+    kappas: tuple[float, ...]
+
+
+SMOOTH = Ladder(0.02, 0.05, 0.1, 0.29, 1.7, (0.7, 0.0, 0.9))
+"""The value's own error is about the lowest."""
+ROUGH = Ladder(0.4, 0.4, 0.4, 0.55, 1.3, (0.7,))
+"""A fall comes with no near miss before it, so a trial cannot vouch for a lower threshold."""
 
 
 @dataclass
@@ -27,6 +45,7 @@ class Candidate:
     drive: Drive
     scales: np.ndarray
     epsilon: float
+    ladder: Ladder
 
     @cached_property
     def start_level(self) -> float:
@@ -65,7 +84,8 @@ class Candidate:
         edge = np.quantile(dips, 0.9)
         tail = edge + (dips[dips >= edge] - edge).mean() * math.log(1 / self.epsilon)
         needed = _RESERVE * max(tail, np.quantile(dips, 1 - self.epsilon / 5, method="higher"))
-        return float(np.clip(max(needed, 1.7 * threshold * (self.breach_rate > self.epsilon / 5)), LOWEST, HIGHEST))
+        raised = self.ladder.rise * threshold * (self.breach_rate > self.epsilon / 5)
+        return float(np.clip(max(needed, raised), self.ladder.lowest, HIGHEST))
 
     @property
     def is_safe(self) -> bool:
@@ -94,11 +114,12 @@ class Candidate:
         )
 
 
-def choose(attempt: Callable[[float, float | None], Candidate | None], has_kappa: bool, first: float) -> None:
+def choose(attempt: Callable[[float, float | None], Candidate | None], has_kappa: bool, ladder: Ladder) -> None:
     """Try settings, for as long as `attempt` has the steps for them and a better one is in sight."""
     best: Candidate | None = None
-    for kappa in KAPPAS if has_kappa else (None,):
-        if kappa == KAPPAS[2] and best is not None and best.kappa != KAPPAS[0]:
+    first, kappas = ladder.first, ladder.kappas
+    for index, kappa in enumerate(kappas if has_kappa else (None,)):
+        if index == 2 and best is not None and best.kappa != kappas[0]:
             return
         threshold, too_low, enough = first if best is None else best.threshold or first, 0.0, math.inf
         for _ in range(_TRIES):

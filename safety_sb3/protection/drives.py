@@ -9,17 +9,20 @@ import torch as th
 
 from safety_sb3._observations import Obs, map_parts, take_rows, to_device
 from safety_sb3.networks.fitted import Fit, as_rows
+from safety_sb3.protection.modelling import StepModel
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping import game
 from safety_sb3.stepping.episodes import Watcher, refuse_early_end, run_episodes
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import BROKEN, Port, Step
 from safety_sb3.stepping.task_rewards import task_rewards
-from safety_sb3.transitions import TransitionBatch, Transitions
+from safety_sb3.transitions import TransitionBatch
 from safety_sb3.verify.drivers import Driver
 
 _LONGEST_PUSH, _TRACED = 12, 16
 _STARTS, _MOST_RESETS = 2000, 250
+_CURIOSITY = 0.2
+"""At each step at which the model doubts what the fallback would do, the chance that the fallback shows it."""
 _TREMOR = 0.15
 """The deviation of the noise on every action while exploring, in the unit box. It shows what each entry does."""
 
@@ -68,10 +71,10 @@ class Drive:
 
 
 class Track:
-    """An env, the driver, and the store of all steps that they took."""
+    """An env, the driver, and the model that keeps all steps that they took."""
 
-    def __init__(self, port: Port, driver: Any, fit: Fit, store: Transitions, early_end: str | None) -> None:
-        self.port, self.driver, self.fit, self.store, self.early_end = port, driver, fit, store, early_end
+    def __init__(self, port: Port, driver: Any, fit: Fit, model: StepModel, early_end: str | None) -> None:
+        self.port, self.driver, self.fit, self.model, self.early_end = port, driver, fit, model, early_end
         self.n_episodes = 0
 
     def starts(self) -> th.Tensor:
@@ -139,11 +142,15 @@ class _Play(Watcher):
         fit, units, device = self._track.fit, self._track.port.units, self._track.port.device
         seen = to_device(obs, fit.level.device)
         self._controls = controls = self._driver.act(obs).to(device)
-        if (jostle := self._jostle) is not None and jostle.handovers:
-            begins = th.rand_like(self._handed) < jostle.handovers
-            self._handed = th.where(begins & (self._handed <= 0), jostle.length, self._handed - 1)
-            controls = th.where(self._handed > 0, fit.act(0, seen).to(controls), controls)
         others = [fit.act(1, seen).to(controls)] if len(fit.player_spaces) > 1 else []
+        if (jostle := self._jostle) is not None and jostle.handovers:
+            fallback = fit.act(0, seen)
+            doubt = self._track.model.doubt(
+                fit.features(seen), fit.encode([fallback, *(one.to(fallback) for one in others)])
+            )
+            begins = th.rand_like(self._handed) < jostle.handovers + _CURIOSITY * (doubt[:, None] > 1).to(device)
+            self._handed = th.where(begins & (self._handed <= 0), jostle.length, self._handed - 1)
+            controls = th.where(self._handed > 0, fallback.to(controls), controls)
         # Without a filter, an action that is not finite counts as zero, as in `evaluate`.
         actions = th.cat([controls, *others], 1).nan_to_num(0.0)
         if jostle is not None:
@@ -198,5 +205,5 @@ class _Play(Watcher):
         margins, *flags = (th.as_tensor(np.concatenate(column)) for column in columns)
         rows = as_rows(fit.features.space, before), th.cat(actions).float(), as_rows(fit.features.space, after)
         batch = *rows, margins, margins[:, :0], *flags
-        self._track.store.add(TransitionBatch(*(column.to(fit.level.device) for column in batch)))
+        self._track.model.transitions.add(TransitionBatch(*(column.to(fit.level.device) for column in batch)))
         self._waiting = []

@@ -20,10 +20,10 @@ from safety_sb3.stepping.ports import Port
 class _Products(nn.Module):
     """A network whose output is a gain on a linear map, and an offset. Mechanics is full of such products."""
 
-    def __init__(self, n_inputs: int, n_outputs: int, width: int) -> None:
+    def __init__(self, n_inputs: int, n_outputs: int, width: int, depth: int) -> None:
         super().__init__()
         self.network, self.factor = (
-            Network(n_inputs, 2 * n_outputs, width, 2),
+            Network(n_inputs, 2 * n_outputs, width, depth),
             nn.Linear(n_inputs, n_outputs, bias=False),
         )
 
@@ -37,9 +37,15 @@ def new_fit(port: Port, players: list[spaces.Space]) -> Fit:
     space = port.env.observation_space if port.memory is None else port.memory.window_space
     n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(port.env.observation_space) + 8, MOST_PIECES)
     fit = Fit(space, players, port.margin_names, n_pieces, False, [True] * len(players))
-    n_inputs, n_states = fit.dynamics.linear.shape
-    fit.dynamics.rest = _Products(n_inputs, n_states, 64 if n_states <= 48 else 128)  # type: ignore[assignment]
+    renew_dynamics(fit, is_rough=False)
     return fit.to(port.device)
+
+
+def renew_dynamics(fit: Fit, is_rough: bool) -> None:
+    """Give it an untrained network for a step. Contacts take a larger one."""
+    n_inputs, n_states = fit.dynamics.linear.shape
+    network = _Products(n_inputs, n_states, 128 if is_rough or n_states > 48 else 64, 3 if is_rough else 2)
+    fit.dynamics.rest = network.to(fit.level.device)  # type: ignore[assignment]
 
 
 def outgrown(fit: Fit, rows: th.Tensor) -> bool:

@@ -20,6 +20,11 @@ class Progress:
         self.bar.update(first - self.bar.n)
         self._goal = last
 
+    def say(self, sentence: str) -> None:
+        """Print it above the bar, if that is shown."""
+        if not self.bar.disable:
+            self.bar.write(sentence)
+
     def set_description(self, job: str, refresh: bool = False) -> None:
         """Name the present job."""
         self.bar.set_description_str(job, refresh)

@@ -14,10 +14,13 @@ from tqdm.auto import tqdm
 from safety_sb3._torch import making_float32
 from safety_sb3.errors import CertificationError, ContractError, require_counts
 from safety_sb3.protection.envs import batch_of
+from safety_sb3.protection.finishing import Finish
+from safety_sb3.protection.logged import logged_steps
 from safety_sb3.protection.losses import Losses
+from safety_sb3.protection.planning import Request
 from safety_sb3.protection.progress import Progress
 from safety_sb3.protection.resuming import Folder
-from safety_sb3.protection.stages import Protection, Request
+from safety_sb3.protection.stages import Protection
 from safety_sb3.refinement.refining import require_effort, require_small
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.allowance import Allowance, OutOfStepsError
@@ -45,6 +48,7 @@ def protect(
     workers: int = 1,
     seed: int | None = None,
     *,
+    log: Any = None,
     horizon: int | None = None,
     effort: float = 1.0,
     deadline: float | None = None,
@@ -73,6 +77,8 @@ def protect(
             and this is not given, it refuses.
         workers: The cores to use: torch's threads, and processes for a slow env that a function or an id makes.
         seed: Makes the result repeatable.
+        log: Steps that were recorded earlier: a `Log` of the logs plugin, or `Transitions`. They teach the model, and
+            do not count against the budget. Their margins are not read, since the limits are the env's.
         horizon: The steps within which failures count; by default the env's time limit, or 1,000 if it has none.
         effort: A factor on the gradient steps.
         deadline: The seconds that a step or a reset may always take before it counts as hung; by default 10. An env
@@ -99,7 +105,6 @@ def protect(
     if dynamics is not None:
         raise ContractError("protect cannot look ahead yet. Leave dynamics out, or build a RolloutFilter with it.")
     seed = int(np.random.randint(2**31) if seed is None else seed)
-    request = Request(driver, float(epsilon), float(confidence), early_end, horizon and int(horizon), effort, seed)
     with ExitStack() as stack:
         progress = Progress(progress_bar)
         allowance, is_shown = Allowance(int(budget) if budget else math.inf, progress.stepped), not progress.bar.disable
@@ -110,6 +115,8 @@ def protect(
         given = batch_of(env, limits, budget, int(workers), stack, losses := Losses(), deadline)
         batch = stack.enter_context(arena(given, 1, None, derived_seed(seed, 17)))
         require_small(batch.observation_space, "protect")
+        asked = float(epsilon), float(confidence), early_end, horizon and int(horizon), effort, seed
+        request = Request(driver, *asked, None if log is None else logged_steps(log, batch))
         shield = _run(Protection(batch, request, allowance, progress), folder, losses)
     if is_shown:
         tqdm.write(str(shield.report))
@@ -117,7 +124,8 @@ def protect(
 
 
 def _run(work: Protection, folder: str | os.PathLike[str] | None, losses: Losses) -> SafetyFilter:
-    work.require_room()
+    work.plan.require_room()
+    finish = Finish(work)
     kept = None if folder is None else Folder(folder, work)
     n_done = 0 if kept is None else kept.restore()
     try:
@@ -128,25 +136,25 @@ def _run(work: Protection, folder: str | os.PathLike[str] | None, losses: Losses
                 if kept is not None:
                     kept.save(index + 1)
         work.progress.begin_stage(*_SHARES[-2:])
-        shield: Any = work.finish()
+        shield: Any = finish.certified()
         shield.report.notes.extend(losses.notes())
         return shield
     except (CertificationError, OutOfStepsError, KeyboardInterrupt) as cause:
         error: Any = cause
         if isinstance(cause, OutOfStepsError):
             error = CertificationError(
-                f"The budget of {work.allowance.limit:,} steps ran out before a filter was certified. Pass a larger "
-                "budget or epsilon."
+                f"The budget of {work.plan.allowance.limit:,} steps ran out before a filter was certified. Pass a "
+                "larger budget or epsilon."
             )
         elif isinstance(cause, KeyboardInterrupt):
             error = InterruptedProtectionError("protect was interrupted before a filter was certified.")
         work.notes += losses.notes()
         error.args = (" ".join([str(error), *losses.notes()]),)
-        error.shield, error.report = work.best_so_far()
+        error.shield, error.report = finish.best_so_far()
         raise error from (losses.first if error is cause else cause)
     except Exception as other:
         work.notes += losses.notes()
-        for name, value in zip(("shield", "report"), work.best_so_far(), strict=True):
+        for name, value in zip(("shield", "report"), finish.best_so_far(), strict=True):
             vars(other).setdefault(name, value)
         raise
     finally:

@@ -16,7 +16,7 @@ from safety_sb3.stepping.arena import derived_seed, reseed
 from safety_sb3.transitions import TransitionBatch
 
 FORMAT_VERSION = 1
-_CARRIED = "time_limit", "notes", "recovery", "working"
+_CARRIED = "time_limit", "recovery", "working"
 
 
 class Folder:
@@ -29,15 +29,18 @@ class Folder:
     def save(self, n_done: int) -> None:
         """After so many stages."""
         work, memory = self._work, self._work.track.port.memory
-        state = {name: getattr(work, name) for name in _CARRIED} | {
+        state = {name: getattr(work.plan, name) for name in _CARRIED} | {
             "format_version": FORMAT_VERSION,
             "problem": self._problem,
             "n_done": n_done,
+            "notes": work.notes,
+            "is_rough": work.is_rough,
+            "is_surprised": work.is_surprised,
             "history": 0 if memory is None else memory.length,
             "n_pieces": work.fit.margins.n_pieces,
             "weights": work.fit.state_dict(),
-            "steps": tuple(work.one_step.transitions.batch()),
-            "reads_actions": work.one_step.reads_actions,
+            "steps": tuple(work.model.transitions.batch()),
+            "reads_actions": work.model.reads_actions,
         }
         with write_atomically(self._stage) as file:
             th.save(state, file)  # type: ignore[arg-type]
@@ -45,16 +48,17 @@ class Folder:
 
     def save_counts(self) -> None:
         """Steps count against the budget, and attempts against the confidence, whether or not they were finished."""
+        plan = self._work.plan
         with write_atomically(self._counts) as file:
-            file.write(json.dumps({"steps": self._work.allowance.used, "attempts": self._work.n_attempts}).encode())
+            file.write(json.dumps({"steps": plan.allowance.used, "attempts": plan.n_attempts}).encode())
 
     def restore(self) -> int:
         """Bring the work up to date. Returns the stages that are done."""
-        work = self._work
+        work, plan = self._work, self._work.plan
         with damage_reported(self._stage.parent, "folder of protect"):
             if self._counts.exists():
                 counts = json.loads(self._counts.read_bytes())
-                work.allowance.used, work.n_attempts = work.allowance.used + counts["steps"], counts["attempts"]
+                plan.allowance.used, plan.n_attempts = plan.allowance.used + counts["steps"], counts["attempts"]
             if not self._stage.exists():
                 return 0
             state: Any = th.load(self._stage, weights_only=True)
@@ -65,16 +69,16 @@ class Folder:
                     f"{self._stage.parent} holds work on {state['problem']}, and this call is for {self._problem}. "
                     "Pass another folder."
                 )
-            vars(work).update({name: state[name] for name in _CARRIED})
-            work.time_limit = work.request.horizon or work.time_limit
-            work.build(state["history"])
+            vars(plan).update({name: state[name] for name in _CARRIED})
+            plan.time_limit, work.notes = work.request.horizon or plan.time_limit, state["notes"]
+            work.build(state["history"], state["is_rough"])
             work.fit.keep_pieces([*range(state["n_pieces"])], 1.0)
             work.fit.load_state_dict(state["weights"])
-            work.one_step.transitions.add(TransitionBatch(*state["steps"]))
-            work.one_step.reads_actions = state["reads_actions"]
-        work.one_step.is_fitted = work.teacher.has_value = state["n_done"] > 1
+            work.model.transitions.add(TransitionBatch(*state["steps"]))
+            work.model.reads_actions, work.is_surprised = state["reads_actions"], state["is_surprised"]
+        work.model.is_fitted = work.teacher.has_value = state["n_done"] > 1
         if state["n_done"] > 1:
             work.freeze()
         # The seed itself would bring back the first episodes.
-        reseed(work.env, derived_seed(work.request.seed, work.allowance.used))
+        reseed(work.env, derived_seed(work.request.seed, plan.allowance.used))
         return state["n_done"]

@@ -5,16 +5,18 @@ from typing import Any
 import torch as th
 
 from safety_sb3.networks.fitted import Fit
+from safety_sb3.protection.modelling import StepModel
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import in_batches, nearness, some_rows
 from safety_sb3.refinement.imagination import Imagination
-from safety_sb3.refinement.one_step import OneStep
 from safety_sb3.refinement.values import THRESHOLDS, fit_q, fit_value
 from safety_sb3.transitions import Table
 
 _LONGEST_PUSH = 12
 _LOST = -0.3
 """An imagined episode is over this far past a limit, in the margin's scale. No real step shows what lies beyond."""
+_TRUST = 4.0
+"""Nearly all real steps have a doubt below a half, and so lose nothing of a usual margin."""
 _AGES = 0, 1, 3, 6, 10, 16
 """The steps of an imagined episode that are labelled. Later ones have settled, and say little."""
 
@@ -22,21 +24,18 @@ _AGES = 0, 1, 3, 6, 10, 16
 class Teacher:
     """It goes on from where it is, so each lesson can be short."""
 
-    def __init__(self, fit: Fit, one_step: OneStep, budget: Budget, starts: th.Tensor, may_skip: bool) -> None:
-        self._fit, self._one_step, self._budget, self._may_skip = fit, one_step, budget, may_skip
+    def __init__(self, fit: Fit, model: StepModel, budget: Budget, starts: th.Tensor, may_skip: bool) -> None:
+        self._fit, self._model, self._budget, self._may_skip = fit, model, budget, may_skip
         self._actors: list[Any] = list(fit.actors.values())
         self._starts, self.has_value = starts, False
 
-    def teach(self, horizon: int, model: float, fallback: float, value: float) -> None:
-        """One lesson, with a share of the full effort for each of its three parts."""
+    def teach(self, horizon: int, fallback: float, value: float) -> None:
+        """One lesson, with a share of the full effort for each of its two parts."""
         fit, budget = self._fit, self._budget
-        self._one_step.learn(model)
-        states, actions, _, margins = self._one_step.steps()
-        self._bounds = states.amin(0) - 1, states.amax(0) + 1
-        states, actions = states[is_safe := margins.amin(1) >= 0], actions[is_safe]
-        # A tenth are starts, which a certificate is about.
-        starts = fit.features.standardize(self._starts[some_rows(self._starts, len(states) // 9)])
-        real = th.cat([states, starts]), th.cat([actions, actions[some_rows(actions, len(starts))]])
+        # The first fallback goes where no step has been, and must be let to go there.
+        if self.has_value:
+            self._model.learn_doubt()
+        real = self._real_states()
         if fallback:
             starts = self._pushed(*real, 100_000)
             run = Imagination(
@@ -51,7 +50,19 @@ class Teacher:
             visited, outcomes, weights = labels.columns()
             fit_value(fit, visited, outcomes, weights, 0.5, budget.updates(4000 * value / n_passes), budget, True)
             self.has_value = True
-        fit_q(fit, self._one_step, budget, 0.5 * value)
+        fit_q(fit, self._model, budget, 0.5 * value)
+
+    def _real_states(self) -> tuple[th.Tensor, th.Tensor]:
+        """Safe ones and their actions, the newest last. A tenth are starts, which a certificate is about."""
+        states, actions = self._model.safe_steps()
+        starts = self._fit.features.standardize(self._starts[some_rows(self._starts, len(states) // 9)])
+        self._bounds = states.amin(0) - 1, states.amax(0) + 1
+        return th.cat([starts, states]), th.cat([actions[some_rows(actions, len(starts))], actions])
+
+    def _allowed(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        """The highest margin that each step is credited with. It is negative for one that is unlike all real steps."""
+        doubt = self._model.doubt(states.flatten(0, -2), actions.flatten(0, -2)).reshape(*states.shape[:-1], 1)
+        return (_TRUST * (1 - doubt)).clamp(min=_LOST / 2)
 
     @th.no_grad()
     def _pushed(self, states: th.Tensor, actions: th.Tensor, n: int) -> th.Tensor:
@@ -83,8 +94,9 @@ class Teacher:
             if time in _AGES or time == n_steps // 2:
                 visited.append((time, states, is_on[:, 0]))
             actions = th.cat([actor(states) for actor in self._actors], 1)
+            allowed = self._allowed(states, actions) if time % 8 == 0 else th.inf
             states = th.where(is_on, fit.dynamics(states, actions).clamp(*self._bounds), states)
-            margins.append(th.where(is_on, fit.margins(states, actions), th.inf))
+            margins.append(th.where(is_on, fit.margins(states, actions).clamp(max=allowed), th.inf))
             is_on = is_on & (margins[-1].amin(1, keepdim=True) > _LOST)
         outcomes = th.stack(margins).flip(0).cummin(0).values.flip(0)
         rows = [(at[on], outcomes[time][on], th.full_like(at[on, 0], 1 + (time == 0))) for time, at, on in visited]

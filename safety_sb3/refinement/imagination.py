@@ -128,19 +128,29 @@ class Imagination:
             shares /= shares.sum((0, 2), keepdim=True)
         slopes = th.autograd.grad(margins, nudges, shares)[0].nan_to_num(0, 0, 0)
         weight = (nearness(outcome, 2 * width) + 0.02 * (outcome > 0)) / priority
-        for player, descent in self._descents.items():
-            own = slopes.split(self._widths, 2)[player] * (-1 if player else 1)
-            own = self._actors[player].advantages(own)
-            self._climb(self._actors[player], descent, path[:-1].detach(), _clipped(own, weight), progress)
+        climb(self._actors, self._descents, path[:-1].detach(), slopes, weight, progress)
 
-    def _climb(self, actor: Actor, descent: Descent, states: th.Tensor, slopes: th.Tensor, progress: float) -> None:
-        """Move the actions along their slopes, in a few steps, since the slopes cost more than a step does."""
-        size = slopes.abs().sum(2)
-        matters = size > 0.05 * size.mean()
-        states, slopes = states[matters], slopes[matters]
-        for _ in range(3 if len(states) else 0):
-            i = some_rows(states, (len(states) + 1) // 2)
-            raw, slope = actor.unclipped(states[i]), slopes[i]
+
+def climb(
+    actors: list[Actor],
+    descents: dict[int, Descent],
+    states: th.Tensor,
+    slopes: th.Tensor,
+    weight: th.Tensor,
+    progress: float,
+) -> None:
+    """Move the actions along their slopes, in a few steps, since the slopes cost more than a step does.
+
+    The states and the slopes have a row for each time and trajectory. Only the players with a descent move.
+    """
+    for player, descent in descents.items():
+        actor, own = actors[player], slopes.split([one.unclipped.last.out_features for one in actors], 2)[player]
+        own = _clipped(actor.advantages(-own if player else own), weight)
+        matters = (size := own.abs().sum(2)) > 0.05 * size.mean()
+        rows, own = states[matters], own[matters]
+        for _ in range(3 if len(rows) else 0):
+            i = some_rows(rows, (len(rows) + 1) // 2)
+            raw, slope = actor.unclipped(rows[i]), own[i]
             # A clipped action has no gradient. One that should come back into the box is given one all the same.
             with th.no_grad():
                 slope = slope * (raw * slope.sign() < 1) / raw.abs().clamp(min=1).square()

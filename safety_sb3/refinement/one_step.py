@@ -1,8 +1,9 @@
 """Learn what one step does: the next state and the margins."""
 
+import math
+
 import torch as th
 
-from safety_sb3.dynamics import encoded
 from safety_sb3.networks.fitted import Fit
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import Descent, in_batches, nearness, quantile_loss, some_rows
@@ -31,11 +32,15 @@ class OneStep:
         is_drawn = th.rand_like(played.steps.obs[..., 0]) * age.abs() < 10
         self.transitions.add(played.steps.take(played.counts & (is_drawn | played.steps.ends)))
 
+    def moves(self) -> TransitionBatch:
+        """The steps that the dynamics are learned from."""
+        return (batch := self.transitions.batch()).take(~batch.lost)
+
     def measure_units(self, keep_features: bool) -> None:
         """Set the fit's units from the data, so that nothing else depends on the env's."""
         batch = self.transitions.batch()
         if not keep_features:
-            self._fit.features.measure(th.cat([batch.obs, batch.next_obs]))
+            self._fit.features.measure(th.cat([batch.obs, self.moves().next_obs]))
         sizes = th.cat([batch.margins, batch.signals], 1).abs()
         # The mean steps in for a margin that is 0 at most steps.
         scales = th.maximum(sizes.median(0).values, sizes.mean(0) / 10)
@@ -77,10 +82,10 @@ class OneStep:
         return all(change.square().mean().sqrt() < _SLIGHT for change in changes)
 
     def _learn_dynamics(self, n_updates: int) -> None:
-        batch, dynamics = self.transitions.batch(), self._fit.dynamics
-        if batch.lost.all():
+        batch, dynamics = self.moves(), self._fit.dynamics
+        if not len(batch.obs):
             return
-        states, actions, arrivals, _ = for_networks(self._fit, batch.take(~batch.lost))
+        states, actions, arrivals, _ = for_networks(self._fit, batch)
         if not self.is_fitted:
             inputs, change = th.cat([states, actions], 1), arrivals - states
             wide = inputs.cpu().double()
@@ -172,7 +177,7 @@ def for_networks(fit: Fit, batch: TransitionBatch) -> tuple[th.Tensor, ...]:
     Where the env hid an arrival, it is predicted.
     """
     states, arrivals = (fit.features.standardize(rows) for rows in (batch.obs, batch.next_obs))
-    actions = encoded(fit, batch.action)
+    actions = fit.encode(batch.action.split([math.prod(space.shape or ()) for space in fit.player_spaces], 1))
     if batch.lost.any():
         arrivals[batch.lost] = fit.dynamics(states[batch.lost], actions[batch.lost])
     return states, actions, arrivals, th.cat([batch.margins, batch.signals], 1)

@@ -9,15 +9,12 @@ from gymnasium import spaces
 
 import safety_sb3 as s3
 from safety_sb3_logs.archives import MAX_BYTES, read_arrays
-from safety_sb3_logs.ensemble import Ensemble
 from safety_sb3_logs.files import read_log
 from safety_sb3_logs.log import Log
 from safety_sb3_logs.neighbours import NeighbourProcess
 
-_METHODS: dict[str, Any] = {"gp": NeighbourProcess, "ensemble": Ensemble}
-_FEWEST, _HELD_OUT, _MOST_TESTED = 50, 0.1, 20_000
-_USUAL, _TOLERANCE = 0.95, 2.0
-"""The default limit is this multiple of the doubt that this share of the held-out transitions stay under."""
+_METHODS: dict[str, Any] = {"gp": {"method": NeighbourProcess.fitted}, "ensemble": {}}
+_FEWEST = 50
 
 
 class Prediction(NamedTuple):
@@ -45,7 +42,7 @@ class Simulator(s3.Dynamics):
     def __init__(self, arrays: dict[str, Any], regressor: Any) -> None:
         # As its file gives them back, so that a certificate that names it still fits once it is loaded.
         self._arrays: dict[str, Any] = {name: np.asarray(one) for name, one in arrays.items()}
-        self._regressor = regressor
+        self._regression = s3.Regression(arrays, regressor)
         self.method, self.limit = str(arrays["method"]), float(arrays["limit"])
         self.errors = dict(zip(map(str, arrays["names"]), np.ravel(arrays["errors"]).tolist(), strict=True))
         low, high = (np.asarray(arrays[f"action_{side}"], np.float32) for side in ("low", "high"))
@@ -83,15 +80,10 @@ class Simulator(s3.Dynamics):
             obs: Observations, of shape `(n, d)`.
             action: A row for each.
         """
-        own, d, (obs, action) = self._arrays, self.starts.shape[1], self._checked(obs, action)
-        inputs = (np.hstack([obs, action]) - own["centre"]) / own["spread"]
-        # A row that is not finite, as after a rollout has diverged, gets NaN and spoils no other.
-        is_finite = np.isfinite(inputs).all(1, keepdims=True)
-        residuals, doubts = self._regressor.predict(np.where(is_finite, inputs, 0))
-        inputs, doubts = np.where(is_finite, inputs, np.nan), np.where(is_finite[:, 0], doubts, np.nan)
-        outputs = inputs @ own["slopes"] + own["offsets"] + residuals * own["residual_scale"]
+        d, (obs, action) = self.starts.shape[1], self._checked(obs, action)
+        outputs, uncertainty = self._regression.predict(np.hstack([obs, action]))
         l = outputs[:, d + 1] if outputs.shape[1] > d + 1 else None
-        return Prediction(obs + outputs[:, :d], outputs[:, d], l, doubts * own["doubt_scale"])
+        return Prediction(obs + outputs[:, :d], outputs[:, d], l, uncertainty)
 
     def _checked(self, obs: Any, action: Any) -> tuple[np.ndarray, np.ndarray]:
         obs, d, m = np.asarray(obs, float), self.starts.shape[1], len(self._arrays["action_low"])
@@ -120,7 +112,7 @@ class Simulator(s3.Dynamics):
         Args:
             path: The file to write, under exactly this name.
         """
-        fitted = {f"regressor/{name}": array for name, array in self._regressor.arrays().items()}
+        fitted = {f"regressor/{name}": array for name, array in self._regression.regressor.arrays().items()}
         with s3.write_atomically(Path(path)) as file:
             np.savez(file, simulator_format=1, **self._arrays, **fitted)
 
@@ -140,7 +132,7 @@ class Simulator(s3.Dynamics):
             )
             raise s3.ContractError(f"{path} {cause}.")
         fitted = {name.partition("/")[2]: arrays.pop(name) for name in list(arrays) if name.startswith("regressor/")}
-        return cls(arrays, _METHODS[str(arrays["method"])](**fitted))
+        return cls(arrays, NeighbourProcess(**fitted) if arrays["method"] == "gp" else fitted)
 
 
 def fit(log: Log | str | os.PathLike[str], method: str = "gp", *, action_space: Any = None, seed: int = 0) -> Simulator:
@@ -163,55 +155,25 @@ def fit(log: Log | str | os.PathLike[str], method: str = "gp", *, action_space: 
     steps = log.transitions().batch()
     obs, action, next_obs = (column.numpy() for column in (steps.obs, steps.action, steps.next_obs))
     inputs, outputs = np.hstack([obs, action]), np.hstack([next_obs - obs, steps.margins, steps.signals])
-    arrays, is_held = _action_arrays(action, action_space), _held_out(steps.episode.numpy(), rng)
-    centre, spread = inputs.mean(0), _spread(inputs)
-    inputs = (inputs - centre) / spread
-    design = np.column_stack([inputs, np.ones(len(inputs))])
-    linear = np.linalg.lstsq(design[~is_held], outputs[~is_held], rcond=1e-6)[0]
-    residuals = outputs - design @ linear
-    # The floor keeps the rounding errors of a linear plant from being learned as if they were its dynamics.
-    scale = np.maximum(residuals.std(0), 0.01 * _spread(outputs))
-    regressor = _METHODS[method].fitted(inputs[~is_held], residuals[~is_held] / scale, rng)
-    tested = rng.permutation(np.flatnonzero(is_held))[:_MOST_TESTED]
-    predicted, doubts = regressor.predict(inputs[tested])
-    highest_doubt, limit = _TOLERANCE * max(np.quantile(doubts, _USUAL), 1e-9), np.quantile(np.abs(log.g), 0.95) or 1.0
+    arrays, limit = _action_arrays(action, action_space), np.quantile(np.abs(log.g), 0.95) or 1.0
+    fitted = s3.Regression.fitted(inputs, outputs, steps.episode.numpy(), rng, **_METHODS[method])
     margins = [log.g] if log.l is None else [log.g, log.l]
     changes = np.diff(np.column_stack([log.obs, *margins]), axis=0)[~log.is_last[:-1]]
     arrays |= {
         "method": method,
         "names": [name for i, name in enumerate(log.columns()) if not log.obs.shape[1] <= i < len(log.names)],
-        "centre": centre,
-        "spread": spread,
-        "slopes": linear[:-1],
-        "offsets": linear[-1],
-        "residual_scale": scale,
+        **fitted.arrays,
         "limit": limit,
-        "doubt_scale": limit / highest_doubt,
+        # In the units of g.
+        "doubt_scale": limit * fitted.arrays["doubt_scale"],
         "starts": obs,
-        "errors": _rms(predicted * scale - residuals[tested]),
-        "changes": _rms(changes[tested]),
-        "beyond_limit": np.mean(doubts > highest_doubt),
+        "errors": fitted.errors,
+        "changes": np.sqrt(np.square(changes[fitted.tested]).mean(0)),
+        "beyond_limit": fitted.doubted,
         "n_transitions": len(obs),
-        "n_tested": len(tested),
+        "n_tested": len(fitted.tested),
     }
-    return Simulator(arrays, regressor.with_more(inputs[is_held], residuals[is_held] / scale))
-
-
-def _rms(errors: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.square(errors).mean(0))
-
-
-def _spread(columns: np.ndarray) -> np.ndarray:
-    """A constant column gets a tiny one, so that any other value counts as far from the data."""
-    return np.maximum(columns.std(0), 1e-5 * np.abs(columns).max(0) + 1e-12)
-
-
-def _held_out(episode: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Whole episodes, or stretches of long ones: a step's neighbours in time would give it away."""
-    longest = -(-len(episode) // 50)
-    within = np.arange(len(episode)) - episode.searchsorted(episode)
-    groups = (within % longest == 0).cumsum() - 1
-    return np.isin(groups, rng.permutation(groups[-1] + 1)[: max(round(_HELD_OUT * (groups[-1] + 1)), 1)])
+    return Simulator(arrays, fitted.regressor)
 
 
 def _action_arrays(actions: np.ndarray, space: Any) -> dict[str, Any]:

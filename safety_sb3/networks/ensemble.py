@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch as th
 
-_MEMBERS, _WIDTH, _UPDATES, _BATCH, _CHUNK = 5, 64, 3000, 256, 8192
+_MEMBERS, _WIDTH, _BATCH, _CHUNK = 5, 64, 256, 1024
 
 
 class Ensemble:
@@ -19,7 +19,7 @@ class Ensemble:
         self._tensors = {name: th.as_tensor(array, dtype=th.float32) for name, array in arrays.items()}
 
     @classmethod
-    def fitted(cls, inputs: np.ndarray, outputs: np.ndarray, rng: np.random.Generator) -> Self:
+    def fitted(cls, inputs: np.ndarray, outputs: np.ndarray, rng: np.random.Generator, n_updates: int = 3000) -> Self:
         """Trained for a fixed number of updates, so that a larger log costs no more."""
         sizes = [inputs.shape[1], _WIDTH, _WIDTH, outputs.shape[1]]
         arrays = {}
@@ -32,8 +32,8 @@ class Ensemble:
         trained = [self._tensors[name].requires_grad_() for name in arrays]
         x, y = (th.as_tensor(array, dtype=th.float32) for array in (inputs, outputs))
         optimizer = th.optim.Adam(trained, fused=True)
-        for update in range(_UPDATES):
-            optimizer.param_groups[0]["lr"] = 1e-2 * (1 - update / _UPDATES)
+        for update in range(n_updates):
+            optimizer.param_groups[0]["lr"] = 1e-2 * (1 - update / n_updates)
             rows = th.from_numpy(rng.integers(len(x), size=(_MEMBERS, _BATCH)))
             optimizer.zero_grad()
             (self._members(x[rows]) - y[rows]).square().mean().backward()
