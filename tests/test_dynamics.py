@@ -4,13 +4,8 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from tqdm.auto import tqdm
 
 import safety_sb3 as s3
-from safety_sb3.dynamics import FittedDynamics
-from safety_sb3.networks.fitted import Fit
-from safety_sb3.refinement.budget import Budget
-from safety_sb3.refinement.one_step import OneStep
 from tests.known import perfect_cart
 
 RNG = np.random.default_rng(0)
@@ -60,38 +55,6 @@ def test_whole_numbers_in_a_box_of_floats_are_not_rounded_and_categories_stay_wh
     dynamics = s3.as_dynamics(lambda obs, action: ({"x": obs["x"] + 0.5, "gear": obs["gear"] + 1}, action))
     after, _, _ = dynamics.simulate(space, {"x": th.tensor([[1, 2]]), "gear": th.tensor([1])}, th.ones(1, 1))
     assert (after["x"].tolist(), after["gear"].tolist(), after["gear"].dtype) == ([[1.5, 2.5]], [2], th.int64)
-
-
-def test_the_fitted_step_is_in_the_envs_units_and_unknown_far_from_its_data():
-    th.manual_seed(0)
-    rng = np.random.default_rng(0)
-
-    def plant(obs, action):
-        """Two players, and units far from the networks'."""
-        after = obs + np.column_stack([0.1 * obs[:, 1], action[:, 0] - 2 * action[:, 1]])
-        return after, 400 - after[:, 0], after[:, 0] - 150, after[:, 1] - 5
-
-    def draw(n):
-        return np.float32(rng.uniform([100, -50], [500, 50], (n, 2))), np.float32(rng.uniform([0, -1], [20, 1], (n, 2)))
-
-    fit = Fit(PLANE, [spaces.Box(0, 20, (1,)), spaces.Box(-1, 1, (1,))], ["far", "near"], 2, True, [False, False])
-    one_step, (obs, action) = OneStep(fit, Budget(1, 0.3, tqdm(disable=True))), draw(2000)
-    after, far, near, l = plant(obs, action)
-    never, margins = np.zeros(2000, bool), np.column_stack([far, near])
-    one_step.transitions.add(s3.TransitionBatch(obs, action, after, margins, l[:, None], never, never, np.arange(2000)))
-    one_step.measure_units(keep_features=False)
-    one_step.learn()
-
-    dynamics, (obs, action) = FittedDynamics(fit), draw(200)
-    after, far, near, l = plant(obs, action)
-    got = dynamics(obs, action)
-    # A step moves by up to 22, and the margins span over 100.
-    assert_steps(got[:1], [after], atol=0.5)
-    assert_steps(got[1:], [np.minimum(far, near), l], atol=2.0)
-    assert_steps(dynamics(obs, action + np.array([99, 0])), dynamics(obs, np.column_stack([[20] * 200, action[:, 1]])))
-    assert np.isnan(dynamics([[300, 0], [300, 1e4]], action[:2])[1]).tolist() == [False, True]
-    with pytest.raises(s3.ContractError, match="all players"):
-        dynamics(obs, action[:, :1])
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from safety_sb3.experiments.recipe import ProtectionRecipe
 from safety_sb3.experiments.run import claimed, require_unused
 
 _REPORT, _UNCERTIFIED = "report.html", "uncertified.filter"
-_MAY_CHANGE = {"epsilon", "confidence", "budget", "effort", "workers", "n_envs", "python_path", "trusted"}
+_MAY_CHANGE = {"epsilon", "confidence", "budget", "effort", "workers", "deadline", "n_envs", "python_path", "trusted"}
 """While the work is unfinished. What has been learned holds for any of their values."""
-_AS_THEY_ARE = {"epsilon", "confidence", "budget", "early_end", "workers", "seed", "horizon", "effort"}
+_AS_THEY_ARE = {"epsilon", "confidence", "budget", "early_end", "workers", "seed", "horizon", "effort", "deadline"}
 
 
 def run(source: Source, overrides: Overrides, folder: Path, as_json: bool) -> None:
@@ -73,7 +73,8 @@ def _env(recipe: ProtectionRecipe) -> Any:
 
 def _work(recipe: ProtectionRecipe, driver: Any, folder: Path, is_shown: bool) -> None:
     limits = {name: names.imported(function) for name, function in recipe.limits.items()} or None
-    settings = recipe.model_dump(include=_AS_THEY_ARE)
+    log = None if recipe.log is None else names.imported(recipe.log)
+    settings = recipe.model_dump(include=_AS_THEY_ARE) | {"log": log() if callable(log) else log}
     try:
         shield: Any = s3.protect(_env(recipe), driver, limits, **settings, folder=folder, progress_bar=is_shown)
     except s3.CertificationError as error:

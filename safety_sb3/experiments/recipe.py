@@ -144,6 +144,7 @@ class ProtectionRecipe(RecipeFile):
     driver: str
     trusted: bool = False
     limits: dict[str, str] = {}
+    log: str | None = None
     epsilon: Share = 0.01
     confidence: Share = 0.999
     budget: Count | None = None
@@ -152,6 +153,7 @@ class ProtectionRecipe(RecipeFile):
     seed: Seed | None = None
     horizon: Count | None = None
     effort: Effort = 1.0
+    deadline: float | None = None
     python_path: list[str] = []
 
 

@@ -8,7 +8,7 @@ import onnxruntime
 from matplotlib.figure import Figure
 
 import safety_sb3 as s3
-from tests.benchmarks import protecting, quadrotor, rough, shipped
+from tests.benchmarks import budgets, protecting, quadrotor, rough, shipped
 from tests.benchmarks.tasks import crane_sweep, trained
 
 
@@ -121,6 +121,7 @@ def limits():
 PICTURES = {
     "protect-craft": {"demo": protecting.flights},
     "protect-car": {"protect_report": protecting.report},
+    "budgets": {"budgets": budgets.draw},
     "named-margins": {"limits": limits},
     "bicycle": {"bicycle": bicycle, "compare": compare},
     "pendulum-filter": {"inverted-pendulum": lambda: robot("inverted-pendulum")},

@@ -13,6 +13,7 @@ import torch
 
 from tests.benchmarks import (
     ablations,
+    budgets,
     cumulative,
     filters,
     from_logs,
@@ -39,6 +40,7 @@ from tests.benchmarks.table import markdown
 DOCS = Path(__file__).parents[2] / "docs"
 MODULES = (
     protecting,
+    budgets,
     safe_sets,
     refining,
     named_margins,
