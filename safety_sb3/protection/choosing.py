@@ -24,16 +24,18 @@ class Ladder(NamedTuple):
     first: float
     exploring: float
     good: float
-    """A filter that needs more than this is worth another lesson."""
+    busy: float
+    """A filter is worth another lesson if its threshold is above `good`, or it steps in more often than this."""
     rise: float
     """The factor on a threshold at which episodes failed."""
     kappas: tuple[float, ...]
 
 
-SMOOTH = Ladder(0.02, 0.05, 0.1, 0.29, 1.7, (0.7, 0.0, 0.9))
+SMOOTH = Ladder(0.02, 0.05, 0.1, 0.29, 1.0, 1.7, (0.7, 0.0, 0.9))
 """The value's own error is about the lowest."""
-ROUGH = Ladder(0.4, 0.4, 0.4, 0.55, 1.3, (0.7,))
-"""A fall comes with no near miss before it, so a trial cannot vouch for a lower threshold."""
+ROUGH = Ladder(0.4, 0.4, 0.4, 0.55, 0.15, 1.3, (0.9,))
+"""A fall comes with no near miss before it, so a trial cannot vouch for a lower threshold. A filter that acts late rides
+the threshold until it finds an error of the value."""
 
 
 @dataclass
@@ -91,6 +93,12 @@ class Candidate:
     def is_safe(self) -> bool:
         """Whether it is likely to certify, with room to spare."""
         return self.breach_rate <= self.epsilon / 5 and self.needed <= 1.1 * (self.threshold or 0.0)
+
+    @property
+    def is_good(self) -> bool:
+        """Whether another lesson has little to add."""
+        is_light = self.drive.intervention_rate <= self.ladder.busy
+        return self.is_safe and is_light and (self.threshold or 0.0) <= self.ladder.good
 
     def rank(self) -> tuple[float, ...]:
         """Higher is better. What is safe goes by its starts covered and its score, and the rest by its failures."""

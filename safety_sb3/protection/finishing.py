@@ -60,19 +60,24 @@ class Finish:
         return tried
 
     def _best(self) -> Candidate:
-        work, plan = self._work, self._plan
-        for n_left in range(_MOST_FURTHER, -1, -1):
-            best = self._choose(may_learn=n_left > 0)
-            if not plan.is_capped:
-                plan.working = max(plan.working, plan.allowance.used + plan.working // 2)
-            if (best.is_safe and (best.threshold or 0) <= work.ladder.good) or not (n_left and self._has_a_lesson()):
-                break
-            if not work.is_rough:
-                work.threshold = min(best.threshold or 0, 2 * work.ladder.exploring)
-                # If a further lesson has not helped, the model is to blame whatever its test said.
-                if (work.is_surprised or n_left < _MOST_FURTHER) and best.breach_rate > self._request.epsilon / 5:
-                    work.lean_on_real_steps()
-            work.lesson()
+        """A further lesson may also make the filter worse, so the best of all lessons stays."""
+        work, plan, results = self._work, self._plan, []
+        try:
+            for n_left in range(_MOST_FURTHER, -1, -1):
+                results.append((best := self._choose(n_left > 0), work.controller, work.candidates, self._seed))
+                if not plan.is_capped:
+                    plan.working = max(plan.working, plan.allowance.used + plan.working // 2)
+                if best.is_good or not (n_left and self._has_a_lesson()):
+                    break
+                if not work.is_rough:
+                    work.threshold = min(best.threshold or 0, 2 * work.ladder.exploring)
+                    # If a further lesson has not helped, the model is to blame whatever its test said.
+                    if (work.is_surprised or len(results) > 1) and best.breach_rate > self._request.epsilon / 5:
+                        work.lean_on_real_steps()
+                work.lesson()
+        finally:
+            if results:
+                best, work.controller, work.candidates, self._seed = max(results, key=lambda one: one[0].rank())
         return best
 
     def _has_a_lesson(self) -> bool:

@@ -113,10 +113,10 @@ class StepModel(OneStep):
             descent.step((logs + (sizes[i] * (-logs).exp()).clamp(max=30)).mean(), update / n_updates)
 
     @th.no_grad()
-    def noise(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:
-        """Normal draws of that mean size."""
+    def deviations(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        """Those of normal noise of that mean size."""
         sizes = self._log_size(th.cat([states, actions], 1)).clamp(max=1).exp() * self._fit.dynamics.spread
-        return (np.pi / 2) ** 0.5 * sizes * th.randn_like(states)
+        return (np.pi / 2) ** 0.5 * sizes
 
 
 def _is_held_out(batch: TransitionBatch) -> th.Tensor:

@@ -15,6 +15,8 @@ _RATE, _FOLLOWING = 2e-3, 0.2
 """The learning rate, and the share by which the value at a stretch's end follows the learned one in an update."""
 _TREMOR = 0.14
 """Of the noise on the fallback's actions, in the unit box. One draw changes each step, and one lasts the stretch."""
+_LASTING = 0.3
+"""A model errs in the same way at neighbouring steps, so a draw of this size lasts the stretch."""
 _PENALTY = 0.5
 """A failure counts as a margin this far below 0."""
 _WARINESS = 4.0
@@ -66,10 +68,13 @@ class Rehearsal(Teacher):
     def _play(self, states: th.Tensor, nudges: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """The states, one more than there are steps, and the steps' margins."""
         fit, visited, taken = self._fit, [states], []
-        for nudge in nudges.unbind():
+        draws = th.randn_like(states.expand(_STEPS, -1, -1)) + _LASTING * th.randn_like(states)
+        for nudge, draw in zip(nudges.unbind(), draws, strict=True):
             actions = th.cat([actor(states) for actor in self._actors], 1) + nudge
             actions = actions + (actions.clamp(-1, 1) - actions).detach()
-            states = (fit.dynamics(states, actions) + self._model.noise(states, actions)).clamp(*self._bounds)
+            states = (fit.dynamics(states, actions) + draw * self._model.deviations(states, actions)).clamp(
+                *self._bounds
+            )
             visited.append(states)
             taken.append(actions)
         path, actions = th.stack(visited), th.stack(taken)

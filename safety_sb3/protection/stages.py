@@ -38,7 +38,7 @@ _EXPLORING = 100_000
 _LESSONS = (1.0, 0.35, 0.2), (0.5, 0.3, 0.2), (0.7, 0.0, 0.55)
 """The effort for the one-step model, the fallback and the value. The last value is the one that stays."""
 _FURTHER_LESSON = 1.0, 0.5, 0.6
-_ROUNDS = (0.5, 0.5, 0.6), (0.5, 0.5, 0.6), (0.5, 0.5, 0.6), (0.7, 1.0, 1.0)
+_ROUNDS = (0.5, 0.5, 0.6), (0.5, 0.5, 0.6), (0.7, 0.75, 1.0)
 """A lesson with a rough model has these rounds, each after a bout of exploring."""
 _SURPRISE, _OFTEN = 0.06, 0.3
 """A model is rough if its errors, as a random walk, move the value so far in a recovery, and so many episodes fail."""
