@@ -74,7 +74,7 @@ def _env(recipe: ProtectionRecipe) -> Any:
 def _work(recipe: ProtectionRecipe, driver: Any, folder: Path, is_shown: bool) -> None:
     limits = {name: names.imported(function) for name, function in recipe.limits.items()} or None
     log = None if recipe.log is None else names.imported(recipe.log)
-    settings = recipe.model_dump(include=_AS_THEY_ARE) | {"log": log() if callable(log) else log}
+    settings: Any = recipe.model_dump(include=_AS_THEY_ARE) | {"log": log() if callable(log) else log}
     try:
         shield: Any = s3.protect(_env(recipe), driver, limits, **settings, folder=folder, progress_bar=is_shown)
     except s3.CertificationError as error:

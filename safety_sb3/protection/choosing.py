@@ -34,8 +34,8 @@ class Ladder(NamedTuple):
 SMOOTH = Ladder(0.02, 0.05, 0.1, 0.29, 1.0, 1.7, (0.7, 0.0, 0.9))
 """The value's own error is about the lowest."""
 ROUGH = Ladder(0.4, 0.4, 0.4, 0.55, 0.15, 1.3, (0.9,))
-"""A fall comes with no near miss before it, so a trial cannot vouch for a lower threshold. A filter that acts late rides
-the threshold until it finds an error of the value."""
+"""A fall comes with no near miss before it, so a trial cannot vouch for a lower threshold. A filter that acts late
+rides the threshold until it finds an error of the value."""
 
 
 @dataclass

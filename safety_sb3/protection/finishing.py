@@ -165,5 +165,8 @@ class Finish:
         i = 0 if alone is None else int(np.argmin([min(one)[0] for one in alone.drive.traces[: len(traces)]]))
         episode["filtered"], episode["intervened"] = map(list, zip(*traces[i], strict=True))
         episode["alone"] = [] if alone is None else [g for g, _ in alone.drive.traces[i]]
-        trials, unfiltered = [one.summary(names) for one in work.candidates], alone and alone.summary(names)
+        trials, unfiltered = (
+            [one.summary(names) for one in work.candidates],
+            None if alone is None else alone.summary(names),
+        )
         return replace(report, chosen=chosen.summary(names), alone=unfiltered, trials=trials, episode=episode)

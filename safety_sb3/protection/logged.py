@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from safety_sb3._observations import map_parts, take_rows
+from safety_sb3._observations import take_rows
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.fitted import Features, as_rows
 from safety_sb3.stepping.actions import members
@@ -53,7 +53,7 @@ def with_history(batch: TransitionBatch, memory: Memory) -> TransitionBatch:
     batch, length = batch.take(batch.episode.argsort(stable=True)), memory.length
     goes_on = (batch.episode[1:] == batch.episode[:-1]) & (batch.obs[1:] == batch.next_obs[:-1]).all(1)
     breaks = th.cat([th.zeros(1), (~goes_on).cumsum(0)])
-    rows = length + (breaks[length:] == breaks[:-length]).nonzero()[:, 0]
+    rows = length + np.flatnonzero(breaks[length:] == breaks[:-length])
     if not len(rows):
         raise ContractError(f"The filter needs a history, and no episode of the log has over {length} steps in a row.")
     obs, arrivals = map(Features(memory.space).observations, (batch.obs, batch.next_obs))
@@ -61,6 +61,6 @@ def with_history(batch: TransitionBatch, memory: Memory) -> TransitionBatch:
     for age in range(-length, 1):
         window = memory.window(take_rows(obs, rows + age), state)
         state = memory.after(window, batch.action[rows + age])
-    windows = map_parts(th.Tensor.float, window), memory.window(take_rows(arrivals, rows), state)
+    windows = window, memory.window(take_rows(arrivals, rows), state)
     before, after = (as_rows(memory.window_space, one) for one in windows)
     return batch.take(rows)._replace(obs=before, next_obs=after)

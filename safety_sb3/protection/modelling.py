@@ -27,7 +27,8 @@ class StepModel(OneStep):
         super().__init__(fit, budget)
         self._logged, self._is_testing = logged, False
         self._regression: Regression | None = None
-        self._log_size = Network(*fit.dynamics.linear.shape, 64, 2, -2.0).to(fit.level.device)
+        n_inputs, n_states = fit.dynamics.linear.shape
+        self._log_size = Network(n_inputs, n_states, 64, 2, -2.0).to(fit.level.device)
 
     def moves(self) -> TransitionBatch:
         batch = super().moves()
@@ -91,9 +92,9 @@ class StepModel(OneStep):
         inputs, errors = self._errors(batch)
         # A jump that nothing predicts would otherwise be all that it learns.
         errors = (errors / (10 * errors.abs().median(0).values + 1e-6)).clamp(-1, 1)
-        columns = (one.numpy(force=True) for one in (inputs, errors, batch.episode))
-        method, rng = partial(Ensemble.fitted, n_updates=self._budget.updates(500)), np.random.randint(2**31)
-        self._regression = Regression.fitted(*columns, np.random.default_rng(rng), method)  # type: ignore[call-arg]
+        given, missed, episode = (one.numpy(force=True) for one in (inputs, errors, batch.episode))
+        method, seed = partial(Ensemble.fitted, n_updates=self._budget.updates(500)), np.random.randint(2**31)
+        self._regression = Regression.fitted(given, missed, episode, np.random.default_rng(seed), method)
 
     def doubt(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:
         """For each step, a number that is above 1 if no real step was like it."""

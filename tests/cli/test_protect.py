@@ -12,6 +12,7 @@ import pytest
 import safety_sb3 as s3
 from safety_sb3.envs.craft import pd_pilot
 from safety_sb3.experiments import yaml_file
+from safety_sb3.protection.finishing import Finish
 from safety_sb3.protection.stages import Protection
 from tests.cli.test_commands import data, run
 from tests.experiments.plants import SAC
@@ -41,13 +42,13 @@ def made(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("protect"))
         Path("craft.yaml").write_text(RECIPE)
-        finish = Protection.finish
-        patch.setattr(Protection, "finish", interrupt)
+        finish = Finish.certified
+        patch.setattr(Finish, "certified", interrupt)
         assert "safety-sb3 resume done" in run("protect craft.yaml seed=3 --out done", 130).stderr
         shutil.copytree("done", "cut")
-        patch.setattr(Protection, "finish", finish)
+        patch.setattr(Finish, "certified", finish)
         patch.setattr(Protection, "_explore", lambda *_: pytest.fail("A stage was done again."))
-        patch.setattr("safety_sb3.protection.stages._MOST_FURTHER", 0)
+        patch.setattr("safety_sb3.protection.finishing._MOST_FURTHER", 0)
         assert "failures" in run("resume done").stdout
     return folder
 
@@ -91,6 +92,11 @@ def test_unfinished_work_takes_another_budget_but_no_other_problem(calls):
     ((_, driver, limits, settings),) = calls
     assert (driver, limits, settings["budget"], settings["seed"]) == (pd_pilot, None, 1_000_000, 3)
     assert yaml_file.read(Path("cut/protect.yaml")).data["budget"] == 1_000_000
+
+
+def test_a_recipes_log_and_deadline_reach_the_call(calls):
+    run("protect craft.yaml log=tests.protection.test_model:log_of deadline=60 --out logged")
+    assert (len(calls[0][-1]["log"]), calls[0][-1]["deadline"]) == (20_000, 60)
 
 
 def test_a_failure_to_certify_keeps_the_best_filter_under_another_name(monkeypatch):

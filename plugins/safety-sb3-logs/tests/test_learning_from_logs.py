@@ -251,3 +251,17 @@ def test_the_loop_runs_from_the_command_line(tmp_path, monkeypatch):
     assert (tmp_path / "simulator.1.npz").read_bytes() == trained_on
     assert "simulator.npz has changed since the run began" in run("evaluate run --episodes 2 --max-steps 2", 1)
     assert "Warning" not in run("evaluate run --episodes 2 --max-steps 2 --env-kwarg simulator=simulator.1.npz")
+
+
+def test_protect_starts_from_a_log():
+    def driver(obs):
+        return np.ones((len(obs), 1))
+
+    def make():
+        return gym.make(CART, max_episode_steps=40)
+
+    log = logs.collect(make(), steps=5000, seed=0)
+    shield = s3.protect(make, driver, None, 0.2, 0.9, budget=8000, seed=0, log=log, effort=0.1)
+    assert "5,000 logged steps" in str(shield.report)
+    report = s3.evaluate(shield, make, 200, 1, nominal=driver)
+    assert report.safe_rate > report.safe_rate_alone + 0.3
