@@ -15,6 +15,8 @@ HIGHEST = 0.8
 _RESERVE = 1.25
 """On the deepest dip that is expected, since that is only estimated."""
 _TRIES = 5
+_SPOILT = 0.2
+"""A filter that loses this share of the score that another keeps has spoiled the job."""
 
 
 class Ladder(NamedTuple):
@@ -62,6 +64,11 @@ class Candidate:
         return self.drive.start_value >= self.start_level
 
     @property
+    def coverage(self) -> float:
+        """The share of the starts, to the nearest twentieth."""
+        return round(float(self._covered.mean()) * 20) / 20
+
+    @property
     def failure_rate(self) -> float:
         """Among the covered starts; 1 if there are none."""
         return float(self.drive.failed[self._covered].mean()) if self._covered.any() else 1.0
@@ -103,7 +110,7 @@ class Candidate:
     def rank(self) -> tuple[float, ...]:
         """Higher is better. What is safe goes by its starts covered and its score, and the rest by its failures."""
         if self.is_safe:
-            return 1, round(float(self._covered.mean()) * 20), self.drive.score
+            return 1, self.coverage, self.drive.score
         return 0, -self.breach_rate, (self.threshold or 0.0) / self.needed
 
     def summary(self, names: tuple[str, ...]) -> Trial:
@@ -122,6 +129,15 @@ class Candidate:
         )
 
 
+def best_of(candidates: list[Candidate]) -> Candidate:
+    """The highest in rank, unless that spoils a job which another keeps, and that one will probably certify too."""
+    best = max(candidates, key=Candidate.rank)
+    others = [one for one in candidates if one.breach_rate <= one.epsilon / 3 and one.coverage >= best.coverage]
+    keenest = max(others, key=lambda one: one.drive.score, default=best)
+    loses_much = keenest.drive.score - best.drive.score > _SPOILT * abs(keenest.drive.score)
+    return keenest if loses_much and np.isfinite(best.drive.task_return).all() else best
+
+
 def choose(attempt: Callable[[float, float | None], Candidate | None], has_kappa: bool, ladder: Ladder) -> None:
     """Try settings, for as long as `attempt` has the steps for them and a better one is in sight."""
     best: Candidate | None = None
@@ -130,6 +146,7 @@ def choose(attempt: Callable[[float, float | None], Candidate | None], has_kappa
         if index == 2 and best is not None and best.kappa != kappas[0]:
             return
         threshold, too_low, enough = first if best is None else best.threshold or first, 0.0, math.inf
+        fewest = math.inf
         for _ in range(_TRIES):
             if (tried := attempt(threshold, kappa)) is None:
                 return
@@ -139,6 +156,10 @@ def choose(attempt: Callable[[float, float | None], Candidate | None], has_kappa
             best = tried if best is None or tried.rank() > best.rank() else best
             too_low, enough = (too_low, threshold) if tried.is_safe else (threshold, enough)
             wanted = max(tried.needed, 1.25 * too_low)
+            # Where the value is wrong, a filter that acts more does more harm.
+            fewest = min(fewest, n_failed := int(tried.drive.failed.sum()))
+            if n_failed >= fewest + 2 and enough == math.inf:
+                break
             # A higher threshold would score lower still, and one that is nearly the same is not worth its steps.
             if (is_beaten and not tried.is_safe) or wanted > 0.75 * enough or threshold >= HIGHEST:
                 break

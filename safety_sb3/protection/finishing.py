@@ -7,7 +7,7 @@ import numpy as np
 
 from safety_sb3._percent import percent
 from safety_sb3.errors import CertificationError, LostEpisodesError
-from safety_sb3.protection.choosing import HIGHEST, Candidate, choose
+from safety_sb3.protection.choosing import HIGHEST, Candidate, best_of, choose
 from safety_sb3.protection.stages import Protection
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import SafetyFilter
@@ -72,12 +72,13 @@ class Finish:
                 if not work.is_rough:
                     work.threshold = min(best.threshold or 0, 2 * work.ladder.exploring)
                     # If a further lesson has not helped, the model is to blame whatever its test said.
-                    if (work.is_surprised or len(results) > 1) and best.breach_rate > self._request.epsilon / 5:
+                    if (work.is_surprised or len(results) > 1) and best.breach_rate > self._request.epsilon:
                         work.lean_on_real_steps()
                 work.lesson()
         finally:
             if results:
-                best, work.controller, work.candidates, self._seed = max(results, key=lambda one: one[0].rank())
+                best = best_of([one[0] for one in results])
+                _, work.controller, work.candidates, self._seed = next(one for one in results if one[0] is best)
         return best
 
     def _has_a_lesson(self) -> bool:
@@ -104,7 +105,7 @@ class Finish:
             return self._tried(threshold, kappa, n)
 
         choose(attempt, work.usual_kappa is not None, work.ladder)
-        return max(work.candidates, key=Candidate.rank)
+        return best_of(work.candidates)
 
     def _attempt(self, chosen: Candidate) -> SafetyFilter:
         work, plan, request, level = self._work, self._plan, self._request, float(np.float32(chosen.start_level))
@@ -147,7 +148,7 @@ class Finish:
     def best_so_far(self) -> tuple[SafetyFilter | None, ProtectionReport]:
         """For an error to carry."""
         work = self._work
-        best = max(work.candidates, key=Candidate.rank, default=None)
+        best = best_of(work.candidates) if work.candidates else None
         setting = (work.threshold, work.usual_kappa) if best is None else (best.threshold or 0.0, best.kappa)
         shield, report = None if work.controller is None else work.filter(*setting), self._report(best, None)
         if shield is not None:

@@ -50,6 +50,7 @@ class Plan:
         self._env, self._request, self.allowance = env, request, allowance
         self.time_limit, self.is_capped = request.horizon or declared_time_limit(env), allowance.limit < math.inf
         self.working = self.recovery = self.n_attempts = 0
+        self._covered = 1.0
         self._job_length = self._longest = self._n_cut_there = self._n_played = self._n_lost = 0
 
     @property
@@ -121,12 +122,15 @@ class Plan:
         horizon = self.time_limit or min(_LONGEST, 6 * self.recovery)
         # A certificate with a failure or two takes more. Each lost episode undoes about 2 / epsilon safe ones.
         progress = max(1 - 2 * self._n_lost / max(self._n_played, 1) / self._request.epsilon, 0.4)
-        return self.allowance.left - 1.5 * self.certificate_steps(horizon) / progress
+        usual = self.certificate_steps(horizon) / progress / self._covered
+        return self.allowance.left - float(np.clip(self.allowance.limit / 4, 1.5 * usual, 4 * usual))
 
     def see(self, drive: Drive, is_whole: bool) -> None:
         """Learn from some episodes. They are whole if they were behind a filter, and not cut before the horizon."""
         self._n_played, self._n_lost = self._n_played + len(drive.lost), self._n_lost + int(drive.lost.sum())
         if is_whole:
+            # A copy whose start is not covered idles through a round of the certificate.
+            self._covered = max(float(np.mean(drive.start_value >= 0)), 0.5)
             # A round of the certificate lasts as long as its longest episode.
             self._job_length = math.ceil(np.quantile(drive.length, self._env.num_envs / (self._env.num_envs + 1)))
         if self.time_limit is not None:
