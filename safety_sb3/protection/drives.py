@@ -1,6 +1,6 @@
 """Real episodes for `protect`: the driver plays, behind a filter or not, and every step is kept."""
 
-import math
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from safety_sb3.transitions import TransitionBatch
 from safety_sb3.verify.drivers import Driver
 
 _LONGEST_PUSH, _TRACED = 12, 16
-_STARTS, _MOST_RESETS = 2000, 250
+_STARTS, _MOST_RESETS, _RESET_SECONDS = 2000, 250, 20
 _CURIOSITY = 0.2
 """At each step at which the model doubts what the fallback would do, the chance that the fallback shows it."""
 _TREMOR = 0.15
@@ -79,7 +79,9 @@ class Track:
 
     def starts(self) -> th.Tensor:
         """Some of the env's starts, as flat rows. A reset takes no step, and episodes alone show few of them."""
-        batches = [self.port.reset() for _ in range(min(math.ceil(_STARTS / self.port.n_envs), _MOST_RESETS))]
+        batches, end = [self.port.reset()], time.monotonic() + _RESET_SECONDS
+        while len(batches) < min(_STARTS / self.port.n_envs, _MOST_RESETS) and time.monotonic() < end:
+            batches.append(self.port.reset())
         for obs in batches:
             self.fit.features.seen.update(obs)
         return th.cat([as_rows(self.fit.features.space, obs) for obs in batches]).to(self.fit.level.device)

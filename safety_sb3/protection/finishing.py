@@ -8,10 +8,12 @@ import numpy as np
 from safety_sb3._percent import percent
 from safety_sb3.errors import CertificationError, LostEpisodesError
 from safety_sb3.protection.choosing import HIGHEST, Candidate, best_of, choose
+from safety_sb3.protection.resuming import Folder
 from safety_sb3.protection.stages import Protection
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.shield.report import ProtectionReport
+from safety_sb3.stepping.allowance import OutOfStepsError
 from safety_sb3.stepping.arena import derived_seed, reseed
 from safety_sb3.verify.certification import prove
 from safety_sb3.verify.rounds import Setup
@@ -23,7 +25,8 @@ _MOST_FURTHER, _MOST_ATTEMPTS = 2, 3
 class Finish:
     """For work whose stages are done. `best_so_far` is for any."""
 
-    def __init__(self, work: Protection) -> None:
+    def __init__(self, work: Protection, folder: Folder | None) -> None:
+        self._folder = folder
         self._work, self._plan, self._request, self._seed = work, work.plan, work.request, 0
         self._alone: Candidate | None = None
 
@@ -36,6 +39,9 @@ class Finish:
             self._alone = self._tried(None, None, len(best.drive.failed))
         if best.breach_rate > self._request.epsilon:
             raise CertificationError(self._what_held_it_back(best))
+        # A vain attempt would use up most of the confidence. How long jobs take is only estimated.
+        if plan.allowance.left < plan.certificate_steps() and self._request.early_end != "safe":
+            raise OutOfStepsError
         last = plan.n_attempts + _MOST_ATTEMPTS
         while True:
             try:
@@ -57,7 +63,12 @@ class Finish:
         reseed(self._work.env, self._seed)
         tried = self._work.tried(threshold, kappa, n)
         self._work.candidates += [tried] * (threshold is not None)
+        self._keep_counts()
         return tried
+
+    def _keep_counts(self) -> None:
+        if self._folder is not None:
+            self._folder.save_counts()
 
     def _best(self) -> Candidate:
         """A further lesson may also make the filter worse, so the best of all lessons stays."""
@@ -65,8 +76,7 @@ class Finish:
         try:
             for n_left in range(_MOST_FURTHER, -1, -1):
                 results.append((best := self._choose(n_left > 0), work.controller, work.candidates, self._seed))
-                if not plan.is_capped:
-                    plan.working = max(plan.working, plan.allowance.used + plan.working // 2)
+                plan.extend()
                 if best.is_good or not (n_left and self._has_a_lesson()):
                     break
                 if not work.is_rough:
@@ -75,6 +85,8 @@ class Finish:
                     if (work.is_surprised or len(results) > 1) and best.breach_rate > self._request.epsilon:
                         work.lean_on_real_steps()
                 work.lesson()
+                if self._folder is not None:
+                    self._folder.save(len(work.stages))
         finally:
             if results:
                 best = best_of([one[0] for one in results])
@@ -82,12 +94,12 @@ class Finish:
         return best
 
     def _has_a_lesson(self) -> bool:
-        return self._plan.spare() >= 8 * min(self._work.env.num_envs, 16) * self._plan.horizon
+        return self._plan.spare() >= 8 * min(self._work.env.num_envs, 16) * self._plan.episode_steps
 
     def _choose(self, may_learn: bool) -> Candidate:
         work, plan, n_envs = self._work, self._plan, self._work.env.num_envs
         # So many show the tail of the dips, but the steps must do for some six trials.
-        n = min(max(2 / self._request.epsilon, 100), max(plan.spare(), 0) / 6 / plan.horizon)
+        n = min(max(2 / self._request.epsilon, 100), max(plan.spare(), 0) / 6 / plan.episode_steps)
         n, self._seed = n_envs * max(round(n / n_envs), 1), derived_seed(self._request.seed, plan.allowance.used)
 
         def attempt(threshold: float, kappa: float | None) -> Candidate | None:
@@ -113,6 +125,7 @@ class Finish:
         n, covered = plan.certificate_episodes, max(float(np.mean(chosen.drive.start_value >= level)), 0.05)
         goal = Goal(request.epsilon, plan.risk, math.ceil(4 * n / covered))
         plan.n_attempts += 1
+        self._keep_counts()
         shield = work.filter(chosen.threshold or 0.0, chosen.kappa)
         stream = derived_seed(request.seed, 20 + plan.n_attempts + 8 * plan.allowance.used)
         played = work.controller, work.env, shield.on_trial(), request.driver, ("auto",), plan.horizon, n, stream

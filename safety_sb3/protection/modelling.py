@@ -16,8 +16,9 @@ from safety_sb3.transitions import TransitionBatch
 
 _MOST_DOUBTED = 100_000
 """The steps that the doubt is fitted to, which are about as many as its updates draw."""
-_ASTRAY, _CLEARLY = 0.3, 4.0
-"""A log misleads if the env's steps are missed by this share of their change, and this many times as far as its own."""
+_NARROWEST = 0.2
+_ASTRAY, _CLEARLY = 0.3, 3.0
+"""A log misleads if the env's steps are missed by this share of their change, and so much further than without it."""
 
 
 class StepModel(OneStep):
@@ -25,7 +26,7 @@ class StepModel(OneStep):
 
     def __init__(self, fit: Fit, budget: Budget, logged: TransitionBatch | None) -> None:
         super().__init__(fit, budget)
-        self._logged, self._is_testing = logged, False
+        self._logged, self._is_testing, self._is_checked = logged, False, logged is None
         self._regression: Regression | None = None
         n_inputs, n_states = fit.dynamics.linear.shape
         self._log_size = Network(n_inputs, n_states, 64, 2, -2.0).to(fit.level.device)
@@ -55,13 +56,21 @@ class StepModel(OneStep):
 
     def require_like_log(self) -> None:
         """Refuse a log that has taught the model something else than the env does."""
-        if self._logged is None or not len((own := super().moves()).obs):
+        if self._is_checked or self._logged is None or not len((own := super().moves()).obs):
             return
+        self._is_checked = True
         samples = [one.take(some_rows(one.obs, 8192)) for one in (own, self._logged)]
-        here, there = (self._errors(one)[1].abs().median(0).values for one in samples)
+        (inputs, errors), (_, logged_errors) = map(self._errors, samples)
         states, _, arrivals, _ = for_networks(self._fit, samples[0])
-        change = (arrivals - states).abs().median(0).values
-        if (is_astray := (here > _ASTRAY * change) & (here > _CLEARLY * there) & (change > 0)).any():
+        inputs, changes = (
+            one.cpu().double() for one in (th.nn.functional.pad(inputs, (0, 1), value=1), arrivals - states)
+        )
+        # The env's steps may just be harder than a calm log's. A plane through them alone then does no better.
+        alone = changes - inputs @ th.linalg.lstsq(inputs, changes, driver="gelsd").solution
+        here, there, alone, change = (
+            one.abs().median(0).values.cpu() for one in (errors, logged_errors, alone, changes)
+        )
+        if (is_astray := (here > _ASTRAY * change) & (here > _CLEARLY * th.maximum(there, alone)) & (change > 0)).any():
             raise ContractError(
                 f"The log and the env disagree on how entry {int(is_astray.int().argmax())} of the observation moves. "
                 "Check the log's time step, its units and the order of its columns, or leave the log out."
@@ -94,6 +103,8 @@ class StepModel(OneStep):
         errors = (errors / (10 * errors.abs().median(0).values + 1e-6)).clamp(-1, 1)
         given, missed, episode = (one.numpy(force=True) for one in (inputs, errors, batch.episode))
         method, seed = partial(Ensemble.fitted, n_updates=self._budget.updates(500)), np.random.randint(2**31)
+        # An entry that hardly varies gets some width, or the model's least drift in it would count as far away.
+        given = given + _NARROWEST * (given.std(0) < _NARROWEST) * np.random.default_rng(0).normal(size=given.shape)
         self._regression = Regression.fitted(given, missed, episode, np.random.default_rng(seed), method)
 
     def doubt(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:

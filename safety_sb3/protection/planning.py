@@ -59,6 +59,11 @@ class Plan:
         return self.time_limit or _LONGEST
 
     @property
+    def episode_steps(self) -> int:
+        """What an episode of a trial is expected to take, with the idling at its end."""
+        return (self._request.early_end == "safe" and self._job_length) or self.horizon
+
+    @property
     def risk(self) -> float:
         """What the next attempt at a certificate may spend. The shares add up to 1, so that all hold together."""
         return (1 - self._request.confidence) * 0.7 * 0.3**self.n_attempts
@@ -83,15 +88,17 @@ class Plan:
         """Refuse a horizon that the env cannot show, and a budget that the certificate alone would use up."""
         if (declared := declared_time_limit(self._env)) and self.horizon > declared:
             raise ContractError(f"The env cuts its episodes after {declared} steps. Pass horizon={declared}, or less.")
-        if not (self.is_capped and self.time_limit):
+        # Where the time limit is not known yet, it is at least the longest episode so far.
+        if not (self.is_capped and (horizon := self.time_limit or self._longest)):
             return
-        needed = self.certificate_steps() + 4 * self._env.num_envs * self.time_limit
+        # Looking at the env and exploring take a sixth of any budget.
+        needed = round(1.2 * (self.certificate_steps(horizon) + 4 * self._env.num_envs * horizon))
         if needed > (budget := self.allowance.limit):
             epsilon = self._request.epsilon * 2 * needed / budget
             other = f", or epsilon={epsilon:.2g}" if epsilon < 0.5 else ", or an env of fewer copies"
             raise CertificationError(
                 f"budget={budget:_} cannot hold a certificate at epsilon={self._request.epsilon:g}, which takes "
-                f"at least {self.certificate_episodes:,} episodes of {self.time_limit:,} steps in "
+                f"at least {self.certificate_episodes:,} episodes of {horizon:,} steps in "
                 f"{self._env.num_envs} copies. Pass budget={2 * needed:_}{other}."
             )
 
@@ -113,6 +120,11 @@ class Plan:
             f"With no budget given, learning and choosing get up to {self.working:,} steps, and the certificate "
             f"{self.certificate_episodes:,} episodes or more."
         )
+
+    def extend(self) -> None:
+        """Without a budget, another choice gets half as many steps again."""
+        if not self.is_capped:
+            self.working = max(self.working, self.allowance.used + self.working // 2)
 
     def spare(self) -> float:
         """The steps that learning and choosing may still take."""
@@ -141,4 +153,4 @@ class Plan:
         self._n_cut_there += int((drive.timed_out & (drive.length == self._longest)).sum())
         if self._n_cut_there > 1 or self._longest == _LONGEST:
             self.time_limit = self._longest
-            self.require_room()
+        self.require_room()

@@ -125,9 +125,8 @@ def protect(
 
 def _run(work: Protection, folder: str | os.PathLike[str] | None, losses: Losses) -> SafetyFilter:
     work.plan.require_room()
-    finish = Finish(work)
     kept = None if folder is None else Folder(folder, work)
-    n_done = 0 if kept is None else kept.restore()
+    finish, n_done = Finish(work, kept), 0 if kept is None else kept.restore()
     try:
         for index, (stage, shares) in enumerate(zip(work.stages, pairwise(_SHARES), strict=False)):
             if index >= n_done:

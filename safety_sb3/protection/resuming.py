@@ -24,7 +24,10 @@ class Folder:
 
     def __init__(self, path: str | os.PathLike[str], work: Protection) -> None:
         self._work, self._stage, self._counts = work, Path(path) / "stage.pt", Path(path) / "steps.json"
-        self._problem = [identify_env(work.env), describe_player(work.request.driver), work.request.early_end]
+        driver = work.request.driver
+        # Playing changes a driver's memory, which its description would take for another driver.
+        name = type(driver).__name__ if hasattr(driver, "reset") else describe_player(driver)
+        self._problem = [identify_env(work.env), name, work.request.early_end]
 
     def save(self, n_done: int) -> None:
         """After so many stages."""
@@ -79,6 +82,7 @@ class Folder:
         work.model.is_fitted = work.teacher.has_value = state["n_done"] > 1
         if state["n_done"] > 1:
             work.freeze()
+        plan.extend()
         # The seed itself would bring back the first episodes.
         reseed(work.env, derived_seed(work.request.seed, plan.allowance.used))
         return state["n_done"]

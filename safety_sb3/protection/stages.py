@@ -70,7 +70,7 @@ class Protection:
         """Whether the model was found too rough to play whole recoveries in."""
         return self.ladder is ROUGH
 
-    def build(self, history: int, is_rough: bool) -> None:
+    def build(self, history: int, is_rough: bool, starts: Any = None) -> None:
         """New networks, and an empty store."""
         memory = Memory(self.env.observation_space, self._players[0], history) if history else None
         self.fit = fit = new_fit(port := open_port(self.env, SAFETY, memory), self._players)
@@ -81,7 +81,7 @@ class Protection:
             logged = TransitionBatch(*(column.to(port.device) for column in logged))
         self.model = StepModel(fit, self._budget, logged)
         self.track = Track(port, self.request.driver, fit, self.model, self.request.early_end)
-        self._starts = self.track.starts()
+        self._starts = self.track.starts() if starts is None else starts
         self.teacher = Teacher(fit, self.model, self._budget, self._starts, may_skip=memory is None)
         if is_rough:
             self._roughen()
@@ -103,8 +103,7 @@ class Protection:
     def _teach(self, model: float, fallback: float, value: float) -> None:
         if model:
             self.model.learn(model)
-        if self.controller is None:
-            self.model.require_like_log()
+        self.model.require_like_log()
         self.teacher.teach(self.plan.recovery, fallback, value)
         self.freeze()
 
@@ -217,7 +216,7 @@ class Protection:
     def _start_over(self) -> None:
         """With new networks, in units that suit all the steps so far."""
         steps, seen, memory = self.model.transitions.batch(), self.fit.features.seen, self.track.port.memory
-        self.build(0 if memory is None else memory.length, is_rough=False)
+        self.build(0 if memory is None else memory.length, False, self._starts)
         self.fit.features.seen = seen
         self.model.transitions.add(steps)
         self.model.measure_units(keep_features=False)
@@ -229,7 +228,7 @@ class Protection:
 
     def _is_good_already(self) -> bool:
         n = self._few(_GLANCE)
-        if self._busy > 3 * _SELDOM or self.plan.spare() < 8 * n * self.plan.horizon:
+        if self._busy > 3 * _SELDOM or self.plan.spare() < 8 * n * self.plan.episode_steps:
             return False
         tried = self.tried(self.ladder.first, self.usual_kappa, n)
         return tried.is_safe and tried.drive.intervention_rate < _SELDOM

@@ -129,3 +129,35 @@ def test_other_kinds_of_random_env_a_game(wary):
     failed, score = played(Windy(500, actions), eager, shield, gust=0.2)
     assert failed < 0.1
     assert score > 35
+
+
+def test_an_entry_that_never_varies_raises_no_doubt():
+    class Labelled(Parking):
+        def __init__(self, n):
+            super().__init__(n)
+            self.observation_space = spaces.Box(-np.inf, np.inf, (3,))
+
+        def observe(self, state):
+            return torch.nn.functional.pad(state, (0, 1), value=0.85)
+
+    def driver(obs):
+        return eager(obs[:, :2])
+
+    failed, score = played(Labelled(500), driver, s3.protect(Labelled(16), driver, budget=40_000, **QUICK))
+    assert failed < 0.05
+    assert score > 55
+
+
+def test_a_calm_log_is_not_refused_for_being_easier_than_the_env():
+    class Rattling(Parking):
+        def step_tensor(self, actions):
+            self.state[:, 1] += 0.2 * (self.state[:, 1].abs() > 0.05) * torch.randn(self.num_envs)
+            return super().step_tensor(actions)
+
+    batch, calm = log_of().batch(), s3.Transitions()
+    obs, push = 0.02 * batch.obs, 0.02 * batch.action
+    calm.add(batch._replace(obs=obs, action=push, next_obs=moved(obs, push[:, 0])))
+    (env := Rattling(8)).stops_at = 1500
+    with pytest.raises(KeyboardInterrupt) as caught:
+        s3.protect(env, eager, budget=20_000, log=calm, **QUICK | {"effort": 0.05})
+    assert caught.value.shield is not None

@@ -1,5 +1,7 @@
 """`protect` on a cart whose driver overshoots into a wall. Its filters are judged by a loop that is written here."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -137,6 +139,34 @@ def test_a_budget_that_cannot_hold_the_certificate_is_refused_before_any_step():
     with pytest.raises(s3.CertificationError, match=r"Pass budget=[\d_]+, or epsilon="):
         s3.protect(env := Parking(8), eager, budget=30_000)
     assert env.n_steps == 0
+
+
+def test_the_least_budget_that_is_accepted_is_enough():
+    asked = QUICK | {"epsilon": 0.02, "confidence": 0.99, "effort": 0.08}
+    with pytest.raises(s3.CertificationError) as caught:
+        s3.protect(Parking(8), eager, budget=1000, **asked)
+    least = int(re.search(r"Pass budget=([\d_]+)", str(caught.value))[1]) // 2
+    assert s3.protect(Parking(8), eager, budget=least, **asked).report.steps <= least
+
+
+def test_a_driver_that_has_played_may_go_on_in_its_folder(tmp_path):
+    class Counting:
+        calls = 0
+
+        def reset(self, indices):
+            pass
+
+        def __call__(self, obs):
+            self.calls += 1
+            return eager(obs)
+
+    driver, steps = Counting(), []
+    for stop in (7000, 100):
+        (env := Parking(8)).stops_at = stop
+        with pytest.raises(KeyboardInterrupt) as caught:
+            s3.protect(env, driver, budget=30_000, folder=tmp_path, **QUICK | {"effort": 0.01})
+        steps.append(caught.value.report.steps)
+    assert steps == [7008, 7112]
 
 
 def test_ctrl_c_hands_over_the_best_filter_and_a_folder_goes_on(tmp_path):
