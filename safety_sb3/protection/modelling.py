@@ -30,6 +30,7 @@ class StepModel(OneStep):
         self._regression: Regression | None = None
         n_inputs, n_states = fit.dynamics.linear.shape
         self._log_size = Network(n_inputs, n_states, 64, 2, -2.0).to(fit.level.device)
+        self.lasting = fit.level.new_zeros(n_states)
 
     def moves(self) -> TransitionBatch:
         batch = super().moves()
@@ -114,8 +115,11 @@ class StepModel(OneStep):
         inputs = th.cat([states, actions], 1).numpy(force=True)
         return th.as_tensor(self._regression.predict(inputs)[1]).to(states)
 
-    def learn_noise(self) -> None:
-        """Fit the mean size of the model's error, in each entry and at each step. The env's own noise is part of it."""
+    def learn_noise(self, n_steps: int) -> None:
+        """Fit the mean size of the model's error, in each entry and at each step. The env's own noise is part of it.
+
+        A model errs alike at neighbouring steps, and noise does not. `lasting` is the part that outlasts `n_steps`.
+        """
         batch, n_updates = self.moves(), self._budget.updates(250)
         inputs, errors = self._errors(batch.take(some_rows(batch.obs, 60_000)))
         descent, sizes = Descent(self._log_size.parameters(), 6e-3), (errors / self._fit.dynamics.spread).abs()
@@ -123,6 +127,13 @@ class StepModel(OneStep):
             logs = self._log_size(inputs[i := some_rows(inputs)]).clamp(min=-12)
             # The likelihood of a Laplace distribution, which is highest at the mean size.
             descent.step((logs + (sizes[i] * (-logs).exp()).clamp(max=30)).mean(), update / n_updates)
+
+        if n := min(len(batch.obs), 64_000) // n_steps:
+            inputs, errors = self._errors(batch.take(batch.episode.argsort(stable=True)[-n * n_steps :]))
+            draws = errors / self.deviations(*inputs.tensor_split([errors.shape[1]], 1))
+            draws = draws.clamp(-4, 4).view(n, n_steps, -1)
+            excess = draws.mean(1).square().mean(0) - draws.square().mean((0, 1)) / n_steps
+            self.lasting = excess.clamp(min=0).sqrt()
 
     @th.no_grad()
     def deviations(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:

@@ -15,8 +15,6 @@ _RATE, _FOLLOWING = 2e-3, 0.2
 """The learning rate, and the share by which the value at a stretch's end follows the learned one in an update."""
 _TREMOR = 0.14
 """Of the noise on the fallback's actions, in the unit box. One draw changes each step, and one lasts the stretch."""
-_LASTING = 0.3
-"""A model errs in the same way at neighbouring steps, so a draw of this size lasts the stretch."""
 _PENALTY = 0.5
 """A failure counts as a margin this far below 0."""
 _WARINESS = 4.0
@@ -36,7 +34,7 @@ class Rehearsal(Teacher):
     def teach(self, horizon: int, fallback: float, value: float) -> None:
         """One round. `value` is the share of the learning rate's fall that it goes through."""
         fit, budget = self._fit, self._budget
-        self._model.learn_noise()
+        self._model.learn_noise(_STEPS)
         self._model.learn_doubt()
         if not hasattr(self, "_descents"):
             self._descents = {i: Descent(actor.parameters(), _RATE, 0.9) for i, actor in enumerate(self._actors)}
@@ -68,7 +66,7 @@ class Rehearsal(Teacher):
     def _play(self, states: th.Tensor, nudges: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """The states, one more than there are steps, and the steps' margins."""
         fit, visited, taken = self._fit, [states], []
-        draws = th.randn_like(states.expand(_STEPS, -1, -1)) + _LASTING * th.randn_like(states)
+        draws = th.randn_like(states.expand(_STEPS, -1, -1)) + self._model.lasting * th.randn_like(states)
         for nudge, draw in zip(nudges.unbind(), draws, strict=True):
             actions = th.cat([actor(states) for actor in self._actors], 1) + nudge
             actions = actions + (actions.clamp(-1, 1) - actions).detach()
