@@ -21,7 +21,7 @@ from safety_sb3.verify.drivers import Driver
 
 _LONGEST_PUSH, _TRACED = 12, 16
 _STARTS, _MOST_RESETS, _RESET_SECONDS = 2000, 250, 20
-_CURIOSITY = 0.2
+_CURIOSITY = 0.03
 """At each step at which the model doubts what the fallback would do, the chance that the fallback shows it."""
 _TREMOR = 0.15
 """The deviation of the noise on every action while exploring, in the unit box. It shows what each entry does."""

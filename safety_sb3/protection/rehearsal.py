@@ -77,8 +77,8 @@ class Rehearsal(Teacher):
             taken.append(actions)
         path, actions = th.stack(visited), th.stack(taken)
         # The doubt changes slowly, and costs more than a step.
-        allowed = self._allowed(path[:-1:4], actions[::4]).repeat_interleave(4, 0)
-        return path, th.minimum(fit.margins(path[1:], actions), allowed)
+        discount = self._discount(path[:-1:4], actions[::4]).repeat_interleave(4, 0)
+        return path, fit.margins(path[1:], actions) - discount
 
     def _update(self, starts: th.Tensor, progress: float) -> th.Tensor:
         """Returns the ends of the stretches that did not fail."""

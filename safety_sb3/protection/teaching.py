@@ -15,8 +15,9 @@ from safety_sb3.transitions import Table
 _LONGEST_PUSH = 12
 _LOST = -0.3
 """An imagined episode is over this far past a limit, in the margin's scale. No real step shows what lies beyond."""
-_TRUST = 4.0
-"""Nearly all real steps have a doubt below a half, and so lose nothing of a usual margin."""
+_DISTRUST = 0.25
+"""The most that doubt takes off a margin. Calling each such step a failure would forbid finishing a job, since no real
+step lies beyond its end."""
 _AGES = 0, 1, 3, 6, 10, 16
 """The steps of an imagined episode that are labelled. Later ones have settled, and say little."""
 
@@ -59,10 +60,10 @@ class Teacher:
         self._bounds = states.amin(0) - 1, states.amax(0) + 1
         return th.cat([starts, states]), th.cat([actions[some_rows(actions, len(starts))], actions])
 
-    def _allowed(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:
-        """The highest margin that each step is credited with. It is negative for one that is unlike all real steps."""
+    def _discount(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        """What each step's margins lose because it is unlike all real steps."""
         doubt = self._model.doubt(states.flatten(0, -2), actions.flatten(0, -2)).reshape(*states.shape[:-1], 1)
-        return (_TRUST * (1 - doubt)).clamp(min=_LOST / 2)
+        return _DISTRUST * (doubt - 1).clamp(0, 1)
 
     @th.no_grad()
     def _pushed(self, states: th.Tensor, actions: th.Tensor, n: int) -> th.Tensor:
@@ -94,9 +95,10 @@ class Teacher:
             if time in _AGES or time == n_steps // 2:
                 visited.append((time, states, is_on[:, 0]))
             actions = th.cat([actor(states) for actor in self._actors], 1)
-            allowed = self._allowed(states, actions) if time % 8 == 0 else th.inf
+            if time % 8 == 0:
+                discount = self._discount(states, actions)
             states = th.where(is_on, fit.dynamics(states, actions).clamp(*self._bounds), states)
-            margins.append(th.where(is_on, fit.margins(states, actions).clamp(max=allowed), th.inf))
+            margins.append(th.where(is_on, fit.margins(states, actions) - discount, th.inf))
             is_on = is_on & (margins[-1].amin(1, keepdim=True) > _LOST)
         outcomes = th.stack(margins).flip(0).cummin(0).values.flip(0)
         rows = [(at[on], outcomes[time][on], th.full_like(at[on, 0], 1 + (time == 0))) for time, at, on in visited]
