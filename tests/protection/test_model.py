@@ -161,3 +161,20 @@ def test_a_calm_log_is_not_refused_for_being_easier_than_the_env():
     with pytest.raises(KeyboardInterrupt) as caught:
         s3.protect(env, eager, budget=20_000, log=calm, **QUICK | {"effort": 0.05})
     assert caught.value.shield is not None
+
+
+def test_doubt_does_not_keep_the_driver_from_a_finish_that_nothing_was_seen_beyond():
+    class Finish(Parking):
+        """The only wall is on the left. The job is done at 0.6."""
+
+        def step_tensor(self, actions):
+            super().step_tensor(actions)
+            g, arrived = 1 + self.final_obs[:, 0], self.final_obs[:, 0] > 0.6
+            self.task_reward, timeouts = arrived.float(), (self.age == 0) & (g >= 0) & ~arrived
+            self.state = torch.where(arrived[:, None], self.starts(), self.state)
+            self.age = self.age * ~arrived
+            return self.state, g, self.age == 0, timeouts, None
+
+    shield = s3.protect(Finish(16), lambda obs: np.ones((len(obs), 1)), budget=40_000, early_end="safe", **QUICK)
+    assert shield.report.task_return > 0.95
+    assert shield.report.chosen.action_change < 0.1
