@@ -101,8 +101,8 @@ class Answering(BaseAlgorithm):
 
     def _brief(self, own: PolicyController) -> PolicyController:
         """Tell it what has changed besides the weights."""
-        # Learning never takes it back to how it was built, but loaded weights can.
-        if (writes := next(self.policy.parameters())._version) != self._writes:
+        # Learning never takes it back to how it was built, but loaded weights can. Looking waits for the device.
+        if not self._is_learning and (writes := next(self.policy.parameters())._version) != self._writes:
             own.has_learned, self._writes = False, writes
         vars(own).update(
             failure_penalty=self.failure_penalty,

@@ -73,11 +73,14 @@ class Collector(Learner):
             args: As in SB3.
             kwargs: As in SB3: `callback`, `log_interval`, `tb_log_name`, `reset_num_timesteps`, `progress_bar`.
         """
+        if self._controller is not None:
+            # It must notice weights that were loaded since, before learning writes to them too.
+            self.as_controller()
         self._is_learning = True
         try:
             return super().learn(total_timesteps, *args, **kwargs)  # type: ignore[safe-super]
         finally:
-            self._is_learning = False
+            self._is_learning, self._writes = False, next(self.policy.parameters())._version
             # For whoever holds the controller.
             self.as_controller()
 

@@ -13,7 +13,7 @@ import torch
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
 import safety_sb3 as s3
-from safety_sb3.protection.choosing import Candidate
+from safety_sb3.protection.choosing import SMOOTH, Candidate
 from safety_sb3.protection.deadlines import Deadline
 from safety_sb3.protection.drives import Drive
 from safety_sb3.shield.provenance import describe_env
@@ -163,7 +163,8 @@ def test_lost_episodes_are_failures_that_raise_no_threshold():
     def candidate(n_lost):
         lost, ones = np.arange(100) < n_lost, np.ones(100)
         lowest = np.where(lost, np.inf, 0.045)[:, None]
-        return Candidate(0.05, 0.7, Drive(ones, lost, lost, ones, ~lost, lowest, ones, ones, {}, []), np.ones(1), 0.01)
+        drive = Drive(ones, lost, lost, ones, ~lost, lowest, ones, ones, {}, [])
+        return Candidate(0.05, 0.7, drive, np.ones(1), 0.01, SMOOTH)
 
     assert (candidate(5).failure_rate, candidate(5).summary(()).failure_rate) == (0.05, 0.05)
     assert (candidate(5).needed, candidate(5).is_safe) == (candidate(0).needed, True)

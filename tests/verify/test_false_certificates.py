@@ -199,7 +199,7 @@ def test_a_reset_of_all_rows_at_once_gives_every_episode_its_own_time():
 
     # Those from above 0.8 end at once, and of the others, those from above 0.4 fail at full throttle in step 2.
     env = Walk(lambda x, t, a: (1 - 2.0 * ((x > 0.4) & (t == 2) & (a > 0)), x > 0.8))
-    assert s3.evaluate(Rewound(), env, 1000, 0).safe_rate == pytest.approx(0.6, abs=0.05)
+    assert s3.evaluate(Rewound(), env, 1000, 0, early_end="safe").safe_rate == pytest.approx(0.6, abs=0.05)
 
 
 def duels(payoff):
