@@ -35,7 +35,7 @@ class Ladder(NamedTuple):
 
 SMOOTH = Ladder(0.02, 0.05, 0.1, 0.29, 1.0, 1.7, (0.7, 0.0, 0.9))
 """The value's own error is about the lowest."""
-ROUGH = Ladder(0.4, 0.4, 0.4, 0.55, 0.15, 1.3, (0.9,))
+ROUGH = Ladder(0.4, 0.4, 0.4, 0.55, 0.15, 1.3, (0.9, 0.7))
 """A fall comes with no near miss before it, so a trial cannot vouch for a lower threshold. A filter that acts late
 rides the threshold until it finds an error of the value."""
 
@@ -146,6 +146,9 @@ def choose(attempt: Callable[[float, float | None], Candidate | None], has_kappa
     best: Candidate | None = None
     first, kappas = ladder.first, ladder.kappas
     for index, kappa in enumerate(kappas if has_kappa else (None,)):
+        if ladder is ROUGH and best is not None and (best.is_good or not best.is_safe):
+            # Acting later is only for a filter that is safe and holds the driver back, as coarse actions do.
+            return
         if index == 2 and best is not None and best.kappa != kappas[0]:
             return
         threshold, too_low, enough = first if best is None else best.threshold or first, 0.0, math.inf
