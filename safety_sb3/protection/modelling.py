@@ -26,7 +26,7 @@ class StepModel(OneStep):
 
     def __init__(self, fit: Fit, budget: Budget, logged: TransitionBatch | None) -> None:
         super().__init__(fit, budget)
-        self._logged, self._is_testing, self._is_checked = logged, False, logged is None
+        self._logged, self._is_testing, self._is_checked = logged, False, False
         self._regression: Regression | None = None
         n_inputs, n_states = fit.dynamics.linear.shape
         self._log_size = Network(n_inputs, n_states, 64, 2, -2.0).to(fit.level.device)
