@@ -62,7 +62,7 @@ class BarrierFilter(SafetyFilter):
         both = options.q(options.units.to_unit(th.stack([case.fallback, case.proposals][not self.kappa :], 1)))
         passes, actions = self.clears(q := both[:, -1], self._level(both[:, 0])), case.fallback.clone()
         if len(rows := np.flatnonzero(~passes.numpy())):
-            actions[rows] = self._search(Case(*(take_rows(part, rows) for part in case)))[2]
+            actions[rows] = self._search(Case(*(take_rows(part, rows) for part in case[:3])))[2]
         return passes, q, actions
 
     def _search(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:

@@ -44,12 +44,14 @@ class FilterState(NamedTuple):
         memory: What a model with a memory holds.
         last_action: The flat action that is held if the next observation is not finite.
         n_blind: For how many steps in a row it has not been.
+        plan: The steps that a `RolloutFilter` has committed to.
     """
 
     latched: Any = None
     memory: Any = None
     last_action: Any = None
     n_blind: Any = None
+    plan: Any = None
 
 
 class Case(NamedTuple):
@@ -59,11 +61,13 @@ class Case(NamedTuple):
         obs: The observations, as the controller takes them.
         proposals: What the driver asks for.
         fallback: What the controller would do.
+        plan: For a `RolloutFilter`, a copy of its state's plan, which it renews in place.
     """
 
     obs: Obs
     proposals: th.Tensor
     fallback: th.Tensor
+    plan: th.Tensor | None = None
 
 
 def readable(space: spaces.Space, obs: Obs) -> tuple[Obs, th.Tensor]:

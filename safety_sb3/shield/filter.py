@@ -285,7 +285,7 @@ class SafetyFilter(metaclass=_Checked):
         model, memory, space = self.controller, self.controller.traits.memory, self.controller.action_space
         window = obs if memory is None else memory.window(obs, state.memory)
         obs, is_readable = readable(model.observation_space, window)
-        fallback = controls(model, obs)
+        fallback, plan = self._fallback(obs, state.plan)
         sees = is_readable & members(space, fallback)
         blind = self._last_resort()
         if state.last_action is not None and (self.hold_steps or not self.emergency_action):
@@ -296,7 +296,7 @@ class SafetyFilter(metaclass=_Checked):
         is_sound = sees & (is_finite(proposals) if is_box else members(space, proposals))
         usable = is_sound & is_familiar
         proposals = th.where(usable[:, None], clipped(space, proposals) if is_box else proposals, fallback)
-        passes, value, replacement = self._checked(self.judge(Case(obs, proposals, fallback)), fallback)
+        passes, value, replacement = self._checked(self.judge(Case(obs, proposals, fallback, plan)), fallback)
         is_open = usable if state.latched is None else usable & ~state.latched
         actions = th.where(is_open[:, None], th.where(passes[:, None], proposals, replacement), fallback)
         intervened = ~(passes & is_open)
@@ -305,7 +305,12 @@ class SafetyFilter(metaclass=_Checked):
         n_blind = th.where(sees, 0, 1 if state.n_blind is None else state.n_blind + 1)
         remembered = None if memory is None else memory.after(window, actions)
         decision = Decision(as_actions(space, actions), intervened, th.where(usable, value, math.nan), code)
-        return decision, FilterState(intervened.clone() if self.latch else None, remembered, actions.clone(), n_blind)
+        latched = intervened.clone() if self.latch else None
+        return decision, FilterState(latched, remembered, actions.clone(), n_blind, plan)
+
+    def _fallback(self, obs: Obs, plan: Any) -> tuple[th.Tensor, Any]:  # noqa: ARG002
+        """The actions that stand in for a proposal, and what is left of a plan."""
+        return controls(self.controller, obs), None
 
     def _checked(self, verdict: Any, fallback: th.Tensor) -> Any:
         """A user's verdict. Where its replacement is no action, the fallback acts."""

@@ -24,6 +24,7 @@ from safety_sb3.shield.filter_file import CERTIFICATE, CODEC, FORMAT_VERSION, MA
 from safety_sb3.shield.report import ProtectionReport
 from safety_sb3.shield.rollout import RolloutFilter
 from safety_sb3.shield.tracing import present, unpacked
+from safety_sb3.shield.vouching import CODE
 
 _KINDS = {cls.__name__: cls for cls in (ValueFilter, BarrierFilter, RolloutFilter)}
 
@@ -58,7 +59,7 @@ def read_filter(path: str | os.PathLike[str], certificate: Certificate | None, *
         cls = None if "step" in graphs else _KINDS[kind]
     if cls is RolloutFilter:
         named = {"adversary": settings["adversary"]} if settings["adversary"] in ("learned", "none", "random") else {}
-        if missing := [name for name in ("dynamics", "adversary") if name not in named | code]:
+        if missing := [name for name in CODE if settings[name] is not None and name not in named | code]:
             raise ContractError(f"{path} holds a filter that runs your code. Pass the same {' and '.join(missing)}=.")
         settings |= named | code
     elif code:

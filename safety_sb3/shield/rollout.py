@@ -1,43 +1,58 @@
 """The filter that simulates ahead."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium.spaces import Box
 
-from safety_sb3._observations import Obs, parts
-from safety_sb3.controller import ends_at_target, name_of
+from safety_sb3._observations import Obs, batch_length, choose_rows, each_row, map_parts, parts, take_rows, to_numpy
+from safety_sb3.controller import memory_of, name_of, statistics_behind
 from safety_sb3.dynamics import as_dynamics
 from safety_sb3.errors import ContractError, require_counts
-from safety_sb3.questions import controls, disturbances, known_values
-from safety_sb3.shield.decision import Case, readable
+from safety_sb3.questions import controls, known_values
+from safety_sb3.shield.decision import Case, FilterState, as_floats, as_given
 from safety_sb3.shield.filter import SafetyFilter
+from safety_sb3.shield.lookahead import Lookahead, as_row, holds, plan_of
 from safety_sb3.shield.provenance import describe, describe_player
-from safety_sb3.shield.vouching import require_behaviour
+from safety_sb3.shield.vouching import idle_action, require_behaviour
 from safety_sb3.stepping import game
-from safety_sb3.stepping.actions import as_actions
+from safety_sb3.stepping.actions import clipped, members
+from safety_sb3.stepping.game import Act
+from safety_sb3.stepping.user_normalizer import standardized
 
-_RECHECKED = 4
+_RECHECKED, _COPIES = 4, 4
 
 
 class RolloutFilter(SafetyFilter):
-    """Simulates the proposal and then the fallback, against the adversary, and passes the proposal if that goes well.
+    """Simulates the driver and then the fallback, against the adversary, and passes the proposal if that goes well.
 
     It goes well if `g` stays at or above `clearance`, and the last state is valued at or above the threshold. In a
     mode with a target, arriving ends the simulation and passes, unless the model was refined with `nominal`. The idea
     is the gameplay filter of Hsu, Nguyen and Fisac (L4DC 2023), here with the value to close the horizon.
+
+    With `commit` above 1, a simulation vouches for that many steps of the driver, as in the gatekeeper of Agrawal, Chen
+    and Panagou (IROS 2023). They pass without another while the observations and the proposals are as foreseen. If a
+    proposal is not, and does not pass by itself, the filter finishes the plan that it verified. `protect` chooses all
+    these settings by measurement.
 
     Args:
         model: A learner in a margin mode.
         dynamics: `dynamics(obs, action)` steps a batch of NumPy observations. It returns `(next_obs, g)`, followed by
             the mode's signals: `(next_obs, g, l)` in reach-avoid. For a two-player model, the action is the joint one.
             A `Dynamics` does too.
-        horizon: The steps simulated, the proposal's among them; by default the certificate's, and otherwise 50.
+        horizon: The steps simulated, the driver's among them; by default the certificate's, and otherwise 50.
         threshold: The value that the last state needs; by default the certificate's.
         clearance: The lowest `g` allowed on the way; by default the threshold, if that is positive. Leave room for
             what the dynamics or the adversary miss: a driver who pushes on ends up exactly this far from failure.
         adversary: For a two-player model: `"learned"`, `"none"`, `"random"`, a constant, or a function of a batch of
             observations. For one player, build any disturbance into `dynamics`.
+        commit: The driver's steps in a simulation; by default the certificate's, and otherwise 1.
+        driver: What forecasts those steps: a model or a function of a batch of observations, without a memory. By
+            default the proposal is expected to stay as it is.
+        noise: The deviation of a step's error, as a number or one for each entry of the observation; by default the
+            certificate's. Four simulations with such noise must then all go well.
         kwargs: The keywords of `SafetyFilter`.
     """
 
@@ -50,13 +65,19 @@ class RolloutFilter(SafetyFilter):
         *,
         clearance: float | None = None,
         adversary: Any = "learned",
+        commit: int | None = None,
+        driver: Any = None,
+        noise: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, threshold, **kwargs)
         certified, model = self.certificate.settings if self.certificate else {}, self.controller
         self.horizon = certified.get("horizon", 50) if horizon is None else horizon
         self._clearance = certified.get("clearance") if clearance is None else clearance
-        require_counts(horizon=self.horizon)
+        commit = certified.get("commit", 1) if commit is None else commit
+        require_counts(horizon=self.horizon, commit=commit)
+        if commit > self.horizon or (commit == 1 and driver is not None):
+            raise ContractError(f"commit={commit} is not usable. Pass at most the horizon, and above 1 with a driver.")
         if not (self._clearance is None or 0 <= self._clearance < np.inf):
             raise ContractError(f"Pass clearance >= 0, not {clearance}.")
         if model.traits.memory is not None:
@@ -65,11 +86,14 @@ class RolloutFilter(SafetyFilter):
         if model.disturbance_space is None and not is_learned:
             raise ContractError(f"{name_of(model)} has no disturbance to choose. Build it into dynamics.")
         self._scripted = None if is_learned else game.scripted(adversary, model.disturbance_space)
-        self.horizon, self._described, self.dynamics = (
-            int(self.horizon),
-            {"adversary": describe_player(adversary)},
-            dynamics,
-        )
+        self._forecast = None if driver is None else forecast_of(driver, model.action_space)
+        self._described = {
+            "adversary": describe_player(adversary),
+            "driver": None if driver is None else describe(driver),
+        }
+        self.horizon, self.commit, self.dynamics = int(self.horizon), int(commit), dynamics
+        self.noise = _deviations(certified.get("noise") if noise is None else noise, model.observation_space)
+        self.initial_state()
 
     @property
     def dynamics(self) -> Any:
@@ -79,10 +103,7 @@ class RolloutFilter(SafetyFilter):
     @dynamics.setter
     def dynamics(self, dynamics: Any) -> None:
         self._dynamics = as_dynamics(dynamics)
-        self._given, self._described = (
-            dynamics,
-            {"dynamics": describe(dynamics), "adversary": self._described["adversary"]},
-        )
+        self._given, self._described = dynamics, self._described | {"dynamics": describe(dynamics)}
 
     @property
     def clearance(self) -> float:
@@ -94,7 +115,7 @@ class RolloutFilter(SafetyFilter):
         self._clearance = clearance
 
     def settings(self) -> dict[str, Any]:
-        return {"horizon": self.horizon, "clearance": self.clearance, **self._described, **super().settings()}
+        return super().settings() | {"clearance": self.clearance, "noise": self.noise, **self._described}
 
     def check_certificate(self) -> None:
         super().check_certificate()
@@ -102,37 +123,94 @@ class RolloutFilter(SafetyFilter):
             # What a function reads can change at any time.
             require_behaviour(self.certificate, self, _RECHECKED)
 
+    def initial_state(self, n: int = 1) -> FilterState:
+        state = super().initial_state(n)
+        if self.commit == 1:
+            return state
+        if self.latch:
+            raise ContractError("A latch would break off the steps that were committed to. Pass commit=1, or no latch.")
+        spaces = *parts(self.controller.observation_space).values(), self.controller.action_space
+        width = sum(math.prod(space.shape) for space in spaces) + 1
+        return state._replace(plan=state.last_action.new_full((n, self.commit, 2, width), th.nan))
+
     def foresee(self, obs: Obs, actions: th.Tensor) -> list[th.Tensor]:
-        """What one simulated step gives. A certificate knows the dynamics and the adversary by this.
+        """What one simulated step gives. A certificate knows the dynamics, the adversary and the driver by this.
 
         Args:
             obs: A batch of observations.
             actions: A flat control for each.
         """
-        after, g, signals = self._simulate(obs, obs, actions)
-        return [*parts(after).values(), g, *signals.values()]
+        after, g, signals = self._lookahead.step(obs, actions)
+        return [*parts(after).values(), g, *signals.values(), *([self._forecast(obs)] if self._forecast else [])]
+
+    @property
+    def _lookahead(self) -> Lookahead:
+        return Lookahead(self.controller, self._dynamics, self._scripted, self._forecast)
+
+    def _fallback(self, obs: Obs, plan: Any) -> tuple[th.Tensor, Any]:
+        fallback = controls(self.controller, obs)
+        if (blank := self.initial_state(len(fallback)).plan) is None or plan is None or plan.shape != blank.shape:
+            return fallback, blank
+        # The fallback was verified from the plan's end, and not from its middle. So the plan is finished first.
+        is_kept = holds(left := th.cat([plan[:, 1:], blank[:, :1]], 1), row := as_row(obs))
+        return choose_rows(is_kept, left[:, 0, 0, row.shape[1] : -1], fallback), choose_rows(is_kept, left, blank)
 
     def judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        model, actions, obs, seen = self.controller, case.proposals, case.obs, case.obs
-        lowest = th.full((len(actions),), th.inf, dtype=th.float32, device=actions.device)
-        arrived = th.zeros_like(lowest, dtype=th.bool)
-        for t in range(self.horizon):
-            actions = controls(model, seen) if t else actions
-            obs, g, signals = self._simulate(obs, seen, actions)
-            seen, is_readable = readable(model.observation_space, obs)
-            # minimum keeps a NaN, which then fails every comparison.
-            lowest = th.where(arrived, lowest, th.minimum(lowest, th.where(is_readable & g.isfinite(), g, th.nan)))
-            if ends_at_target(model) and model.mode.arrived is not None:
-                arrived |= model.mode.arrived(**signals)
-            if (arrived | ~(lowest >= self.clearance)).all():
-                break
-        passes = (lowest >= self.clearance) & (arrived | self.clears(known_values(model, seen)))
+        if (plan := case.plan) is None:
+            return *self._verified(case.obs, case.proposals, 1)[:2], case.fallback
+        passes, lowest = holds(plan, th.cat([as_row(case.obs), case.proposals], 1)), plan[:, 0, 0, -1].clone()
+        if len(rows := np.flatnonzero(~passes.cpu())):
+            passes[rows], lowest[rows], driven = self._verified(
+                *(take_rows(one, rows) for one in case[:2]), self.commit
+            )
+            plan[rows] = choose_rows(passes[rows], plan_of(driven, lowest[rows]), plan[rows])
         return passes, lowest, case.fallback
 
-    def _simulate(self, obs: Obs, seen: Obs, control: th.Tensor) -> tuple[Obs, th.Tensor, dict[str, th.Tensor]]:
-        if (model := self.controller).disturbance_space is None:
-            actions = as_actions(model.action_space, control)
-        else:
-            against = disturbances(model, seen) if self._scripted is None else self._scripted(seen)
-            actions = th.cat([control, against.to(control)], dim=1)
-        return self._dynamics.simulate(model.observation_space, obs, actions, model.mode.signals)
+    def _verified(self, obs: Obs, proposals: th.Tensor, n_driven: int) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        """Which futures go well in all their copies, their lowest `g`, and the driver's steps in each copy."""
+        copies, noise = 1, None
+        if self.noise is not None:
+            # The same draws at each step keep the filter a function of its inputs. Each comes with its opposite.
+            draws = th.randn(self.horizon, _COPIES // 2, len(self.noise), generator=th.Generator().manual_seed(0))
+            copies, noise = _COPIES, (th.cat([draws, -draws], 1) * th.tensor(self.noise)).to(proposals)
+        obs, proposals = (map_parts(lambda part: each_row(part, copies), one) for one in (obs, proposals))
+        future = self._lookahead.play(obs, proposals, n_driven, self.horizon, self.clearance, noise, copies)
+        ends_well = future.arrived | (future.is_whole & self.clears(known_values(self.controller, future.end)))
+        passes = ((future.lowest >= self.clearance) & ends_well).view(-1, copies).all(1)
+        return passes, future.lowest.view(-1, copies).amin(1), future.driven.unflatten(0, (-1, copies))
+
+
+def can_be_asked_ahead(driver: Any) -> bool:
+    """Whether it has no memory, which a question about the future would spoil."""
+    is_player = callable(driver) or hasattr(driver, "predict")
+    return is_player and not hasattr(driver, "reset") and memory_of(driver) is None
+
+
+def forecast_of(driver: Any, space: Any) -> Act:
+    """What a model, or a function of NumPy observations, would propose. Nothing stands for a proposal that is NaN."""
+    if not can_be_asked_ahead(driver):
+        raise ContractError(
+            f"The filter asks the driver about states to come, which {describe_player(driver)} cannot answer. Pass a "
+            "model or a function that has no memory, or leave driver out."
+        )
+    statistics = statistics_behind(driver)
+
+    def forecast(obs: Obs) -> th.Tensor:
+        seen = to_numpy(standardized(obs, statistics))
+        given = driver.predict(seen, deterministic=True)[0] if hasattr(driver, "predict") else driver(seen)
+        rows = th.as_tensor(as_floats(space, as_given(space, given, batch_length(obs))))
+        rows = clipped(space, rows) if isinstance(space, Box) else rows
+        return choose_rows(members(space, rows), rows, th.tensor(idle_action(space)))
+
+    return forecast
+
+
+def _deviations(noise: Any, space: Any) -> list[float] | None:
+    if noise is None:
+        return None
+    if not (isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)):
+        raise ContractError(f"Noise cannot be added to {space}. Leave noise out, and raise the clearance.")
+    sizes, n = np.ravel(noise).astype(float), math.prod(space.shape)
+    if len(sizes) not in (1, n) or not ((sizes >= 0) & (sizes < np.inf)).all():
+        raise ContractError(f"noise={noise} is not usable. Pass a deviation >= 0, or one for each of the {n} entries.")
+    return np.broadcast_to(sizes, n).tolist()

@@ -19,7 +19,7 @@ from safety_sb3.shield.decision import FilterState
 from safety_sb3.shield.provenance import held_data
 from safety_sb3.stepping.actions import ActionUnits, inside
 
-CODE = "dynamics", "adversary"
+CODE = "dynamics", "adversary", "driver"
 """The settings that only describe a function."""
 _BUILT_IN = "ValueFilter", "BarrierFilter", "RolloutFilter"
 _MOST_NUMBERS, _MOST_ROWS = 8000, 256
@@ -46,9 +46,11 @@ def settings_of(certificate: Certificate | None, space: Any) -> dict[str, Any]:
     """Those that it was made for."""
     if certificate is None or "hold_steps" in certificate.settings:
         return {} if certificate is None else certificate.settings
-    # Format 2 wrote zero where no emergency action was given.
-    unset = ("emergency_action", idle_action(space))
-    return dict(item for item in certificate.settings.items() if item != unset)
+    # Format 2 wrote zero where no emergency action was given, and its look-ahead had one step of the driver.
+    unset, plain = ("emergency_action", idle_action(space)), {"commit": 1, "noise": None}
+    return (plain if "clearance" in certificate.settings else {}) | dict(
+        item for item in certificate.settings.items() if item != unset
+    )
 
 
 def require_settings(certificate: Certificate, shield: Any) -> None:

@@ -17,7 +17,7 @@ import safety_sb3 as s3
 from safety_sb3_tasks.rotations import third_row
 
 _LEGS = ("FR", "FL", "RR", "RL")
-_STANDING = np.tile([0.0, 0.8, -1.5], 4)
+STANDING = np.tile([0.0, 0.8, -1.5], 4)
 _SUBSTEPS, _FOOT_RADIUS = 4, 0.023
 _TRUNK, _KNEE_RADIUS = np.array([0.26, 0.1, 0.057]), 0.02
 """Half the sides of a box around the trunk, and a ball around each knee."""
@@ -47,7 +47,7 @@ def _simulator(dt: float) -> tuple[Any, Any]:
     return model, mujoco.MjData(model)
 
 
-def _in_numpy(method: Callable[..., np.ndarray]) -> Callable[..., Any]:
+def in_numpy(method: Callable[..., np.ndarray]) -> Callable[..., Any]:
     """Lets a method of NumPy rows take what a `System` is given: one state or a batch, as an array or a tensor."""
 
     @wraps(method)
@@ -92,12 +92,12 @@ class Go1(s3.envs.System):
     def disturbance_bound(self) -> tuple[float, float]:
         return self.disturbance, self.disturbance
 
-    @_in_numpy
+    @in_numpy
     def start(self, uniform: Any) -> Any:
         signed = 2 * uniform - 1
         attitude = np.roll(Rotation.from_rotvec(signed[:, 3:6] * [0.2, 0.2, 0]).as_quat(), 1, 1)
         rates = signed[:, 19:] * np.repeat([0.5, 1.0, 2.0], [3, 3, 12])
-        state = np.hstack([0 * signed[:, :3], attitude, _STANDING + 0.2 * signed[:, 7:19], rates])
+        state = np.hstack([0 * signed[:, :3], attitude, STANDING + 0.2 * signed[:, 7:19], rates])
         state[:, 2] = _FOOT_RADIUS - self._knees_and_feet(state)[1].min(1)
         return state
 
@@ -117,13 +117,13 @@ class Go1(s3.envs.System):
             heights.append(state[:, 2:3] + sum((base + offset) * share for base, offset, share in offsets))
         return heights
 
-    @_in_numpy
+    @in_numpy
     def step(self, state: Any, control: Any, disturbance: Any = 0.0) -> Any:
         (model, data), (w, x, y, z) = _simulator(self.dt), state[:, 3:7].T
         push = np.broadcast_to(disturbance, (len(state), 2)) @ [1, 1j]
         push = push * np.exp(1j * np.arctan2(2 * (x * y + w * z), 1 - 2 * (y * y + z * z)))
         # The targets, and then a force on each degree of freedom, of which the first two are the world's x and y.
-        inputs = np.hstack([_STANDING + control, np.stack([push.real, push.imag], 1), np.zeros((len(state), 16))])
+        inputs = np.hstack([STANDING + control, np.stack([push.real, push.imag], 1), np.zeros((len(state), 16))])
         states, _ = rollout.rollout(
             model,
             data,
@@ -133,14 +133,14 @@ class Go1(s3.envs.System):
         )
         return states[:, -1, 1:]
 
-    @_in_numpy
+    @in_numpy
     def observe(self, state: Any) -> Any:
         to_body = Rotation.from_quat(np.roll(state[:, 3:7], -1, 1)).as_matrix()
         velocity = np.einsum("nij,ni->nj", to_body, state[:, 19:22])
-        joints = state[:, 7:19] - _STANDING
+        joints = state[:, 7:19] - STANDING
         return np.hstack([state[:, 2:3], to_body[:, 2], velocity, state[:, 22:25], joints, state[:, 25:]])
 
-    @_in_numpy
+    @in_numpy
     def margins(self, state: Any) -> Any:
         height, up = state[:, 2], np.stack(third_row(state[:, 3:7]), 1)
         trunk = height - self.min_height, self.max_tilt - np.arccos(up[:, 2].clip(-1, 1)), height - abs(up) @ _TRUNK
