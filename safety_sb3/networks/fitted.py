@@ -68,7 +68,10 @@ class Features(nn.Module):
 
     def observations(self, states: th.Tensor) -> Obs:
         """The inverse of `forward`."""
-        rows = self.centre + th.where(self.gain > 0, states / self.gain, 0)
+        return self.from_rows(self.centre + th.where(self.gain > 0, states / self.gain, 0))
+
+    def from_rows(self, rows: th.Tensor) -> Obs:
+        """The inverse of `as_rows`."""
         own = parts(self.space)
         blocks = dict(zip(own, rows.split([spaces.flatdim(part) for part in own.values()], 1), strict=True))
         return map_parts(_members, self.space, from_parts(blocks, self.space))

@@ -9,8 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from safety_sb3.protection.drives import Drive
+from safety_sb3.protection.sighting import Sight
 from safety_sb3.shield.report import Trial
 
+Rule = float | Sight | None
+"""The barrier's kappa, how to look ahead, or None for switching."""
 HIGHEST = 0.8
 _RESERVE = 1.25
 """On the deepest dip that is expected, since that is only estimated."""
@@ -31,13 +34,17 @@ class Ladder(NamedTuple):
     rise: float
     """The factor on a threshold at which episodes failed."""
     kappas: tuple[float, ...]
+    is_wary: bool = False
+    """Whether further kappas are only for a filter that is safe and holds the driver back, as coarse actions do."""
 
 
 SMOOTH = Ladder(0.02, 0.05, 0.1, 0.29, 1.0, 1.7, (0.7, 0.0, 0.9))
 """The value's own error is about the lowest."""
-ROUGH = Ladder(0.4, 0.4, 0.4, 0.55, 0.15, 1.3, (0.9, 0.7))
+ROUGH = Ladder(0.4, 0.4, 0.4, 0.55, 0.15, 1.3, (0.9, 0.7), is_wary=True)
 """A fall comes with no near miss before it, so a trial cannot vouch for a lower threshold. A filter that acts late
 rides the threshold until it finds an error of the value."""
+AHEAD = Ladder(0.0, 0.0, 0.0, math.inf, 0.25, 1.0, ())
+"""A filter that looks ahead has a threshold that was measured, and that says nothing of how near it goes to a limit."""
 
 
 @dataclass
@@ -45,7 +52,7 @@ class Candidate:
     """A setting, and how it did. The driver alone has the threshold None."""
 
     threshold: float | None
-    kappa: float | None
+    rule: Rule
     drive: Drive
     scales: np.ndarray
     epsilon: float
@@ -87,7 +94,7 @@ class Candidate:
         """
         threshold = self.threshold or 0.0
         lowest = (self.drive.lowest / self.scales).min(1)[(self.drive.start_value >= threshold) & ~self.drive.lost]
-        if not lowest.size:
+        if not lowest.size or isinstance(self.rule, Sight):
             return threshold
         dips = threshold - np.maximum(lowest, 0)
         edge = np.quantile(dips, 0.9)
@@ -110,6 +117,12 @@ class Candidate:
         is_light = self.drive.intervention_rate <= self.ladder.busy
         return self.is_safe and is_light and (self.threshold or 0.0) <= self.ladder.good
 
+    def warier(self) -> tuple[float, Rule]:
+        """The setting to try if this one does not certify."""
+        if isinstance(self.rule, Sight):
+            return self.threshold or 0.0, self.rule.warier()
+        return float(f"{min(max(self.needed, self.ladder.rise * (self.threshold or 0)), HIGHEST):.2g}"), self.rule
+
     def rank(self) -> tuple[float, ...]:
         """Higher is better. What is safe goes by its starts covered and its score, and the rest by its failures."""
         if self.is_safe:
@@ -122,13 +135,14 @@ class Candidate:
         nearest = np.bincount((drive.lowest / self.scales).argmin(1), minlength=len(self.scales)) / len(drive.failed)
         return Trial(
             self.threshold,
-            self.kappa,
+            None if isinstance(self.rule, Sight) else self.rule,
             len(drive.failed),
             float(drive.failed.mean()),
             float(drive.task_return.mean()) if np.isfinite(drive.task_return).all() else None,
             math.sqrt(drive.change.sum() / n_steps),
             {cause: count / n_steps for cause, count in drive.causes.items()},
             dict(zip(names or ("g",), nearest.tolist(), strict=True)),
+            self.rule.horizon if isinstance(self.rule, Sight) else None,
         )
 
 
@@ -141,15 +155,25 @@ def best_of(candidates: list[Candidate]) -> Candidate:
     return keenest if loses_much and np.isfinite(best.drive.task_return).all() else best
 
 
-def choose(attempt: Callable[[float, float | None], Candidate | None], has_kappa: bool, ladder: Ladder) -> None:
+def look_ahead(attempt: Callable[[float, Rule], Candidate | None], threshold: float, sight: Sight) -> bool:
+    """Try looking ahead. Returns whether that settles the choice.
+
+    Without a task's return, rules are judged by how little they change an action, which hides how seldom this one does.
+    """
+    tried = attempt(threshold, sight)
+    if tried is not None and not tried.is_safe and tried.breach_rate < 0.5:
+        tried = attempt(*tried.warier())
+    return tried is not None and tried.is_good and not np.isfinite(tried.drive.task_return).all()
+
+
+def choose(attempt: Callable[[float, Rule], Candidate | None], has_kappa: bool, ladder: Ladder) -> None:
     """Try settings, for as long as `attempt` has the steps for them and a better one is in sight."""
     best: Candidate | None = None
     first, kappas = ladder.first, ladder.kappas
     for index, kappa in enumerate(kappas if has_kappa else (None,)):
-        if ladder is ROUGH and best is not None and (best.is_good or not best.is_safe):
-            # Acting later is only for a filter that is safe and holds the driver back, as coarse actions do.
+        if ladder.is_wary and best is not None and (best.is_good or not best.is_safe):
             return
-        if index == 2 and best is not None and best.kappa != kappas[0]:
+        if index == 2 and best is not None and best.rule != kappas[0]:
             return
         threshold, too_low, enough = first if best is None else best.threshold or first, 0.0, math.inf
         fewest = math.inf
@@ -157,7 +181,7 @@ def choose(attempt: Callable[[float, float | None], Candidate | None], has_kappa
             if (tried := attempt(threshold, kappa)) is None:
                 return
             is_beaten = (
-                best is not None and best.is_safe and best.kappa != kappa and tried.drive.score < best.drive.score
+                best is not None and best.is_safe and best.rule != kappa and tried.drive.score < best.drive.score
             )
             best = tried if best is None or tried.rank() > best.rank() else best
             too_low, enough = (too_low, threshold) if tried.is_safe else (threshold, enough)

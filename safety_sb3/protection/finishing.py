@@ -7,8 +7,9 @@ import numpy as np
 
 from safety_sb3._percent import percent
 from safety_sb3.errors import CertificationError, LostEpisodesError
-from safety_sb3.protection.choosing import HIGHEST, Candidate, best_of, choose
+from safety_sb3.protection.choosing import Candidate, Rule, best_of, choose, look_ahead
 from safety_sb3.protection.resuming import Folder
+from safety_sb3.protection.sighting import Sight
 from safety_sb3.protection.stages import Protection
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import SafetyFilter
@@ -52,16 +53,15 @@ class Finish:
             except CertificationError as error:
                 if plan.n_attempts == last or plan.allowance.left < plan.certificate_steps():
                     raise CertificationError(f"{error} {self._what_held_it_back(best)}") from error
-                higher = float(f"{min(max(best.needed, best.ladder.rise * (best.threshold or 0)), HIGHEST):.2g}")
                 self._work.notes.append(f"The threshold {best.threshold:g} did not certify. {error}")
                 # So that the report is of the filter that is returned. The certificate's steps come first.
                 room = (plan.allowance.left - plan.certificate_steps()) / plan.horizon / 2
-                best = self._tried(higher, best.kappa, int(min(len(best.drive.failed), max(room, 1))))
+                best = self._tried(*best.warier(), int(min(len(best.drive.failed), max(room, 1))))
 
-    def _tried(self, threshold: float | None, kappa: float | None, n: int) -> Candidate:
+    def _tried(self, threshold: float | None, rule: Rule, n: int) -> Candidate:
         """All trials of one choice have the same starts."""
         reseed(self._work.env, self._seed)
-        tried = self._work.tried(threshold, kappa, n)
+        tried = self._work.tried(threshold, rule, n)
         self._work.candidates += [tried] * (threshold is not None)
         self._keep_counts()
         return tried
@@ -102,21 +102,17 @@ class Finish:
         n = min(max(2 / self._request.epsilon, 100), max(plan.spare(), 0) / 6 / plan.episode_steps)
         n, self._seed = n_envs * max(round(n / n_envs), 1), derived_seed(self._request.seed, plan.allowance.used)
 
-        def attempt(threshold: float, kappa: float | None) -> Candidate | None:
+        def attempt(threshold: float, rule: Rule) -> Candidate | None:
             if work.candidates and plan.spare() < 1.65 * n * work.candidates[-1].drive.length.mean():
                 return None
             # With a rough model, a higher threshold costs much of the score, and more steps help more.
-            if (
-                work.candidates
-                and work.is_rough
-                and threshold > work.ladder.good
-                and may_learn
-                and self._has_a_lesson()
-            ):
+            is_high = work.is_rough and threshold > work.ladder.good and not isinstance(rule, Sight)
+            if work.candidates and is_high and may_learn and self._has_a_lesson():
                 return None
-            return self._tried(threshold, kappa, n)
+            return self._tried(threshold, rule, n)
 
-        choose(attempt, work.usual_kappa is not None, work.ladder)
+        if not (work.looks_ahead and look_ahead(attempt, *work.sight())):
+            choose(attempt, work.usual_kappa is not None, work.ladder)
         return best_of(work.candidates)
 
     def _attempt(self, chosen: Candidate) -> SafetyFilter:
@@ -126,7 +122,7 @@ class Finish:
         goal = Goal(request.epsilon, plan.risk, math.ceil(4 * n / covered))
         plan.n_attempts += 1
         self._keep_counts()
-        shield = work.filter(chosen.threshold or 0.0, chosen.kappa)
+        shield = work.filter(chosen.threshold or 0.0, chosen.rule)
         stream = derived_seed(request.seed, 20 + plan.n_attempts + 8 * plan.allowance.used)
         played = work.controller, work.env, shield.on_trial(), request.driver, ("auto",), plan.horizon, n, stream
         setup = Setup(*played, request.early_end, shield.threshold, is_frugal=True, is_capped=plan.is_capped)
@@ -140,7 +136,7 @@ class Finish:
                 f"The certificate leaves out {percent(1 - certificate.coverage)} of the env's starts, which are valued "
                 "as lost or nearly so. Ask shield.covers(obs) before you start."
             )
-        shield = work.filter(shield.threshold, chosen.kappa, certificate)
+        shield = work.filter(shield.threshold, chosen.rule, certificate)
         shield.report = self._report(chosen, certificate)
         return shield
 
@@ -162,7 +158,7 @@ class Finish:
         """For an error to carry."""
         work = self._work
         best = best_of(work.candidates) if work.candidates else None
-        setting = (work.threshold, work.usual_kappa) if best is None else (best.threshold or 0.0, best.kappa)
+        setting = (work.threshold, work.usual_kappa) if best is None else (best.threshold or 0.0, best.rule)
         shield, report = None if work.controller is None else work.filter(*setting), self._report(best, None)
         if shield is not None:
             shield.report = report

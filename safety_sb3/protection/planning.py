@@ -35,6 +35,7 @@ class Request:
     effort: float
     seed: int
     logged: TransitionBatch | None = None
+    dynamics: Any = None
 
 
 class Plan:
@@ -106,13 +107,13 @@ class Plan:
         """Set `working`. Without a budget, returns a sentence on what it chose."""
         port = open_port(self._env, SAFETY)
         port.reset()
-        # The first step may compile something.
-        for index in range(1 + (n_timed := 20)):
+        # The first step may compile something, and on a busy machine many wait for their turn.
+        times = []
+        for _ in range(21):
             port.step(port.units.from_unit(port.units.uniform(port.n_envs)))
-            if not index:
-                start = time.perf_counter()
+            times.append(time.perf_counter())
         # In powers of ten, so that a seed nearly always decides the run.
-        rate = 10 ** math.floor(math.log10(n_timed * port.n_envs / (time.perf_counter() - start)) + 0.3)
+        rate = 10 ** math.floor(math.log10(port.n_envs / np.quantile(np.diff(times), 0.25)) + 0.3)
         self.working = round(min(max(rate * _SECONDS, _FEWEST), _MOST) * min(self._request.effort, 1) ** 0.5)
         if self.is_capped:
             return None

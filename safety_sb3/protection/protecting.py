@@ -12,6 +12,7 @@ import torch as th
 from tqdm.auto import tqdm
 
 from safety_sb3._torch import making_float32
+from safety_sb3.dynamics import as_dynamics
 from safety_sb3.errors import CertificationError, ContractError, require_counts
 from safety_sb3.protection.envs import batch_of
 from safety_sb3.protection.finishing import Finish
@@ -72,7 +73,8 @@ def protect(
         confidence: The probability that the result is not a wrong certificate.
         budget: A hard limit on the env's steps, summed over its copies and the certificate's included. By default it
             times the env, and takes what a few minutes allow besides the certificate.
-        dynamics: A model that is at hand at run time. No filter of `protect` looks ahead with it yet, so it is refused.
+        dynamics: A model of one step that is at hand at run time, as for `RolloutFilter`. The filter then looks ahead
+            with it, unless networks alone do better. Its calls do not count against the budget.
         early_end: What it means when the env ends an episode with `g >= 0`: `"safe"` or `"failure"`. If that happens
             and this is not given, it refuses.
         workers: The cores to use: torch's threads, and processes for a slow env that a function or an id makes.
@@ -103,7 +105,7 @@ def protect(
     if deadline is not None and not deadline > 0:
         raise ContractError(f"deadline={deadline} is not usable. Pass a positive number of seconds, or math.inf.")
     if dynamics is not None:
-        raise ContractError("protect cannot look ahead yet. Leave dynamics out, or build a RolloutFilter with it.")
+        as_dynamics(dynamics)
     seed = int(np.random.randint(2**31) if seed is None else seed)
     with ExitStack() as stack:
         progress = Progress(progress_bar)
@@ -116,7 +118,7 @@ def protect(
         batch = stack.enter_context(arena(given, 1, None, derived_seed(seed, 17)))
         require_small(batch.observation_space, "protect")
         asked = float(epsilon), float(confidence), early_end, horizon and int(horizon), effort, seed
-        request = Request(driver, *asked, None if log is None else logged_steps(log, batch))
+        request = Request(driver, *asked, None if log is None else logged_steps(log, batch), dynamics)
         shield = _run(Protection(batch, request, allowance, progress), folder, losses)
     if is_shown:
         tqdm.write(str(shield.report))

@@ -9,9 +9,10 @@ import numpy as np
 from gymnasium import spaces
 
 from safety_sb3._percent import percent
+from safety_sb3.dynamics import as_dynamics
 from safety_sb3.errors import CertificationError
 from safety_sb3.modes import SAFETY
-from safety_sb3.protection.choosing import ROUGH, SMOOTH, Candidate
+from safety_sb3.protection.choosing import AHEAD, ROUGH, SMOOTH, Candidate, Rule
 from safety_sb3.protection.drives import Drive, Jostle, Track
 from safety_sb3.protection.envs import memory_for
 from safety_sb3.protection.logged import with_history
@@ -20,12 +21,14 @@ from safety_sb3.protection.networks import controller_of, new_fit, outgrown, ren
 from safety_sb3.protection.planning import Plan, Request
 from safety_sb3.protection.progress import Progress
 from safety_sb3.protection.rehearsal import Rehearsal
+from safety_sb3.protection.sighting import Sight, errors_of, measured
 from safety_sb3.protection.teaching import Teacher
 from safety_sb3.questions import known_values
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import SafetyFilter, ValueFilter
+from safety_sb3.shield.rollout import RolloutFilter, can_be_asked_ahead
 from safety_sb3.stepping import game
 from safety_sb3.stepping.allowance import Allowance
 from safety_sb3.stepping.batching import BatchedEnv
@@ -135,6 +138,13 @@ class Protection:
         if not (self.model.transitions.batch().margins.amin(1) >= 0).any():
             raise CertificationError("Every episode failed at its first step. Check the margins' signs with check_env.")
         self.model.measure_units(keep_features=False)
+        if self.looks_ahead:
+            # Wrong dynamics are refused before the long lessons.
+            errors_of(as_dynamics(self.request.dynamics), self.fit, self.model)
+        elif self.request.dynamics is not None:
+            self.notes.append(
+                "It does not look ahead, since dynamics steps an observation that is not the whole state."
+            )
         # How long a push takes to break a limit is about how long it takes to undo one.
         times = np.concatenate([drive.length[drive.failed & ~drive.lost] for drive in drives])
         usual = np.quantile(times, 0.25) if len(times) > 10 else _USUAL_RECOVERY
@@ -166,11 +176,27 @@ class Protection:
             drives.append(self._drive(n, longest, shield, jostle))
         return drives
 
-    def filter(self, threshold: float, kappa: float | None, certificate: Certificate | None = None) -> SafetyFilter:
+    def filter(self, threshold: float, rule: Rule, certificate: Certificate | None = None) -> SafetyFilter:
         """On the present controller."""
-        if kappa is None:
+        if isinstance(rule, Sight):
+            settings = rule._asdict() | {"driver": self.request.driver if rule.commit > 1 else None, "stop_early": True}
+            return RolloutFilter(
+                self.controller, self.request.dynamics, threshold=threshold, certificate=certificate, **settings
+            )
+        if rule is None:
             return ValueFilter(self.controller, threshold, certificate=certificate)
-        return BarrierFilter(self.controller, threshold, kappa, certificate=certificate)
+        return BarrierFilter(self.controller, threshold, rule, certificate=certificate)
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether there are dynamics that it can use."""
+        return self.request.dynamics is not None and self.track.port.memory is None
+
+    def sight(self) -> tuple[float, Sight]:
+        """The threshold and the settings for looking ahead with the present controller."""
+        self.progress.set_description("Measuring how far to look ahead")
+        dynamics, may_commit = as_dynamics(self.request.dynamics), can_be_asked_ahead(self.request.driver)
+        return measured(dynamics, self.controller, self.fit, self.model, self.plan.recovery, may_commit)
 
     @property
     def usual_kappa(self) -> float | None:
@@ -233,9 +259,10 @@ class Protection:
         tried = self.tried(self.ladder.first, self.usual_kappa, n)
         return tried.is_safe and tried.drive.intervention_rate < _SELDOM
 
-    def tried(self, threshold: float | None, kappa: float | None, n: int) -> Candidate:
+    def tried(self, threshold: float | None, rule: Rule, n: int) -> Candidate:
         """A setting, or with no threshold the driver alone, after `n` whole episodes."""
         self.progress.set_description("The driver alone" if threshold is None else f"Trying threshold {threshold:g}")
-        drive = self._drive(n, self.plan.horizon, None if threshold is None else self.filter(threshold, kappa))
+        drive = self._drive(n, self.plan.horizon, None if threshold is None else self.filter(threshold, rule))
         scales = self.fit.scales[: drive.lowest.shape[1]].cpu().numpy()
-        return Candidate(threshold, kappa, drive, scales, self.request.epsilon, self.ladder)
+        ladder = AHEAD if isinstance(rule, Sight) else self.ladder
+        return Candidate(threshold, rule, drive, scales, self.request.epsilon, ladder)

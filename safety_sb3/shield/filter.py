@@ -308,7 +308,7 @@ class SafetyFilter(metaclass=_Checked):
         latched = intervened.clone() if self.latch else None
         return decision, FilterState(latched, remembered, actions.clone(), n_blind, plan)
 
-    def _fallback(self, obs: Obs, plan: Any) -> tuple[th.Tensor, Any]:  # noqa: ARG002
+    def _fallback(self, obs: Obs, plan: Any) -> tuple[th.Tensor, Any]:
         """The actions that stand in for a proposal, and what is left of a plan."""
         return controls(self.controller, obs), None
 

@@ -1,12 +1,14 @@
 """Simulated futures in the user's dynamics, and the plan that is kept of one that went well."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 
-from safety_sb3._observations import Obs, flat, map_parts, parts, take_rows
+from safety_sb3._observations import Obs, batch_length, flat, map_parts, parts, take_rows
 from safety_sb3.controller import Controller, ends_at_target
 from safety_sb3.dynamics import Dynamics
 from safety_sb3.questions import controls, disturbances
@@ -14,6 +16,8 @@ from safety_sb3.shield.decision import readable
 from safety_sb3.stepping.actions import as_actions
 from safety_sb3.stepping.game import Act
 
+GLANCE = 5
+"""The fallback's steps between two looks at whether it has settled."""
 _SLACK, _ROUNDING, _SPREADS = 3e-3, 1e-6, 2.0
 """A plan holds within this share of a step's change, of an entry's size, and so many times the spread of its noise."""
 
@@ -23,15 +27,15 @@ class Future(NamedTuple):
 
     Attributes:
         lowest: The lowest `g` on the way; NaN after a step that gave no numbers.
-        arrived: Whether it ended at the target.
+        arrived: Whether it ended at the target, or settled.
         is_whole: Whether it ran to the last step.
         end: The observation after that step, where it did.
         driven: Of the shape `(n, steps, width)`: each of the driver's steps, as its flat observation and its action.
     """
 
-    lowest: th.Tensor
-    arrived: th.Tensor
-    is_whole: th.Tensor
+    lowest: np.ndarray
+    arrived: np.ndarray
+    is_whole: np.ndarray
     end: Obs
     driven: th.Tensor
 
@@ -55,18 +59,27 @@ class Lookahead:
         return self.dynamics.simulate(model.observation_space, obs, actions, model.mode.signals)
 
     def play(
-        self, obs: Obs, first: th.Tensor, n_driven: int, n_steps: int, floor: float, noise: Any = None, copies: int = 1
+        self,
+        obs: Obs,
+        first: Any,
+        n_driven: int,
+        n_steps: int,
+        floor: float,
+        noise: Any = None,
+        copies: int = 1,
+        settles: Callable[[Obs], th.Tensor] | None = None,
     ) -> Future:
         """The driver's steps, of which `first` is the first, and then the fallback's, up to `n_steps` in all.
 
-        A row stops once `g` is below `floor`, and with it the others of its group of `copies`. `noise[t]` is added to
-        the observations after step `t`, and is repeated if it has fewer rows.
+        A row stops once `g` is below `floor`, and with it the others of its group of `copies`. It arrives at the
+        target, or where the fallback `settles`. `noise[t]` is added to the observations after step `t`, and is
+        repeated if it has fewer rows.
         """
-        model, n, actions = self.model, len(first), first
-        lowest, end = first.new_full((n,), th.inf), map_parts(th.zeros_like, obs)
-        driven = first.new_full((n, n_driven, as_row(obs).shape[1] + first.shape[1]), th.nan)
-        (arrived, is_whole), rows = th.zeros(2, n, dtype=th.bool, device=first.device), th.arange(n).to(first.device)
-        has_target = ends_at_target(model) and model.mode.arrived is not None
+        model, n, end = self.model, batch_length(obs), map_parts(th.zeros_like, obs)
+        driven = th.full((n, n_driven, step_width(model)), th.nan, dtype=th.float32, device=model.device)
+        # The books are kept in NumPy, which costs less than torch for each of these many small steps.
+        lowest, (arrived, is_whole), rows = np.full(n, np.inf, np.float32), np.zeros((2, n), bool), np.arange(n)
+        target = model.mode.arrived if ends_at_target(model) else None
         for t in range(n_steps):
             if t >= n_driven:
                 actions = controls(model, obs)
@@ -77,19 +90,26 @@ class Lookahead:
             if noise is not None:
                 obs = obs + noise[t, rows % noise.shape[1]].view_as(obs)
             obs, is_readable = readable(model.observation_space, obs)
+            margins = g.numpy(force=True)
+            is_known = is_readable.numpy(force=True) & np.isfinite(margins)
             # minimum keeps a NaN, which then fails every comparison.
-            lowest[rows] = th.minimum(lowest[rows], th.where(is_readable & g.isfinite(), g, th.nan))
-            goes_on = (lowest >= floor).view(-1, copies).all(1).repeat_interleave(copies)[rows]
-            if has_target:
-                arrived[rows] = model.mode.arrived(**signals)  # type: ignore[misc]
-                goes_on &= ~arrived[rows]
-            if not goes_on.all():
-                rows, obs = rows[goes_on], take_rows(obs, np.flatnonzero(goes_on.cpu()))
+            lowest[rows] = np.minimum(lowest[rows], np.where(is_known, margins, np.nan))
+            if target is not None:
+                arrived[rows] = target(**signals).numpy(force=True)
+            if settles is not None and t >= n_driven and (t - n_driven + 1) % GLANCE == 0:
+                arrived[rows] |= settles(obs).numpy(force=True)
+            if not (goes_on := (lowest >= floor).reshape(-1, copies).all(1)[rows // copies] & ~arrived[rows]).all():
+                rows, obs = rows[goes_on], take_rows(obs, np.flatnonzero(goes_on))
             if not len(rows):
                 break
         is_whole[rows] = True
-        end = map_parts(lambda blank, part: blank.index_put([rows], part.to(blank)), end, obs)
+        end = map_parts(lambda blank, part: blank.index_put([th.as_tensor(rows)], part.to(blank)), end, obs)
         return Future(lowest, arrived, is_whole, end, driven)
+
+
+def step_width(model: Controller) -> int:
+    """The numbers in an observation and an action."""
+    return sum(math.prod(space.shape) for space in (*parts(model.observation_space).values(), model.action_space))
 
 
 def as_row(obs: Obs) -> th.Tensor:
@@ -110,7 +130,7 @@ def plan_of(driven: th.Tensor, lowest: th.Tensor) -> th.Tensor:
     return th.cat([plan, lowest[:, None, None, None].expand(-1, *plan.shape[1:3], 1)], 3)
 
 
-def holds(plan: th.Tensor, given: th.Tensor, first: int = 0) -> th.Tensor:
-    """Where these numbers are what the plan's first step expects, from its column `first` on."""
-    centre, reach = plan[:, 0, :, first : first + given.shape[1]].unbind(1)
+def holds(plan: th.Tensor, given: th.Tensor) -> th.Tensor:
+    """Where these numbers are what the plan's first step expects: an observation, and perhaps an action."""
+    centre, reach = plan[:, 0, :, : given.shape[1]].unbind(1)
     return ((given - centre).abs() <= reach).all(1)

@@ -20,6 +20,7 @@ class Trial(NamedTuple):
         action_change: The root mean square of the change to the driver's actions, with each entry scaled to [-1, 1].
         interventions: For each cause, the share of the steps on which the filter stepped in for it.
         at_stake: For each margin, the share of the episodes in which it came nearest to 0.
+        horizon: The most steps that it looks ahead; None for a rule that does not.
     """
 
     threshold: float | None
@@ -30,6 +31,14 @@ class Trial(NamedTuple):
     action_change: float
     interventions: dict[str, float]
     at_stake: dict[str, float]
+    horizon: int | None = None
+
+    @property
+    def rule(self) -> str:
+        """Its setting besides the threshold, in words."""
+        if self.horizon is not None:
+            return f"{self.horizon} steps ahead"
+        return "switching" if self.kappa is None else f"kappa {self.kappa:g}"
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,7 @@ class ProtectionReport:
             rows["intervened"] = f"{percent(sum(own.interventions.values()))} of the steps" + f" ({causes})" * bool(
                 causes
             )
-            rows["chosen"] = f"threshold {own.threshold:.3g}" + ("" if own.kappa is None else f", kappa {own.kappa:g}")
+            rows["chosen"] = f"threshold {own.threshold:.3g}, {own.rule}"
         return rows | {"env steps": f"{self.steps:,}" + (f" of {self.budget:,} allowed" if self.budget else "")}
 
     def __str__(self) -> str:

@@ -35,9 +35,8 @@ def _draw_trials(report: Any, failures: Any, scores: Any) -> None:
     score = ("task_return", "task return") if has_return else ("action_change", "change to the driver's actions")
     for ax, (name, label) in ((failures, ("failure_rate", "failures")), (scores, score)):
         # Hollow marks of different shapes, since the trials often coincide.
-        for kappa, mark in zip(dict.fromkeys(one.kappa for one in report.trials), cycle("s^v")):
-            points = sorted((one.threshold, getattr(one, name)) for one in report.trials if one.kappa == kappa)
-            rule = "filtered" if kappa is None else f"kappa {kappa:g}"
+        for rule, mark in zip(dict.fromkeys(one.rule for one in report.trials), cycle("s^vDP")):
+            points = sorted((one.threshold, getattr(one, name)) for one in report.trials if one.rule == rule)
             ax.plot(*zip(*points, strict=True), marker=mark, mfc="none", linewidth=1, label=rule)
         ax.plot(report.chosen.threshold, getattr(report.chosen, name), "ko", ms=13, mfc="none", label="chosen")
         if report.alone is not None:

@@ -14,7 +14,7 @@ from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.questions import controls, known_values
 from safety_sb3.shield.decision import Case, FilterState, as_floats, as_given
 from safety_sb3.shield.filter import SafetyFilter
-from safety_sb3.shield.lookahead import Lookahead, as_row, holds, plan_of
+from safety_sb3.shield.lookahead import Lookahead, as_row, holds, plan_of, step_width
 from safety_sb3.shield.provenance import describe, describe_player
 from safety_sb3.shield.vouching import idle_action, require_behaviour
 from safety_sb3.stepping import game
@@ -53,6 +53,8 @@ class RolloutFilter(SafetyFilter):
             default the proposal is expected to stay as it is.
         noise: The deviation of a step's error, as a number or one for each entry of the observation; by default the
             certificate's. Four simulations with such noise must then all go well.
+        stop_early: Whether a simulation ends, and goes well, as soon as the fallback has brought the value to the
+            threshold. That is much cheaper, and needs a high threshold. By default as certified, and otherwise not.
         kwargs: The keywords of `SafetyFilter`.
     """
 
@@ -68,6 +70,7 @@ class RolloutFilter(SafetyFilter):
         commit: int | None = None,
         driver: Any = None,
         noise: Any = None,
+        stop_early: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, threshold, **kwargs)
@@ -93,6 +96,7 @@ class RolloutFilter(SafetyFilter):
         }
         self.horizon, self.commit, self.dynamics = int(self.horizon), int(commit), dynamics
         self.noise = _deviations(certified.get("noise") if noise is None else noise, model.observation_space)
+        self.stop_early = bool(certified.get("stop_early") if stop_early is None else stop_early)
         self.initial_state()
 
     @property
@@ -118,6 +122,8 @@ class RolloutFilter(SafetyFilter):
         return super().settings() | {"clearance": self.clearance, "noise": self.noise, **self._described}
 
     def check_certificate(self) -> None:
+        if self.certificate and (self.certificate.settings.get("driver") is None) != (self._forecast is None):
+            raise ContractError("Pass the driver= that this filter was certified with, or none if it had none.")
         super().check_certificate()
         if self.certificate is not None:
             # What a function reads can change at any time.
@@ -129,8 +135,7 @@ class RolloutFilter(SafetyFilter):
             return state
         if self.latch:
             raise ContractError("A latch would break off the steps that were committed to. Pass commit=1, or no latch.")
-        spaces = *parts(self.controller.observation_space).values(), self.controller.action_space
-        width = sum(math.prod(space.shape) for space in spaces) + 1
+        width = step_width(self.controller) + 1
         return state._replace(plan=state.last_action.new_full((n, self.commit, 2, width), th.nan))
 
     def foresee(self, obs: Obs, actions: th.Tensor) -> list[th.Tensor]:
@@ -174,10 +179,15 @@ class RolloutFilter(SafetyFilter):
             draws = th.randn(self.horizon, _COPIES // 2, len(self.noise), generator=th.Generator().manual_seed(0))
             copies, noise = _COPIES, (th.cat([draws, -draws], 1) * th.tensor(self.noise)).to(proposals)
         obs, proposals = (map_parts(lambda part: each_row(part, copies), one) for one in (obs, proposals))
-        future = self._lookahead.play(obs, proposals, n_driven, self.horizon, self.clearance, noise, copies)
-        ends_well = future.arrived | (future.is_whole & self.clears(known_values(self.controller, future.end)))
-        passes = ((future.lowest >= self.clearance) & ends_well).view(-1, copies).all(1)
-        return passes, future.lowest.view(-1, copies).amin(1), future.driven.unflatten(0, (-1, copies))
+        settles = self._is_settled if self.stop_early else None
+        future = self._lookahead.play(obs, proposals, n_driven, self.horizon, self.clearance, noise, copies, settles)
+        lowest, arrived, is_whole = (th.as_tensor(one, device=proposals.device) for one in future[:3])
+        ends_well = arrived | (is_whole & self._is_settled(future.end))
+        passes = ((lowest >= self.clearance) & ends_well).view(-1, copies).all(1)
+        return passes, lowest.view(-1, copies).amin(1), future.driven.unflatten(0, (-1, copies))
+
+    def _is_settled(self, obs: Obs) -> th.Tensor:
+        return self.clears(known_values(self.controller, obs))
 
 
 def can_be_asked_ahead(driver: Any) -> bool:

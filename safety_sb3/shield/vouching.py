@@ -47,7 +47,7 @@ def settings_of(certificate: Certificate | None, space: Any) -> dict[str, Any]:
     if certificate is None or "hold_steps" in certificate.settings:
         return {} if certificate is None else certificate.settings
     # Format 2 wrote zero where no emergency action was given, and its look-ahead had one step of the driver.
-    unset, plain = ("emergency_action", idle_action(space)), {"commit": 1, "noise": None}
+    unset, plain = ("emergency_action", idle_action(space)), {"commit": 1, "noise": None, "stop_early": False}
     return (plain if "clearance" in certificate.settings else {}) | dict(
         item for item in certificate.settings.items() if item != unset
     )

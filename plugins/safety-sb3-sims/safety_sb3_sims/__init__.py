@@ -4,6 +4,7 @@ from safety_sb3_sims.envpool import from_envpool
 from safety_sb3_sims.jax import from_brax, from_playground
 from safety_sb3_sims.managers import from_isaac_lab, from_mjlab
 from safety_sb3_sims.maniskill import from_maniskill
+from safety_sb3_sims.mujoco import mujoco_dynamics
 from safety_sb3_sims.vmas import from_vmas
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "from_mjlab",
     "from_playground",
     "from_vmas",
+    "mujoco_dynamics",
 ]
