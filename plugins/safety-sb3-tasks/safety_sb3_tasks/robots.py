@@ -1,11 +1,20 @@
 """Two of Gymnasium's MuJoCo envs as safety problems, made with the public wrappers alone."""
 
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 import safety_sb3 as s3
+
+HOPPER_LIMITS = {
+    "height": lambda obs: (obs[0] - 0.7) / (1.25 - 0.7),
+    "forward tilt": lambda obs: 1 - obs[1] / 0.2,
+    "backward tilt": lambda obs: 1 + obs[1] / 0.2,
+}
+"""What Gymnasium calls healthy. Each is the share that is left of the room that the hopper has when it stands."""
 
 
 def inverted_pendulum(spread: float = 1.0, **kwargs: Any) -> Any:
@@ -25,15 +34,7 @@ def inverted_pendulum(spread: float = 1.0, **kwargs: Any) -> Any:
 
 
 def hopper(spread: float = 1.0, **kwargs: Any) -> Any:
-    """`safety_sb3/Hopper-v0`: the torso must stay above 0.7 m and within 0.2 rad, which Gymnasium calls healthy.
-
-    The margin also shrinks, though never to 0, as the joints bend and the forward speed grows. Without that, it drifts
-    into a crouch or a run, and falls later than the value sees.
-
-    Args:
-        spread: Scales the box of starts, which at 1 holds some that cannot be saved. With 0 they are Gymnasium's.
-        kwargs: Those of `Hopper-v5`, such as `render_mode`.
-    """
+    """`safety_sb3/Hopper-v0`, which stored runs and certificates name. Its margin shrinks with the forward speed."""
 
     def g(obs: np.ndarray) -> float:
         poise = 1 / (1 + np.square(obs[2:6] / (0.5, 0.5, 0.6, 1.0)).sum())
@@ -43,20 +44,32 @@ def hopper(spread: float = 1.0, **kwargs: Any) -> Any:
 
 
 def hopper_limits(spread: float = 1.0, **kwargs: Any) -> Any:
-    """`safety_sb3/HopperLimits-v0`: the same robot and starts, with Gymnasium's limits of health as named margins.
-
-    Each is the share that is left of the room that it has when standing upright, so that one threshold suits all.
+    """`safety_sb3/HopperLimits-v0`: Gymnasium's hopper with `HOPPER_LIMITS`, from starts that are tilted and moving.
 
     Args:
-        spread: Scales the box of starts, as for `hopper`.
+        spread: Scales the box of starts, which at 1 holds some that cannot be saved. With 0 they are Gymnasium's.
         kwargs: Those of `Hopper-v5`, such as `render_mode`.
     """
-    limits = {
-        "height": lambda obs: (obs[0] - 0.7) / (1.25 - 0.7),
-        "forward tilt": lambda obs: 1 - obs[1] / 0.2,
-        "backward tilt": lambda obs: 1 + obs[1] / 0.2,
-    }
-    return _hopper(limits, spread, kwargs)
+    return _hopper(HOPPER_LIMITS, spread, kwargs)
+
+
+def runner(obs: np.ndarray) -> np.ndarray:
+    """A driver for the hopper: a PPO policy that has learned to run, and not yet to stay up.
+
+    Args:
+        obs: One observation or a batch.
+    """
+    mean, deviation, *layers = _runner()
+    rows = np.clip((obs - mean) / deviation, -10, 10)
+    for weight, bias in zip(layers[:-2:2], layers[1:-2:2], strict=True):
+        rows = np.tanh(rows @ weight + bias)
+    return np.clip(rows @ layers[-2] + layers[-1], -1, 1)
+
+
+@cache
+def _runner() -> list[np.ndarray]:
+    with np.load(Path(__file__).parent / "trained" / "hopper-runner.npz") as arrays:
+        return list(arrays.values())
 
 
 def _hopper(g: Any, spread: float, kwargs: Any) -> Any:

@@ -71,3 +71,24 @@ def trot(obs: np.ndarray) -> np.ndarray:
     bend = -2 * np.arccos(np.hypot(ahead, below) / (2 * _THIGH))
     swing = -np.arctan2(ahead, below) - bend / 2
     return np.stack([0 * bend, swing, bend], 2).reshape(len(obs), 12) - STANDING
+
+
+def make(**parameters: Any) -> Any:
+    """`safety_sb3/WalkingGo1-v0`.
+
+    Args:
+        parameters: Those of `WalkingGo1`.
+    """
+    return WalkingGo1(**parameters).as_env()
+
+
+def make_tensors(num_envs: int, device: Any, max_episode_steps: int, **parameters: Any) -> Any:
+    """Its tensor form, which MuJoCo steps on one core of the host.
+
+    Args:
+        num_envs: The number of copies.
+        device: Where their tensors are.
+        max_episode_steps: The time limit.
+        parameters: Those of `WalkingGo1`.
+    """
+    return WalkingGo1(**parameters).as_tensor_env(num_envs, device, max_episode_steps)
