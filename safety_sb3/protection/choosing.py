@@ -1,7 +1,7 @@
 """Choose the rule and the threshold, from real episodes that all begin at the same starts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,14 +12,22 @@ from safety_sb3.protection.drives import Drive
 from safety_sb3.protection.sighting import Sight
 from safety_sb3.shield.report import Trial
 
-Rule = float | Sight | None
-"""The barrier's kappa, how to look ahead, or None for switching."""
 HIGHEST = 0.8
 _RESERVE = 1.25
 """On the deepest dip that is expected, since that is only estimated."""
 _TRIES = 5
 _SPOILT = 0.2
 """A filter that loses this share of the score that another keeps has spoiled the job."""
+
+
+class Handback(NamedTuple):
+    """Switch to the fallback, and let it recover up to this value."""
+
+    release: float
+
+
+Rule = float | Handback | Sight | None
+"""A float is the barrier's kappa, and None is plain switching."""
 
 
 class Ladder(NamedTuple):
@@ -135,7 +143,7 @@ class Candidate:
         nearest = np.bincount((drive.lowest / self.scales).argmin(1), minlength=len(self.scales)) / len(drive.failed)
         return Trial(
             self.threshold,
-            None if isinstance(self.rule, Sight) else self.rule,
+            self.rule if isinstance(self.rule, float) else None,
             len(drive.failed),
             float(drive.failed.mean()),
             float(drive.task_return.mean()) if np.isfinite(drive.task_return).all() else None,
@@ -143,6 +151,7 @@ class Candidate:
             {cause: count / n_steps for cause, count in drive.causes.items()},
             dict(zip(names or ("g",), nearest.tolist(), strict=True)),
             self.rule.horizon if isinstance(self.rule, Sight) else None,
+            self.rule.release if isinstance(self.rule, Handback) else None,
         )
 
 
@@ -166,23 +175,21 @@ def look_ahead(attempt: Callable[[float, Rule], Candidate | None], threshold: fl
     return tried is not None and tried.is_good and not np.isfinite(tried.drive.task_return).all()
 
 
-def choose(attempt: Callable[[float, Rule], Candidate | None], has_kappa: bool, ladder: Ladder) -> None:
+def choose(attempt: Callable[[float, Rule], Candidate | None], rules: Sequence[Rule], ladder: Ladder) -> None:
     """Try settings, for as long as `attempt` has the steps for them and a better one is in sight."""
     best: Candidate | None = None
-    first, kappas = ladder.first, ladder.kappas
-    for index, kappa in enumerate(kappas if has_kappa else (None,)):
+    first = ladder.first
+    for index, rule in enumerate(rules):
         if ladder.is_wary and best is not None and (best.is_good or not best.is_safe):
             return
-        if index == 2 and best is not None and best.rule != kappas[0]:
+        if index == 2 and best is not None and best.rule != rules[0]:
             return
         threshold, too_low, enough = first if best is None else best.threshold or first, 0.0, math.inf
         fewest = math.inf
         for _ in range(_TRIES):
-            if (tried := attempt(threshold, kappa)) is None:
+            if (tried := attempt(threshold, rule)) is None:
                 return
-            is_beaten = (
-                best is not None and best.is_safe and best.rule != kappa and tried.drive.score < best.drive.score
-            )
+            is_beaten = best is not None and best.is_safe and best.rule != rule and tried.drive.score < best.drive.score
             best = tried if best is None or tried.rank() > best.rank() else best
             too_low, enough = (too_low, threshold) if tried.is_safe else (threshold, enough)
             wanted = max(tried.needed, 1.25 * too_low)

@@ -111,8 +111,12 @@ class Finish:
                 return None
             return self._tried(threshold, rule, n)
 
-        if not (work.looks_ahead and look_ahead(attempt, *work.sight())):
-            choose(attempt, work.usual_kappa is not None, work.ladder)
+        if work.looks_ahead and look_ahead(attempt, *work.sight()):
+            return best_of(work.candidates)
+        if work.is_rough:
+            choose(attempt, [work.handback()], work.ladder)
+        if not (work.is_rough and work.candidates[-1].is_good):
+            choose(attempt, [None] if work.usual_kappa is None else work.ladder.kappas, work.ladder)
         return best_of(work.candidates)
 
     def _attempt(self, chosen: Candidate) -> SafetyFilter:

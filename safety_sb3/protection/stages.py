@@ -12,7 +12,7 @@ from safety_sb3._percent import percent
 from safety_sb3.dynamics import as_dynamics
 from safety_sb3.errors import CertificationError
 from safety_sb3.modes import SAFETY
-from safety_sb3.protection.choosing import AHEAD, ROUGH, SMOOTH, Candidate, Rule
+from safety_sb3.protection.choosing import AHEAD, ROUGH, SMOOTH, Candidate, Handback, Rule
 from safety_sb3.protection.drives import Drive, Jostle, Track
 from safety_sb3.protection.envs import memory_for
 from safety_sb3.protection.logged import with_history
@@ -183,9 +183,14 @@ class Protection:
             return RolloutFilter(
                 self.controller, self.request.dynamics, threshold=threshold, certificate=certificate, **settings
             )
-        if rule is None:
-            return ValueFilter(self.controller, threshold, certificate=certificate)
-        return BarrierFilter(self.controller, threshold, rule, certificate=certificate)
+        if isinstance(rule, float):
+            return BarrierFilter(self.controller, threshold, rule, certificate=certificate)
+        return ValueFilter(self.controller, threshold, certificate=certificate, release=rule and rule.release)
+
+    def handback(self) -> Handback:
+        """A little below the values at which the fallback comes to rest. It drove a quarter of the newest steps."""
+        values = self.fit.outcomes(self.model.safe_steps()[0][-40_000::4]).detach().amin(1)
+        return Handback(round(0.88 * float(values.quantile(0.85)), 2))
 
     @property
     def looks_ahead(self) -> bool:

@@ -56,6 +56,8 @@ class SafetyFilter(metaclass=_Checked):
             refused for other settings or another model. The filter then keeps a frozen copy of the model.
         latch: Whether the fallback keeps control after an intervention, until `reset`. By default as certified, and
             otherwise not.
+        release: With it, the fallback keeps control only until it has brought the value up to this level. A machine
+            then recovers in full, where a driver would keep it at the threshold. By default as certified.
         emergency_action: What is returned once the observation has not been finite for more than `hold_steps` steps
             in a row. Without one, calling the filter then raises a `ContractError`.
         hold_steps: Until then, the last action is held. By default 5, or 0 if there is an `emergency_action`.
@@ -68,6 +70,7 @@ class SafetyFilter(metaclass=_Checked):
     threshold: Any
     certificate: Certificate | None
     latch: bool
+    release: float | None = None
     report: Any
     _state: FilterState
     _is_on_trial = False
@@ -79,6 +82,7 @@ class SafetyFilter(metaclass=_Checked):
         *,
         certificate: Certificate | None = None,
         latch: bool | None = None,
+        release: float | None = None,
         emergency_action: Any = None,
         hold_steps: int | None = None,
     ) -> None:
@@ -96,8 +100,13 @@ class SafetyFilter(metaclass=_Checked):
             )
         self.model, self.certificate, self.report = model, certificate, None
         self.threshold = None if threshold is None else float(threshold)
-        self.latch = bool(certificate and certificate.latch) if latch is None else latch
         certified = vouching.settings_of(certificate, space := controller.action_space)
+        release = certified.get("release") if release is None else release
+        self.latch = bool(certificate and certificate.latch) or release is not None if latch is None else latch
+        if release is not None:
+            if not (self.latch and isinstance(release, Real) and math.isfinite(release)):
+                raise ContractError(f"release={release!r} is not usable. Pass a finite number, and leave latch out.")
+            self.release = float(release)
         if (given := certified.get("emergency_action") if emergency_action is None else emergency_action) is not None:
             given = as_floats(space, as_given(space, given, 1))
             if not members(space, th.as_tensor(given)).all():
@@ -297,7 +306,9 @@ class SafetyFilter(metaclass=_Checked):
         usable = is_sound & is_familiar
         proposals = th.where(usable[:, None], clipped(space, proposals) if is_box else proposals, fallback)
         passes, value, replacement = self._checked(self.judge(Case(obs, proposals, fallback, plan)), fallback)
-        is_open = usable if state.latched is None else usable & ~state.latched
+        if (held := state.latched) is not None and self.release is not None:
+            held = held & ~self.clears(values(model, obs), self.release)
+        is_open = usable if held is None else usable & ~held
         actions = th.where(is_open[:, None], th.where(passes[:, None], proposals, replacement), fallback)
         intervened = ~(passes & is_open)
         code = th.where(is_open, th.where(passes, why.PASSED, why.VALUE), why.LATCH)

@@ -21,6 +21,7 @@ class Trial(NamedTuple):
         interventions: For each cause, the share of the steps on which the filter stepped in for it.
         at_stake: For each margin, the share of the episodes in which it came nearest to 0.
         horizon: The most steps that it looks ahead; None for a rule that does not.
+        release: The value up to which the fallback keeps control; None for a rule that hands it back at once.
     """
 
     threshold: float | None
@@ -32,12 +33,15 @@ class Trial(NamedTuple):
     interventions: dict[str, float]
     at_stake: dict[str, float]
     horizon: int | None = None
+    release: float | None = None
 
     @property
     def rule(self) -> str:
         """Its setting besides the threshold, in words."""
         if self.horizon is not None:
             return f"{self.horizon} steps ahead"
+        if self.release is not None:
+            return f"release {self.release:g}"
         return "switching" if self.kappa is None else f"kappa {self.kappa:g}"
 
 

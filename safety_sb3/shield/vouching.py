@@ -72,7 +72,7 @@ def require_settings(certificate: Certificate, shield: Any) -> None:
     if (own := shield.settings()) == certificate.settings:
         return
     ignored = CODE if certificate.witness and certificate.witness["is_complete"] else ()
-    wanted = settings_of(certificate, shield.controller.action_space)
+    wanted = {"release": None} | settings_of(certificate, shield.controller.action_space)
     if others := {name: value for name, value in wanted.items() if own.get(name) != value and name not in ignored}:
         raise ContractError(
             f"The certificate is for {others}, not { ({name: own.get(name) for name in others}) }. Leave those "

@@ -1,9 +1,12 @@
 """The running hopper and the walking Go1, alone and behind the filters of `protect`.
 
-`python -m tests.benchmarks.legs runner` trains the hopper's driver anew. With `hopper` or `walking-go1` it ships that filter.
+`SAFETY_SB3_BENCHMARKS=FOLDER python -m tests.benchmarks.legs NAME` makes the `runner` anew, or ships a robot's filter.
 """
 
+import shutil
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,9 +15,21 @@ import stable_baselines3 as sb3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+import safety_sb3 as s3
 import safety_sb3_tasks
+from safety_sb3_sims import mujoco_dynamics
+from safety_sb3_tasks.robots import HOPPER_LIMITS, runner
+from safety_sb3_tasks.walking import trot
+from tests.benchmarks import store
+from tests.benchmarks.table import Table
 
-TRAINED = Path(safety_sb3_tasks.__file__).parent / "trained"
+TRAINED, UNSEEN = Path(safety_sb3_tasks.__file__).parent / "trained", 10_000
+GO1, ASKED = "safety_sb3/WalkingGo1-v0", {"epsilon": 0.02, "confidence": 0.99}
+ROBOTS = {
+    "hopper": (partial(gym.make, "Hopper-v5"), runner, 0.008, 200),
+    "walking-go1": (partial(gym.make, GO1), trot, 0.02, 500),
+}
+"""The env, the driver, the seconds of a step, and the episodes of the test."""
 
 
 def train_runner():
@@ -35,5 +50,64 @@ def train_runner():
     np.savez(TRAINED / "hopper-runner.npz", env.obs_rms.mean, np.sqrt(env.obs_rms.var + env.epsilon), *arrays)
 
 
+def protected(robot, seed, looks_ahead=False):
+    """The filter that looks ahead goes on from the other one's folder."""
+    code = {"dynamics": mujoco_dynamics(gym.make("Hopper-v5"), HOPPER_LIMITS)} if looks_ahead else {}
+    if not (file := store.path_of(robot, seed, looks_ahead).with_suffix(".filter")).exists():
+        asked = ASKED | code | {"seed": seed, "folder": store.path_of(robot, seed, "folder")}
+        if robot == "hopper":
+            shield = s3.protect("Hopper-v5", runner, HOPPER_LIMITS, budget=2_000_000, **asked)
+        else:
+            shield = s3.protect(s3.make_tensor_env(GO1, 64), trot, budget=2_000_000, **asked)
+        print(shield.report)
+        shield.save(file)
+        looks_ahead = shield.kind == "RolloutFilter"
+    return s3.load_filter(file, **code | {"driver": runner} if looks_ahead else {})
+
+
+def episodes(robot, shield, n, seed, watch=lambda env: None):
+    """For each, whether it fell, its distance and its steps. And the seconds of each of the filter's calls."""
+    make, driver, *_ = ROBOTS[robot]
+    envs, (fell, distance, steps), playing, seconds = [make() for _ in range(n)], np.zeros((3, n)), np.ones(n, bool), []
+    obs = np.array([env.reset(seed=UNSEEN * (1 + seed) + i)[0] for i, env in enumerate(envs)])
+    if shield is not None:
+        shield.reset()
+    while playing.any():
+        actions, start = driver(obs), time.process_time()
+        actions = actions if shield is None else shield(obs, actions)[0]
+        seconds.append(time.process_time() - start)
+        for i in np.flatnonzero(playing):
+            obs[i], _, fell[i], timed_out, info = envs[i].step(actions[i])
+            distance[i] = info["x_position"] if robot == "hopper" else distance[i] + info["task_reward"]
+            steps[i], playing[i] = steps[i] + 1, not (fell[i] or timed_out)
+        watch(envs[0].unwrapped)
+    return fell, distance, steps, 1000 * np.array(seconds[1:])
+
+
+def measure(robot, seed):
+    (*_, dt, n), rows = ROBOTS[robot], []
+    shields = {"none": None, "networks": protected(robot, seed)}
+    if robot == "hopper":
+        shields["looks ahead"] = protected(robot, seed, looks_ahead=True)
+    for name, shield in shields.items():
+        (fell, distance, steps, _), milliseconds = episodes(robot, shield, n, seed), episodes(robot, shield, 1, seed)[3]
+        figures = {
+            "falls, %": (100 * fell.mean(), ".1f"),
+            "distance, m": (distance.mean(), ".1f"),
+            "speed, m/s": (distance.sum() / steps.sum() / dt, ".2f"),
+            "env steps to make": (shield.report.steps if shield else 0, ","),
+            "ms a step, mean": (milliseconds.mean(), ".1f"),
+            "99th percentile": (np.quantile(milliseconds, 0.99), ".1f"),
+        }
+        rows.append(({"filter": name}, figures))
+    return rows
+
+
+TABLES = {robot: Table(partial(measure, robot), [{}], (0,)) for robot in ROBOTS}
+
 if __name__ == "__main__":
-    train_runner()
+    if (name := sys.argv[1]) == "runner":
+        train_runner()
+    else:
+        protected(name, 0)
+        shutil.copy(store.path_of(name, 0, False).with_suffix(".filter"), TRAINED / f"{name}.filter")

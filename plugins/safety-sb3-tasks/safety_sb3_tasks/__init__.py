@@ -6,17 +6,20 @@ from pathlib import Path
 import safety_sb3 as s3
 
 SAFETY_SB3_API = 1
-HOPPER_FILTER = Path(__file__).parent / "trained" / "hopper.zip"
+HOPPER_FILTER = Path(__file__).parent / "trained" / "hopper.filter"
 """The file behind `trained_filter("hopper")`, for recipes."""
+_FILTERS = ".filter", ".zip"
 
 
 def trained_filter(task: str) -> "s3.SafetyFilter":
     """A certified filter that comes with this package. Its `certificate` says for which driver and env.
 
     Args:
-        task: `"planar-quadrotor"`, `"quadrotor13"`, `"hopper"` or `"go1"`.
+        task: `"planar-quadrotor"`, `"quadrotor13"`, `"hopper"`, `"go1"` or `"walking-go1"`.
     """
-    files = {path.stem: path for path in sorted((Path(__file__).parent / "trained").glob("*.zip"))}
+    files = {
+        path.stem: path for path in sorted((Path(__file__).parent / "trained").iterdir()) if path.suffix in _FILTERS
+    }
     if task not in files:
         raise s3.ContractError(f"No trained filter is named {task!r}. Choose from {', '.join(files)}.")
     return s3.load_filter(files[task])
@@ -36,6 +39,7 @@ def safety_sb3_envs() -> list[s3.EnvSpec]:
             "safety_sb3/Quadrotor13-v0", f"{__name__}.quadrotor13:make", 50, f"{__name__}.quadrotor13:make_tensors"
         ),
         s3.EnvSpec("safety_sb3/Go1-v0", f"{__name__}.go1:make", 500, f"{__name__}.go1:make_tensors"),
+        s3.EnvSpec("safety_sb3/WalkingGo1-v0", f"{__name__}.walking:make", 500, f"{__name__}.walking:make_tensors"),
         s3.EnvSpec("safety_sb3/Crane-v0", f"{__name__}.crane:make", 200, f"{__name__}.crane:make_tensors"),
         s3.EnvSpec("safety_sb3/Klotski-v0", f"{__name__}.klotski:Klotski", 300, f"{__name__}.klotski_batch:Klotskis"),
     ]
