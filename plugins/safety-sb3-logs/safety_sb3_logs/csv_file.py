@@ -4,14 +4,14 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import safety_sb3 as s3
-from safety_sb3_logs import alignment, headers
+from safety_sb3_logs import alignment, headers, row_order
 from safety_sb3_logs.alignment import Table
 from safety_sb3_logs.headers import Column
 from safety_sb3_logs.log import Log, check_rows, last_rows
@@ -20,7 +20,12 @@ from safety_sb3_logs.numerals import as_numbers
 MAX_COLUMNS = 20_000
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 _ABOVE_HEADER = 100
-_WANTED = "A log has the columns episode, obs_*, action_*, g and optionally l."
+_WANTED = (
+    "A log has the columns episode, obs_*, action_*, g and optionally l. To use others, name them with obs=, action= "
+    "and g= in read_log, or with: safety-sb3 logs convert FILE --obs NAME --action NAME --g NAME --out LOG"
+)
+Missing = Callable[[Sequence[str]], list[str]]
+"""From a line's cells to the wanted columns that it lacks."""
 _LOOKS_USEFUL = re.compile(r"(?:observation|act|actions)(?:[\W_\d].*)?|[gl]_x|[gl]\.\d+")
 
 
@@ -38,22 +43,18 @@ class Layout(NamedTuple):
 
 def read(text: str, source: str, decimal: str | None) -> tuple[Log, Layout, list[str]]:
     """The log, its layout, and notes on whatever was not plain."""
-    lines = io.StringIO(text.removeprefix("\ufeff"), newline="")
-    first, separator = _header_line(islice(lines, _ABOVE_HEADER), source)
-    lines.seek(0)
-    # The added line comes back as an empty row, unless a quote is open at the end.
-    (_, names), *records = _records(chain(islice(lines, first - 1, None), "\n"), first, separator, source)
-    ends_in_quote = not records or bool(records[-1][1])
-    records = records if ends_in_quote else records[:-1]
-    names = names[1:] if separator == " " and names[0] == "#" else names
-    table, n_skipped = _table(_header(names, source, first), records, separator, source, len(text))
+    first, separator, names, records, ends_in_quote = _parsed(
+        text, source, lambda cells: headers.missing(headers.columns(cells)), _WANTED
+    )
+    headers.require_distinct(names, header := headers.columns(names), f"{source}, row {first}")
+    table, n_skipped = _table(header, records, separator, source, len(text))
 
     at = {kind: headers.positions(names, table.header, kind) for kind in (*headers.NEEDED, "l")}
     has_empty_target = bool(at["l"]) and not any(table.cells(at["l"][0]))
     used = [*at["episode"], *at["obs"], *at["action"], *at["g"], *([] if has_empty_target else at["l"])]
-    log, mark = _log(table, used, decimal)
+    log, mark, clock = _log(table, used, decimal)
     filled = {i for row in table.rows for i, cell in enumerate(row) if cell} if len(used) < len(names) else set()
-    ignored = [table.header[i].name or "(unnamed)" for i in sorted(filled.difference(used))]
+    ignored = [table.header[i].name or "(unnamed)" for i in sorted(filled.difference(used, [clock]))]
     if useful := [name for name in ignored if _LOOKS_USEFUL.fullmatch(name)]:
         warnings.warn(
             f"{source}: the columns {', '.join(useful)} are ignored. To use them, name them obs_*, action_*, g or l.",
@@ -66,6 +67,7 @@ def read(text: str, source: str, decimal: str | None) -> tuple[Log, Layout, list
         "it has decimal commas": mark == ",",
         f"some rows lack their last cells ({n_short})": n_short,
         f"rows that are empty, or hold comments, units or totals, are skipped ({n_skipped})": n_skipped,
+        f"the rows are taken in the order of the column {names[clock or 0]}": clock is not None,
         "the column l is empty, so there is no target": has_empty_target,
         f"these columns are ignored: {', '.join(ignored)}": ignored,
     }
@@ -74,32 +76,49 @@ def read(text: str, source: str, decimal: str | None) -> tuple[Log, Layout, list
     return log, layout, [note for note, applies in notes.items() if applies]
 
 
-def _header_line(lines: Iterable[str], source: str) -> tuple[int, str]:
-    """The number and the separator of the first line that has the most of the needed columns."""
-    best, fewest = (1, ","), len(headers.NEEDED)
+def foreign_table(text: str, source: str, missing: Missing) -> tuple[Table, tuple[str, ...]]:
+    """The rows under the line that has the user's columns, and that line's cells."""
+    _, separator, names, records, _ = _parsed(text, source, missing, "Name columns that it has.")
+    header = [one._replace(kind="episode" if one.kind == "episode" else "obs") for one in headers.columns(names)]
+    return _table(header, records, separator, source, len(text))[0], names
+
+
+def _parsed(text: str, source: str, missing: Missing, remedy: str) -> tuple[int, str, tuple[str, ...], list[Any], bool]:
+    """The header's row, separator and cells, the records under it, and whether a quote is open at the end."""
+    lines = io.StringIO(text.removeprefix("\ufeff"), newline="")
+    first, separator = _header_line(islice(lines, _ABOVE_HEADER), source, missing, remedy)
+    lines.seek(0)
+    # The added line comes back as an empty row, unless a quote is open at the end.
+    (_, names), *records = _records(chain(islice(lines, first - 1, None), "\n"), first, separator, source)
+    ends_in_quote = not records or bool(records[-1][1])
+    names = names[1:] if separator == " " and names[0] == "#" else names
+    if absent := missing(names):
+        raise s3.ContractError(
+            f"{source} has no column {' or '.join(absent)} in row {first}, which has {', '.join(names):.400}. {remedy}"
+        )
+    return first, separator, names, records if ends_in_quote else records[:-1], ends_in_quote
+
+
+def _header_line(lines: Iterable[str], source: str, missing: Missing, remedy: str) -> tuple[int, str]:
+    """The number and the separator of the first line that has the most of the wanted columns, and then of names."""
+    found = []
     for number, line in enumerate(lines, 1):
         if "\0" in line[:4]:
             raise s3.ContractError(f"{source} has NUL characters, as UTF-16 has. Name its encoding with --encoding.")
-        for separator in _SEPARATORS if "episode" in line.lower() or "obs" in line.lower() else ():
+        for separator in _SEPARATORS if re.search(r"[^\W\d_eE]", line) else ():
             if len(cells := line.split(separator, MAX_COLUMNS)) > MAX_COLUMNS and separator != " ":
                 raise s3.ContractError(
                     f"{source}, row {number} has more than {MAX_COLUMNS:,} columns, which is the limit. Save it as NPZ."
                 )
-            absent = headers.missing(headers.columns([cell.strip().strip('"') for cell in cells]))
-            if not absent:
+            if '"' in line and len(line) < csv.field_size_limit():
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            if not (absent := missing(cells := [cell.strip().strip('"') for cell in cells])):
                 return number, separator
-            if len(absent) < fewest:
-                best, fewest = (number, separator), len(absent)
-    if fewest == len(headers.NEEDED):
-        raise s3.ContractError(f"{source} has no header. {_WANTED}")
-    return best
-
-
-def _header(names: tuple[str, ...], source: str, number: int) -> list[Column]:
-    if absent := headers.missing(header := headers.columns(names)):
-        raise s3.ContractError(f"{source} has no column {' or '.join(absent)} in row {number}. {_WANTED}")
-    headers.require_distinct(names, header, f"{source}, row {number}")
-    return header
+            if len(absent) < len(missing([])) or not any(map(alignment.NUMERIC.fullmatch, cells)) and cells[1:]:
+                found.append((len(absent), separator == " ", -len(cells), number, separator))
+    if not found:
+        raise s3.ContractError(f"{source} has no header. {remedy}")
+    return min(found)[-2:]
 
 
 def _records(lines: Iterable[str], first: int, separator: str, source: str) -> Iterator[tuple[int, tuple[str, ...]]]:
@@ -135,7 +154,7 @@ def _table(
     if len(kept) * len(header) > 10 * size:
         raise s3.ContractError(f"{source}: most rows lack most of the header's {len(header):,} cells. Give each all.")
     table = Table(source, separator, header, [row for _, row in kept], [number for number, _ in kept])
-    labels = [None, *table.cells([one.kind for one in header].index("episode")), None]
+    labels = [None, *table.cells(next((i for i, one in enumerate(header) if one.kind == "episode"), 0)), None]
     for i in reversed(range(len(kept))):
         is_alone = labels[i] != labels[i + 1] != labels[i + 2]
         if is_alone and (headers.TOTAL.fullmatch(str(labels[i + 1])) or (i == 0 and _is_units(table))):
@@ -156,13 +175,20 @@ def _is_units(table: Table) -> bool:
     return len(table.rows) > 1 and any(cells) and not any(map(alignment.NUMERIC.fullmatch, cells))
 
 
-def _log(table: Table, used: list[int], decimal: str | None) -> tuple[Log, str]:
-    """The log in the used columns, of which the first is the episode, and its decimal mark."""
+def labels_in(table: Table, i: int) -> np.ndarray:
+    """Each row's episode."""
+    if "" in (cells := table.cells(i)):
+        raise s3.ContractError(f"{table.place(cells.index(''), i)}: the value is missing. Fill it in.")
+    return headers.labels(cells)
+
+
+def _log(table: Table, used: list[int], decimal: str | None) -> tuple[Log, str, int | None]:
+    """The log in the used columns, of which the first is the episode, its decimal mark, and its time's column."""
     alignment.require_no_extra_cells(table, max(used))
-    if "" in (cells := table.cells(used[0])):
-        raise s3.ContractError(f"{table.place(cells.index(''), used[0])}: the value is missing. Fill it in.")
-    is_last = last_rows(episode := headers.labels(cells))
-    alignment.require_no_lost_cells(table, max(used), is_last)
+    episode = labels_in(table, used[0])
+    alignment.require_no_lost_cells(table, max(used), last_rows(episode))
+    table, episode, _, clock = row_order.arranged(table, episode, None, decimal)
+    is_last = last_rows(episode)
     texts = {i: table.cells(i) for i in used[1:]}
     at = {kind: [i for i in used if table.header[i].kind == kind] for kind in ("obs", "action", "g", "l")}
     for row in np.flatnonzero(is_last).tolist():
@@ -171,7 +197,7 @@ def _log(table: Table, used: list[int], decimal: str | None) -> tuple[Log, str]:
     columns, mark = as_numbers(texts, table.separator, decimal, table.place)
     check_rows(episode, columns, set(at["action"]), lambda row, i: table.place(row, used[0] if i is None else i))
     arrays = {kind: np.column_stack([columns[i] for i in found]) for kind, found in at.items() if found}
-    return Log(episode, **arrays, names=tuple(table.header[i].name for i in at["obs"] + at["action"])), mark
+    return Log(episode, **arrays, names=tuple(table.header[i].name for i in at["obs"] + at["action"])), mark, clock
 
 
 def whole(log: Log) -> str:

@@ -12,21 +12,49 @@ from filelock import FileLock
 import safety_sb3 as s3
 from safety_sb3_logs import csv_file
 from safety_sb3_logs.archives import read_arrays, require_small
+from safety_sb3_logs.bags import Fields, Margin
 from safety_sb3_logs.log import Log
+from safety_sb3_logs.own_columns import OwnColumns
 
 NOTES = logging.getLogger("safety_sb3_logs")
 _ARRAYS = ("episode", "obs", "action", "g")
 
 
-def read_log(path: str | os.PathLike[str], decimal: str | None = None, *, encoding: str = "utf-8") -> Log:
+def read_log(
+    path: str | os.PathLike[str],
+    decimal: str | None = None,
+    *,
+    encoding: str = "utf-8",
+    obs: Fields | None = None,
+    action: Fields | None = None,
+    g: Margin | None = None,
+    l: Margin | None = None,
+    episode: str | None = None,
+    time: str | None = None,
+    rate: float | None = None,
+    time_unit: str | None = None,
+    max_age: float | None = None,
+) -> Log:
     """Read an NPZ or a CSV file of at most 100 MB. How a CSV was read is told to the logger `safety_sb3_logs`.
+
+    The keywords from `obs` on are for a CSV whose columns have other names than ours.
 
     Args:
         path: The file. Unless its name ends in `.npz`, it is taken as CSV.
         decimal: `"."` or `","`, for a CSV whose numbers leave the decimal mark open. The other then groups thousands.
         encoding: A CSV's encoding, such as `"cp1252"` or `"utf-16"`.
+        obs: The observation's columns in order. A unit in brackets may be left out.
+        action: Those of the action.
+        g: Columns whose minimum is the safety margin, or a function from rows of observations to margins.
+        l: The same for the target margin.
+        episode: The column of the episodes. Without one, the file is one episode.
+        time: The column of the time, if it is not named `time`, `timestamp` or the like.
+        rate: Resample to this many rows a second, as `read_bag` does. By default each row is a step.
+        time_unit: With `rate`, one of `"s"`, `"ms"`, `"us"` and `"ns"`, unless the column's name gives it.
+        max_age: With `rate`, the seconds for which a value is held.
     """
-    return LogFile(path, decimal, encoding).read()
+    file, named = LogFile(path, decimal, encoding), (obs, action, g, l, episode, time, time_unit, rate, max_age)
+    return file.read() if all(one is None for one in named) else file.read_as(OwnColumns(*named))
 
 
 def add_to_log(path: str | os.PathLike[str], log: Log, decimal: str | None = None, *, encoding: str = "utf-8") -> Log:
@@ -81,6 +109,13 @@ class LogFile:
                 NOTES.info("%s: %s.", path.name, note)
         self._content = content
         return self._log
+
+    def read_as(self, columns: OwnColumns) -> Log:
+        """What it holds in the user's own columns."""
+        require_small(path := self._path, path.stat().st_size)
+        if self._is_npz:
+            raise s3.ContractError(f"{path} is an NPZ file, which has no columns to name. Leave those keywords out.")
+        return columns.read(self._decoded(path.read_bytes()), str(path), self._decimal)
 
     def _decoded(self, content: bytes) -> str:
         if content.startswith(b"PK\x03\x04"):

@@ -41,13 +41,13 @@ def _in_ascii(text: str) -> str:
 
 
 def as_numbers(
-    columns: dict[int, list[str]], separator: str, decimal: str | None, place: Place
+    columns: dict[int, list[str]], separator: str, decimal: str | None, place: Place, others: str = ""
 ) -> tuple[dict[int, np.ndarray], str]:
-    """The columns, with NaN for an empty cell, and their decimal mark."""
+    """The columns, with NaN for an empty cell, and their decimal mark. `others` has more cells that may show it."""
     texts = {name: _in_ascii("\n".join(cells)) for name, cells in columns.items()}
     mark, has_proof = decimal or ".", decimal is not None or separator == ","
     if decimal is None and (not has_proof or any("," in text for text in texts.values())):
-        proofs = {mark: sum(_proofs(mark, text) for text in texts.values()) for mark in _OTHER}
+        proofs = {mark: sum(_proofs(mark, text) for text in (*texts.values(), others)) for mark in _OTHER}
         mark, has_proof = max(proofs, key=proofs.__getitem__), has_proof or any(proofs.values())
     valid = _pattern(mark, decimal is not None) if has_proof else r"[-+]?[0-9]++(?:[eE][-+]?[0-9]++)?"
     numbers, plain = {}, str.maketrans({mark: "."} | dict.fromkeys(_SPACES + _OTHER[mark]))

@@ -51,14 +51,13 @@ def steady(times):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", ["ros1", "sqlite", "mcap", "bare mcap"])
-def test_each_row_holds_the_last_message_before_it(kind, tmp_path):
+def test_each_row_holds_a_state_and_the_command_that_followed_it(kind, tmp_path):
     log = logs.read_bag(
-        write(tmp_path, steady(range(0, 90, 7)), [(ms, ms) for ms in (5, 26, 45, 66)], kind), 50, **FIELDS
+        write(tmp_path, steady(range(0, 70, 5)), [(ms, ms) for ms in (1, 22, 39, 61)], kind), 50, **FIELDS
     )
-    # The ticks are at 5, 25, 45 and 65 ms.
-    assert log.obs.tolist() == [[0, 0], [21, -21], [42, -42], [63, -63]]
-    np.testing.assert_equal(log.action[:, 0], [5, 5, 45, np.nan])
-    np.testing.assert_allclose(log.g, [1, 0.79, 0.58, 0.37])
+    assert log.obs.tolist() == [[0, 0], [20, -20], [40, -40], [60, -60]]
+    np.testing.assert_equal(log.action[:, 0], [1, 22, 39, np.nan])
+    np.testing.assert_allclose(log.g, [1, 0.8, 0.6, 0.4])
     assert log.names == ("/joints:position[0]", "/joints:position[1]", "/command:data")
 
 
@@ -67,12 +66,12 @@ def test_each_row_holds_the_last_message_before_it(kind, tmp_path):
     [
         (
             steady([0, 10, 20, 80, 90]),
-            "/joints is silent for over 0.03 s, first at 0.020",
-            [[0, 10, 20, 20, 20, 20], [80, 90]],
+            "a gap in /joints:position ends an episode, first at 0.020",
+            [[0, 10, 20], [80, 90]],
         ),
         (
             [(ms, [ms, 0], 500 * (ms > 60)) for ms in range(0, 91, 10)],
-            "backwards, first at 0.070",
+            "time runs backwards",
             [[*range(0, 61, 10)], [70, 80, 90]],
         ),
         (
@@ -91,7 +90,7 @@ def test_trouble_ends_an_episode_and_is_reported(joints, message, episodes, tmp_
 def test_a_clock_that_jumps_by_years(tmp_path):
     times = [0, 10, 20, 30, 10**11, 10**11 + 10]
     path = write(tmp_path, steady(times), [(ms, 0) for ms in times])
-    with pytest.warns(UserWarning, match="silent"):
+    with pytest.warns(UserWarning, match="a gap"):
         assert logs.read_bag(path, 100, **FIELDS).n_episodes == 2
     with pytest.raises(s3.ContractError, match="past the limit"):
         logs.read_bag(path, 100, max_age=np.inf, **FIELDS)

@@ -1,0 +1,124 @@
+"""From a bag's two times, the recorder's and the stamps, to one time for each message."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+import safety_sb3 as s3
+from safety_sb3_logs.resampling import Series
+
+CLOCK = "/clock"
+_LATEST = 0.25e9
+"""Stamps that are usually further than this from the others' are taken to be of another clock."""
+
+
+class Track(NamedTuple):
+    """A field's messages in the order of their arrival. Times are nanoseconds, and a stamp of 0 is none."""
+
+    arrivals: np.ndarray
+    stamps: np.ndarray
+    values: np.ndarray
+
+    def only(self, rows: np.ndarray) -> "Track":
+        """Some of the messages."""
+        return Track(*(one[rows] for one in self))
+
+    @property
+    def is_stamped(self) -> bool:
+        """Whether any message has a stamp."""
+        return bool(self.stamps.any())
+
+
+def takes(topics: Sequence[str], arrivals: np.ndarray, digests: Sequence[int]) -> list[np.ndarray]:
+    """The messages of each stretch in which the recorder's clock ran forwards, without a split file's copies."""
+    found: list[list[int]] = []
+    seen: set[tuple[str, int, int]] = set()
+    last: dict[str, int] = {}
+    keys = list(zip(topics, arrivals.tolist(), digests, strict=True))
+    for piece in np.split(np.arange(len(keys)), np.flatnonzero(np.diff(arrivals) < 0) + 1):
+        new = [i for i in piece.tolist() if keys[i] not in seen]
+        if not found or any(keys[i][1] < last.get(topics[i], 0) for i in new):
+            found.append([])
+            new, seen, last = piece.tolist(), set(), {}
+        found[-1] += new
+        seen.update(keys[i] for i in new)
+        last.update(keys[i][:2] for i in new)
+    return [np.array(one) for one in found]
+
+
+def restarts(track: Track) -> np.ndarray:
+    """The arrivals at which its stamps go back for good. A single message that is late does not count."""
+    track = track.only(track.stamps > 0)
+    track = track.only(np.diff(track.stamps, prepend=0) != 0)
+    back = np.flatnonzero(np.diff(track.stamps) < 0) + 1
+    # The last message has no successor that could show it to be late.
+    return track.arrivals[back[np.append(track.stamps, 0)[back + 1] < track.stamps[back - 1]]]
+
+
+def stretches(tracks: dict[str, Track], cuts: np.ndarray, lasting: set[str]) -> Iterator[dict[str, Track]]:
+    """The tracks between the cuts. A `lasting` one begins each stretch with the message that it still holds."""
+    for begin, end in pairwise([0, *np.unique(cuts), np.iinfo(np.int64).max]):
+        parts = {}
+        for name, track in tracks.items():
+            first, stop = np.searchsorted(track.arrivals, [begin, end])
+            parts[name] = track.only(np.arange(max(first - (name in lasting), 0), stop))
+        yield parts
+
+
+def timed(tracks: dict[str, Track], observed: Sequence[str], actions: Sequence[str]) -> dict[str, Series]:
+    """Each field on the plant's clock, which is `/clock` or else a field's stamps.
+
+    A message without a stamp of that clock is placed among those with one, by its arrival.
+    """
+    ticking = {name: _rising(track) for name, track in tracks.items()}
+    usable = [name for name, track in ticking.items() if len(track.stamps) > 1]
+    source = max(usable, key=lambda name: (name == CLOCK, name in observed, len(ticking[name].stamps)), default=None)
+    first = min(track.arrivals[:1] for track in tracks.values() if len(track.arrivals))
+    clock = Track(first, first, first) if source is None else ticking[source]
+    # In whole numbers first, since a float loses the last digits of a date.
+    arrived, stamped = clock.arrivals - clock.arrivals[0], clock.stamps - clock.stamps[0]
+    pace = np.median(np.diff(stamped) / np.diff(arrived).clip(1)) if len(arrived) > 1 else 1.0
+    series = {}
+    for name, track in tracks.items():
+        since = track.arrivals - clock.arrivals[0]
+        times = np.interp(since, arrived, stamped) + pace * (since - since.clip(arrived[0], arrived[-1]))
+        is_new = np.zeros(len(times), bool)
+        is_new[np.unique(track.stamps, return_index=True)[1]] = True
+        is_new &= track.stamps > 0
+        lead = (own := (track.stamps - clock.stamps[0]).astype(float))[is_new] - times[is_new]
+        if name in usable and source != CLOCK and name in observed:
+            _require_same_pace(lead, times[is_new], name, source)
+        if name == source or (is_new.any() and abs(np.median(lead)) <= _LATEST):
+            times = np.where(is_new, own, times)
+        if name in observed:
+            _require_one_value(track, name)
+        # A command acts whatever its stamp, but a state that is sent again is no news.
+        is_news = is_new | (track.stamps == 0) | (name in actions)
+        order = np.argsort(times, kind="stable")
+        series[name] = Series(times[order], track.values[order], is_news[order], track.is_stamped)
+    return series
+
+
+def _rising(track: Track) -> Track:
+    """The messages whose stamp is later than all before."""
+    return track.only(np.diff(np.maximum.accumulate(track.stamps), prepend=0) > 0)
+
+
+def _require_same_pace(lead: np.ndarray, times: np.ndarray, name: str, source: str | None) -> None:
+    if abs(lead[-1] - lead[0]) > max(_LATEST, 0.05 * np.ptp(times)):
+        raise s3.ContractError(
+            f"The stamps of {name} and of {source} run at different speeds, so one is not the plant's time. Record "
+            "/clock too, or set use_sim_time in every node. If the recorder's time is right, pass clock='arrival'."
+        )
+
+
+def _require_one_value(track: Track, name: str) -> None:
+    is_twin = (np.diff(track.arrivals) == 0) & (np.diff(track.stamps) == 0) & (track.stamps[1:] > 0)
+    differs = ~np.isclose(track.values[1:], track.values[:-1], 0, 0, equal_nan=True).all(1)
+    if (is_twin & differs).any():
+        raise s3.ContractError(
+            f"{name} has different values with the same stamp and arrival. Two publishers share it, or a simulator "
+            "was reset while the recorder used its time. Record each publisher or run apart."
+        )
