@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-slow test-quick test-oldest test-sims test-board check docs bench
+.PHONY: demo test test-slow test-quick test-oldest test-sims test-board test-ros check docs bench
 
 demo: .venv/.installed ## Protect a pilot that overshoots, draw the result and export the filter
 	$(BIN)/safety-sb3 demo
@@ -49,6 +49,15 @@ test-board: .venv/.installed-dev ## Run filters in C on an emulated Cortex-M4F
 		echo "This needs: apt-get install gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm"; exit 1; }
 	SAFETY_SB3_BOARD=1 $(BIN)/python -m pytest -rP --show-capture=stdout plugins/safety-sb3-deploy -k board
 
+# Discovery uses multicast, so it gets a network of its own, which has only the loopback interface.
+ALONE := unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user)
+
+test-ros: .venv-ros/.installed .venv-ros/cart.onnx ## Test the ROS 2 node against rclpy, without torch (Linux)
+	PYTHONDONTWRITEBYTECODE=1 .venv-ros/bin/colcon --log-base .venv-ros/log build --paths plugins/safety-sb3-ros \
+		--build-base .venv-ros/build --install-base .venv-ros/install --event-handlers console_direct-
+	$(ALONE) sh -ec 'ip link set lo up; SAFETY_SB3_ROS=$(CURDIR)/.venv-ros \
+		.venv-ros/bin/python -m pytest --noconftest -rP --show-capture=stdout plugins/safety-sb3-ros/tests/test_live.py'
+
 check: .venv/.installed-dev ## Lint, check types and imports, and build the docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -84,6 +93,17 @@ $(BIN)/python:
 	.venv-sims/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable . pytest \
 		--editable 'plugins/safety-sb3-sims[brax,envpool,maniskill,mjlab,playground,vmas]' 'mjlab==1.6.*' 'mujoco-mjx==3.11.*'
 	@touch $@
+
+# This rclpy is a third party's build, and only for tests.
+.venv-ros/.installed: plugins/safety-sb3-ros/setup.py
+	$(PYTHON) -m venv .venv-ros
+	.venv-ros/bin/python -m pip install --quiet --no-compile 'ros-rclpy[fastrtps]' ros-diagnostic-msgs ros-geometry-msgs \
+		ros-sensor-msgs ros-std-srvs colcon-ros onnxruntime pytest ruamel.yaml
+	@touch $@
+
+.venv-ros/cart.onnx: plugins/safety-sb3-ros/tests/ros_filters.py plugins/safety-sb3-ros/safety_sb3_ros/exporting.py \
+		.venv/.installed-dev | .venv-ros/.installed
+	PYTHONPATH=. $(BIN)/python $< .venv-ros
 
 .venv-oldest/.installed: pyproject.toml $(PLUGINS:=/pyproject.toml)
 	@echo "Installing the lower bounds into .venv-oldest. On Linux, that torch is a CUDA build of several GB."

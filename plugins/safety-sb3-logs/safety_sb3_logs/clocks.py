@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 import safety_sb3 as s3
-from safety_sb3_logs.resampling import Series
+from safety_sb3_logs.resampling import Series, usual_step
 
 CLOCK = "/clock"
-_LATEST = 0.25e9
+_APART = 1e9
 """Stamps that are usually further than this from the others' are taken to be of another clock."""
+_JITTER = 0.25e9
+"""The most by which one topic's delay is taken to vary."""
 
 
 class Track(NamedTuple):
@@ -49,12 +51,21 @@ def takes(topics: Sequence[str], arrivals: np.ndarray, digests: Sequence[int]) -
 
 
 def restarts(track: Track) -> np.ndarray:
-    """The arrivals at which its stamps go back for good. A single message that is late does not count."""
+    """The arrivals at which its stamps go back for good. Messages that were overtaken do not count."""
     track = track.only(track.stamps > 0)
     track = track.only(np.diff(track.stamps, prepend=0) != 0)
-    back = np.flatnonzero(np.diff(track.stamps) < 0) + 1
-    # The last message has no successor that could show it to be late.
-    return track.arrivals[back[np.append(track.stamps, 0)[back + 1] < track.stamps[back - 1]]]
+    stamps, back = track.stamps, np.flatnonzero(np.diff(track.stamps) < 0) + 1
+    usual = usual_step(np.diff(np.sort(stamps)))
+
+    def fills_holes(i: int) -> bool:
+        if stamps[i - 1] - stamps[i] > _JITTER:
+            return False
+        n = int(2 * _JITTER / usual) + 1
+        late = stamps[i : i + n][stamps[i : i + n] <= stamps[i - 1]][:100]
+        return bool(abs(late[:, None] - stamps[max(i - n, 0) : i]).min() > 0.6 * usual)
+
+    is_alone = np.append(stamps, 0)[back + 1] >= stamps[back - 1]
+    return track.arrivals[[i for i in back[~is_alone] if not fills_holes(i)]]
 
 
 def stretches(tracks: dict[str, Track], cuts: np.ndarray, lasting: set[str]) -> Iterator[dict[str, Track]]:
@@ -90,7 +101,7 @@ def timed(tracks: dict[str, Track], observed: Sequence[str], actions: Sequence[s
         lead = (own := (track.stamps - clock.stamps[0]).astype(float))[is_new] - times[is_new]
         if name in usable and source != CLOCK and name in observed:
             _require_same_pace(lead, times[is_new], name, source)
-        if name == source or (is_new.any() and abs(np.median(lead)) <= _LATEST):
+        if name == source or (is_new.any() and abs(np.median(lead)) <= _APART):
             times = np.where(is_new, own, times)
         if name in observed:
             _require_one_value(track, name)
@@ -107,7 +118,7 @@ def _rising(track: Track) -> Track:
 
 
 def _require_same_pace(lead: np.ndarray, times: np.ndarray, name: str, source: str | None) -> None:
-    if abs(lead[-1] - lead[0]) > max(_LATEST, 0.05 * np.ptp(times)):
+    if abs(lead[-1] - lead[0]) > max(_JITTER, 0.05 * np.ptp(times)):
         raise s3.ContractError(
             f"The stamps of {name} and of {source} run at different speeds, so one is not the plant's time. Record "
             "/clock too, or set use_sim_time in every node. If the recorder's time is right, pass clock='arrival'."

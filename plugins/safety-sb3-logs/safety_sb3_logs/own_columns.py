@@ -51,7 +51,7 @@ class OwnColumns:
         wanted = [*plan.names, *(one for one in (self.episode, self.time) if one is not None)]
         table, names = csv_file.foreign_table(text, source, lambda cells: _missing(cells, wanted))
         at = {name: _position(names, name, source) for name in wanted}
-        kinds = {i: "obs" for i in at.values()} | {at[name]: "action" for name in self.action}
+        kinds = dict.fromkeys(at.values(), "obs") | {at[name]: "action" for name in self.action}
         if self.episode is not None or _matches(names, "episode"):
             kinds[label := _position(names, self.episode or "episode", source)] = "episode"
         else:

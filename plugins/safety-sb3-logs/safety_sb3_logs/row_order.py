@@ -3,6 +3,7 @@
 import re
 import warnings
 from datetime import UTC, datetime
+from unicodedata import normalize
 
 import numpy as np
 
@@ -46,7 +47,7 @@ def _time_column(table: Table, decimal: str | None) -> int | None:
 def _times_in(table: Table, i: int, decimal: str | None) -> np.ndarray | None:
     """A column of numbers, or of dates or times of day in seconds; NaN where it is empty. None if it is other text."""
     cells = ["" if cell.lower() == "nan" else cell for cell in table.cells(i)]
-    if all(NUMERIC.fullmatch(cell) and not _DOTTED_DATE.fullmatch(cell) for cell in cells if cell):
+    if all(map(_is_number, filter(None, cells))):
         others = "\n".join(cell for row in table.rows[:100] for cell in row if NUMERIC.fullmatch(cell))
         return as_numbers({i: cells}, table.separator, decimal, table.place, others)[0][i]
     try:
@@ -62,6 +63,10 @@ def _times_in(table: Table, i: int, decimal: str | None) -> np.ndarray | None:
     return times
 
 
+def _is_number(cell: str) -> bool:
+    return bool(NUMERIC.fullmatch(plain := normalize("NFKC", cell))) and not _DOTTED_DATE.fullmatch(plain)
+
+
 def _seconds(hours: str | None, minutes: str, seconds: str, half: str | None) -> float:
     hour = int(hours or 0) % 12 + 12 * (half.lower() == "pm") if half else int(hours or 0)
     return 3600 * hour + 60 * int(minutes) + float(seconds.replace(",", "."))
@@ -70,9 +75,11 @@ def _seconds(hours: str | None, minutes: str, seconds: str, half: str | None) ->
 def _in_order(table: Table, episode: np.ndarray, i: int, decimal: str | None) -> tuple[Table, np.ndarray, np.ndarray]:
     """The table with each episode oldest first and no row twice, the rows' places before that, and their times."""
     if (times := _times_in(table, i, decimal)) is None:
+        cells = table.cells(i)
+        row = next((k for k, cell in enumerate(cells) if cell and not (_is_number(cell) or ":" in cell)), 0)
         raise s3.ContractError(
-            f"{table.place(0, i)}: this column has text that is no time, so the rows' order is unknown. Write seconds "
-            "or 2026-01-31 12:00:00.5, or rename the column if it is not the time."
+            f"{table.place(row, i)}: {cells[row][:40]!r} is no time like the others, so the rows' order is unknown. "
+            "Write seconds or 2026-01-31 12:00:00.5, or rename the column if it is not the time."
         )
     blocks, turned = np.split(np.arange(len(times)), np.flatnonzero(last_rows(episode))[:-1] + 1), []
     for k, rows in enumerate(blocks):

@@ -171,7 +171,7 @@ def test_a_command_is_held_for_a_while_or_as_long_as_is_asked(read):
 
 
 def test_a_state_that_does_not_fit_the_rate(read):
-    with pytest.raises(s3.ContractError, match="10 times a second.*Lower the rate"):
+    with pytest.raises(s3.ContractError, match=r"10 times a second.*Lower the rate"):
         read(poses(TIMES[::5]) + commands())
     assert episodes(read(poses(TIMES[::5]) + commands(), max_age=0.2))[0][:6] == [0] * 5 + [0.1]
     with pytest.warns(UserWarning, match="50 Hz, no multiple of the rate"):
@@ -231,7 +231,7 @@ def test_joints_are_chosen_by_name_from_two_publishers(read):
     for sent in (arm, arm[:50] + hand):
         with pytest.raises(s3.ContractError, match=r"Choose by name, with \[lift\]"):
             read(sent + commands(), obs="/j:position[0]")
-    with pytest.raises(s3.ContractError, match="No message .* has all that /j:position.lfit. names"):
+    with pytest.raises(s3.ContractError, match=r"No message .* has all that /j:position.lfit. names"):
         read(arm + commands(), obs="/j:position[lfit]")
 
 
@@ -314,3 +314,12 @@ def test_a_file_of_topics_gives_what_the_keywords_do(tmp_path, monkeypatch):
     Path("robot.yaml").write_text(text.replace("lift", "0"))
     with pytest.raises(s3.ContractError, match="Choose by name"):
         logs.read_bag(bag, topics="robot.yaml")
+
+
+def test_messages_that_overtake_several_others_are_no_reset_but_a_small_step_back_is(read):
+    times = np.arange(400) / 200
+    sent = [(at, "/pose", pose(t)) for at, t in zip(times + np.random.default_rng(0).uniform(0, 0.03, 400), times, strict=True)]
+    assert_steps(read(sent + [(t, "/u", pose(t)) for t in times], action="/u:point.x"), times[::4])
+    with pytest.warns(UserWarning, match="backwards"):
+        log = read([(t, "/pose", pose(t - 0.07 * (t >= 1), t)) for t in TIMES] + commands())
+    assert episodes(log) == TIMES.reshape(2, 50).round(6).tolist()

@@ -34,6 +34,7 @@ class Topics:
             topic's name with `_safe` after it.
         emergency_action: What the node sends while it has no usable state. By default the filter's own.
         idle_action: What it proposes to the filter in place of a silent driver. By default the fallback acts.
+        parameters: The first value of each of the filter's run-time parameters, by name.
     """
 
     rate: float
@@ -46,16 +47,17 @@ class Topics:
     output: Any = None
     emergency_action: Any = None
     idle_action: Any = None
+    parameters: Any = None
 
     def __post_init__(self) -> None:
-        _require(_is_number(self.rate) and 0 < self.rate <= 1e6, "rate", self.rate, "positive hertz, such as 50")
+        _require(is_number(self.rate) and 0 < self.rate <= 1e6, "rate", self.rate, "positive hertz, such as 50")
         _require(self.clock in ("stamps", "arrival"), "clock", self.clock, "stamps or arrival")
         self.obs, self.action = _fields("obs", self.obs), _fields("action", self.action)
         self.g, self.l = _margin("g", self.g), _margin("l", self.l)
         read = [one for group in (self.obs, self.action, self.g, self.l) if isinstance(group, list) for one in group]
         self.max_age = _by_topic("max_age", self.max_age, read)
         for age in self.max_age.values():
-            _require(_is_number(age) and age > 0, "max_age", age, "positive seconds, such as 0.1")
+            _require(is_number(age) and age > 0, "max_age", age, "positive seconds, such as 0.1")
         outputs = {one.topic: f"{one.topic}_safe" for one in self.action}
         for topic, name in _by_topic("output", self.output, self.action).items():
             _require(isinstance(name, str) and re.fullmatch(r"/?\w+(/\w+)*", name), "output", name, "a topic's name")
@@ -65,6 +67,9 @@ class Topics:
         self.output = outputs
         self.emergency_action = _numbers("emergency_action", self.emergency_action)
         self.idle_action = _numbers("idle_action", self.idle_action)
+        self.parameters = {} if self.parameters is None else self.parameters
+        is_usable = isinstance(self.parameters, Mapping) and all(map(is_number, self.parameters.values()))
+        _require(is_usable, "parameters", self.parameters, "a number for each name, such as {limit: 0.7}")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **changes: Any) -> "Topics":
@@ -81,8 +86,8 @@ class Topics:
             data = YAML(typ="safe", pure=True).load(content)
         except (YAMLError, ValueError, TypeError, RecursionError) as error:
             raise SetupError(
-                f"{path} is not valid YAML. Save it as UTF-8, indent with spaces, and put a field with brackets on a "
-                f"line of its own or in quotes.\n{error}"
+                f"{path} is not valid YAML. Save it as UTF-8, with no tabs, non-breaking spaces or lines of backticks, "
+                f"and put a field with brackets on a line of its own or in quotes.\n{error}"
             ) from error
         keys = [one.name for one in dataclasses.fields(cls)]
         if not isinstance(data, dict):
@@ -97,11 +102,12 @@ class Topics:
 
 def _require(holds: Any, key: str, value: Any, wanted: str) -> None:
     if not holds:
-        found = "missing" if value is None else reprlib.repr(value)
+        found = "missing" if value is None else "the text " * isinstance(value, str) + reprlib.repr(value)
         raise SetupError(f"{key} is {found}. Give it {wanted}.")
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
+    """A flag is none."""
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
@@ -123,7 +129,7 @@ def _margin(key: str, given: Any) -> Any:
 def _numbers(key: str, given: Any) -> list[float] | None:
     if given is None:
         return None
-    is_usable = given != [] and all(_is_number(one) and math.isfinite(one) for one in _listed(given))
+    is_usable = given != [] and all(is_number(one) and math.isfinite(one) for one in _listed(given))
     _require(is_usable, key, given, "a list of numbers, such as [0.0, -1.5]")
     return [float(one) for one in _listed(given)]
 
