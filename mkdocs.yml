@@ -37,6 +37,7 @@ nav:
           - Learn a task behind a filter: behind-a-filter.md
           - Export to C: deploy.md
           - Try a filter on logs: replay.md
+          - Run a filter in ROS 2: ros.md
       - Extend:
           - Bring your own controller: controllers.md
           - Bring your own dynamics: dynamics.md
@@ -79,6 +80,7 @@ nav:
           - Simulators: reference/simulators.md
           - Tasks: reference/tasks.md
           - Logs: reference/logs.md
+          - ROS 2: reference/ros.md
           - The zoo: reference/zoo.md
       - Rules and figures:
           - The env contract: contract.md

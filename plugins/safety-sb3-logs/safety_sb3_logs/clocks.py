@@ -90,11 +90,9 @@ def timed(tracks: dict[str, Track], observed: Sequence[str], actions: Sequence[s
     clock = Track(first, first, first) if source is None else ticking[source]
     # In whole numbers first, since a float loses the last digits of a date.
     arrived, stamped = clock.arrivals - clock.arrivals[0], clock.stamps - clock.stamps[0]
-    pace = np.median(np.diff(stamped) / np.diff(arrived).clip(1)) if len(arrived) > 1 else 1.0
     series = {}
     for name, track in tracks.items():
-        since = track.arrivals - clock.arrivals[0]
-        times = np.interp(since, arrived, stamped) + pace * (since - since.clip(arrived[0], arrived[-1]))
+        times = _placed(track.arrivals - clock.arrivals[0], arrived, stamped)
         is_new = np.zeros(len(times), bool)
         is_new[np.unique(track.stamps, return_index=True)[1]] = True
         is_new &= track.stamps > 0
@@ -110,6 +108,16 @@ def timed(tracks: dict[str, Track], observed: Sequence[str], actions: Sequence[s
         order = np.argsort(times, kind="stable")
         series[name] = Series(times[order], track.values[order], is_news[order], track.is_stamped)
     return series
+
+
+def _placed(arrivals: np.ndarray, arrived: np.ndarray, stamped: np.ndarray) -> np.ndarray:
+    """Arrivals as stamps. Jitter that they share with the clock's messages cancels, and any other is averaged out."""
+    found = []
+    for width in (1, 21) if len(arrived) > 42 else (1,):
+        x, y = (np.convolve(one, np.ones(width) / width, "valid") for one in (arrived, stamped))
+        pace = np.median(np.diff(y) / np.diff(x).clip(1)) if len(x) > 1 else 1.0
+        found.append(np.interp(arrivals, x, y) + pace * (arrivals - arrivals.clip(x[0], x[-1])))
+    return min(found, key=lambda times: np.square(np.diff(times, 2)).sum())
 
 
 def _rising(track: Track) -> Track:

@@ -114,7 +114,7 @@ def _header_line(lines: Iterable[str], source: str, missing: Missing, remedy: st
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             if not (absent := missing(cells := [cell.strip().strip('"') for cell in cells])):
                 return number, separator
-            if len(absent) < len(missing([])) or not any(map(alignment.NUMERIC.fullmatch, cells)) and cells[1:]:
+            if len(absent) < len(missing([])) or (not any(map(alignment.NUMERIC.fullmatch, cells)) and cells[1:]):
                 found.append((len(absent), separator == " ", -len(cells), number, separator))
     if not found:
         raise s3.ContractError(f"{source} has no header. {remedy}")

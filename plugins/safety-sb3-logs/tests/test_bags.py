@@ -318,7 +318,10 @@ def test_a_file_of_topics_gives_what_the_keywords_do(tmp_path, monkeypatch):
 
 def test_messages_that_overtake_several_others_are_no_reset_but_a_small_step_back_is(read):
     times = np.arange(400) / 200
-    sent = [(at, "/pose", pose(t)) for at, t in zip(times + np.random.default_rng(0).uniform(0, 0.03, 400), times, strict=True)]
+    sent = [
+        (at, "/pose", pose(t))
+        for at, t in zip(times + np.random.default_rng(0).uniform(0, 0.03, 400), times, strict=True)
+    ]
     assert_steps(read(sent + [(t, "/u", pose(t)) for t in times], action="/u:point.x"), times[::4])
     with pytest.warns(UserWarning, match="backwards"):
         log = read([(t, "/pose", pose(t - 0.07 * (t >= 1), t)) for t in TIMES] + commands())

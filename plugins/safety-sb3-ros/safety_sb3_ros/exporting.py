@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 from typing import Annotated
 
-import onnx
 import typer
 
 import safety_sb3 as s3
@@ -23,6 +22,9 @@ def export(shield: s3.SafetyFilter, path: str | os.PathLike[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         s3.export_onnx(shield, Path(folder, "step"))
         s3.export_onnx(shield.controller, Path(folder, "start"))
+        # Only now, since `export_onnx` says how to install it.
+        import onnx
+
         step, start = (onnx.load_from_string(Path(folder, name).read_bytes()) for name in ("step", "start"))
     added = onnx.compose.add_prefix_graph(start.graph, "start.")
     for one in added.input:
@@ -41,5 +43,7 @@ def command(
 ) -> None:
     """Write a filter as one file, which the ROS 2 node runs without torch."""
     export(shield := s3.load_filter(target), out)
-    claim = f"is certified for this, and nothing else:\n{shield.certificate}" if shield.is_certified else "is uncertified."
+    claim = (
+        f"is certified for this, and nothing else:\n{shield.certificate}" if shield.is_certified else "is uncertified."
+    )
     typer.echo(f"Wrote {out}. It {claim}")

@@ -46,7 +46,9 @@ class Graph:
         if "filter" not in told or any(isinstance(one.shape[0], int) and one.shape[0] != 1 for one in inputs):
             raise SetupError(f"{path} holds no filter, or one for a larger batch. {_REMEDY}")
         if not any(one.name == "obs" and one.type == "tensor(float)" for one in inputs):
-            raise SetupError(f"The filter in {path} observes a Dict, an image or a category. Use one on a Box of floats.")
+            raise SetupError(
+                f"The filter in {path} observes a Dict, an image or a category. Use one on a Box of floats."
+            )
         self._blank = {one.name: np.zeros([1, *one.shape[1:]], _TYPES[one.type]) for one in inputs}
         self._outputs = [one.name for one in self._session.get_outputs()]
         self.n_obs, self.n_action = self._blank["obs"].size, self._blank["action"].size

@@ -47,7 +47,9 @@ class Guard:
             )
         for key, given in {"emergency_action": emergency, "idle_action": topics.idle_action}.items():
             if given is not None and len(given) != graph.n_action:
-                raise SetupError(f"{key} is {given}, and the filter's action has {graph.n_action} numbers. Give as many.")
+                raise SetupError(
+                    f"{key} is {given}, and the filter's action has {graph.n_action} numbers. Give as many."
+                )
         if unknown := topics.parameters.keys() - graph.parameters.keys():
             raise SetupError(f"The filter has no parameter {unknown.pop()}. It has {list(graph.parameters)}.")
         self.emergency_action = np.array(emergency, float)
@@ -122,13 +124,19 @@ class Guard:
                 raise _Unusable("bad", self._errors[field])
             if field not in self._held:
                 raise _Unusable("missing", f"No message has had {field}.")
-            (time, reading), limit = self._held[field], self._topics.max_age.get(field.topic, _PATIENCE / self._topics.rate)
+            (time, reading), limit = (
+                self._held[field],
+                self._topics.max_age.get(field.topic, _PATIENCE / self._topics.rate),
+            )
             if abs(now - time) > limit * 1e9:
                 raise _Unusable(
-                    "stale", f"{field} is over {limit:g} s from the node's time. If it is being sent, check use_sim_time."
+                    "stale",
+                    f"{field} is over {limit:g} s from the node's time. If it is being sent, check use_sim_time.",
                 )
             if not (abs(reading.values) < np.finfo(np.float32).max).all():
                 raise _Unusable("bad", f"{field} is not finite.")
         if len(row := np.concatenate([self._held[one][1].values for one in fields])) != size:
-            raise _Unusable("bad", f"{', '.join(map(str, fields))} hold {len(row)} numbers, and the filter takes {size}.")
+            raise _Unusable(
+                "bad", f"{', '.join(map(str, fields))} hold {len(row)} numbers, and the filter takes {size}."
+            )
         return row

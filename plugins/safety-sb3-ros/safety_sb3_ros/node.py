@@ -32,7 +32,9 @@ class FilterNode(Node):
 
     def __init__(self) -> None:
         super().__init__("safety_filter")
-        files = [self.declare_parameter(name, "", ParameterDescriptor(read_only=True)).value for name in ("filter", "topics")]
+        files = [
+            self.declare_parameter(name, "", ParameterDescriptor(read_only=True)).value for name in ("filter", "topics")
+        ]
         if not all(files):
             raise SetupError("Name both files: --ros-args -p filter:=shield.onnx -p topics:=robot.yaml")
         self._topics, self._graph = Topics.load(Path(files[1]).expanduser()), Graph(Path(files[0]).expanduser())
@@ -63,7 +65,9 @@ class FilterNode(Node):
         self.add_on_set_parameters_callback(self._check)
 
     def _check(self, changed: list[Any]) -> SetParametersResult:
-        reason = "".join(self._guard.refusal(one.name, one.value) for one in changed if one.name in self._graph.parameters)
+        reason = "".join(
+            self._guard.refusal(one.name, one.value) for one in changed if one.name in self._graph.parameters
+        )
         return SetParametersResult(successful=not reason, reason=reason)
 
     def _connect(self) -> None:
@@ -93,7 +97,9 @@ class FilterNode(Node):
 
     def _step(self) -> None:
         now = self.get_clock().now()
-        status = self._guard.step(now.nanoseconds, {name: self.get_parameter(name).value for name in self._graph.parameters})
+        status = self._guard.step(
+            now.nanoseconds, {name: self.get_parameter(name).value for name in self._graph.parameters}
+        )
         self._send(status.action, stamp := now.to_msg())
         (report := DiagnosticArray(status=[_described(status, self.get_name())])).header.stamp = stamp
         self._status.publish(report)

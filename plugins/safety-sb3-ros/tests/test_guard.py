@@ -55,7 +55,9 @@ def test_a_proposal_is_judged_by_the_present_limit(wall):
     guard = wall()
     assert answer(guard, x=0.5, u=0.25) == ([0.25], "")
     assert answer(guard, limits={"limit": 0.7}) == ([-1], "value")
-    assert [bool(guard.refusal("limit", one)) for one in (0.3, 1, 0.29, 1.01, np.nan, "1", True, None)] == [0, 0] + [1] * 6
+    assert [bool(guard.refusal("limit", one)) for one in (0.3, 1, 0.29, 1.01, np.nan, "1", True, None)] == [0, 0] + [
+        1
+    ] * 6
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e300, [0.1, 0.2], "text"])
@@ -91,7 +93,10 @@ def test_joints_and_frames_are_never_mixed(wall):
     assert answer(guard, x=Numbers([0, 0.9], name=["lift", "wrist"]))[1] == ""
     assert answer(wall(obs="/x:data[0]"), x=Numbers([0], name=["lift"]), u=0)[1] == "bad state"
     guard = wall()
-    assert [answer(guard, x=stamped(0, NOW, frame), u=0)[1] for frame in ("odom", "map", "odom")] == ["", *["bad state"] * 2]
+    assert [answer(guard, x=stamped(0, NOW, frame), u=0)[1] for frame in ("odom", "map", "odom")] == [
+        "",
+        *["bad state"] * 2,
+    ]
     guard.reset()
     assert answer(guard)[1] == ""
 
@@ -133,9 +138,14 @@ def test_commands_hold_the_action_and_nothing_else():
     def written(size, *names):
         return Commands([*map(Field, names)], {"/a": Numbers, "/b": Numbers}, size).carrying(np.arange(size) + 0.75)
 
-    assert written(4, "/a:gear", "/b:data", "/a:gain") == {"/a": Numbers(gear=1, gain=3.75), "/b": Numbers(array.array("d", [1.75, 2.75]))}
+    assert written(4, "/a:gear", "/b:data", "/a:gain") == {
+        "/a": Numbers(gear=1, gain=3.75),
+        "/b": Numbers(array.array("d", [1.75, 2.75])),
+    }
     assert written(3, "/a:data[3]", "/a:data[0:2]")["/a"] == Numbers(array.array("d", [1.75, 2.75, 0, 0.75]))
-    assert written(3, "/a:data[p,q]", "/a:data[r]")["/a"] == Numbers(array.array("d", [0.75, 1.75, 2.75]), name=["p", "q", "r"])
+    assert written(3, "/a:data[p,q]", "/a:data[r]")["/a"] == Numbers(
+        array.array("d", [0.75, 1.75, 2.75]), name=["p", "q", "r"]
+    )
     for names, message in {"/a:gain": "do not fit", "/a:name": "no number", "/a:name[0].x": "list of messages"}.items():
         with pytest.raises(SetupError, match=message):
             written(2, names)
@@ -173,7 +183,7 @@ def assert_agrees(shield, guard, proposals, observed):
     return seen
 
 
-def test_the_exported_filter_decides_as_in_python_and_needs_no_torch(tmp_path):
+def test_the_exported_filter_decides_as_in_python(tmp_path):
     model, rng = Braking(spaces.Box(-3, 3, (2,)), spaces.Box(-1, 1, (1,))), np.random.default_rng(0)
     options = {"nominal": "random", "epsilon": 0.3, "confidence": 0.9, "horizon": 5, "seed": 0}
     proof = s3.certify(s3.ValueFilter(model, 0.1, latch=True), s3.make_tensor_env(CART, 64), **options)
@@ -182,6 +192,10 @@ def test_the_exported_filter_decides_as_in_python_and_needs_no_torch(tmp_path):
     observed[8] = 1e6
     seen = assert_agrees(shield, Guard(Graph(path), Topics(**KEYS)), rng.uniform(-2, 2, (80, 1)), observed)
     assert seen == {"", "value", "latch", "range", True, False}
+
+
+def test_it_imports_neither_torch_nor_the_library(tmp_path):
+    path = by_hand(tmp_path / "wall.onnx")
     code = (
         "import sys, pathlib, safety_sb3_ros.guard as g; g.Graph(pathlib.Path(sys.argv[1]))\n"
         "sys.exit(bool({'torch', 'safety_sb3'} & sys.modules.keys()))"

@@ -133,7 +133,9 @@ def test_a_cart_stays_off_the_wall(robot):
     def drive(state):
         i = state.name.index("cart")
         # The noise tells the proposals apart.
-        push = float(np.clip(2 * (0.85 - state.position[i]) - 0.9 * state.velocity[i], -1, 1) * (1 - 1e-9 * rng.random()))
+        push = float(
+            np.clip(2 * (0.85 - state.position[i]) - 0.9 * state.velocity[i], -1, 1) * (1 - 1e-9 * rng.random())
+        )
         sent.append((push, time.perf_counter()))
         wishes.publish(wish(push))
 
@@ -183,7 +185,10 @@ def test_a_cart_stays_off_the_wall(robot):
 
 def test_each_trouble_is_answered_within_a_period(robot):
     """In simulated time, which waits for the node."""
-    clock, poses = robot.plant.create_publisher(Clock, "/clock", 1), robot.plant.create_publisher(PointStamped, "/pose", 1)
+    clock, poses = (
+        robot.plant.create_publisher(Clock, "/clock", 1),
+        robot.plant.create_publisher(PointStamped, "/pose", 1),
+    )
     robot.start("wall.onnx", WALL, use_sim_time="true")
     now = 1000 * MS
 
@@ -222,7 +227,10 @@ def test_each_trouble_is_answered_within_a_period(robot):
 
 
 def test_limits_are_parameters_and_the_last_word_is_the_emergency_action(robot):
-    poses, wishes = robot.plant.create_publisher(PointStamped, "/pose", 1), robot.driver.create_publisher(TwistStamped, "/wish", 1)
+    poses, wishes = (
+        robot.plant.create_publisher(PointStamped, "/pose", 1),
+        robot.driver.create_publisher(TwistStamped, "/wish", 1),
+    )
 
     def drive():
         poses.publish(pose(0.5))
