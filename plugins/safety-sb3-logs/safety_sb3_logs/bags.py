@@ -59,8 +59,8 @@ def read_bag(
         )
     from safety_sb3_ros import SetupError, Topics
 
-    given = {"rate": rate, "obs": obs, "action": action, "g": g, "l": l, "max_age": max_age, "clock": clock}
-    given = {key: value for key, value in given.items() if value is not None}
+    passed = {"rate": rate, "obs": obs, "action": action, "g": g, "l": l, "max_age": max_age, "clock": clock}
+    given: dict[str, Any] = {key: value for key, value in passed.items() if value is not None}
     try:
         required: dict[str, Any] = dict.fromkeys(("rate", "obs", "action"))
         named = Topics(**required | given) if topics is None else Topics.load(topics, **given)

@@ -66,7 +66,8 @@ class Field:
         """
         if self._frame and not _is_named(self._frame, _frame_of(message)):
             return None
-        part, headed, listed = message, message, []
+        part = headed = message
+        listed: list[str] = []
         order: list[str] = []
         for name, choice in self.steps:
             owner, part = part, self.attribute(part, name)

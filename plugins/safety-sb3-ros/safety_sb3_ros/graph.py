@@ -49,7 +49,9 @@ class Graph:
             raise SetupError(
                 f"The filter in {path} observes a Dict, an image or a category. Use one on a Box of floats."
             )
-        self._blank = {one.name: np.zeros([1, *one.shape[1:]], _TYPES[one.type]) for one in inputs}
+        self._blank: dict[str, np.ndarray] = {
+            one.name: np.zeros([1, *one.shape[1:]], _TYPES[one.type]) for one in inputs
+        }
         self._outputs = [one.name for one in self._session.get_outputs()]
         self.n_obs, self.n_action = self._blank["obs"].size, self._blank["action"].size
         self.has_memory, self.emergency_action = "state" in self._blank, json.loads(told["filter"])["emergency_action"]

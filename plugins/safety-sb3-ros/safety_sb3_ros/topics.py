@@ -94,8 +94,9 @@ class Topics:
             raise SetupError(f"{path} has no keys. Write lines such as 'rate: 50', with a space after the colon.")
         if unknown := [key for key in data if key not in keys]:
             raise SetupError(f"{path} has the unknown key {unknown[0]!r:.60}. The keys are {', '.join(keys)}.")
+        given: dict[str, Any] = dict.fromkeys(keys[:3]) | data | changes
         try:
-            return cls(**dict.fromkeys(keys[:3]) | data | changes)
+            return cls(**given)
         except SetupError as error:
             raise SetupError(f"{path}: {error}") from error
 

@@ -11,7 +11,8 @@ from safety_sb3_ros.exporting import export
 
 _BY_HAND = """
 <ir_version: 9, opset_import: ["" : 18]>
-wall (float[n, 1] obs, float[n] limit, float[n, 1] action) => (float[n, 1] safe_action, float[n, 1] value, bool[n, 1] intervened)
+wall (float[n, 1] obs, float[n] limit, float[n, 1] action)
+  => (float[n, 1] safe_action, float[n, 1] value, bool[n, 1] intervened)
 <float zero = {0}, float brake = {-1}> {
     reach = Add(obs, action)
     value = Sub(limit, reach)

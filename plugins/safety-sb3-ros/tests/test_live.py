@@ -176,7 +176,8 @@ def test_a_cart_stays_off_the_wall(robot):
         print(f"{name}: {results[:, 0].sum():.0f} of {len(results)} episodes fail, score {results[:, 1].mean():.1f}.")
     print(
         f"From proposal to command, over {len(steps)} steps: median {1e3 * np.median(latency):.2f} ms, 99th percentile "
-        f"{1e3 * np.quantile(latency, 0.99):.2f} ms, {(latency > 0.02).sum()} over a period. It changed {intervened.mean():.0%}."
+        f"{1e3 * np.quantile(latency, 0.99):.2f} ms, {(latency > 0.02).sum()} over a period. "
+        f"It changed {intervened.mean():.0%} of the proposals."
     )
     assert (guarded[:, 0].sum(), covered[0]) == (0, True)
     assert alone[:, 0].mean() > 0.5
