@@ -83,10 +83,10 @@ class Graph:
         if self.has_memory:
             self._carried["state"] = found["next_state"]
         cause = "range" if math.isnan(value) else "latch" if feed.get("latched", False) else "value"
-        if self._start_level is None or "start.value" not in found:
-            covered = False if self._start_level is None else None
-        else:
-            covered = found["start.value"].item() >= self._start_level
+        covered = False if self._start_level is None else None
+        if (start := found.get("start.value")) is not None:
+            covered = self._start_level is not None and start.item() >= self._start_level
+            cause = "outside" if cause == "value" and self.parameters and start.item() < 0 else cause
         return Verdict(action, value, (cause if is_sound else "bad input") * found["intervened"].item(), covered)
 
 

@@ -12,20 +12,22 @@ from safety_sb3_ros.exporting import export
 _BY_HAND = """
 <ir_version: 9, opset_import: ["" : 18]>
 wall (float[n, 1] obs, float[n] limit, float[n, 1] action)
-  => (float[n, 1] safe_action, float[n, 1] value, bool[n, 1] intervened)
+  => (float[n, 1] safe_action, float[n, 1] value, bool[n, 1] intervened, float[n, 1] room)
 <float zero = {0}, float brake = {-1}> {
     reach = Add(obs, action)
     value = Sub(limit, reach)
     passes = GreaterOrEqual(value, zero)
     intervened = Not(passes)
     safe_action = Where(passes, action, brake)
+    room = Sub(limit, obs)
 }"""
 
 
 def by_hand(path):
     """A step passes if it ends at or below the parameter `limit`. The fallback is -1."""
     model = onnx.parser.parse_model(_BY_HAND)
-    model.graph.input[1].name = model.graph.node[1].input[0] = "parameter.limit"
+    model.graph.input[1].name = model.graph.node[1].input[0] = model.graph.node[-1].input[0] = "parameter.limit"
+    model.graph.output[-1].name = model.graph.node[-1].output[0] = "start.value"
     told = {"filter": {"emergency_action": None}, "parameters": {"limit": [0.3, 1.0]}}
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in told.items()})
     onnx.save(model, path)

@@ -55,6 +55,7 @@ def test_a_proposal_is_judged_by_the_present_limit(wall):
     guard = wall()
     assert answer(guard, x=0.5, u=0.25) == ([0.25], "")
     assert answer(guard, limits={"limit": 0.7}) == ([-1], "value")
+    assert answer(guard, limits={"limit": 0.4}) == ([-1], "outside")
     assert [bool(guard.refusal("limit", one)) for one in (0.3, 1, 0.29, 1.01, np.nan, "1", True, None)] == [0, 0] + [
         1
     ] * 6
