@@ -71,6 +71,10 @@ class Robot:
         program = INSTALLED / "lib" / node.get("pkg") / node.get("exec")
         self.process = subprocess.Popen([program, "--ros-args", *words], env=os.environ | path)
 
+    def cpu_seconds(self):
+        ticks = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
     def until(self, condition, meanwhile=lambda: None):
         """The limit is only for a hang."""
         deadline, again = time.monotonic() + 30, 0
@@ -170,7 +174,12 @@ def test_a_cart_stays_off_the_wall(robot):
     robot.start("cart.onnx", ROUTE + "max_age: 5\nobs:\n - /joints:position[cart]\n - /joints:velocity[cart]")
     robot.answer(lambda: tell(0.0, 0.0), cause="")
     robot.until(lambda: time.perf_counter() > sent[-1][1] + 0.5)
+    n_before, busy_before = len(robot.commands), robot.cpu_seconds()
     guarded = np.array([episode(*start, True) for start in starts])
+    cost = (robot.cpu_seconds() - busy_before) / (len(robot.commands) - n_before)
+    print(
+        f"The node takes {1e3 * cost:.2f} ms of CPU time for a command. The machine's load is {os.getloadavg()[0]:.1f}."
+    )
     latency, covered, intervened = np.array(steps).T
     for name, results in {"The driver alone": alone, "With the node": guarded}.items():
         print(f"{name}: {results[:, 0].sum():.0f} of {len(results)} episodes fail, score {results[:, 1].mean():.1f}.")
