@@ -93,5 +93,6 @@ def measured(
     level = float(f"{max((min(np.quantile([0, *lost], 0.98), at_rest) + at_rest) / 2, 0.02):.2g}")
     arrivals = (is_in := saved >= level).argmax(0)[is_in.any(0)]
     commit = int(np.clip(round(recovery / 8), 2, 8)) if may_commit else 1
-    n_steps = GLANCE * (2 + math.ceil(np.quantile([0, *arrivals], 0.98)))
+    # A few take very long, and the filter's slowest step would too.
+    n_steps = GLANCE * math.ceil(np.clip(recovery / GLANCE, *2 + np.quantile([0, *arrivals], [0.75, 0.98])))
     return level, Sight(commit + n_steps, commit, _CLEARANCE * float(fit.scales.min()) + 3 * g_error, noise)
