@@ -109,7 +109,8 @@ class Finish:
             is_high = work.is_rough and threshold > work.ladder.good and not isinstance(rule, Sight)
             if work.candidates and is_high and may_learn and self._has_a_lesson():
                 return None
-            return self._tried(threshold, rule, n)
+            # Looking ahead is slow, and has no dips to measure.
+            return self._tried(threshold, rule, n_envs * math.ceil(n / n_envs / 2) if isinstance(rule, Sight) else n)
 
         if work.looks_ahead and look_ahead(attempt, *work.sight()):
             return best_of(work.candidates)

@@ -130,6 +130,21 @@ def plan_of(driven: th.Tensor, lowest: th.Tensor) -> th.Tensor:
     return th.cat([plan, lowest[:, None, None, None].expand(-1, *plan.shape[1:3], 1)], 3)
 
 
+def pause_of(plan: th.Tensor, lowest: th.Tensor) -> th.Tensor:
+    """For futures that went badly: a plan that leaves half of its steps to the fallback, wherever that goes.
+
+    The next step's future would most often go badly too, and such a one takes longest to simulate.
+    """
+    pause, n = th.full_like(plan, th.nan), (plan.shape[1] + 1) // 2
+    pause[:, :n, 1], pause[:, :n, 0, -1] = th.inf, lowest[:, None]
+    return pause
+
+
+def is_paused(plan: th.Tensor) -> th.Tensor:
+    """Where the plan's first step is of `pause_of`."""
+    return plan[:, 0, 1, 0] == th.inf
+
+
 def holds(plan: th.Tensor, given: th.Tensor) -> th.Tensor:
     """Where these numbers are what the plan's first step expects: an observation, and perhaps an action."""
     centre, reach = plan[:, 0, :, : given.shape[1]].unbind(1)

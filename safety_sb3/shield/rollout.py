@@ -14,7 +14,7 @@ from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.questions import controls, known_values
 from safety_sb3.shield.decision import Case, FilterState, as_floats, as_given
 from safety_sb3.shield.filter import SafetyFilter
-from safety_sb3.shield.lookahead import Lookahead, as_row, holds, plan_of, step_width
+from safety_sb3.shield.lookahead import Lookahead, as_row, holds, is_paused, pause_of, plan_of, step_width
 from safety_sb3.shield.provenance import describe, describe_player
 from safety_sb3.shield.vouching import idle_action, require_behaviour
 from safety_sb3.stepping import game
@@ -34,7 +34,8 @@ class RolloutFilter(SafetyFilter):
 
     With `commit` above 1, a simulation vouches for that many steps of the driver, as in the gatekeeper of Agrawal, Chen
     and Panagou (IROS 2023). They pass without another while the observations and the proposals are as foreseen. If a
-    proposal is not, and does not pass by itself, the filter finishes the plan that it verified. `protect` chooses all
+    proposal is not, and does not pass by itself, the filter finishes the plan that it verified. With no plan left, the
+    fallback then keeps control for half of `commit`. `protect` chooses all
     these settings by measurement.
 
     Args:
@@ -158,17 +159,20 @@ class RolloutFilter(SafetyFilter):
             return fallback, blank
         # The fallback was verified from the plan's end, and not from its middle. So the plan is finished first.
         is_kept = holds(left := th.cat([plan[:, 1:], blank[:, :1]], 1), row := as_row(obs))
-        return choose_rows(is_kept, left[:, 0, 0, row.shape[1] : -1], fallback), choose_rows(is_kept, left, blank)
+        actions = choose_rows(is_kept, left[:, 0, 0, row.shape[1] : -1], fallback)
+        return actions, choose_rows(is_kept | is_paused(left), left, blank)
 
     def judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         if (plan := case.plan) is None:
-            return *self._verified(case.obs, case.proposals, 1)[:2], case.fallback
+            passes, lowest, _ = self._verified(case.obs, case.proposals, 1)
+            return passes, lowest, case.fallback
         passes, lowest = holds(plan, th.cat([as_row(case.obs), case.proposals], 1)), plan[:, 0, 0, -1].clone()
-        if len(rows := np.flatnonzero(~passes.cpu())):
+        if len(rows := np.flatnonzero(~(passes | is_paused(plan)).cpu())):
             passes[rows], lowest[rows], driven = self._verified(
                 *(take_rows(one, rows) for one in case[:2]), self.commit
             )
-            plan[rows] = choose_rows(passes[rows], plan_of(driven, lowest[rows]), plan[rows])
+            kept = choose_rows(plan[rows, 0, 0, 0].isnan(), pause_of(plan[rows], lowest[rows]), plan[rows])
+            plan[rows] = choose_rows(passes[rows], plan_of(driven, lowest[rows]), kept)
         return passes, lowest, case.fallback
 
     def _verified(self, obs: Obs, proposals: th.Tensor, n_driven: int) -> tuple[th.Tensor, th.Tensor, th.Tensor]:

@@ -1,14 +1,14 @@
 """The pictures of the tasks' pages, from the runs of seed 0."""
 
-import os
-
 import gymnasium as gym
+import mujoco
 import numpy as np
 import onnxruntime
 from matplotlib.figure import Figure
 
 import safety_sb3 as s3
-from tests.benchmarks import budgets, protecting, quadrotor, rough, shipped
+from safety_sb3_tasks.go1 import model_file
+from tests.benchmarks import budgets, legs, protecting, quadrotor, rough, shipped
 from tests.benchmarks.tasks import crane_sweep, trained
 
 
@@ -59,7 +59,6 @@ def strips(rows, size):
 
 
 def robot(recipe):
-    os.environ.setdefault("MUJOCO_GL", "egl")
     run, rows = trained(recipe, 0), []
     graph = onnxruntime.InferenceSession(run.path / "filter.onnx")
     shield = s3.ValueFilter(run.model(), float(graph.get_modelmeta().custom_metadata_map["threshold"]))
@@ -79,6 +78,33 @@ def robot(recipe):
             rows[-1].append((f"{name}, step {step}", env.render()))
     env.close()
     return strips(rows, (9, 4.1))
+
+
+def on_legs(name):
+    """One episode, alone and filtered: the moments up to the fall, and then the filtered one goes on."""
+    is_hopper, dt, camera = name == "hopper", legs.ROBOTS[name][2], mujoco.MjvCamera()
+    spec = mujoco.MjSpec.from_file(gym.make("Hopper-v5").unwrapped.fullpath if is_hopper else str(model_file()))
+    if not is_hopper:
+        spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[30, 30, 1], rgba=[0.85, 0.85, 0.85, 1])
+    data, paths = mujoco.MjData(model := spec.compile()), {"alone": [], "filtered": []}
+    model.vis.headlight.ambient = 0.5
+    for path, shield in zip(paths.values(), (None, legs.protected(name, 0)), strict=True):
+        keep = (lambda env: env.data.qpos) if is_hopper else (lambda env: env.state[:19])
+        legs.episodes(name, shield, 1, 0, lambda env, path=path, keep=keep: path.append(keep(env).copy()))
+    fall, last = (len(path) - 1 for path in paths.values())
+    before = [max(fall - round(seconds / dt), 0) for seconds in (1.2, 0.8, 0.4, 0.2, 0)]
+    camera.distance, camera.azimuth, camera.elevation = (2.6, 90, -10) if is_hopper else (1.3, 140, -15)
+    with mujoco.Renderer(model, 240, 240) as renderer:
+
+        def frame(label, step):
+            data.qpos = paths[label][step]
+            mujoco.mj_forward(model, data)
+            camera.lookat = [*data.xpos[1, :2], 0.8 if is_hopper else 0.2]
+            renderer.update_scene(data, camera)
+            return f"{label}, {(step + 1) * dt:.1f} s", renderer.render()
+
+        steps = {"alone": before, "filtered": [*before[::2], (fall + last) // 2, last]}
+        return strips([[frame(label, step) for step in own] for label, own in steps.items()], (9, 4.1))
 
 
 def crane():
@@ -125,7 +151,8 @@ PICTURES = {
     "named-margins": {"limits": limits},
     "bicycle": {"bicycle": bicycle, "compare": compare},
     "pendulum-filter": {"inverted-pendulum": lambda: robot("inverted-pendulum")},
-    "hopper-filter": {"hopper": lambda: robot("hopper")},
+    "hopper": {"hopper": lambda: on_legs("hopper")},
+    "walking-go1": {"walking-go1": lambda: on_legs("walking-go1")},
     "planar-quadrotor": {"quadrotor": quadrotor.flights, "episode": quadrotor.one_episode},
     "quadrotor13": {"quadrotor13": shipped.throws},
     "go1": {"go1": shipped.stances},

@@ -20,6 +20,7 @@ from tests.benchmarks import (
     games,
     how_to,
     in_c,
+    legs,
     named_margins,
     oracle,
     overheads,
@@ -57,6 +58,7 @@ MODULES = (
     quadrotor,
     rough,
     shipped,
+    legs,
     from_logs,
     zoo,
 )

@@ -25,7 +25,6 @@ PD = "--nominal safety_sb3_tasks.quadrotor:pd_driver"
 COMMANDS = {
     "planar-quadrotor": ("small", f"--width 32 {PD}", f"{PD} --filter barrier --epsilon 0.002 --adversary learned"),
     "quadrotor13": ("refined_model", None, "--nominal random --epsilon 0.005"),
-    "hopper": ("model", None, "--nominal random --epsilon 0.1 --confidence 0.99 --episodes 150"),
     "go1": ("model", None, "--nominal random --epsilon 0.02 --confidence 0.99 --episodes 800 --adversary learned"),
 }
 """The model's name in the run, and the options of `refine` and `certify`."""

@@ -86,7 +86,7 @@ def drive(env_id, seed, n_episodes, session=None, accepts=lambda obs: True):
     return falls, interventions / steps
 
 
-ROBOTS = {"inverted-pendulum": (0.01, 0.99, 1200, 500), "hopper": (0.1, 0.99, 150, 100)}
+ROBOTS = {"inverted-pendulum": (0.01, 0.99, 1200, 500)}
 """Epsilon, confidence, the starts of the proof, and the episodes of the test."""
 
 
@@ -166,7 +166,6 @@ TABLES = {
         bicycle_attack, [{"starts": s} | row for s in STARTS for row in rows("bicycle", "bicycle-2p")]
     ),
     "pendulum-filter": Table(robot, rows("inverted-pendulum")),
-    "hopper-filter": Table(robot, rows("hopper")),
     "crane": Table(crane, rows("crane")),
     "klotski": Table(klotski, rows("klotski")),
 }

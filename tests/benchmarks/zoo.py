@@ -155,7 +155,7 @@ def discrete_games(problem, seed):
 def behind_filter(seed, **row):
     shield = safety_sb3_tasks.trained_filter("hopper") if "filter" in row["stock PPO"] else None
     penalty, episodes = 100.0 * ("penalty" in row["stock PPO"]), []
-    make = lambda: zoo.behind_filter("safety_sb3/Hopper-v0", shield, penalty)  # noqa: E731
+    make = lambda: zoo.behind_filter("safety_sb3/HopperLimits-v0", shield, penalty)  # noqa: E731
     env, totals = VecNormalize(DummyVecEnv([make] * 4)), np.zeros(4)
 
     def count(given, _globals):

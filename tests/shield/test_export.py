@@ -91,6 +91,18 @@ print(safe[1, 0], intervened.all(), "torch" in sys.modules)
     assert result.stdout.split() == ["0.5", "True", "False"]
 
 
+def test_a_release_is_exported_and_needs_a_certificate_of_its_own(certified, tmp_path):
+    model, env = certified[0], s3.with_starts(s3.make_tensor_env(CART, 16), [[0.0, 0.0]])
+    obs = np.random.default_rng(0).uniform(-0.2, 0.2, (50, 2)).astype(np.float32)
+    release = float(np.median(values := model.value(obs)))
+    feed = {"obs": obs, "action": np.zeros((50, 1), np.float32), "latched": np.ones(50, bool)}
+    intervened = export(s3.ValueFilter(model, -99, release=release), tmp_path).run(None, feed)[2]
+    np.testing.assert_array_equal(intervened, values < release)
+    latching = s3.certify(s3.ValueFilter(model, latch=True), env, 0.1, 0.9, 0, horizon=1, nominal="random")
+    with pytest.raises(s3.ContractError, match="release"):
+        s3.ValueFilter(model, certificate=latching, release=release)
+
+
 def test_a_certificate_goes_only_into_the_graph_of_what_it_covers(certified, tmp_path):
     model, of_filter = certified
     of_model = s3.certify(model, s3.with_starts(s3.make_tensor_env(CART, 16), [[0.0, 0.0]]), 0.1, 0.9, 0, horizon=1)

@@ -114,6 +114,18 @@ def test_the_latch_holds_each_row_until_it_is_reset(build):
     assert not shield(calm[0], full[0])[1]
 
 
+def test_a_release_hands_control_back_once_the_value_has_recovered(build):
+    shield, full = build(perfect_cart(with_q=True), release=0.5), [[1]] * 3
+    assert shield([[0.9, 1], [0.9, 1], [0, 0]], full)[1].tolist() == [True, True, False]
+    # At rest, the value is the distance to the wall.
+    assert shield([[0.6, 0], [0.4, 0], [0.6, 0]], full)[1].tolist() == [True, False, False]
+    assert shield([[0.6, 0]] * 3, full)[1].tolist() == [True, False, False]
+    assert shield.counts.by_cause()["latch"] == 2
+    for settings in ({"release": np.nan}, {"release": 0.5, "latch": False}):
+        with pytest.raises(s3.ContractError, match="release"):
+            build(shield.model, **settings)
+
+
 def test_a_wrappers_statistics_are_applied_once(tmp_path):
     env = s3.TensorVecNormalize(s3.make_tensor_env(CART, 8))
     model = quick("Safety", "PPO", env).learn(256)

@@ -68,6 +68,13 @@ def test_steps_that_were_foreseen_are_not_simulated_again():
     assert cart.used() == 50
 
 
+def test_after_a_refusal_the_fallback_has_half_of_a_commitment():
+    shield, seen = looking(cart := Cart(), commit=6), []
+    for obs in ([0.9, 0.5], *[[0.0, 0.0]] * 3):
+        seen.append((*shield(obs, [1.0]), cart.used() > 0))
+    assert seen == [(-1, True, True), (0, True, False), (0, True, False), (1, False, True)]
+
+
 def test_stopping_early_simulates_until_the_cart_is_at_rest():
     # After 0.2 s of throttle it needs four steps to stop, and is looked at after five.
     looking(cart := Cart(), commit=4, stop_early=True)([0.0, 0.0], [1.0])

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import mujoco
@@ -9,18 +10,21 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from scipy.integrate import solve_ivp
 from scipy.spatial.transform import Rotation
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 import safety_sb3 as s3
 from safety_sb3.shield.provenance import identify_env
 from safety_sb3_tasks import trained_filter
 from safety_sb3_tasks.crane import Crane
-from safety_sb3_tasks.go1 import Go1, model_file
+from safety_sb3_tasks.go1 import Go1, _simulator, model_file
 from safety_sb3_tasks.puzzle import puzzle
 from safety_sb3_tasks.quadrotor import LoadedQuadrotor, PlanarQuadrotor, pd_driver
 from safety_sb3_tasks.quadrotor13 import Quadrotor13
+from safety_sb3_tasks.robots import runner
+from safety_sb3_tasks.walking import WalkingGo1, trot
 
-CRANE, KLOTSKI, PENDULUM, HOPPER, LIMITS = (
-    f"safety_sb3/{name}-v0" for name in ("Crane", "Klotski", "InvertedPendulum", "Hopper", "HopperLimits")
+CRANE, KLOTSKI, PENDULUM, HOPPER, LIMITS, WALKING = (
+    f"safety_sb3/{name}-v0" for name in ("Crane", "Klotski", "InvertedPendulum", "Hopper", "HopperLimits", "WalkingGo1")
 )
 
 
@@ -223,6 +227,12 @@ def test_a_robot_fails_exactly_when_gymnasiums_falls(env_id, stock_id):
     assert 0.1 < np.abs([wide.reset(seed=seed)[0][1] for seed in range(50)]).max() < 0.2
 
 
+def test_a_filter_that_was_stored_with_the_hoppers_earlier_margin_still_opens():
+    shield = s3.load_filter(Path(__file__).with_name("stored") / "hopper.zip")
+    assert shield.certificate.env == identify_env(DummyVecEnv([lambda: gym.make(HOPPER)]))
+    assert shield.covers(gym.make(HOPPER, spread=0).reset(seed=0)[0])
+
+
 def test_the_hoppers_limits_have_no_other_term():
     env = gym.make(LIMITS)
     env.reset(seed=0)
@@ -261,6 +271,31 @@ def test_the_go1s_knees_and_feet_are_where_mujoco_has_them():
         legs = "FR", "FL", "RR", "RL"
         np.testing.assert_allclose(system.margins(state)[3:], [data.body(f"{leg}_calf").xpos[2] - 0.02 for leg in legs])
         assert min(data.geom(leg).xpos[2] for leg in legs) == pytest.approx(0.023)
+
+
+def test_a_shove_gives_the_walking_go1_its_momentum():
+    system = WalkingGo1(interval=0.24)
+    state = system.start(np.full(system.state_dim, 0.5))
+    # High in the air, and shoved from behind.
+    state[2], state[38:40] = 5, (0.3, 0)
+    for _ in range(17):
+        state = system.step(state, np.zeros(12))
+    model, data = _simulator(system.dt)
+    data.qpos, data.qvel = state[:19], state[19:37]
+    mujoco.mj_forward(model, data)
+    mujoco.mj_subtreeVel(model, data)
+    np.testing.assert_allclose(data.subtree_linvel[1, :2] * model.body_subtreemass[1], [100 * 0.1, 0], atol=0.3)
+
+
+@pytest.mark.parametrize(
+    ("task", "env_id", "driver", "steps"), [("hopper", LIMITS, runner, 600), ("walking-go1", WALKING, trot, 300)]
+)
+def test_a_shipped_filter_keeps_a_robot_on_its_legs_and_on_its_way(task, env_id, driver, steps):
+    envs = DummyVecEnv([lambda: gym.make(env_id, **{"spread": 0} if task == "hopper" else {})] * 12)
+    report = s3.evaluate(shield := trained_filter(task), envs, 12, 0, nominal=driver, max_ep_steps=steps)
+    assert shield.certificate.epsilon == 0.02
+    assert report.safe_rate_alone < 0.5 < 0.9 < report.safe_rate
+    assert report.task_return > 1.1 * report.task_return_alone
 
 
 @pytest.mark.parametrize("task", ["planar-quadrotor", "quadrotor13", "go1"])

@@ -1,3 +1,4 @@
+# Its margin keeps the hopper from running. For the plain limits, use hopper-limits, or protect.
 learner: SafetySAC1P
 env: safety_sb3/Hopper-v0
 env_kwargs:
