@@ -18,8 +18,8 @@ from safety_sb3.stepping.game import Act
 
 GLANCE = 5
 """The fallback's steps between two looks at whether it has settled."""
-_SLACK, _ROUNDING, _SPREADS = 3e-3, 1e-6, 2.0
-"""A plan holds within this share of a step's change, of an entry's size, and so many times the spread of its noise."""
+_SLACK, _ROUNDING = 3e-3, 1e-6
+"""A plan holds within this share of a step's change, and of an entry's size."""
 
 
 class Future(NamedTuple):
@@ -61,7 +61,7 @@ class Lookahead:
     def play(
         self,
         obs: Obs,
-        first: Any,
+        script: Any,
         n_driven: int,
         n_steps: int,
         floor: float,
@@ -69,8 +69,9 @@ class Lookahead:
         copies: int = 1,
         settles: Callable[[Obs], th.Tensor] | None = None,
     ) -> Future:
-        """The driver's steps, of which `first` is the first, and then the fallback's, up to `n_steps` in all.
+        """The driver's steps, and then the fallback's, up to `n_steps` in all.
 
+        `script` has the driver's first actions, as `(n, steps, width)`. Where one is NaN, the fallback acts.
         A row stops once `g` is below `floor`, and with it the others of its group of `copies`. It arrives at the
         target, or where the fallback `settles`. `noise[t]` is added to the observations after step `t`, and is
         repeated if it has fewer rows.
@@ -79,12 +80,16 @@ class Lookahead:
         driven = th.full((n, n_driven, step_width(model)), th.nan, dtype=th.float32, device=model.device)
         # The books are kept in NumPy, which costs less than torch for each of these many small steps.
         lowest, (arrived, is_whole), rows = np.full(n, np.inf, np.float32), np.zeros((2, n), bool), np.arange(n)
-        target = model.mode.arrived if ends_at_target(model) else None
+        target: Any = model.mode.arrived if ends_at_target(model) else None
         for t in range(n_steps):
             if t >= n_driven:
                 actions = controls(model, obs)
             else:
-                actions = self.forecast(obs).to(first) if t and self.forecast else first[rows]
+                if self.forecast is not None and t >= script.shape[1]:
+                    actions = self.forecast(obs).to(script)
+                else:
+                    actions = script[rows, min(t, script.shape[1] - 1)]
+                actions = th.where(actions.isnan(), controls(model, obs), actions) if actions.isnan().any() else actions
                 driven[rows, t] = th.cat([as_row(obs), actions], 1)
             obs, g, signals = self.step(obs, actions)
             if noise is not None:
@@ -117,15 +122,17 @@ def as_row(obs: Obs) -> th.Tensor:
     return th.cat([flat(part) for _, part in sorted(parts(obs).items())], 1)
 
 
-def plan_of(driven: th.Tensor, lowest: th.Tensor) -> th.Tensor:
+def plan_of(driven: th.Tensor, lowest: th.Tensor, n_seen: int) -> th.Tensor:
     """From the copies of each future, of the shape `(n, copies, steps, width)`, to a plan `(n, steps, 2, width + 1)`.
 
     Each step has the observation and the action that are expected, and then how far each entry may be off. The last
-    column is the future's lowest `g`. A step that is NaN is not planned.
+    column is the future's lowest `g`. A step that is NaN is not planned. The observation, which has `n_seen` entries,
+    may also be off by the spread of the copies.
     """
     centre = driven.median(1).values
     change = centre.diff(dim=1).abs().nan_to_num().amax(1, keepdim=True)
-    reach = _SLACK * change + _ROUNDING * centre.abs() + _SPREADS * (driven.amax(1) - driven.amin(1))
+    reach, (low, high) = _SLACK * change + _ROUNDING * centre.abs(), driven[..., :n_seen].aminmax(dim=1)
+    centre[..., :n_seen], reach[..., :n_seen] = (low + high) / 2, reach[..., :n_seen] + high - low
     plan = th.stack([centre, reach], 2)
     return th.cat([plan, lowest[:, None, None, None].expand(-1, *plan.shape[1:3], 1)], 3)
 
@@ -145,7 +152,11 @@ def is_paused(plan: th.Tensor) -> th.Tensor:
     return plan[:, 0, 1, 0] == th.inf
 
 
-def holds(plan: th.Tensor, given: th.Tensor) -> th.Tensor:
-    """Where these numbers are what the plan's first step expects: an observation, and perhaps an action."""
+def holds(plan: th.Tensor, given: th.Tensor, action: th.Tensor | None = None) -> th.Tensor:
+    """Where these numbers are what the plan's first step expects: an observation, and perhaps an action.
+
+    A given `action` is expected in place of the plan's.
+    """
     centre, reach = plan[:, 0, :, : given.shape[1]].unbind(1)
+    centre = centre if action is None else th.cat([centre[:, : -action.shape[1]], action], 1)
     return ((given - centre).abs() <= reach).all(1)

@@ -159,33 +159,43 @@ class RolloutFilter(SafetyFilter):
             return fallback, blank
         # The fallback was verified from the plan's end, and not from its middle. So the plan is finished first.
         is_kept = holds(left := th.cat([plan[:, 1:], blank[:, :1]], 1), row := as_row(obs))
-        actions = choose_rows(is_kept, left[:, 0, 0, row.shape[1] : -1], fallback)
-        return actions, choose_rows(is_kept | is_paused(left), left, blank)
+        return choose_rows(is_kept, left[:, 0, 0, row.shape[1] : -1], fallback), left
 
     def judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         if (plan := case.plan) is None:
-            passes, lowest, _ = self._verified(case.obs, case.proposals, 1)
+            passes, lowest, _ = self._verified(case.obs, case.proposals[:, None], 1)
             return passes, lowest, case.fallback
-        passes, lowest = holds(plan, th.cat([as_row(case.obs), case.proposals], 1)), plan[:, 0, 0, -1].clone()
+        seen, actions = as_row(case.obs), case.fallback.clone()
+        # Under noise, what was verified is the driver's answer to each state, and not one action.
+        expected = self._forecast(case.obs).to(actions) if self.noise and self._forecast else None
+        passes, lowest = holds(plan, th.cat([seen, case.proposals], 1), expected), plan[:, 0, 0, -1].clone()
         if len(rows := np.flatnonzero(~(passes | is_paused(plan)).cpu())):
-            passes[rows], lowest[rows], driven = self._verified(
-                *(take_rows(one, rows) for one in case[:2]), self.commit
-            )
-            kept = choose_rows(plan[rows, 0, 0, 0].isnan(), pause_of(plan[rows], lowest[rows]), plan[rows])
-            plan[rows] = choose_rows(passes[rows], plan_of(driven, lowest[rows]), kept)
-        return passes, lowest, case.fallback
+            passes[rows], lowest[rows] = self._replanned(plan, rows, case.obs, case.proposals[:, None])
+        is_adrift = ~(passes | holds(plan, seen) | is_paused(plan))
+        # The machine has left its plan. What remains of that may still be a better way out than the fallback.
+        if len(rows := np.flatnonzero((is_adrift & plan[:, 0, 0, 0].isfinite()).cpu())):
+            rows = rows[self._replanned(plan, rows, case.obs, plan[:, :, 0, seen.shape[1] : -1])[0].cpu().numpy()]
+            actions[rows], is_adrift[rows] = plan[rows, 0, 0, seen.shape[1] : -1], False
+        plan[is_adrift] = pause_of(plan[is_adrift], lowest[is_adrift])
+        return passes, lowest, actions
 
-    def _verified(self, obs: Obs, proposals: th.Tensor, n_driven: int) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+    def _replanned(self, plan: th.Tensor, rows: np.ndarray, obs: Obs, script: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """Simulate some rows, and make each future that goes well the plan. Returns which do, and their lowest `g`."""
+        passes, lowest, driven = self._verified(obs := take_rows(obs, rows), script[rows], self.commit)
+        plan[rows] = choose_rows(passes, plan_of(driven, lowest, as_row(obs).shape[1]), plan[rows])
+        return passes, lowest
+
+    def _verified(self, obs: Obs, script: th.Tensor, n_driven: int) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """Which futures go well in all their copies, their lowest `g`, and the driver's steps in each copy."""
         copies, noise = 1, None
         if self.noise is not None:
             # The same draws at each step keep the filter a function of its inputs. Each comes with its opposite.
             draws = th.randn(self.horizon, _COPIES // 2, len(self.noise), generator=th.Generator().manual_seed(0))
-            copies, noise = _COPIES, (th.cat([draws, -draws], 1) * th.tensor(self.noise)).to(proposals)
-        obs, proposals = (map_parts(lambda part: each_row(part, copies), one) for one in (obs, proposals))
+            copies, noise = _COPIES, (th.cat([draws, -draws], 1) * th.tensor(self.noise)).to(script)
+        obs, script = (map_parts(lambda part: each_row(part, copies), one) for one in (obs, script))
         settles = self._is_settled if self.stop_early else None
-        future = self._lookahead.play(obs, proposals, n_driven, self.horizon, self.clearance, noise, copies, settles)
-        lowest, arrived, is_whole = (th.as_tensor(one, device=proposals.device) for one in future[:3])
+        future = self._lookahead.play(obs, script, n_driven, self.horizon, self.clearance, noise, copies, settles)
+        lowest, arrived, is_whole = (th.as_tensor(one, device=script.device) for one in future[:3])
         ends_well = arrived | (is_whole & self._is_settled(future.end))
         passes = ((lowest >= self.clearance) & ends_well).view(-1, copies).all(1)
         return passes, lowest.view(-1, copies).amin(1), future.driven.unflatten(0, (-1, copies))

@@ -81,8 +81,18 @@ def test_stopping_early_simulates_until_the_cart_is_at_rest():
     assert cart.used() == 4 + 5
 
 
-@pytest.mark.parametrize("proposal", [-1.0, np.nan])
-def test_it_finishes_its_plan_where_the_fallback_would_fail(proposal):
+def test_noise_does_not_widen_what_a_plan_lets_the_driver_do():
+    shield = looking(cart := Cart(), commit=4, driver=lambda obs: -np.sign(obs[:, 1:] + 0.05), noise=[0, 0.01])
+    for proposal, is_simulated in ((-1.0, False), (1.0, True)):
+        shield.reset()
+        obs = Cart()(np.zeros((1, 2)), shield([[0.0, 0.0]], [[-1.0]])[0])[0] + [0, 0.001]
+        cart.used()
+        shield(obs, [[proposal]])
+        assert (cart.used() > 0) == is_simulated
+
+
+@pytest.mark.parametrize(("proposal", "error"), [(-1.0, 0), (np.nan, 0), (-1.0, 1e-3)])
+def test_it_finishes_its_plan_where_the_fallback_would_fail(proposal, error):
     def gap(obs, action):
         """Between 0.02 and 0.1, only a cart that is speeding up gets across."""
         after = Cart()(obs, action)[0]
@@ -95,6 +105,7 @@ def test_it_finishes_its_plan_where_the_fallback_would_fail(proposal):
         decision, after = shield.step(state, obs, [[proposal if step else 1.0]])
         torch.testing.assert_close(state.plan, kept, equal_nan=True)
         (obs, g), state = gap(obs, decision.action), after
+        obs[0, 1] += error
         assert g > 0
         assert step != 1 or (decision.intervened, decision.action) == (True, 1)
 

@@ -6,6 +6,7 @@ from copy import copy
 from numbers import Integral
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 import safety_sb3 as s3
@@ -30,7 +31,9 @@ def mujoco_dynamics(
     """
     import mujoco
 
-    if hasattr(env := getattr(model, "unwrapped", None), "frame_skip"):
+    env: Any = getattr(model, "unwrapped", None)
+    if hasattr(env, "frame_skip"):
+        _require_unchanged(model)
         model, substeps = env.model, env.frame_skip if substeps is None else substeps
         hidden = getattr(env, "observation_structure", {}).get("skipped_qpos") if hidden is None else hidden
     if isinstance(model, str | os.PathLike):
@@ -46,6 +49,18 @@ def mujoco_dynamics(
     if not (isinstance(limits, Mapping) and limits and all(map(callable, limits.values()))):
         raise s3.ContractError("limits must be a dict of functions, such as {'height': lambda obs: obs[0] - 0.7}.")
     return _Mujoco(copy(model), dict(limits), int(substeps), int(hidden or 0))
+
+
+def _require_unchanged(env: Any) -> None:
+    """Refuse wrappers that come between the policy and MuJoCo."""
+    while isinstance(env, gym.Wrapper):
+        is_same = (env.observation_space, env.action_space) == (env.env.observation_space, env.env.action_space)
+        if isinstance(env, gym.ActionWrapper | gym.ObservationWrapper) or not is_same:
+            raise s3.ContractError(
+                f"{type(env).__name__} changes the env's actions or observations, which MuJoCo's model knows nothing "
+                "of. Pass env.unwrapped, and wrap the result in a function that makes the same change."
+            )
+        env = env.env
 
 
 class _Mujoco(s3.Dynamics):

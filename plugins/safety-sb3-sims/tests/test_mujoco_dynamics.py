@@ -40,6 +40,7 @@ def test_what_does_not_fit_is_refused():
     for attempt, message in [
         (lambda: mujoco_dynamics(model, LIMITS), "substeps"),
         (lambda: mujoco_dynamics(model, LIMITS, 1, hidden=2), "hidden"),
+        (lambda: mujoco_dynamics(gym.wrappers.RescaleAction(gym.make("Hopper-v5"), 0, 1), LIMITS), "RescaleAction"),
         (lambda: mujoco_dynamics(model, {}, 1), "dict of functions"),
         (lambda: mujoco_dynamics(gym.make("CartPole-v1"), LIMITS), "no MuJoCo model"),
         (lambda: mujoco_dynamics(model, LIMITS, 1)(np.zeros((2, 3)), np.zeros((2, 1))), "not the state"),
