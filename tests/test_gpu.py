@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
 import safety_sb3 as s3
-from tests.toys import buffer_of, quick, reference
+from safety_sb3.envs.craft import Craft, pd_pilot
+from tests.toys import CART, buffer_of, quick, reference
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 DEVICE = "cuda"
@@ -18,6 +20,12 @@ OBS = np.random.default_rng(0).uniform(-0.7, 0.7, (20, 4)).astype(np.float32)
 
 def on_gpu(family):
     return reference(family, "tensor", 32, device=DEVICE, max_episode_steps=5)
+
+
+def without_a_gpu(expression, folder):
+    code = f"import numpy as np, safety_sb3 as s3; np.save('answer', {expression})"
+    subprocess.run([sys.executable, "-c", code], cwd=folder, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    return np.load(folder / "answer.npy")
 
 
 def test_networks_and_storage_follow_the_env(prefix, family):
@@ -43,10 +51,8 @@ def test_the_normalising_wrapper_stays_on_the_device(family):
 def test_a_checkpoint_opens_without_a_gpu(family, tmp_path):
     model = quick("ReachAvoid", family, on_gpu(family), device="auto").learn(512)
     model.save(tmp_path / "model")
-    code = f"import safety_sb3 as s3; print(s3.load('model').value({OBS[0].tolist()}))"
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=hidden)
-    assert float(printed) == pytest.approx(model.value(OBS[0]), abs=1e-3)
+    value = without_a_gpu(f"s3.load('model').value({OBS[0].tolist()})", tmp_path)
+    np.testing.assert_allclose(value, model.value(OBS[0]), atol=1e-4)
 
 
 def test_filters_certificates_and_export_work_from_the_gpu(family, tmp_path):
@@ -56,3 +62,57 @@ def test_filters_certificates_and_export_work_from_the_gpu(family, tmp_path):
     quick("Safety", family, s3.with_filter(on_gpu(family), shield), device="auto").learn(512)
     assert shield.n_decisions == 512
     s3.export_onnx(shield, tmp_path / "shield.onnx")
+
+
+def require_the_same_elsewhere(shield, obs, proposals, folder):
+    """Saved and opened where there is no GPU, and exported, it is still certified and acts as it does here."""
+    actions, intervened = shield(obs, proposals)
+    assert 0 < intervened.mean() < 1
+    shield.save(folder / "saved.filter")
+    s3.export_onnx(shield, folder / "exported.onnx")
+    np.savez(folder / "given", obs, proposals)
+    opened = "(f := s3.load_filter('saved.filter'))(*np.load('given.npz').values())[0] / f.is_certified"
+    session = onnxruntime.InferenceSession(folder / "exported.onnx")
+    for others in without_a_gpu(opened, folder), session.run(None, {"obs": obs, "action": proposals})[0]:
+        # Rounding may tip a decision that is on the edge.
+        assert np.isclose(others, actions, atol=1e-2).mean() > 0.99
+
+
+def full_throttle(obs):
+    return np.ones((len(obs), 1), np.float32)
+
+
+@pytest.mark.parametrize(("algorithm", "steps"), [("SAC", 60_000), ("PPO", 300_000)])
+def test_what_is_learned_refined_and_certified_there_holds_on_the_cpu(algorithm, steps, tmp_path):
+    env = s3.make_tensor_env(CART, 512, DEVICE)
+    model = s3.get_learner(f"Safety{algorithm}1P")("MlpPolicy", env, seed=0).learn(steps)
+    s3.refine(model, env, full_throttle, effort=0.2)
+    assert model.as_controller().device.type == DEVICE
+    obs = env.system.start(np.random.default_rng(0).random((2000, 2))).astype(np.float32)
+    assert np.mean((model.value(obs) >= 0) != (env.system.true_value(obs) >= 0)) < 0.03
+
+    certificate = s3.certify(s3.BarrierFilter(model), env, 0.02, 0.99, 0, nominal=full_throttle)
+    shield = s3.BarrierFilter(model, certificate=certificate)
+    assert certificate.coverage > 0.8 * np.mean(env.system.true_value(obs) >= 0)
+    require_the_same_elsewhere(shield, obs, full_throttle(obs), tmp_path)
+
+    model.save(tmp_path / "model")
+    opened = s3.BarrierFilter(s3.load(tmp_path / "model", device="cpu"), certificate=certificate)
+    state = obs[opened.covers(obs)]
+    lowest = env.system.g(state)
+    for _ in range(certificate.horizon):
+        state = env.system.step(state, opened(state, full_throttle(state))[0][:, 0])
+        lowest = np.minimum(lowest, env.system.g(state))
+    assert np.mean(lowest < 0) < 0.02
+
+
+def test_protect_works_there(tmp_path):
+    craft = Craft()
+    shield = s3.protect(craft.as_tensor_env(256, DEVICE, 100), pd_pilot, None, 0.05, 0.99, effort=0.2, seed=0)
+    assert shield.controller.device.type == DEVICE
+    states = [craft.start(np.random.default_rng(0).random((1000, 6))).astype(np.float32)]
+    for _ in range(100):
+        states.append(craft.step(states[-1], shield(states[-1], pd_pilot(states[-1]))[0]))
+    assert np.mean(craft.g(np.array(states)).min(0) < 0) < 0.05 < shield.report.alone.failure_rate
+    assert shield.report.task_return > shield.report.task_return_alone
+    require_the_same_elsewhere(shield, states[15], pd_pilot(states[15]), tmp_path)
