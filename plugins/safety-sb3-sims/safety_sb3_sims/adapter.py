@@ -86,6 +86,11 @@ class Adapter(s3.TensorVecEnv):
             known = "has no groups. Leave it out" if "" in found else f"has {list(found)}. Name some of these"
             raise s3.ContractError(f"groups={self._groups!r}, but {self.task} {known}.")
         kept = {"" if isinstance(self._groups, str) else key: as_tensor(found[key]) for key in chosen or found}
+        if any(part.shape[:1] != (self.num_envs,) for part in kept.values()):
+            raise s3.ContractError(
+                f"{self.task} has {self.num_envs} copies, but not a row of observations for each. Remove the wrapper "
+                "that takes its batches apart."
+            )
         return {
             key: (part if part.ndim > 1 else part[:, None]).to(
                 th.uint8 if part.dtype == th.uint8 else th.float32, copy=True

@@ -32,6 +32,9 @@ def from_brax(env: Any, num_envs: int, g: Margins, l: Margin | None = None, **se
 def from_playground(env: Any, num_envs: int, g: Margins, l: Margin | None = None, **settings: Any) -> s3.TensorVecEnv:
     """MuJoCo Playground as a safety problem, in the same way. The default time limit is the task's `episode_length`.
 
+    Each action is held for the task's `action_repeat` steps, by `repeat_actions`. As in Playground, the time limit
+    counts single steps.
+
     Args:
         env: What `mujoco_playground.registry.load` returns.
         num_envs: The number of copies.
@@ -42,8 +45,11 @@ def from_playground(env: Any, num_envs: int, g: Margins, l: Margin | None = None
     from mujoco_playground import MjxEnv
 
     require_kind(env, MjxEnv, "from_playground", "Pass what mujoco_playground.registry.load returns.")
-    limit = {"max_episode_steps": env.unwrapped._config.get("episode_length")}
-    return adapted(partial(Jax, env, num_envs), g, l, **limit | settings)
+    config = env.unwrapped._config
+    single = adapted(
+        partial(Jax, env, num_envs), g, l, **{"max_episode_steps": config.get("episode_length")} | settings
+    )
+    return single if (times := config.get("action_repeat", 1)) == 1 else s3.repeat_actions(single, times)
 
 
 class Jax(Adapter):

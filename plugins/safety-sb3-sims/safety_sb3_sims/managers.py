@@ -1,5 +1,6 @@
-"""mjlab and Isaac Lab, which share the interface of a manager-based env."""
+"""mjlab, and the interface of a manager-based env, which it shares with Isaac Lab."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -24,28 +25,12 @@ def from_mjlab(env: Any, g: Margins, l: Margin | None = None, **settings: Any) -
     return adapted(partial(Managed, env), g, l, **settings)
 
 
-def from_isaac_lab(env: Any, g: Margins, l: Margin | None = None, **settings: Any) -> s3.TensorVecEnv:
-    """An Isaac Lab env as a safety problem. This is mjlab's adapter, and has never been run on Isaac Lab itself.
-
-    Args:
-        env: A `ManagerBasedRLEnv`, or what `gymnasium.make` returns for one. Direct envs are refused.
-        g: The safety margin, or a dict of named ones. With `of="simulator"` each gets the unwrapped env.
-        l: The target margin.
-        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../simulators.md#keywords).
-    """
-    base = getattr(env, "unwrapped", env)
-    if not all(hasattr(base, name) for name in ("observation_manager", "termination_manager", "_reset_idx")):
-        raise s3.ContractError(f"from_isaac_lab got a {type(base).__name__}. Pass a task that is manager-based.")
-    return adapted(partial(Managed, base), g, l, **settings)
-
-
 class Managed(Adapter):
     """Its `step` resets finished copies before it observes them, so that reset is held back."""
 
     def __init__(self, env: Any, **settings: Any) -> None:
         self.simulator = env
-        if "startup" in env.event_manager.available_modes or env.curriculum_manager.active_terms:
-            self.lasting_draws = "its startup events or its curriculum"
+        self.lasting_draws = " and ".join(dict.fromkeys(_lasting_draws(env))) or None
         task = f"{type(env.cfg).__name__} with {', '.join(env.observation_manager.active_terms)}"
         # Without a time_out term the length is 0, or is never acted on.
         super().__init__(task, env.num_envs, env.single_action_space, env.max_episode_length or None, **settings)
@@ -66,3 +51,22 @@ class Managed(Adapter):
 
     def close(self) -> None:
         self.simulator.close()
+
+
+def _lasting_draws(env: Any) -> Iterator[str]:
+    for mode, names in env.event_manager.active_terms.items():
+        for term in map(env.event_manager.get_term_cfg, names):
+            if mode in ("startup", "prestartup"):
+                yield f"its {mode} events"
+            elif mode == "reset" and term.min_step_count_between_reset:
+                yield "its events with a min_step_count_between_reset"
+            elif mode == "interval" and term.is_global_time:
+                yield "its events with is_global_time"
+    if env.curriculum_manager.active_terms:
+        yield "its curriculum"
+    for part in vars(env.cfg.scene).values():
+        if getattr(part, "terrain_type", None) == "generator":
+            yield "its terrain generator"
+        # Only the spawners that give each copy one of several assets have this setting.
+        if hasattr(getattr(part, "spawn", None), "random_choice"):
+            yield "its choice of assets"

@@ -51,8 +51,8 @@ def brax(_n):
     return import_module("brax.envs").get_environment("inverted_pendulum")
 
 
-def playground(_n):
-    return needs("mujoco_playground").registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
+def playground(_n, **config):
+    return needs("mujoco_playground").registry.load("CartpoleBalance", config_overrides={"impl": "jax"} | config)
 
 
 def mjlab(n, name="Mjlab-Cartpole-Balance"):

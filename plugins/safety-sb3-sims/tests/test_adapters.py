@@ -1,8 +1,9 @@
 import os
 
+import gymnasium as gym
 import pytest
 import torch
-from stock_tasks import TASKS, mjlab, needs, vmas
+from stock_tasks import TASKS, maniskill, mjlab, needs, playground, vmas
 
 import safety_sb3 as s3
 import safety_sb3_sims as sims
@@ -122,3 +123,48 @@ def test_braxs_own_resets_are_refused_and_its_arrays_are_not_copied():
         sims.from_brax(envs.create("inverted_pendulum"), 2, abs, max_episode_steps=5)
     array = jax.numpy.arange(64.0)
     assert as_tensor(array).data_ptr() == array.unsafe_buffer_pointer()
+
+
+def test_playgrounds_action_repeat_is_played_as_in_its_own_training_and_hides_no_failure():
+    bare, push = playground(2, action_repeat=4, episode_length=12), torch.full((2, 1), 0.5)
+    import jax
+    from mujoco_playground import wrapper
+
+    env = sims.from_playground(bare, 2, lambda state: abs(state.data.time - 0.02) + 1, of="simulator")
+    env.reset()
+    theirs = wrapper.wrap_for_brax_training(bare, episode_length=12, action_repeat=4)
+    state = jax.jit(theirs.reset)(jax.random.split(jax.random.PRNGKey(0), 2))
+    state, step, margins = state.replace(data=env.simulator.data), jax.jit(theirs.step), []
+    for is_last in (False, False, True):
+        (obs, g, dones, timeouts, _), state = env.step_tensor(push), step(state, push.numpy())
+        assert dones.tolist() == timeouts.tolist() == state.done.tolist() == [is_last] * 2
+        assert env.task_reward.tolist() == pytest.approx(state.reward.tolist(), abs=1e-4)
+        assert is_last or obs.flatten().tolist() == pytest.approx(state.obs.flatten().tolist(), abs=1e-4)
+        margins.append(float(g[0]))
+    assert margins == pytest.approx([1, 1.03, 1.07], abs=1e-5)
+
+
+@pytest.mark.parametrize(("ignores", "length"), [(False, 2), (True, 5)])
+def test_maniskills_ignore_terminations(ignores, length):
+    bare = maniskill(1)
+    from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
+
+    bare.unwrapped.evaluate = lambda: {"success": bare.unwrapped.elapsed_steps >= 2}
+    vector = ManiSkillVectorEnv(bare, ignore_terminations=ignores)
+    (env := sims.from_maniskill(vector, lambda obs: 9 - obs[:, 0], max_episode_steps=5)).reset()
+    ends = [[bool(flag) for flag in env.step_tensor(torch.zeros(1, 1))[2:4]] for _ in range(length)]
+    assert ends == [[False, False]] * (length - 1) + [[True, ignores]]
+
+
+def test_maniskills_wrappers_that_reset_or_take_batches_apart_are_refused():
+    bare = maniskill(1)
+    from mani_skill.utils.wrappers import CPUGymWrapper
+    from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
+
+    with pytest.raises(s3.ContractError, match="no wrapper around that"):
+        sims.from_maniskill(gym.vector.VectorWrapper(ManiSkillVectorEnv(bare)), abs)
+    with pytest.raises(s3.ContractError, match="takes its batches apart"):
+        sims.from_maniskill(CPUGymWrapper(bare), abs)
+    bare.unwrapped.num_envs, bare.unwrapped.reconfiguration_freq = 2, 1
+    with pytest.raises(s3.ContractError, match="reconfiguration_freq=0"):
+        sims.from_maniskill(bare, abs)
