@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.vector import NormalizeObservation
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from safety_sb3._numpy_view import BatchView
@@ -33,6 +34,14 @@ class GymVectorView(BatchView):
             raise ContractError(
                 f"With shared_memory=False, {source} makes up a step with reward 0 even after a reset. Pass "
                 "shared_memory=True, or autoreset_mode=AutoresetMode.SAME_STEP."
+            )
+        layer: Any = source
+        while layer is not None and not isinstance(layer, NormalizeObservation):
+            layer = vars(layer).get("env")
+        if layer is not None and source.num_envs > 1:
+            raise ContractError(
+                "Gymnasium's vector NormalizeObservation cannot reset single envs, and its statistics are not saved "
+                "with a model. Remove it: with normalize_obs=True, the learner standardises observations itself."
             )
         self._known_copies: set[str] = set()
 

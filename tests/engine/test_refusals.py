@@ -176,6 +176,15 @@ def test_a_mode_object_is_not_taken_for_its_name():
         s3.AbstractA2C("MlpPolicy", CART, mode=s3.get_mode("reach-avoid").with_options(terminal_type="g"))
 
 
+def test_a_vector_normaliser_that_cannot_reset_one_env_is_refused_before_any_step():
+    vector = gym.wrappers.vector
+    env = vector.ClipAction(normaliser := vector.NormalizeObservation(gym.make_vec(CART, 2, "sync")))
+    for use in (lambda: quick("Cumulative", "A2C", env), lambda: s3.evaluate(lambda obs: obs[:, :1], env, 4)):
+        with pytest.raises(s3.ContractError, match="NormalizeObservation cannot reset single envs"):
+            use()
+    assert normaliser.obs_rms.count < 1
+
+
 def test_statistics_that_cannot_be_saved():
     with pytest.raises(s3.ContractError, match="NormalizeObservation are neither saved"):
         quick("Safety", "A2C", gym.wrappers.NormalizeObservation(gym.make(CART)))
