@@ -1,6 +1,7 @@
 """A quiet connection to Ray: a local one that stays on this machine, or a cluster."""
 
 import logging
+import math
 import os
 import signal
 import socket
@@ -62,6 +63,18 @@ def connected(address: str | None, cpus: int | None) -> Iterator[None]:
                 _require_answer(address)
                 ray.init(address, **quiet)
         yield
+
+
+def gpu_share(n_at_once: int) -> float:
+    """What each of so many jobs asks for, so that they spread over the GPUs and none has to wait for one."""
+    gpus = ray.cluster_resources().get("GPU", 0)
+    # Ray counts in ten-thousandths.
+    return 10_000 // math.ceil(n_at_once / gpus) / 10_000 if gpus else 0.0
+
+
+def is_any_gpu(device: object) -> bool:
+    """Whether it names a GPU and not a certain one. A job that asks Ray for a GPU sees only that, as `cuda:0`."""
+    return str(device) in ("cuda", "cuda:0")
 
 
 def own_plugins() -> list[Plugin]:

@@ -19,6 +19,8 @@ from ray.tune.search.optuna import OptunaSearch
 
 from safety_sb3 import cluster
 from safety_sb3.errors import ContractError, one_line
+from safety_sb3.experiments.building import is_tensor
+from safety_sb3.experiments.recipe import parts_of
 from safety_sb3.experiments.run import write_record
 from safety_sb3.experiments.trials import Plan, Trial, read_trials, run_trial, stored, trial_file
 from safety_sb3.files.atomic import write_atomically
@@ -130,22 +132,33 @@ class _Records(tune.Callback):
         self._ended(trial.config, "failed", one_line(trial.get_error() or ContractError("Its worker died."))[:300])
 
 
+def _gpus_of_a_trial(plan: Plan, at_once: int) -> float:
+    """One if a device is `cuda`, and a share if `auto` may choose a GPU."""
+    devices = [one for key, (_, values) in plan.ranges().items() if key.split(".")[-1] == "device" for one in values]
+    for part in parts_of(plan.recipe):
+        # The networks go beside a tensor env, and a registered one is on the CPU unless it is told otherwise.
+        beside_env = part.env_kwargs.get("device", "cpu") if is_tensor(part) else "auto"
+        own = part.hyperparameters.get("device", "auto")
+        devices += [beside_env if own == "auto" else own, part.env_kwargs.get("device")]
+    if any(map(cluster.is_any_gpu, devices)):
+        return 1.0
+    return cluster.gpu_share(at_once) if "auto" in devices else 0.0
+
+
 def run(folder: Path, plan: Plan, workers: int | None, watch: Callable[[Trial], None] | None) -> None:
     """Run the trials that are left."""
     if plan.recipe.threads > (cpus := ray.cluster_resources().get("CPU", 0)) > 0:
         raise ContractError(f"A trial takes threads={plan.recipe.threads}, and Ray has {cpus:g} CPUs. Lower threads.")
     trainable = tune.with_parameters(_in_worker, folder=folder, plan=plan, plugins=cluster.own_plugins())
-    resources: dict[str, float] = {
-        "cpu": plan.recipe.threads,
-        "gpu": int("cuda" in str(plan.recipe.hyperparameters.get("device"))),
-    }
+    at_once = workers or max(int(cpus) // plan.recipe.threads, 1)
+    resources = {"cpu": plan.recipe.threads, "gpu": _gpus_of_a_trial(plan, min(at_once, count_left(folder, plan) or 1))}
     halving = ASHAScheduler("percent", "success", "max", max_t=101, grace_period=25, reduction_factor=2)
     config = tune.TuneConfig(
         search_alg=_searcher(folder, plan) if plan.search else None,
         scheduler=halving if plan.early_stop else None,
         num_samples=count_left(folder, plan) if plan.search else 1,
         # A search learns nothing from trials that it has to suggest all at once.
-        max_concurrent_trials=workers or max(int(cpus) // plan.recipe.threads, 1),
+        max_concurrent_trials=at_once,
         reuse_actors=True,
         trial_dirname_creator=lambda trial: trial.trial_id,
     )

@@ -23,6 +23,7 @@ from safety_sb3.shield.vouching import witness_of
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import AnyEnv
 from safety_sb3.stepping.episodes import require_meaning
+from safety_sb3.tensor_env import TensorVecEnv
 from safety_sb3.verify import independence
 from safety_sb3.verify.binomial import trials_needed
 from safety_sb3.verify.rounds import Outcome, Setup
@@ -151,7 +152,8 @@ def prove(
             require_extra("Playing on workers", "tune", "ray")
             from safety_sb3.verify.workers import on_ray
 
-            play = stack.enter_context(on_ray(replace(setup, horizon=rounds.horizon), workers, address))
+            devices = [rounds.match.controller.device, *([batch.device] if isinstance(batch, TensorVecEnv) else [])]
+            play = stack.enter_context(on_ray(replace(setup, horizon=rounds.horizon), workers, address, devices))
         hidden = None if progress_bar is None else not progress_bar
         bar = stack.enter_context(tqdm(disable=hidden, leave=False, unit=" starts", unit_scale=True))
         trials = _Trials(play, first, n_envs, bar)

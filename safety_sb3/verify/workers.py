@@ -75,15 +75,19 @@ def _in_worker(name: str, parcel: list[Any], job: Job) -> Outcome:
 
 @contextmanager
 def on_ray(
-    setup: Setup, workers: int | None, address: str | None
+    setup: Setup, workers: int | None, address: str | None, devices: list[th.device]
 ) -> Iterator[Callable[[Iterable[Job]], Iterator[Outcome]]]:
     """What plays jobs on the workers, and yields their outcomes in order. Ray repeats those of a node that dies."""
     content, name = _packed(setup), uuid.uuid4().hex
     with cluster.connected(address, workers):
-        parcel, task = [ray.put((content, cluster.own_plugins()))], ray.remote(max_retries=8)(_in_worker)
+        parcel = [ray.put((content, cluster.own_plugins()))]
         # A local Ray has just as many CPUs as workers, so there a queue keeps each of them busy.
         cpus = max(int(ray.cluster_resources().get("CPU", 0)), 1)
         window = workers if workers is not None and workers < cpus else 3 * cpus
+        gpus = [device for device in devices if device.type == "cuda"]
+        share = cluster.gpu_share(min(window, cpus)) if gpus and all(map(cluster.is_any_gpu, gpus)) else 0
+        # With a GPU, Ray would by default start a process for each job.
+        task = ray.remote(max_retries=8, num_gpus=share, max_calls=0)(_in_worker)
 
         def play(jobs: Iterable[Job]) -> Iterator[Outcome]:
             running: deque[Any] = deque()
