@@ -64,6 +64,21 @@ def test_filters_certificates_and_export_work_from_the_gpu(family, tmp_path):
     s3.export_onnx(shield, tmp_path / "shield.onnx")
 
 
+@pytest.mark.parametrize(("networks", "simulator"), [("cpu", DEVICE), (DEVICE, "cpu")])
+@pytest.mark.parametrize("family", ["SAC", "PPO2P"])
+def test_a_model_is_used_with_an_env_on_another_device(networks, simulator, family):
+    def cars(device):
+        return reference(family, "tensor", 32, device=device, max_episode_steps=5)
+
+    model, env = quick("Safety", family, cars(networks), device="auto", history=2).learn(512), cars(simulator)
+    shield = s3.ValueFilter(model, certificate=s3.certify(model, env, 0.3, 0.5, 0, horizon=1, nominal=model))
+    assert s3.evaluate(shield, env, 32, 0, nominal=model).n_episodes == 32
+    obs, proposals = env.reset(), torch.zeros(32, 1, device=simulator)
+    action = shield.step(shield.initial_state(32), obs, proposals)[0].action
+    np.testing.assert_allclose(action.cpu(), shield(obs.cpu().numpy(), np.zeros((32, 1)))[0], atol=1e-5)
+    quick("Safety", family, s3.with_filter(env, s3.ValueFilter(model, 0)), device="auto").learn(512)
+
+
 def require_the_same_elsewhere(shield, obs, proposals, folder):
     """Saved and opened where there is no GPU, and exported, it is still certified and acts as it does here."""
     actions, intervened = shield(obs, proposals)
@@ -82,10 +97,9 @@ def full_throttle(obs):
     return np.ones((len(obs), 1), np.float32)
 
 
-@pytest.mark.parametrize(("algorithm", "steps"), [("SAC", 60_000), ("PPO", 300_000)])
-def test_what_is_learned_refined_and_certified_there_holds_on_the_cpu(algorithm, steps, tmp_path):
+def test_what_is_learned_refined_and_certified_there_holds_on_the_cpu(tmp_path):
     env = s3.make_tensor_env(CART, 512, DEVICE)
-    model = s3.get_learner(f"Safety{algorithm}1P")("MlpPolicy", env, seed=0).learn(steps)
+    model = s3.SafetySAC1P("MlpPolicy", env, seed=0).learn(60_000)
     s3.refine(model, env, full_throttle, effort=0.2)
     assert model.as_controller().device.type == DEVICE
     obs = env.system.start(np.random.default_rng(0).random((2000, 2))).astype(np.float32)

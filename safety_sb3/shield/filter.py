@@ -11,7 +11,16 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from safety_sb3._observations import Obs, batch_length, choose_rows, flat, from_user, is_batch_of_tensors, to_numpy
+from safety_sb3._observations import (
+    Obs,
+    batch_length,
+    choose_rows,
+    flat,
+    from_user,
+    is_batch_of_tensors,
+    to_device,
+    to_numpy,
+)
 from safety_sb3._torch import making_float32
 from safety_sb3.controller import Controller, as_controller, ends_at_target, observed_space
 from safety_sb3.errors import ContractError, require_counts
@@ -260,13 +269,17 @@ class SafetyFilter(metaclass=_Checked):
 
         Returns:
             The decision, and the state for the next step. If both inputs are batches of tensors, the decision is of
-                tensors too, and nothing is read back from their device.
+                tensors too. If they are on the controller's device, nothing is read back from it.
         """
         if (model := self.controller).training:
             model.eval()
         if isinstance(proposal, th.Tensor) and is_batch_of_tensors(observed_space(model), obs):
             self.require_ready()
-            return self._advance(state, obs, flat(proposal))
+            if proposal.device == model.device:
+                return self._advance(state, obs, flat(proposal))
+            # As when a filter from a file, which is on the CPU, meets an env on a GPU.
+            decision, state = self._advance(state, to_device(obs, model.device), flat(proposal).to(model.device))
+            return Decision(*(field.to(proposal.device) for field in decision)), state
         batch, is_batch = as_observations(model, obs)
         n, space = batch_length(batch), model.action_space
         if (held := next((len(rows) for rows in state if rows is not None), None)) != n:
