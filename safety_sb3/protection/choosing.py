@@ -15,7 +15,8 @@ from safety_sb3.shield.report import Trial
 HIGHEST = 0.8
 _RESERVE = 1.25
 """On the deepest dip that is expected, since that is only estimated."""
-_TRIES = 5
+_TRIES, _HOPELESS = 5, 0.5
+"""A rule is tried at so many thresholds. With contacts, it is given up if this share of the episodes fails."""
 _SPOILT = 0.2
 """A filter that loses this share of the score that another keeps has spoiled the job."""
 
@@ -170,7 +171,7 @@ def look_ahead(attempt: Callable[[float, Rule], Candidate | None], threshold: fl
     Without a task's return, rules are judged by how little they change an action, which hides how seldom this one does.
     """
     tried = attempt(threshold, sight)
-    if tried is not None and not tried.is_safe and tried.breach_rate < 0.5:
+    if tried is not None and not tried.is_safe and tried.breach_rate < _HOPELESS:
         tried = attempt(*tried.warier())
     return tried is not None and tried.is_good and not np.isfinite(tried.drive.task_return).all()
 
@@ -195,7 +196,7 @@ def choose(attempt: Callable[[float, Rule], Candidate | None], rules: Sequence[R
             wanted = max(tried.needed, 1.25 * too_low)
             # Where the value is wrong, a filter that acts more does more harm.
             fewest = min(fewest, n_failed := int(tried.drive.failed.sum()))
-            if n_failed >= fewest + 2 and enough == math.inf:
+            if (n_failed >= fewest + 2 and enough == math.inf) or (ladder.is_wary and tried.breach_rate > _HOPELESS):
                 break
             # A higher threshold would score lower still, and one that is nearly the same is not worth its steps.
             if (is_beaten and not tried.is_safe) or wanted > 0.75 * enough or threshold >= HIGHEST:

@@ -103,7 +103,10 @@ class Finish:
         n, self._seed = n_envs * max(round(n / n_envs), 1), derived_seed(self._request.seed, plan.allowance.used)
 
         def attempt(threshold: float, rule: Rule) -> Candidate | None:
-            if work.candidates and plan.spare() < 1.65 * n * work.candidates[-1].drive.length.mean():
+            # While all have failed, the certificate's reserve is of no use.
+            is_lost = plan.is_capped and all(one.breach_rate > one.epsilon for one in work.candidates)
+            room = plan.allowance.left - plan.certificate_steps() if is_lost else plan.spare()
+            if work.candidates and room < 1.65 * n * work.candidates[-1].drive.length.mean():
                 return None
             # With a rough model, a higher threshold costs much of the score, and more steps help more.
             is_high = work.is_rough and threshold > work.ladder.good and not isinstance(rule, Sight)

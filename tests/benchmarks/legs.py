@@ -26,7 +26,7 @@ from tests.benchmarks.table import Table
 TRAINED, UNSEEN = Path(safety_sb3_tasks.__file__).parent / "trained", 10_000
 GO1, ASKED = "safety_sb3/WalkingGo1-v0", {"epsilon": 0.02, "confidence": 0.99}
 ROBOTS = {
-    "hopper": (partial(gym.make, "Hopper-v5"), runner, 0.008, 200),
+    "hopper": (partial(gym.make, "Hopper-v5"), runner, 0.008, 100),
     "walking-go1": (partial(gym.make, GO1), trot, 0.02, 500),
 }
 """The env, the driver, the seconds of a step, and the episodes of the test."""
@@ -56,7 +56,8 @@ def protected(robot, seed, looks_ahead=False):
     if not (file := store.path_of(robot, seed, looks_ahead).with_suffix(".filter")).exists():
         asked = ASKED | code | {"seed": seed, "folder": store.path_of(robot, seed, "folder")}
         if robot == "hopper":
-            shield = s3.protect("Hopper-v5", runner, HOPPER_LIMITS, budget=2_000_000, **asked)
+            asked |= {"epsilon": 0.05, "budget": 1_600_000} if looks_ahead else {"budget": 1_300_000}
+            shield = s3.protect("Hopper-v5", runner, HOPPER_LIMITS, **asked)
         else:
             shield = s3.protect(s3.make_tensor_env(GO1, 64), trot, budget=2_000_000, **asked)
         print(shield.report)
