@@ -31,10 +31,11 @@ def hash_of_data(thing: Any, roots: tuple[type, ...]) -> str:
 
 
 def space_as_data(space: gym.Space | None) -> Any:
-    """Its bounds or its counts."""
+    """Its bounds or its counts, and any parameters."""
     if isinstance(space, gym.spaces.Dict):
         return {key: space_as_data(part) for key, part in space.items()}
-    return [np.asarray(getattr(space, name)).tolist() for name in ("low", "high", "n", "nvec") if hasattr(space, name)]
+    names = "low", "high", "n", "nvec", "parameters"
+    return [np.asarray(getattr(space, name)).tolist() for name in names if hasattr(space, name)]
 
 
 def layers_of(network: nn.Module) -> list[tuple[str, str, dict[str, Any]]]:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from safety_sb3._parameters import BoxWithParameters
 from safety_sb3.errors import ContractError
 
 SPACES: dict[type, dict[str, str]] = {
     spaces.Box: {"low": "low", "high": "high", "dtype": "dtype"},
+    BoxWithParameters: {"low": "low", "high": "high", "dtype": "dtype", "parameters": "parameters"},
     spaces.Discrete: {"n": "n", "dtype": "dtype"},
     spaces.MultiBinary: {"n": "n"},
     spaces.MultiDiscrete: {"nvec": "nvec", "dtype": "dtype"},

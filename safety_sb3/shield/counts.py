@@ -7,7 +7,8 @@ import numpy as np
 import torch as th
 
 from safety_sb3._observations import flat, parts
-from safety_sb3.controller import Controller
+from safety_sb3._parameters import joined
+from safety_sb3.controller import Controller, observed_space
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.ranges import within
 from safety_sb3.questions import as_tensors
@@ -35,18 +36,20 @@ class Counts:
         return dict(zip(CAUSES[1:], total[1:].tolist(), strict=True))
 
 
-def warn_of(shield: Any, decision: Decision, state: FilterState, obs: Any) -> None:
+def warn_of(shield: Any, decision: Decision, state: FilterState, obs: Any, /, **parameters: Any) -> None:
     """Say why a decision of arrays was made without the value, or refuse if the filter has been blind for too long."""
     codes = np.ravel(decision.code).tolist()
     if BAD_INPUT in codes and (n_blind := int(state.n_blind.max())):
+        stray = ", or a parameter is outside its range" * bool(shield.parameters)
         if n_blind > shield.hold_steps and shield.emergency_action is None:
             raise ContractError(
-                f"The observation or the fallback has not been finite for {n_blind} steps in a row, and no action is "
-                "known to be safe. Stop the machine, or build the filter with an emergency_action that does."
+                f"The observation or the fallback has not been finite for {n_blind} steps in a row{stray}, and no "
+                "action is known to be safe. Stop the machine, or build the filter with an emergency_action that does."
             )
         action = "The last action is held" if n_blind <= shield.hold_steps else "Using emergency_action"
-        warnings.warn(f"An observation or the fallback is not finite. {action}.", stacklevel=3)
+        warnings.warn(f"An observation or the fallback is not finite{stray}. {action}.", stacklevel=3)
     elif RANGE in codes:
+        obs = joined(observed_space(shield.controller), obs, parameters)
         warnings.warn(f"{out_of_range(shield.controller, obs)}. The fallback acts there.", stacklevel=3)
 
 

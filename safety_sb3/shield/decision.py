@@ -11,8 +11,8 @@ from safety_sb3._observations import Obs, flat, from_user, map_parts, parts
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.actions import members
 
-CAUSES = "", "value", "range", "bad input", "latch"
-PASSED, VALUE, RANGE, BAD_INPUT, LATCH = range(len(CAUSES))
+CAUSES = "", "value", "range", "bad input", "latch", "outside"
+PASSED, VALUE, RANGE, BAD_INPUT, LATCH, OUTSIDE = range(len(CAUSES))
 
 
 class Decision(NamedTuple):
@@ -22,7 +22,7 @@ class Decision(NamedTuple):
         action: The action to take, in the env's units.
         intervened: Whether that is another than the proposal, as clipped to the action space.
         value: What the proposal was judged by. NaN where the cause is `"range"` or `"bad input"`.
-        code: The cause as a number, from 0 to 4 in the order that `cause` lists.
+        code: The cause as a number, from 0 to 5 in the order that `cause` lists.
     """
 
     action: Any
@@ -32,7 +32,7 @@ class Decision(NamedTuple):
 
     @property
     def cause(self) -> Any:
-        """Why it stepped in: `""` where it did not, or `"value"`, `"range"`, `"bad input"` or `"latch"`."""
+        """Why it stepped in: `""` if it did not, `"value"`, `"range"`, `"bad input"`, `"latch"` or `"outside"`."""
         return np.array(CAUSES)[from_user(self.code)]
 
 

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torch import nn
 
 from safety_sb3._observations import flat, from_parts, parts, storage_dtype
+from safety_sb3._parameters import masked, parameters_of, split
 from safety_sb3._version import __version__
 from safety_sb3.controller import Controller, as_controller, name_of, observed_space
 from safety_sb3.errors import ContractError, one_line, require_counts, require_extra
@@ -48,19 +49,23 @@ class _Graph(nn.Module):
         self.observed = {key: f"obs.{key}" if key else "obs" for key in parts(self.space)}
         self.carried = ["last_action", "n_blind"] * hold + ["state"] * (model.traits.memory is not None)
         own = [] if shield is None else ["action", "latched"] if shield.latch else ["action"]
-        self.inputs = [*self.observed.values(), *own, *self.carried]
+        self.set_by_name = [f"parameter.{name}" for name in parameters_of(self.space)]
+        self.inputs = [*self.observed.values(), *self.set_by_name, *own, *self.carried]
         self.outputs = ["action", "value"] if shield is None else ["safe_action", "value", "intervened"]
         self.outputs += [f"next_{name}" for name in self.carried]
 
     def forward(self, *tensors: th.Tensor) -> tuple[th.Tensor, ...]:
         model, memory, given = self.model, self.model.traits.memory, dict(zip(self.inputs, tensors, strict=True))
         obs = from_parts({key: given[name] for key, name in self.observed.items()}, self.space)
+        if self.set_by_name:
+            obs = th.cat([obs, *(given[name][:, None] for name in self.set_by_name)], 1)
         if self.shield is not None:
             decision, after = self.shield.step(FilterState(*map(given.get, _STATE)), obs, given["action"])
             carried = [after[_STATE.index(name)] for name in self.carried]
             can_act = "last_action" in given or self.shield.emergency_action is not None
             action = decision.action if can_act else _only_where(after.n_blind == 0, decision.action)
             return action, decision.value, decision.intervened, *carried
+        obs = masked(self.space, obs)
         obs = obs if memory is None else memory.window(obs, given.get("state"))
         clean, rows = readable(model.observation_space, obs)
         actions, value = controls(model, clean), th.where(rows, known_values(model, clean), th.nan)
@@ -82,6 +87,7 @@ def export_onnx(
     Normalisation, action scaling, the threshold and the fallback are inside. Every input and output has a batch
     dimension first, and is in the env's units: float32, but int64 for discrete spaces and uint8 for images, whose
     channels come first. The observation is the input `obs`, or for a Dict one input `obs.KEY` for each key.
+    Each parameter is an input `parameter.NAME`. A value outside its range counts as an observation that is not finite.
 
     A model gives `action` and `value`. A filter also takes `action`, and gives `safe_action`, `value` (what the
     proposal was judged by) and `intervened`. A latching filter also takes `latched`: feed it the last step's
@@ -145,6 +151,8 @@ def _prepare(source: Any, certificate: Certificate | None, hold: bool) -> tuple[
         raise ContractError(f"A {type(source).__name__} runs code that no graph can hold. Use a BarrierFilter.")
     model = as_controller(source if shield is None else shield.controller, "export_onnx", alone=True, observed=True)
     metadata = {"safety_sb3": __version__, "learner": name_of(model), "weights_sha256": model.fingerprint()}
+    if parameters := parameters_of(observed_space(model)):
+        metadata["parameters"] = json.dumps(parameters)
     if shield is not None:
         shield.certificate = certificate = certificate or shield.certificate
         if shield.threshold is None and certificate is not None:
@@ -177,6 +185,10 @@ def _examples(graph: _Graph) -> list[th.Tensor]:
     if memory is not None:
         given["state"] = th.cat([(rows % 5 > 0)[:, None], memory.past(obs).nan_to_num(0, 0, 0)], 1)
         obs = newest(memory.space, obs)
+    obs, drawn = split(graph.space, obs)
+    for name, (low, high) in parameters_of(graph.space).items():
+        # Nearly all within the range, so that the rule is tested too.
+        given[f"parameter.{name}"] = th.where(rows == len(rows) - 6, 2 * abs(high) + 1, drawn[name].clamp(low, high))
     given |= {name: parts(obs)[key] for key, name in graph.observed.items()}
     return [given[name] for name in graph.inputs]
 

@@ -8,11 +8,12 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, flat, parts
+from safety_sb3._parameters import masked, split
 from safety_sb3.controller import observed_space
 from safety_sb3.errors import ContractError
 from safety_sb3.questions import familiar
 from safety_sb3.shield.certificate import Certificate
-from safety_sb3.shield.decision import BAD_INPUT, LATCH, RANGE, VALUE, Case, Decision, FilterState, is_finite, readable
+from safety_sb3.shield.decision import BAD_INPUT, LATCH, RANGE, Case, Decision, FilterState, is_finite, readable
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.actions import as_actions, members
 
@@ -78,19 +79,22 @@ class ExportedFilter(SafetyFilter):
             )
         model, pairs = self.controller, zip(self.initial_state(len(proposals)), state, strict=True)
         state = FilterState(*(first if rows is None else rows for first, rows in pairs))
-        feed = {f"obs.{key}" if key else "obs": flat(parts(obs)[key]) for key in parts(observed_space(model))}
+        plain, given = split(space := observed_space(model), obs)
+        feed = {f"obs.{key}" if key else "obs": flat(parts(plain)[key]) for key in parts(space)}
+        feed |= {f"parameter.{name}": rows.float() for name, rows in given.items()}
         feed |= {"action": proposals, "latched": state.latched, "state": state.memory}
         feed |= {"last_action": state.last_action, "n_blind": state.n_blind} if self._holds else {}
         answers = self._run({name: rows.numpy(force=True) for name, rows in feed.items() if rows is not None})
         actions, value, intervened, *carried = (th.as_tensor(rows, device=model.device) for rows in answers)
         # The code gives no cause, but all besides the value can be told from its inputs.
+        obs = masked(space, obs)
         window = obs if model.traits.memory is None else model.traits.memory.window(obs, state.memory)
         clean, sees = readable(model.observation_space, window)
         if not self._holds and self.emergency_action is None:
             sees = sees & members(model.action_space, flat(actions))
             actions = th.where(sees[:, None], flat(actions), state.last_action)
         held, n_blind, *memory = carried if self._holds else (actions, th.where(sees, 0, state.n_blind + 1), *carried)
-        code = th.where(th.as_tensor(False if state.latched is None else state.latched), LATCH, VALUE)
+        code = th.where(th.as_tensor(False if state.latched is None else state.latched), LATCH, self._cause(clean))
         is_sound = (n_blind == 0) & is_finite(proposals)
         is_sound &= isinstance(model.action_space, spaces.Box) or members(model.action_space, proposals)
         code = th.where(is_sound, th.where(familiar(model, clean), code, RANGE), BAD_INPUT)

@@ -21,6 +21,7 @@ from safety_sb3._observations import (
     to_device,
     to_numpy,
 )
+from safety_sb3._parameters import joined, masked, parameters_of
 from safety_sb3._torch import making_float32
 from safety_sb3.controller import Controller, as_controller, ends_at_target, observed_space
 from safety_sb3.errors import ContractError, require_counts
@@ -167,6 +168,11 @@ class SafetyFilter(metaclass=_Checked):
         """The filter's class, as certificates name it."""
         return type(self).__name__ if vouching.is_built_in(self) else vouching.own_kind(self)
 
+    @property
+    def parameters(self) -> dict[str, tuple[float, float]]:
+        """The numbers that each call must be given by name, with their ranges, as `with_margins` declared them."""
+        return parameters_of(observed_space(self.controller))
+
     def settings(self) -> dict[str, Any]:
         """As plain data, all that decides an action besides the model, the threshold and the latch.
 
@@ -229,17 +235,19 @@ class SafetyFilter(metaclass=_Checked):
                 "target. Fit one that covers that too, with refine(model, env, nominal=driver), or certify the filter."
             )
 
-    def covers(self, obs: Any) -> np.ndarray:
+    def covers(self, obs: Any, **parameters: Any) -> np.ndarray:
         """Whether the certificate speaks of an episode that starts here. Without a certificate, it is false.
 
         Args:
             obs: One observation or a batch.
+            parameters: As in `step`.
         """
         self.check_certificate()
+        obs = joined(space := observed_space(self.controller), obs, parameters)
         model, level = self.controller.eval(), np.inf if self.certificate is None else self.certificate.start_level
 
         def value(batch: Obs) -> th.Tensor:
-            clean, rows = readable(model.observation_space, batch)
+            clean, rows = readable(model.observation_space, masked(space, batch))
             return th.where(rows, known_values(model, clean), th.nan)
 
         return np.asarray(answer(model, obs, value) >= level)[()]
@@ -259,13 +267,15 @@ class SafetyFilter(metaclass=_Checked):
         row = self.emergency_action or vouching.idle_action(self.controller.action_space)
         return th.tensor([row], dtype=th.float32, device=self.controller.device)
 
-    def step(self, state: FilterState, obs: Any, proposal: Any) -> tuple[Decision, FilterState]:
+    def step(self, state: FilterState, obs: Any, proposal: Any, **parameters: Any) -> tuple[Decision, FilterState]:
         """Filter a proposal, and change nothing. Calling the filter, and every tool that takes one, comes down to this.
 
         Args:
             state: From `initial_state`, or from the last step.
             obs: One observation or a batch.
             proposal: An action for each, in the env's units.
+            parameters: The value of each of `parameters`, for all observations or for each. One outside its range is
+                refused. Leave them out if the observation ends with them, as that of the env does.
 
         Returns:
             The decision, and the state for the next step. If both inputs are batches of tensors, the decision is of
@@ -273,7 +283,8 @@ class SafetyFilter(metaclass=_Checked):
         """
         if (model := self.controller).training:
             model.eval()
-        if isinstance(proposal, th.Tensor) and is_batch_of_tensors(observed_space(model), obs):
+        obs = joined(observed := observed_space(model), obs, parameters)
+        if isinstance(proposal, th.Tensor) and is_batch_of_tensors(observed, obs):
             self.require_ready()
             if proposal.device == model.device:
                 return self._advance(state, obs, flat(proposal))
@@ -305,6 +316,7 @@ class SafetyFilter(metaclass=_Checked):
     @making_float32()
     def _advance(self, state: FilterState, obs: Obs, proposals: th.Tensor) -> tuple[Decision, FilterState]:
         model, memory, space = self.controller, self.controller.traits.memory, self.controller.action_space
+        obs = masked(observed_space(model), obs)
         window = obs if memory is None else memory.window(obs, state.memory)
         obs, is_readable = readable(model.observation_space, window)
         fallback, plan = self._fallback(obs, state.plan)
@@ -324,7 +336,7 @@ class SafetyFilter(metaclass=_Checked):
         is_open = usable if held is None else usable & ~held
         actions = th.where(is_open[:, None], th.where(passes[:, None], proposals, replacement), fallback)
         intervened = ~(passes & is_open)
-        code = th.where(is_open, th.where(passes, why.PASSED, why.VALUE), why.LATCH)
+        code = th.where(is_open, th.where(passes, why.PASSED, self._cause(obs)), why.LATCH)
         code = th.where(is_sound, th.where(is_familiar, code, why.RANGE), why.BAD_INPUT)
         n_blind = th.where(sees, 0, 1 if state.n_blind is None else state.n_blind + 1)
         remembered = None if memory is None else memory.after(window, actions)
@@ -335,6 +347,10 @@ class SafetyFilter(metaclass=_Checked):
     def _fallback(self, obs: Obs, plan: Any) -> tuple[th.Tensor, Any]:
         """The actions that stand in for a proposal, and what is left of a plan."""
         return controls(self.controller, obs), None
+
+    def _cause(self, obs: Obs) -> Any:
+        """Of a proposal's failing. Only a change of parameters can put a state outside the safe set at a stroke."""
+        return th.where(values(self.controller, obs) < 0, why.OUTSIDE, why.VALUE) if self.parameters else why.VALUE
 
     def _checked(self, verdict: Any, fallback: th.Tensor) -> Any:
         """A user's verdict. Where its replacement is no action, the fallback acts."""
@@ -372,19 +388,20 @@ class SafetyFilter(metaclass=_Checked):
         rows = th.as_tensor(executed_action, device=state.memory.device).reshape(len(state.memory), -1)
         return state._replace(memory=memory.amended(state.memory, rows))
 
-    def __call__(self, obs: Any, proposal: Any) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, obs: Any, proposal: Any, **parameters: Any) -> tuple[np.ndarray, np.ndarray]:
         """`step`, with a state that the filter keeps, and with its counts and warnings.
 
         Args:
             obs: One observation or a batch.
             proposal: An action for each, in the env's units.
+            parameters: As in `step`.
 
         Returns:
             The action to take, and whether it is another than the proposal's, for one observation or for each.
         """
-        decision, self._state = self.step(self._state, obs, from_user(proposal))
+        decision, self._state = self.step(self._state, obs, from_user(proposal), **parameters)
         self.counts.add(decision)
-        warn_of(self, decision, self._state, obs)
+        warn_of(self, decision, self._state, obs, **parameters)
         return decision.action, decision.intervened
 
     def reset(self, envs: Any = None) -> None:

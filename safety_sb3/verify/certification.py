@@ -12,8 +12,9 @@ import torch as th
 from tqdm.auto import tqdm
 
 from safety_sb3._observations import map_parts
+from safety_sb3._parameters import require_ranges
 from safety_sb3._percent import exact_percent, percent
-from safety_sb3.controller import as_controller, design_fingerprint, name_of
+from safety_sb3.controller import as_controller, design_fingerprint, name_of, observed_space
 from safety_sb3.errors import CertificationError, ContractError, require_counts, require_extra
 from safety_sb3.modes import Mode
 from safety_sb3.shield import provenance
@@ -135,6 +136,7 @@ def prove(
     players = [provenance.describe_player(player) for player in (setup.nominal, *setup.adversaries)]
     with ExitStack() as stack:
         rounds, is_shared = stack.enter_context(setup.opened()), workers is not None or address is not None
+        require_ranges(observed_space(controller), rounds.match.env.observation_space, whole=True)
         batch, (first, n_envs) = rounds.match.env, rounds.require_independence(is_shared)
         described, identity = provenance.describe_env(batch), provenance.identify_env(batch)
         described += "; each of its copies keeps to starts of its own" * rounds.copies_differ

@@ -10,7 +10,8 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from safety_sb3._observations import Obs, batch_length, device_of, flat, from_user, take_rows, to_device, to_numpy
-from safety_sb3.controller import Controller, memory_of, statistics_behind
+from safety_sb3._parameters import split
+from safety_sb3.controller import Controller, memory_of, observed_space, statistics_behind
 from safety_sb3.errors import ContractError
 from safety_sb3.questions import controls
 from safety_sb3.shield.decision import Decision, FilterState, as_floats, as_given
@@ -42,12 +43,16 @@ def require_driver(nominal: Any, has_filter: bool = True) -> None:
 class _Given:
     """A model or a function of NumPy observations. Its memory, if it has any, is cleared as episodes begin."""
 
-    def __init__(self, nominal: Any, n_envs: int) -> None:
+    def __init__(self, nominal: Any, n_envs: int, space: spaces.Space) -> None:
         self._nominal, self._statistics = nominal, statistics_behind(nominal)
         self._state: Any = None
         self._is_new, self._memory = np.ones(n_envs, bool), memory_of(nominal)
         if hasattr(nominal, "as_controller"):
             self._nominal = nominal.as_controller()
+        own = getattr(nominal, "observation_space", None)
+        own = observed_space(self._nominal) if isinstance(self._nominal, Controller) else own
+        # Only a model that was trained with the env's parameters is shown them.
+        self._space: Any = None if getattr(own, "shape", None) == space.shape else space
         self._reset: Callable[..., Any] | None = reset if callable(reset := getattr(nominal, "reset", None)) else None
         self.in_rounds = self._reset is not None and not inspect.signature(self._reset).parameters
         self._ask: Callable[[Obs], Any] = self._predict if hasattr(nominal, "predict") else nominal
@@ -72,6 +77,7 @@ class _Given:
             self._state = self._memory.after(self._window, executed.to(device_of(self._window)))
 
     def __call__(self, obs: Obs) -> th.Tensor:
+        obs = split(self._space, obs)[0]
         if self._memory is not None:
             obs = self._window = self._memory.window(
                 obs, None if self._state is None else forgotten(self._state, self._is_new)
@@ -118,7 +124,7 @@ class Driver(Watcher):
     def __init__(self, nominal: Any, shield: SafetyFilter | None, env: BatchedEnv, is_quick: bool = False) -> None:
         self._is_quick = is_quick and env.num_envs <= FEW
         require_driver(nominal, shield is not None)
-        self._propose: Any = _Given(nominal, env.num_envs)
+        self._propose: Any = _Given(nominal, env.num_envs, env.observation_space)
         self.in_rounds = self._propose.in_rounds
         self.shield, self._space = None if shield is None else shield.on_trial(), env.observation_space
         if isinstance(nominal, str) and self.shield is not None:

@@ -42,7 +42,7 @@ class EvaluationReport:
         action_change: The mean size of the change in an entry of the control from one step to the next.
         intervention_rate: The share of the steps on which the filter changed the proposal; None without a filter.
         switch_rate: The share of the steps on which it began or ceased to.
-        interventions: `intervention_rate` by its causes: `"value"`, `"range"`, `"bad input"` and `"latch"`.
+        interventions: `intervention_rate` by its causes, as `Decision.cause` names them.
         adversary: On a game, who played the disturbance. The rates say nothing of a stronger one.
         n_ended_early: The episodes that the env ended with `g >= 0`, before its time limit and outside any target.
         early_end: What those were said to mean. They count as safe only if it is `"safe"`.

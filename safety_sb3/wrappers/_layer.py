@@ -167,6 +167,9 @@ class Layer:
     def _normal(self, shape: tuple[int, ...]) -> Array:
         return self._rng.standard_normal(shape)
 
+    def _uniform(self, shape: tuple[int, ...]) -> Array:
+        return self._rng.random(shape)
+
     def _index(self, count: int) -> Array:
         return self._rng.integers(count)
 
@@ -260,6 +263,9 @@ class _OnTensors(Layer, TensorWrapper):
 
     def _normal(self, shape: tuple[int, ...]) -> th.Tensor:
         return th.randn(shape, generator=self._rng, device=self.device)
+
+    def _uniform(self, shape: tuple[int, ...]) -> th.Tensor:
+        return th.rand(shape, generator=self._rng, device=self.device)
 
     def _index(self, count: int) -> th.Tensor:
         return th.randint(count, self._rows, generator=self._rng, device=self.device)

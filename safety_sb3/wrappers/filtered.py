@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from safety_sb3._arrays import Array
 from safety_sb3._observations import Obs, map_parts, to_device
+from safety_sb3._parameters import require_ranges
 from safety_sb3.controller import observed_space, unread_keys
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.privileged import without
@@ -70,6 +71,7 @@ class Filtered(Layer):
         self.shield, self._dim = shield, attribute(env, "ctrl_action_dim") or (spaces.flatdim(own) if is_game else None)
         control = env.action_space if self._dim is None else split(env.action_space, self._dim)[0]
         self._seen_as = channels_first(env.observation_space)
+        require_ranges(observed_space(model), env.observation_space)
         shapes = map_parts(lambda part: part.shape, without(self._seen_as, unread_keys(model)))
         if control != own or shapes != map_parts(lambda part: part.shape, observed_space(model)):
             raise ContractError(

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from safety_sb3._arrays import Array, take_along, where
 from safety_sb3._observations import Obs, from_parts, from_user, parts
+from safety_sb3._parameters import parameters_of
 from safety_sb3.errors import ContractError, did_you_mean
 from safety_sb3.stepping.actions import members
 from safety_sb3.stepping.memory import LONGEST
@@ -47,7 +48,7 @@ def with_noise(env: Wrappable, observation: Any = 0.0, action: Any = 0.0) -> Any
     Args:
         env: A Gymnasium env, its id, or a `TensorVecEnv`.
         observation: The standard deviation, in the env's units: one number, or one for each entry. For a Dict, one
-            number goes to every Box of floats, and a dict chooses the keys.
+            number goes to every Box of floats, and a dict chooses the keys. Parameters get none.
         action: The same for a Box control. On a game, the disturbance gets none.
 
     Returns:
@@ -135,6 +136,8 @@ class Noisy(Layer):
             raise ContractError(f"Gaussian noise needs a Box of floats, and the {name} is {space}. Leave {name}= out.")
         if deviation.shape not in ((), space.shape):
             raise ContractError(f"{name} has the shape {deviation.shape}. Pass one number, or the shape {space.shape}.")
+        if n_exact := len(parameters_of(space)):
+            deviation = np.pad(np.full(space.shape, deviation)[:-n_exact], (0, n_exact))
         return [self._array(np.full(space.shape, one).ravel()) for one in (deviation, space.low, space.high)]
 
     def _added(self, rows: Array, deviation: Array, low: Array, high: Array) -> Array:

@@ -9,15 +9,17 @@ import torch as th
 
 from safety_sb3._arrays import Array, namespace
 from safety_sb3._observations import Obs
+from safety_sb3._parameters import parameters_of, split, taken_by
 from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.margins import as_names
 from safety_sb3.stepping.reward_wrappers import HIDDEN_FAILURES, RUNNING_NORMALIZERS, refuse_frame_skips
-from safety_sb3.tensor_env import TensorVecNormalize
+from safety_sb3.tensor_env import TensorVecNormalize, copied
 from safety_sb3.wrappers._layer import Layer, Outcome, Wrappable, described, wrappers_of
 from safety_sb3.wrappers.hardware import Noisy
+from safety_sb3.wrappers.parameters import WithParameters
 
-Margin = Callable[[Any], Any]
+Margin = Callable[..., Any]
 
 
 @described
@@ -28,6 +30,7 @@ def with_margins(
     *,
     of: Literal["observation", "env"] = "observation",
     terminate: bool = True,
+    parameters: Mapping[str, tuple[float, float]] | None = None,
 ) -> Any:
     """Make an env a safety problem: its reward becomes `g`, and `l_x` becomes `l`, of the state that a step arrives in.
 
@@ -44,6 +47,10 @@ def with_margins(
             unwrapped `"env"`, for which a tensor env must make its resets through `reset_where`.
         terminate: Whether `g < 0` ends the episode, for which a tensor env must implement `reset_where`. Running on
             gives the same safe set, but wastes steps.
+        parameters: By their names, the ranges `(low, high)` of numbers that a filter will be given at run time. Each
+            episode draws them uniformly, and the env's observation, a flat Box, then ends with them. A margin gets the
+            plain observation, and those that it names as further arguments. An env with a method `set_parameters` is
+            given all by name after each reset; a tensor env gets an entry for each env.
 
     Returns:
         An env of the same kind.
@@ -56,7 +63,19 @@ def with_margins(
             raise ContractError(f"{name}={function!r} cannot be called. Pass a function of the observation or the env.")
     if of not in ("observation", "env"):
         raise ContractError(f"of={of!r} is unknown. Pass 'observation' or 'env'.")
+    if parameters is not None:
+        env = WithParameters.around(env, parameters)
+        taken = {one for name, function in functions for one in _taken(name, function, env)}
+        if (unused := sorted(parameters.keys() - taken)) and not hasattr(env.unwrapped, "set_parameters"):
+            raise ContractError(
+                f"Nothing reads the parameter {unused[0]}. Let a margin take it, as in lambda obs, {unused[0]}: ..., "
+                "or give the env a method set_parameters."
+            )
     return WithMargins.around(env, functions, names, of == "env", terminate)
+
+
+def _taken(name: str, function: Margin, env: Any) -> list[str]:
+    return taken_by(function, parameters_of(env.observation_space), f"The margin {name}")
 
 
 class NewMargins(Layer):
@@ -113,6 +132,7 @@ class WithMargins(NewMargins):
                 )
         super().__init__(env, terminate)
         self._functions, self.margin_names, self._of_env = functions, names, of_env
+        self._takes, self._drawn = [_taken(*one, env) for one in functions], dict[str, Any]()
         modules = [type(wrapper).__module__ for wrapper in wrappers]
         self._may_skip = not all(module.startswith(("gymnasium.", "safety_sb3.")) for module in modules)
 
@@ -127,9 +147,16 @@ class WithMargins(NewMargins):
             raise ContractError(f"Margins applied after a wrapper that takes {len(calls)} steps {HIDDEN_FAILURES}")
         return step
 
+    def _begin(self, obs: Obs, envs: Array) -> Obs:
+        self._drawn = copied(split(self.observation_space, obs)[1])
+        return obs
+
     def _read(self, subject: Any) -> Array:
         """A column for each function."""
-        columns = [self._margin(f"The margin {name}", function(subject)) for name, function in self._functions]
+        columns = [
+            self._margin(f"The margin {name}", function(subject, **{key: self._drawn[key][()] for key in keys}))
+            for (name, function), keys in zip(self._functions, self._takes, strict=True)
+        ]
         return th.stack(columns, -1) if self._rows else np.array(columns)
 
     def _read_and_reset(self, resets: list[Any], reset_where: Any, envs: th.Tensor) -> Obs:
@@ -146,7 +173,7 @@ class WithMargins(NewMargins):
         else:
             step = self._step_env(action)
             self._require_arrivals(step, step.has_final_obs)
-        margins = self._read(self.unwrapped if self._of_env else step.obs)
+        margins = self._read(self.unwrapped if self._of_env else split(self.observation_space, step.obs)[0])
         for envs, before_reset in reversed(resets):
             margins = self._choose(envs, before_reset, margins)
         step.info["task_reward"], limits = step.reward, margins[..., : len(self.margin_names) or 1]

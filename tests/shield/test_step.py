@@ -30,7 +30,7 @@ def test_each_cause_is_named_and_counted():
     with pytest.warns(UserWarning, match="not finite"):
         shield(obs, proposals)
     shield([[0.2]] * 5, [[0.5]] * 5)
-    assert shield.counts.by_cause() == {"value": 1, "range": 1, "bad input": 2, "latch": 4}
+    assert shield.counts.by_cause() == {"value": 1, "range": 1, "bad input": 2, "latch": 4, "outside": 0}
     assert shield.intervention_rate == 0.8
 
 

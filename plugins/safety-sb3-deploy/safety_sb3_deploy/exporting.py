@@ -104,6 +104,7 @@ def _fields(shield: s3.SafetyFilter, scratch: Path, fields: dict[str, Any]) -> d
     fields = fields | _functions(step, start) | {name: step.metadata[name] for name in ("weights_sha256", "learner")}
     fields |= {"threshold": shield.threshold, "filter": json.loads(step.metadata["filter"]), "kind": shield.kind}
     fields |= {"margin_names": shield.controller.margin_names, "observed": step.observed}
+    fields |= {"parameters": shield.parameters, "declared": "".join(f", float p_{name}" for name in shield.parameters)}
     fields |= {"first_action": (first := shield.initial_state().last_action[0].tolist()), "n_actions": len(first)}
     fields["cases"], fields["tolerances"] = graphs.self_test(step, start)
     return fields | {"source": render("filter.c", **fields)}

@@ -35,6 +35,7 @@ class Graph:
         self.metadata = {one.key: one.value for one in self.model.metadata_props}
         self.shapes = {one.name: tuple(one.shape) for one in self._session.get_inputs()}
         self.observed = {name: math.prod(shape) for name, shape in self.shapes.items() if name.startswith("obs")}
+        self.parameters = [name for name in self.shapes if name.startswith("parameter.")]
         self.outputs = [one.name for one in self._session.get_outputs()]
         with np.load(folder / "examples.npz") as examples:
             self.given = {name: examples[f"in.{name}"] for name in self.shapes}
@@ -43,8 +44,10 @@ class Graph:
     def inputs(self) -> dict[str, Value]:
         """Its inputs, in the arrays of the C function. The parts of an observation follow each other in one."""
         starts = dict(zip(self.observed, np.cumsum([0, *self.observed.values()]), strict=False))
+        starts |= {name: i for i, name in enumerate(self.parameters)}
+        arrays = IN_C | dict.fromkeys(self.parameters, "parameters")
         return {
-            name: Tensor.of(IN_C.get(name, "obs"), starts.get(name, 0) + positions(shape))
+            name: Tensor.of(arrays.get(name, "obs"), starts.get(name, 0) + positions(shape))
             for name, shape in self.shapes.items()
         }
 
@@ -87,6 +90,8 @@ def self_test(step: Graph, start: Graph) -> tuple[dict[str, np.ndarray], dict[st
     names = IN_C | {"latched": "latched"}
     given = {names[name]: _rows(rows) for name, rows in step.given.items() if name in names}
     cases = {"obs": np.hstack([_rows(step.given[name]) for name in step.observed]), **given, **wanted}
+    if step.parameters:
+        cases["parameters"] = np.hstack([_rows(step.given[name]) for name in step.parameters])
     del tolerances["intervened"], tolerances["next_n_blind"], tolerances["next_last_action"]
     # From the end, where the unusable ones are, and in turns, so that a rare decision is tested too.
     clear = np.flatnonzero(is_clear)[::-1]

@@ -73,9 +73,7 @@ def _compiled(prefix: str, source: str, header: str) -> Any:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         (file := Path(scratch, f"{prefix}.c")).write_text(source)
         file.with_suffix(".h").write_text(header)
-        step = ctypes.CDLL(str(compiler.build(file.with_suffix(".so"), "-shared", "-fPIC", file)))[f"{prefix}_step"]
-    step.argtypes = [ctypes.c_void_p] * 4
-    return step
+        return ctypes.CDLL(str(compiler.build(file.with_suffix(".so"), "-shared", "-fPIC", file)))[f"{prefix}_step"]
 
 
 class Library:
@@ -100,9 +98,11 @@ class Library:
         )
         for name in ("latched", *carried):
             states[name] = feed.get(name, 0)
+        parameters = [rows.tolist() for name, rows in feed.items() if name.startswith("parameter.")]
+        self._step.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_float] * len(parameters)
         # The safe action takes the proposal's place.
-        for pointers in zip(*map(_addresses, (states, obs, action, action)), strict=True):
-            self._step(*pointers)
+        for arguments in zip(*map(_addresses, (states, obs, action, action)), *parameters, strict=True):
+            self._step(*arguments)
         return [action, *(states[name].copy() for name in ("value", "latched", *carried))]
 
 

@@ -87,8 +87,11 @@ void {{ prefix }}_reset({{ prefix }}_state *state)
 {% endif %}
 }
 
-int {{ prefix }}_step({{ prefix }}_state *state, const float *obs, const float *action, float *safe_action)
+int {{ prefix }}_step({{ prefix }}_state *state, const float *obs, const float *action, float *safe_action{{ declared }})
 {
+{% if parameters %}
+    const float parameters[] = {p_{{ parameters | join(", p_") }}};
+{% endif %}
     float work[{{ step.n_floats }}], value[1], intervened[1] = {state->intervened ? 1.0f : 0.0f};
     float n_blind[1] = {(float)state->n_blind}, *const last_action = state->last_action;
 {% if n_memory %}
@@ -104,11 +107,14 @@ int {{ prefix }}_step({{ prefix }}_state *state, const float *obs, const float *
     return state->intervened;
 }
 
-float {{ prefix }}_start_value(const float *obs)
+float {{ prefix }}_start_value(const float *obs{{ declared }})
 {
+{% if parameters %}
+    const float parameters[] = {p_{{ parameters | join(", p_") }}};
+{% endif %}
     float work[{{ start.n_floats }}], value[1];
     {{ start.lines | join("\n    ") }}
     return value[0];
 }
 
-int {{ prefix }}_covers(const float *obs) { return {{ prefix }}_start_value(obs) >= {{ PREFIX }}_START_LEVEL; }
+int {{ prefix }}_covers(const float *obs{{ declared }}) { return {{ prefix }}_start_value(obs{{ declared | replace("float ", "") }}) >= {{ PREFIX }}_START_LEVEL; }

@@ -25,6 +25,11 @@ extern "C" {
 #define {{ PREFIX }}_THRESHOLD ({{ threshold | literal }})
 /* The lowest value of a start that the certificate covers. It is NAN if there is no certificate. */
 #define {{ PREFIX }}_START_LEVEL ({{ covered_from | literal }})
+{% for name, (low, high) in parameters.items() %}
+/* The range of p_{{ name }}. A value outside it counts as an observation that is not finite. */
+#define {{ PREFIX }}_LOWEST_{{ name }} ({{ low | literal }})
+#define {{ PREFIX }}_HIGHEST_{{ name }} ({{ high | literal }})
+{% endfor %}
 /* For this many steps with an observation that is not finite, the last action is held. */
 #define {{ PREFIX }}_HOLD_STEPS {{ filter.hold_steps }}
 #define {{ PREFIX }}_N_MARGINS {{ margin_names | length }}
@@ -50,13 +55,13 @@ void {{ prefix }}_reset({{ prefix }}_state *state);
 
 /* Call this once for each control step, and apply safe_action. It returns nonzero if it intervened.
  * All numbers are in the env's units, and a discrete one is a whole float. safe_action may be the array action. */
-int {{ prefix }}_step({{ prefix }}_state *state, const float *obs, const float *action, float *safe_action);
+int {{ prefix }}_step({{ prefix }}_state *state, const float *obs, const float *action, float *safe_action{{ declared }});
 
 /* Nonzero if the certificate covers an episode with this first observation. Without a certificate it covers none. */
-int {{ prefix }}_covers(const float *obs);
+int {{ prefix }}_covers(const float *obs{{ declared }});
 
 /* The value behind that answer. It may be NaN, which a caller built with fast math would take for a high one. */
-float {{ prefix }}_start_value(const float *obs);
+float {{ prefix }}_start_value(const float *obs{{ declared }});
 
 #ifdef __cplusplus
 }

@@ -27,6 +27,7 @@ static int differs(const float *got, const float *wanted, const float *tolerance
     return count;
 }
 
+{% set given %}{% for name in parameters %}, parameters[i][{{ loop.index0 }}]{% endfor %}{% endset %}
 int {{ prefix }}_self_test(void);
 
 int {{ prefix }}_self_test(void)
@@ -34,7 +35,7 @@ int {{ prefix }}_self_test(void)
     int n_wrong = 0;
     for (int i = 0; i < {{ cases.obs | length }}; ++i) {
         {{ prefix }}_state state;
-        float got[{{ PREFIX }}_ACTION_SIZE], start = {{ prefix }}_start_value(obs[i]);
+        float got[{{ PREFIX }}_ACTION_SIZE], start = {{ prefix }}_start_value(obs[i]{{ given }});
         {{ prefix }}_reset(&state);
 {% if "latched" in cases %}
         state.intervened = latched[i][0] != 0.0f;
@@ -44,7 +45,7 @@ int {{ prefix }}_self_test(void)
 {% endif %}
         state.n_blind = (int)n_blind[i][0];
         for (int j = 0; j < {{ PREFIX }}_ACTION_SIZE; ++j) state.last_action[j] = last_action[i][j];
-        int wrong = {{ prefix }}_step(&state, obs[i], action[i], got) != (int)intervened[i][0];
+        int wrong = {{ prefix }}_step(&state, obs[i], action[i], got{{ given }}) != (int)intervened[i][0];
         wrong += differs(got, safe_action[i], safe_action_tolerance, {{ PREFIX }}_ACTION_SIZE);
         wrong += differs(state.last_action, next_last_action[i], safe_action_tolerance, {{ PREFIX }}_ACTION_SIZE);
         wrong += state.n_blind != (int)next_n_blind[i][0];
