@@ -1,5 +1,6 @@
 """The model of one step that `protect` learns in, and what it knows of its own errors."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,7 @@ from safety_sb3.errors import ContractError
 from safety_sb3.networks.ensemble import Ensemble
 from safety_sb3.networks.fitted import Fit, Network
 from safety_sb3.refinement.budget import Budget
-from safety_sb3.refinement.descent import Descent, in_batches, nearness, some_rows
+from safety_sb3.refinement.descent import BATCH, Descent, in_batches, nearness, some_rows
 from safety_sb3.refinement.one_step import OneStep, for_networks
 from safety_sb3.regression import Regression
 from safety_sb3.transitions import TransitionBatch
@@ -17,6 +18,9 @@ from safety_sb3.transitions import TransitionBatch
 _MOST_DOUBTED = 100_000
 """The steps that the doubt is fitted to, which are about as many as its updates draw."""
 _NARROWEST = 0.2
+_SEVERAL = 20
+_CLOSE = 0.03
+"""A step this near to a limit, in the margin's scale, shows where the limit lies."""
 _ASTRAY, _CLEARLY = 0.3, 3.0
 """A log misleads if the env's steps are missed by this share of their change, and so much further than without it."""
 
@@ -49,6 +53,25 @@ class StepModel(OneStep):
             said = in_batches(self._fit.margins, after, taken).amin(1, keepdim=True).expand(-1, margins.shape[1])
             states, actions, margins = th.cat([before, states]), th.cat([taken, actions]), th.cat([said, margins])
         return states[is_safe := margins.amin(1) >= 0], actions[is_safe]
+
+    def measure_units(self, keep_features: bool) -> None:
+        """A limit that is mostly far away, such as an obstacle, is measured in the episodes that broke it.
+
+        The value's error and the threshold are shares of that unit, so a large one keeps the driver far from the limit.
+        """
+        super().measure_units(keep_features)
+        batch, scales = self.transitions.batch(), self._fit.scales
+        for i, margin in enumerate(batch.margins.T if self._fit.margin_names else ()):
+            if len(broke := batch.episode[margin < 0].unique()) >= _SEVERAL:
+                size = margin[th.isin(batch.episode, broke)].abs().median()
+                scales[i] = size.clamp(min=scales[i] / 3) if size < scales[i] / 2 else scales[i]
+
+    def _margin_rows(self, margins: th.Tensor) -> Callable[[], th.Tensor]:
+        """Half are close to a limit. Few steps are, and the rest would round a small obstacle off."""
+        if not (self._fit.margin_names or self.is_fitted):
+            return super()._margin_rows(margins)
+        close = th.multinomial(nearness(margins, _CLOSE).amax(1), 100 * BATCH, replacement=True)
+        return lambda: th.cat([some_rows(margins, BATCH // 2), close[some_rows(close, BATCH // 2)]])
 
     def _errors(self, batch: TransitionBatch) -> tuple[th.Tensor, th.Tensor]:
         """The networks' inputs, and what they miss of each step."""

@@ -1,6 +1,7 @@
 """Learn what one step does: the next state and the margins."""
 
 import math
+from collections.abc import Callable
 
 import torch as th
 
@@ -99,14 +100,19 @@ class OneStep:
             error = (dynamics(states[i], actions[i]) - arrivals[i]) / dynamics.spread
             descent.step(quantile_loss(error, 0.5, 0.1).mean(), update / n_updates)
 
+    def _margin_rows(self, margins: th.Tensor) -> Callable[[], th.Tensor]:
+        """What draws the steps of an update."""
+        return lambda: some_rows(margins)
+
     def _learn_margins(self, n_updates: int, rate: float, softness: float = 0.0) -> None:
         """The minimum over an unnamed margin's pieces starts with a `softness`, so that all of them learn."""
         fit, (_, actions, arrivals, margins) = self._fit, self.steps()
         n_pieces = fit.margins.n_pieces
         margins = margins / (fit.scales if fit.margin_names else fit.scales[[0, -1][: margins.shape[1]]])
         descent, actions = Descent(fit.margins.parameters(), rate), actions * self.reads_actions
+        draw = self._margin_rows(margins)
         for update in self._budget.counted("Learning the margins", n_updates):
-            i, progress = some_rows(arrivals), update / n_updates
+            i, progress = draw(), update / n_updates
             predicted = fit.margins(arrivals[i], actions[i])
             if not fit.margin_names:
                 lowest = _soft_minimum(predicted[:, :n_pieces], softness * 0.03**progress)
