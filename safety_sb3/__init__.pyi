@@ -118,6 +118,7 @@ from .sac_2p import (
 from .sac_base import AbstractSAC as AbstractSAC
 from .shield.barrier import BarrierFilter as BarrierFilter
 from .shield.certificate import Certificate as Certificate
+from .shield.combination import combine as combine
 from .shield.decision import Case as Case, Decision as Decision, FilterState as FilterState
 from .shield.export import export_onnx as export_onnx
 from .shield.exported import ExportedFilter as ExportedFilter

@@ -18,6 +18,22 @@ WHOLE = ""
 _ARRAYS = (th.Tensor, np.ndarray, spaces.Box)
 
 
+class AnyWidth(spaces.Box):
+    """Flat observations whose length may change from step to step."""
+
+    def __init__(self) -> None:
+        super().__init__(-np.inf, np.inf, (0,))
+
+    def __repr__(self) -> str:
+        return "a flat Box of any length"
+
+
+def settled(space: spaces.Space, shape: Any) -> spaces.Space:
+    """The space, with the length of this flat shape if it has none of its own."""
+    is_open = isinstance(space, AnyWidth) and len(shape or ()) == 1
+    return spaces.Box(-np.inf, np.inf, tuple(shape)) if is_open else space
+
+
 def _has_keys(obs: Obs) -> bool:
     # Asking an abstract class is slow, and this runs many times a step.
     return type(obs) not in _ARRAYS and isinstance(obs, Mapping)
@@ -94,6 +110,8 @@ def batch_length(obs: Obs) -> int:
 
 def is_batch_of_tensors(space: spaces.Space, obs: Obs) -> bool:
     """Whether these are members of the space as networks take them."""
+    if isinstance(space, AnyWidth):
+        return isinstance(obs, th.Tensor) and obs.ndim == 2
     given = parts(obs)
     return all(
         isinstance(part := given.get(key), th.Tensor) and part.ndim > 0 and part.shape[1:] == own.shape

@@ -16,7 +16,7 @@ from torch import nn
 
 from safety_sb3 import backups
 from safety_sb3._fingerprint import hash_of_data, layers_of, space_as_data
-from safety_sb3._observations import Obs, flat, parts, shapes_of
+from safety_sb3._observations import Obs, flat, parts, settled, shapes_of
 from safety_sb3._parameters import require_ranges
 from safety_sb3._torch import Watch
 from safety_sb3.errors import ContractError
@@ -361,11 +361,11 @@ def unread_keys(controller: Controller) -> list[str]:
 
 def require_spaces(controller: Controller, env: BatchedEnv, control: spaces.Space) -> None:
     """Refuse an env whose observations, or whose part `control` of the action, have other shapes."""
-    own = observed_space(controller), controller.action_space
+    own = settled(observed_space(controller), env.observation_space.shape), controller.action_space
     given = without(env.observation_space, unread_keys(controller)), control
     require_ranges(own[0], given[0])
     if list(map(shapes_of, own)) != list(map(shapes_of, given)):
         raise ContractError(
             f"The model observes {own[0]} and controls {own[1]}, but the env has {env.observation_space} and "
-            f"{control}. Build the env as it was built for training."
+            f"{control}. {getattr(controller, 'shape_remedy', 'Build the env as it was built for training.')}"
         )

@@ -10,7 +10,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel
 
-from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, parts
+from safety_sb3._observations import Obs, batch_length, flat, from_user, map_parts, parts, settled
 from safety_sb3.controller import Controller, Learned, memory_of, observed_space, unread_keys
 from safety_sb3.errors import ContractError
 from safety_sb3.networks.privileged import without
@@ -144,6 +144,10 @@ def as_observations(owner: Controller, obs: Any) -> tuple[Obs, bool]:
         # What a control loop gives needs none of SB3's checks.
         return th.from_numpy(obs[None].copy()).to(owner.device), False
     obs = from_user(obs)
+    if remedy := getattr(owner, "shape_remedy", ""):
+        if (shape := np.shape(obs)[np.ndim(obs) == 2 :]) != (wanted := settled(space, shape).shape):
+            raise ContractError(f"The observation has the shape {np.shape(obs)}, and not {wanted}. {remedy}")
+        return th.tensor(np.atleast_2d(obs), device=owner.device), np.ndim(obs) == 2
     if (hidden := owner.traits.critic_only) and not isinstance(obs, dict):
         # Where the actor sees one key, its array will do.
         obs = dict.fromkeys(seen, obs) if len(seen := parts(without(space, hidden))) == 1 else obs

@@ -1,4 +1,4 @@
-"""A cart whose front wall is a parameter, and its closed form as a controller."""
+"""A cart whose front wall is a parameter, and a step among planes, each with its closed form as a controller."""
 
 import torch
 from gymnasium import spaces
@@ -47,3 +47,39 @@ def drive(shield, walls, state=None, steps=100):
         path.append(state := cart.step(state, decision.action[:, 0]))
         causes.append(decision.cause)
     return path, causes
+
+
+class Side(s3.Controller):
+    """It observes a plane's normal and its distance, and the action is a step that must not cross it."""
+
+    def __init__(self):
+        super().__init__(spaces.Box(-2, 2, (3,)), spaces.Box(-1, 1, (2,)))
+
+    def control(self, obs):
+        return -obs[:, :2]
+
+    def value(self, obs):
+        return self.q(obs, self.control(obs))
+
+    def q(self, obs, control):
+        return obs[:, 2] - (obs[:, :2] * control).sum(1)
+
+
+class Planes(s3.TensorVecEnv):
+    """One step among `k` planes."""
+
+    max_episode_steps = 1
+
+    def __init__(self, k):
+        super().__init__(32, spaces.Box(-2, 2, (3 * k,)), spaces.Box(-1, 1, (2,)))
+        self.k = k
+
+    def reset(self):
+        angle, room = torch.rand(2, 32, self.k)
+        self.planes = torch.stack([(7 * angle).cos(), (7 * angle).sin(), 0.05 + room], 2)
+        return self.planes.flatten(1)
+
+    def step_tensor(self, actions):
+        g = (self.planes[..., 2] - (self.planes[..., :2] * actions[:, None]).sum(2)).amin(1)
+        self.final_obs = self.planes.flatten(1)
+        return self.reset(), g, torch.ones(32, dtype=torch.bool), g >= 0, None

@@ -62,6 +62,7 @@ def load_filter(
         certificate: A certificate's file; by default the one in a saved filter, or that the command left.
         trusted: Allows a model with code in it to be opened with pickle, as in `load`.
         code: For a saved `RolloutFilter`, its `dynamics`, any `driver`, and its `adversary` unless that is a name.
+            For a combination, `views`: a list of those of its views that are functions.
     """
     if (saved := saved_filter_at(path := Path(path).expanduser())) is not None:
         return read_filter(saved, None if certificate is None else Certificate.load(certificate), **code)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from safety_sb3._observations import take_rows
 from safety_sb3.errors import ContractError
-from safety_sb3.shield.candidates import Candidates
+from safety_sb3.shield.candidates import Candidates, is_large
 from safety_sb3.shield.decision import Case
 from safety_sb3.shield.filter import SafetyFilter
 
@@ -55,9 +55,8 @@ class BarrierFilter(SafetyFilter):
         return self.kappa * value + (1 - self.kappa) * self.threshold
 
     def judge(self, case: Case) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        if th.compiler.is_compiling() or th.jit.is_tracing() or not case.proposals.is_cpu or len(case.proposals) < 32:
+        if not is_large(case.proposals):
             return self._search(case)
-        # Most proposals of a good driver pass, and in a large batch it pays to search only for the others.
         options = Candidates(self.controller, case.obs)
         both = options.q(options.units.to_unit(th.stack([case.fallback, case.proposals][not self.kappa :], 1)))
         passes, actions = self.clears(q := both[:, -1], self._level(both[:, 0])), case.fallback.clone()

@@ -14,6 +14,17 @@ _NUDGE = 0.7
 little that rounding would show in the action, which would then differ between Python, ONNX and C."""
 
 
+def is_large(proposals: th.Tensor) -> bool:
+    """Most proposals of a good driver pass, and in a large batch it pays to search only for the others."""
+    return not (th.compiler.is_compiling() or th.jit.is_tracing()) and proposals.is_cpu and len(proposals) >= 32
+
+
+def nudged(actions: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    """Single actions with each entry in turn moved towards the box's middle, and by how much."""
+    nudges = th.where(actions > 0, -_NUDGE, _NUDGE)
+    return actions + nudges * th.eye(actions.shape[2], device=actions.device), nudges
+
+
 class Candidates:
     """Actions have the shape `(n, k, width)`, in the unit box if they are a Box's. Values have the shape `(n, k)`."""
 
@@ -39,8 +50,7 @@ class Candidates:
 
     def with_slope(self, other: th.Tensor, actions: th.Tensor) -> tuple[tuple[th.Tensor, th.Tensor], th.Tensor]:
         """The values of two single actions, and Q's slope at the second, by differences towards the box's middle."""
-        nudges = th.where(actions > 0, -_NUDGE, _NUDGE)
-        around = actions + nudges * th.eye(actions.shape[2], device=actions.device)
+        around, nudges = nudged(actions)
         first, second, others = self.q(th.cat([other, actions, around], 1)).split([1, 1, actions.shape[2]], 1)
         return (first, second), (others - second)[:, None] / nudges
 

@@ -150,6 +150,8 @@ def _prepare(source: Any, certificate: Certificate | None, hold: bool) -> tuple[
     if isinstance(shield, RolloutFilter | ExportedFilter):
         raise ContractError(f"A {type(source).__name__} runs code that no graph can hold. Use a BarrierFilter.")
     model = as_controller(source if shield is None else shield.controller, "export_onnx", alone=True, observed=True)
+    if getattr(model, "functions", None):
+        raise ContractError("A view that is a function runs code that no graph can hold. Give combine indices.")
     metadata = {"safety_sb3": __version__, "learner": name_of(model), "weights_sha256": model.fingerprint()}
     if parameters := parameters_of(observed_space(model)):
         metadata["parameters"] = json.dumps(parameters)

@@ -4,18 +4,17 @@ import hashlib
 import io
 import json
 import math
-import os
 import zipfile
 from typing import Any
 
 import numpy as np
 import torch as th
 
-from safety_sb3._observations import Obs, flat, from_parts, parts
+from safety_sb3._observations import AnyWidth, Obs, flat, from_parts, parts
 from safety_sb3._version import __version__
 from safety_sb3.controller import Controller, Learned, Traits, design_fingerprint, name_of, observed_space
 from safety_sb3.errors import ContractError, one_line
-from safety_sb3.files.atomic import write_atomically
+from safety_sb3.files.atomic import File, write_atomically
 from safety_sb3.files.codec import Codec
 from safety_sb3.files.operations import Operations, recorded
 from safety_sb3.networks.ranges import Range
@@ -27,6 +26,7 @@ from safety_sb3.stepping.memory import Memory, newest
 from safety_sb3.stepping.recurrence import RecurrentMemory
 
 MANIFEST, CERTIFICATE, REPORT = "filter.json", "certificate.json", "report.json"
+PART, FUNCTION = "part{}.filter", "a function"
 FORMAT_VERSION = 1
 CODEC = Codec()
 
@@ -69,9 +69,9 @@ def _as_operations(function: Function, inputs: list[th.Tensor], what: str) -> Op
     return operations
 
 
-def write_filter(shield: Any, path: str | os.PathLike[str]) -> None:
+def write_filter(shield: Any, path: File) -> None:
     """`SafetyFilter.save`."""
-    if "code_sha256" in (settings := shield.settings()):
+    if "code_sha256" in shield.settings():
         raise ContractError("This filter stands for exported code, which is its saved form. Save its certificate.")
     original, frozen = shield.controller, frozen_trial(shield)
     model, memory, keys = frozen.controller, frozen.controller.traits.memory, list(parts(original.observation_space))
@@ -92,25 +92,39 @@ def write_filter(shield: Any, path: str | os.PathLike[str]) -> None:
         raise ContractError(
             "A subclass of RolloutFilter runs your dynamics, so it cannot be saved. Save its certificate."
         )
+    entries: dict[str, str | bytes] = {}
+    for name, graph in graphs.items():
+        np.savez(content := io.BytesIO(), *map(th.Tensor.numpy, graph.buffers()), allow_pickle=False)
+        entries |= {f"{name}.json": json.dumps(graph.data, allow_nan=False), f"{name}.npz": content.getvalue()}
+    controller = _described(original) | {"answers": [*ask(*(one[:1] for one in inputs))]}
+    _write(shield, path, entries, controller=controller, seals={name: seal(graph) for name, graph in graphs.items()})
+
+
+def write_combination(shield: Any, members: list[Any], path: File) -> None:
+    """Each part goes in as a saved filter of its own. A view that is a function is left out."""
+    entries: dict[str, str | bytes] = {}
+    for i, part in enumerate(members):
+        write_filter(part, content := io.BytesIO())
+        entries[PART.format(i)] = content.getvalue()
+    views = [FUNCTION if callable(view) else view for view in shield.controller.given_views]
+    space = None if isinstance(own := observed_space(shield.controller), AnyWidth) else own
+    _write(shield, path, entries, views=CODEC.encode(views), space=CODEC.encode(space))
+
+
+def _write(shield: Any, path: File, entries: dict[str, str | bytes], **described: Any) -> None:
     manifest = {
         "format_version": FORMAT_VERSION,
         "safety_sb3": __version__,
         "kind": shield.kind,
         "threshold": shield.threshold,
         "latch": shield.latch,
-        "settings": CODEC.encode(settings),
-        "controller": _described(original) | {"answers": [*ask(*(one[:1] for one in inputs))]},
-        "seals": {name: seal(graph) for name, graph in graphs.items()},
+        "settings": CODEC.encode(shield.settings()),
     }
-    texts = {MANIFEST: json.dumps(manifest, indent=1, allow_nan=False)}
+    texts = {MANIFEST: json.dumps(manifest | described, indent=1, allow_nan=False)}
     texts |= {name: one.to_json() for name, one in ((CERTIFICATE, shield.certificate), (REPORT, shield.report)) if one}
     with write_atomically(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, graph in graphs.items():
-            texts[f"{name}.json"] = json.dumps(graph.data, allow_nan=False)
-            np.savez(content := io.BytesIO(), *map(th.Tensor.numpy, graph.buffers()), allow_pickle=False)
-            archive.writestr(f"{name}.npz", content.getvalue())
-        for name, text in texts.items():
-            archive.writestr(name, text)
+        for name, content in (entries | texts).items():
+            archive.writestr(name, content)
 
 
 def _described(model: Controller) -> dict[str, Any]:

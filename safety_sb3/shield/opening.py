@@ -18,9 +18,20 @@ from safety_sb3.files.archive import damage_reported
 from safety_sb3.files.operations import Operations
 from safety_sb3.shield.barrier import BarrierFilter
 from safety_sb3.shield.certificate import Certificate
+from safety_sb3.shield.combination import Combination
 from safety_sb3.shield.decision import Case, Decision, FilterState
 from safety_sb3.shield.filter import SafetyFilter, ValueFilter
-from safety_sb3.shield.filter_file import CERTIFICATE, CODEC, FORMAT_VERSION, MANIFEST, REPORT, StoredController, seal
+from safety_sb3.shield.filter_file import (
+    CERTIFICATE,
+    CODEC,
+    FORMAT_VERSION,
+    MANIFEST,
+    PART,
+    REPORT,
+    StoredController,
+    seal,
+)
+from safety_sb3.shield.parts import CombinedController
 from safety_sb3.shield.report import ProtectionReport
 from safety_sb3.shield.rollout import RolloutFilter
 from safety_sb3.shield.tracing import present, unpacked
@@ -38,7 +49,7 @@ def is_saved_filter(path: str | os.PathLike[str]) -> bool:
 
 
 @outside_inference_mode()
-def read_filter(path: str | os.PathLike[str], certificate: Certificate | None, **code: Any) -> SafetyFilter:
+def read_filter(path: Any, certificate: Certificate | None, **code: Any) -> SafetyFilter:
     """The filter in a file, with its own certificate or this one. `code` has the functions that it could not hold."""
     with damage_reported(path, "saved filter"), zipfile.ZipFile(path) as archive:
         _require_small(archive)
@@ -49,13 +60,15 @@ def read_filter(path: str | os.PathLike[str], certificate: Certificate | None, *
                 f"{FORMAT_VERSION}. Upgrade safety_sb3."
             )
         limits.check_arrays(manifest)
-        graphs = {name: _operations(archive, name, digest) for name, digest in manifest["seals"].items()}
-        model = StoredController(manifest["controller"], graphs["controller"], manifest["seals"]["controller"])
         if certificate is None and CERTIFICATE in archive.namelist():
             certificate = Certificate.from_json(archive.read(CERTIFICATE), path)
         report = ProtectionReport.from_json(archive.read(REPORT)) if REPORT in archive.namelist() else None
         kind, settings = manifest["kind"], CODEC.decode(manifest["settings"])
         common = {"threshold": manifest["threshold"], "latch": manifest["latch"], "certificate": certificate}
+        if "views" in manifest:
+            return Combination(_combined(archive, manifest, path, code), **common, **settings)
+        graphs = {name: _operations(archive, name, digest) for name, digest in manifest["seals"].items()}
+        model = StoredController(manifest["controller"], graphs["controller"], manifest["seals"]["controller"])
         cls = None if "step" in graphs else _KINDS[kind]
     if cls is RolloutFilter:
         named = {"adversary": settings["adversary"]} if settings["adversary"] in ("learned", "none", "random") else {}
@@ -69,6 +82,21 @@ def read_filter(path: str | os.PathLike[str], certificate: Certificate | None, *
     )
     shield.report = report
     return shield
+
+
+def _combined(archive: zipfile.ZipFile, manifest: Any, path: Any, code: dict[str, Any]) -> CombinedController:
+    views, given = CODEC.decode(manifest["views"]), code.get("views", [])
+    places = [i for i, view in enumerate(views) if isinstance(view, str)]
+    is_complete = isinstance(given, list | tuple) and len(given) == len(places) and all(map(callable, given))
+    if code.keys() - {"views"} or not is_complete:
+        raise ContractError(
+            f"{path} holds a combination, in which {len(places)} of the views are functions. Pass a list of the same "
+            "ones, in their order, as views=, and no other code."
+        )
+    views = [given[places.index(i)] if i in places else view for i, view in enumerate(views)]
+    members = [read_filter(io.BytesIO(archive.read(PART.format(i))), None) for i in range(len(views))]
+    models, thresholds = [one.controller for one in members], [one.threshold for one in members]
+    return CombinedController(models, views, thresholds, CODEC.decode(manifest["space"]))
 
 
 def _require_small(archive: zipfile.ZipFile) -> None:

@@ -32,11 +32,12 @@ def probes(model: Controller, unusable: bool) -> tuple[Obs, th.Tensor]:
 def _draw(space: Any, known: np.ndarray | None, rng: np.random.Generator) -> th.Tensor:
     if isinstance(space, spaces.Box) and space.dtype != np.uint8:
         noise = rng.standard_normal((_ROWS, *space.shape))
-        if known is not None and (np.abs(known) < 1e30).all():
-            rows = known.mean(0).reshape(space.shape) + (known[1] - known[0]).reshape(space.shape) / 20 * noise
-        else:
+        ends = np.full((2, *space.shape), np.inf) if known is None else known.reshape(2, *space.shape)
+        ends = np.where(is_known := (np.abs(ends) < 1e30).all(0), ends, 0)
+        rows = ends.mean(0) + (ends[1] - ends[0]) / 20 * noise
+        if not is_known.all():
             low, high = (np.where(np.abs(bound) < 1e6, bound, np.sign(bound) * 3) for bound in (space.low, space.high))
-            rows = low + (high - low) * rng.random(noise.shape)
+            rows = np.where(is_known, rows, low + (high - low) * rng.random(noise.shape))
     else:
         space = deepcopy(space)
         space.seed(0)

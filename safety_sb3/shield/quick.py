@@ -15,6 +15,7 @@ from safety_sb3.controller import Controller, Learned, observed_space
 from safety_sb3.errors import one_line
 from safety_sb3.shield.decision import Decision, FilterState
 from safety_sb3.shield.tracing import frozen_trial, present, session_for, tracing, unpacked, whole_step
+from safety_sb3.shield.vouching import is_built_in
 
 FEW = 8
 
@@ -75,7 +76,8 @@ class Quick:
 
 def _suits(shield: Any, model: Controller) -> bool:
     """A trace is complete only for code that is known not to branch on values."""
-    is_plain = type(shield).__name__ in ("BarrierFilter", "ValueFilter") and shield.kind == type(shield).__name__
+    is_plain = shield.kind == type(shield).__name__ in ("BarrierFilter", "ValueFilter", "Combination")
+    is_plain = is_plain and is_built_in(shield)
     is_plain = is_plain and not has_swapped_methods(shield) and isinstance(model, Learned) and model.is_plain()
     return is_plain and model.device.type == "cpu" and all(map(find_spec, ("onnx", "onnxruntime")))
 

@@ -95,7 +95,9 @@ def require_verdict(shield: Any, verdict: Any, fallback: th.Tensor) -> Any:
 def _runs_own_code(shield: Any) -> bool:
     model = shield.controller
     is_learned = isinstance(model.base if isinstance(model, RefinedController) else model, Learned)
-    return not (is_built_in(shield) and is_learned) or hasattr(shield, "foresee")
+    return (
+        not (is_built_in(shield) and is_learned) or hasattr(shield, "foresee") or bool(getattr(model, "own_code", ()))
+    )
 
 
 def own_data(shield: Any, *known: str) -> Any:
@@ -105,6 +107,7 @@ def own_data(shield: Any, *known: str) -> Any:
     methods = [getattr(type(shield), name) for name in ("judge", "step")] * (not is_built_in(shield))
     if not isinstance(model := shield.controller, Learned):
         methods += [getattr(type(model), name) for name in ("control", "value", "q")]
+    methods += getattr(model, "own_code", [])
     private = [one for name, one in vars(shield).items() if name[0] == "_" and name not in known]
     return [held_data(one) for one in (*methods, private * (not is_built_in(shield)))]
 
@@ -115,6 +118,7 @@ def _behaviour(shield: Any, obs: Obs, actions: th.Tensor, with_rule: bool) -> np
     if with_rule:
         model, memory = shield.controller, shield.controller.traits.memory
         seen = obs if memory is None else memory.window(obs)
+        columns += map(to_numpy, model.shown(seen) if hasattr(model, "shown") else ())
         columns += [to_numpy(controls(model, seen)), to_numpy(known_values(model, seen))]
         columns += (
             [to_numpy(th.where(familiar(model, seen), q_values(model, seen, actions), th.nan))] if model.has_q else []

@@ -6,7 +6,7 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._arrays import Array
-from safety_sb3._observations import Obs, map_parts, to_device
+from safety_sb3._observations import Obs, map_parts, settled, to_device
 from safety_sb3._parameters import require_ranges
 from safety_sb3.controller import observed_space, unread_keys
 from safety_sb3.errors import ContractError
@@ -73,7 +73,8 @@ class Filtered(Layer):
         self._seen_as = channels_first(env.observation_space)
         require_ranges(observed_space(model), env.observation_space)
         shapes = map_parts(lambda part: part.shape, without(self._seen_as, unread_keys(model)))
-        if control != own or shapes != map_parts(lambda part: part.shape, observed_space(model)):
+        wanted = settled(observed_space(model), self._seen_as.shape)
+        if control != own or shapes != map_parts(lambda part: part.shape, wanted):
             raise ContractError(
                 f"The filter's model observes {observed_space(model)} and controls {own}, but the env has "
                 f"{env.observation_space} and {control}. Build the env as it was built for that model."
