@@ -14,6 +14,7 @@ import torch
 from tests.benchmarks import (
     ablations,
     budgets,
+    changing,
     cumulative,
     filters,
     from_logs,
@@ -41,6 +42,7 @@ from tests.benchmarks.table import markdown
 DOCS = Path(__file__).parents[2] / "docs"
 MODULES = (
     protecting,
+    changing,
     budgets,
     safe_sets,
     refining,
@@ -76,6 +78,8 @@ def write(name, text):
     pages[0].write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda found: found[1] + text, pages[0].read_text()))
     for picture, draw in (PICTURES | {"accuracy": {"error_by_time": safe_sets.draw_curves}}).get(name, {}).items():
         draw().savefig(DOCS / "images" / f"{picture}.png", dpi=110)
+    if name == "swarm":
+        changing.animate(DOCS / "images" / "swarm.gif")
 
 
 def main():
