@@ -34,6 +34,7 @@ nav:
           - Certify a filter: certificates.md
       - Deploy:
           - Use a filter: filters.md
+          - Change the world at run time: changing.md
           - Learn a task behind a filter: behind-a-filter.md
           - Export to C: deploy.md
           - Try a filter on logs: replay.md
@@ -53,6 +54,8 @@ nav:
           - Hopper: tasks/hopper.md
           - Crane: tasks/crane.md
           - Klotski: tasks/klotski.md
+          - Many robots: tasks/swarm.md
+          - A lidar: tasks/rooms.md
   - Concepts:
       - Margins, values and filters: concepts.md
       - The backups: backups.md

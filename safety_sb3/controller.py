@@ -17,7 +17,7 @@ from torch import nn
 from safety_sb3 import backups
 from safety_sb3._fingerprint import hash_of_data, layers_of, space_as_data
 from safety_sb3._observations import Obs, flat, parts, settled, shapes_of
-from safety_sb3._parameters import require_ranges
+from safety_sb3._parameters import require_ranges, split
 from safety_sb3._torch import Watch
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
@@ -352,6 +352,13 @@ def observed_space(controller: Controller) -> spaces.Space:
     """What the env must give it, which is its `observation_space` without any past."""
     space, memory = controller.observation_space, controller.traits.memory
     return space if memory is None else without(space, [PAST]) if isinstance(space, spaces.Dict) else memory.space
+
+
+def shown_to(driver: Any, space: spaces.Space, obs: Obs) -> Obs:
+    """Observations of this space without their parameters, unless the driver is a model that was trained with them."""
+    is_ours = hasattr(driver, "as_controller")
+    own = observed_space(driver.as_controller()) if is_ours else getattr(driver, "observation_space", None)
+    return obs if getattr(own, "shape", None) == space.shape else split(space, obs)[0]
 
 
 def unread_keys(controller: Controller) -> list[str]:

@@ -31,8 +31,8 @@ def combine(
     """Several filters, or one filter used for each of several things, as one filter.
 
     A proposal passes if every use of every part passes it. Otherwise it looks for one action near the proposal that
-    they all accept. If it finds none, it takes the one that leaves the lowest value highest. Two limits may each be kept and
-    not both, so the parts' certificates say nothing of the whole: pass it to `certify`.
+    they all accept. If it finds none, it takes the one that leaves the lowest value highest. Two limits may each
+    be kept and not both, so the parts' certificates say nothing of the whole: pass it to `certify`.
 
     It keeps a frozen copy of each part's model, with its threshold and its kappa. It has the parameters of all its
     parts, and those of one name get one value.

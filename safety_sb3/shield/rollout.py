@@ -8,7 +8,7 @@ import torch as th
 from gymnasium.spaces import Box
 
 from safety_sb3._observations import Obs, batch_length, choose_rows, each_row, map_parts, parts, take_rows, to_numpy
-from safety_sb3.controller import memory_of, name_of, statistics_behind
+from safety_sb3.controller import memory_of, name_of, shown_to, statistics_behind
 from safety_sb3.dynamics import as_dynamics
 from safety_sb3.errors import ContractError, require_counts
 from safety_sb3.questions import controls, known_values
@@ -90,7 +90,7 @@ class RolloutFilter(SafetyFilter):
         if model.disturbance_space is None and not is_learned:
             raise ContractError(f"{name_of(model)} has no disturbance to choose. Build it into dynamics.")
         self._scripted = None if is_learned else game.scripted(adversary, model.disturbance_space)
-        self._forecast = None if driver is None else forecast_of(driver, model.action_space)
+        self._forecast = None if driver is None else forecast_of(driver, model.observation_space, model.action_space)
         self._described = {
             "adversary": describe_player(adversary),
             "driver": None if driver is None else describe(driver),
@@ -210,7 +210,7 @@ def can_be_asked_ahead(driver: Any) -> bool:
     return is_player and not hasattr(driver, "reset") and memory_of(driver) is None
 
 
-def forecast_of(driver: Any, space: Any) -> Act:
+def forecast_of(driver: Any, observed: Any, space: Any) -> Act:
     """What a model, or a function of NumPy observations, would propose. Nothing stands for a proposal that is NaN."""
     if not can_be_asked_ahead(driver):
         raise ContractError(
@@ -220,7 +220,7 @@ def forecast_of(driver: Any, space: Any) -> Act:
     statistics = statistics_behind(driver)
 
     def forecast(obs: Obs) -> th.Tensor:
-        seen = to_numpy(standardized(obs, statistics))
+        seen = to_numpy(standardized(shown_to(driver, observed, obs), statistics))
         given = driver.predict(seen, deterministic=True)[0] if hasattr(driver, "predict") else driver(seen)
         rows = th.as_tensor(as_floats(space, as_given(space, given, batch_length(obs))))
         rows = clipped(space, rows) if isinstance(space, Box) else rows

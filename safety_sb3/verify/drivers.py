@@ -10,8 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from safety_sb3._observations import Obs, batch_length, device_of, flat, from_user, take_rows, to_device, to_numpy
-from safety_sb3._parameters import split
-from safety_sb3.controller import Controller, memory_of, observed_space, statistics_behind
+from safety_sb3.controller import Controller, memory_of, shown_to, statistics_behind
 from safety_sb3.errors import ContractError
 from safety_sb3.questions import controls
 from safety_sb3.shield.decision import Decision, FilterState, as_floats, as_given
@@ -44,15 +43,11 @@ class _Given:
     """A model or a function of NumPy observations. Its memory, if it has any, is cleared as episodes begin."""
 
     def __init__(self, nominal: Any, n_envs: int, space: spaces.Space) -> None:
-        self._nominal, self._statistics = nominal, statistics_behind(nominal)
+        self._nominal, self._statistics, self._space = nominal, statistics_behind(nominal), space
         self._state: Any = None
         self._is_new, self._memory = np.ones(n_envs, bool), memory_of(nominal)
         if hasattr(nominal, "as_controller"):
             self._nominal = nominal.as_controller()
-        own = getattr(nominal, "observation_space", None)
-        own = observed_space(self._nominal) if isinstance(self._nominal, Controller) else own
-        # Only a model that was trained with the env's parameters is shown them.
-        self._space: Any = None if getattr(own, "shape", None) == space.shape else space
         self._reset: Callable[..., Any] | None = reset if callable(reset := getattr(nominal, "reset", None)) else None
         self.in_rounds = self._reset is not None and not inspect.signature(self._reset).parameters
         self._ask: Callable[[Obs], Any] = self._predict if hasattr(nominal, "predict") else nominal
@@ -77,7 +72,7 @@ class _Given:
             self._state = self._memory.after(self._window, executed.to(device_of(self._window)))
 
     def __call__(self, obs: Obs) -> th.Tensor:
-        obs = split(self._space, obs)[0]
+        obs = shown_to(self._nominal, self._space, obs)
         if self._memory is not None:
             obs = self._window = self._memory.window(
                 obs, None if self._state is None else forgotten(self._state, self._is_new)

@@ -6,7 +6,9 @@ import torch
 from gymnasium import spaces
 
 import safety_sb3 as s3
+from safety_sb3.networks.fitted import Fit
 from safety_sb3.protection.logged import logged_steps, with_history
+from safety_sb3.protection.modelling import StepModel
 from safety_sb3.stepping.memory import Memory
 from tests.protection.test_protect import QUICK, Parking, eager, moved, played
 
@@ -178,3 +180,16 @@ def test_doubt_does_not_keep_the_driver_from_a_finish_that_nothing_was_seen_beyo
     shield = s3.protect(Finish(16), lambda obs: np.ones((len(obs), 1)), budget=40_000, early_end="safe", **QUICK)
     assert shield.report.task_return > 0.95
     assert shield.report.chosen.action_change < 0.1
+
+
+@pytest.mark.parametrize(("near", "unit"), [(0.1, 2.0), (2.5, 2.5), (4.0, 6.0)])
+def test_a_limit_that_is_mostly_far_away_is_measured_where_it_broke(near, unit):
+    """A third of the episodes keep `near` to the first limit and then break it. All else is at 6."""
+    margins, box = torch.full((90, 10, 2), 6.0), spaces.Box(-1, 1, (1,))
+    margins[:30, :, 0], margins[:30, -1, 0] = near, -0.1
+    rows, never = torch.rand(900, 1), torch.zeros(900, dtype=torch.bool)
+    model = StepModel(fit := Fit(box, [box], ("disc", "wall"), 2, False, [True]), None, None)
+    columns = rows, rows, rows, margins.flatten(0, 1), rows[:, :0], never, never, torch.arange(900) // 10
+    model.transitions.add(s3.TransitionBatch(*columns))
+    model.measure_units(keep_features=False)
+    assert fit.scales.tolist() == [unit, 6.0]

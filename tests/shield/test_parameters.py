@@ -127,6 +127,15 @@ def test_a_certificate_needs_the_whole_range_and_an_evaluation_a_part(shield):
         s3.evaluate(shield, track(8, (0.3, 0.9)), nominal=full_throttle)
 
 
+def test_a_look_ahead_shows_them_to_the_dynamics_and_not_to_the_driver():
+    def dynamics(obs, action):
+        after = s3.envs.DoubleIntegrator().step(obs[:, :2], action[:, 0])
+        return np.c_[after, obs[:, 2]], obs[:, 2] - after[:, 0]
+
+    shield = s3.RolloutFilter(Braking(), dynamics, 5, 0.02, commit=2, driver=full_throttle)
+    assert shield([[0.3, 0.6]] * 2, [[1.0]] * 2, wall=[0.5, 0.9])[1].tolist() == [True, False]
+
+
 @pytest.mark.parametrize("history", [0, 2])
 def test_a_learner_keeps_them_in_its_checkpoint(history, tmp_path):
     quick("Safety", "SAC", track(4), history=history).learn(32).save(tmp_path / "model.zip")
