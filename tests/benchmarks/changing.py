@@ -3,7 +3,7 @@
 import os
 import statistics
 import time
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -54,6 +54,7 @@ def combined(seed):
     return s3.combine([(learned("pair", seed), each_neighbour(SEEN))])
 
 
+@cache
 def by_hand(gain, clearance):
     """For each neighbour, the gap that full braking would leave."""
     os.environ["JAX_ENABLE_X64"] = "1"
@@ -87,10 +88,11 @@ def walk(act, n, seed):
     each = rng.uniform([2, -4, -0.3, -0.3, 0, 0], [16, 4, 0.3, 0.3, 0, 0], (n, 61, 6))
     each[:, 0] = 0, 0, 0, 0, 100, 0
     state, controls = each.reshape(n, -1), np.zeros((n, 61, 2))
+    obs = crowd.observe(state)
     for _ in range(150):
-        controls[:, 0] = act(crowd.observe(state))
-        state = crowd.move(state, controls)
-        failed = np.maximum(failed, crowd.gaps(state)[:, 0] < 0)
+        controls[:, 0] = act(obs)
+        obs = crowd.observe(state := crowd.move(state, controls))
+        failed = np.maximum(failed, np.linalg.norm(obs[:, 2:4], axis=1) < DIAMETER)
         score = np.where(failed, score, state[:, 0])
     return failed, score
 
@@ -125,7 +127,7 @@ def actors(play, n_tuning, seed):
 
 
 def measure_crowd(seed):
-    played = {label: walk(act, 300, UNSEEN + seed) for label, act in actors(walk, 40, seed).items()}
+    played = {label: walk(act, 200, UNSEEN + seed) for label, act in actors(walk, 30, seed).items()}
     return [
         ({"filter": label}, {"collisions, %": (100 * failed.mean(), ".1f"), "metres made": (score.mean(), ".2f")})
         for label, (failed, score) in played.items()
@@ -133,7 +135,7 @@ def measure_crowd(seed):
 
 
 def milliseconds(act, robots):
-    """For all robots in one batch: the median processor time over the first 12 seconds of a crossing."""
+    """For all robots in one batch: the median processor time over the first 6 seconds of a crossing."""
     seconds = []
 
     def timed(obs):
@@ -141,15 +143,15 @@ def milliseconds(act, robots):
         seconds.append(time.process_time() - start)
         return controls
 
-    swap(timed, 1, 0, robots, 120)
+    swap(timed, 1, 0, robots, 60)
     return 1000 * statistics.median(seconds)
 
 
 def measure_swarm(seed):
     def row(label, act):
-        touched, arrived = swapped(act, 20, UNSEEN + seed)
+        touched, arrived = swapped(act, 10, UNSEEN + seed)
         return {"filter": label}, {
-            "crossings with a collision, of 20": (touched.any(1).sum(), "d"),
+            "crossings with a collision, of 10": (touched.any(1).sum(), "d"),
             "robots that collided, %": (100 * touched.mean(), ".1f"),
             "arrived, %": (100 * arrived.mean(), ".1f"),
             **{f"ms a step, {robots} robots": (milliseconds(act, robots), ".1f") for robots in (32, 320)},

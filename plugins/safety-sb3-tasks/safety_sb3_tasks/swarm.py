@@ -118,9 +118,9 @@ class Swarm(s3.envs.System):
         places = on_circle + 0.5 * (drawn[..., :2] - 0.5)
         return self._like(uniform, th.cat([places, 0 * places, -on_circle], -1).flatten(-2))
 
-    def _distances(self, each: th.Tensor) -> th.Tensor:
-        apart = (each[..., None, :2] - each[..., None, :, :2]).norm(dim=-1)
-        return apart.masked_fill(th.eye(self.robots, dtype=th.bool, device=each.device), th.inf)
+    def _distances(self, each: th.Tensor, n: int) -> th.Tensor:
+        apart = (each[..., :n, None, :2] - each[..., None, :, :2]).norm(dim=-1)
+        return apart.masked_fill(th.eye(n, self.robots, dtype=th.bool, device=each.device), th.inf)
 
     def observe_all(self, state: Any) -> Any:
         """The observation of every robot, on a further axis.
@@ -128,9 +128,14 @@ class Swarm(s3.envs.System):
         Args:
             state: One state or a batch.
         """
-        each = self._each(state)
-        distance, nearest = self._distances(each).topk(self.neighbours, largest=False)
-        others = each[..., None, :, :4].take_along_dim(nearest[..., None], -2) - each[..., None, :4]
+        return self._observed(state, self.robots)
+
+    def _observed(self, state: Any, n: int) -> Any:
+        """By the first `n` robots."""
+        everyone = self._each(state)
+        distance, nearest = self._distances(everyone, n).topk(self.neighbours, largest=False)
+        each = everyone[..., :n, :]
+        others = everyone[..., None, :, :4].take_along_dim(nearest[..., None], -2) - each[..., None, :4]
         others[..., :2] *= (SIGHT / distance).clamp(max=1)[..., None]
         way = each[..., 4:] - each[..., :2]
         way = math.cos(_KEEP_RIGHT) * way + math.sin(_KEEP_RIGHT) * th.stack([way[..., 1], -way[..., 0]], -1)
@@ -138,7 +143,7 @@ class Swarm(s3.envs.System):
         return self._like(state, th.cat([wanted - each[..., 2:4], others.flatten(-2)], -1))
 
     def observe(self, state: Any) -> Any:
-        return self.observe_all(state)[..., 0, :]
+        return self._observed(state, 1)[..., 0, :]
 
     def move(self, state: Any, controls: Any) -> Any:
         """The state one step later.
@@ -165,7 +170,7 @@ class Swarm(s3.envs.System):
         Args:
             state: One state or a batch.
         """
-        return self._like(state, self._distances(self._each(state)).amin(-1) - DIAMETER)
+        return self._like(state, self._distances(self._each(state), self.robots).amin(-1) - DIAMETER)
 
     def arrived(self, state: Any) -> Any:
         """For every robot, whether it is within 0.3 m of its goal.
