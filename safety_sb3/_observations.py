@@ -22,7 +22,7 @@ class AnyWidth(spaces.Box):
     """Flat observations whose length may change from step to step."""
 
     def __init__(self) -> None:
-        super().__init__(-np.inf, np.inf, (0,))
+        super().__init__(-np.inf, np.inf, (0,), np.float32)
 
     def __repr__(self) -> str:
         return "a flat Box of any length"

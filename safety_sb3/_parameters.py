@@ -44,11 +44,11 @@ def extended(space: spaces.Space, parameters: Any) -> BoxWithParameters:
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or name in _RESERVED:
             raise ContractError(f"{name!r} cannot name a parameter. Use an ASCII identifier other than {_RESERVED}.")
         is_pair = isinstance(ends, tuple | list | np.ndarray) and len(ends) == 2
-        if not (is_pair and all(isinstance(end, Real) and abs(end) < 1e38 for end in ends) and ends[0] <= ends[1]):
+        if not (is_pair and all(isinstance(end, Real) and abs(float(end)) < 1e38 for end in ends) and ends[0] <= ends[1]):
             raise ContractError(f"The parameter {name} has the range {ends!r}. Pass two finite numbers, (low, high).")
     ranges = {name: (float(low), float(high)) for name, (low, high) in parameters.items()}
-    bounds = np.hstack([[space.low, space.high], np.array([*ranges.values()], np.float32).T])
-    return BoxWithParameters(*bounds, space.dtype, ranges)
+    lows, highs = np.hstack([[space.low, space.high], np.array([*ranges.values()], np.float32).T])
+    return BoxWithParameters(lows, highs, space.dtype, ranges)
 
 
 def split(space: spaces.Space, obs: Obs) -> tuple[Obs, dict[str, Any]]:

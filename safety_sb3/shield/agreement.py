@@ -12,7 +12,7 @@ _PROJECTIONS, _ASCENTS = 12, 8
 
 
 def agreed(
-    uses: Uses, proposals: th.Tensor, fallback: th.Tensor, q: th.Tensor, levels: th.Tensor, offsets: th.Tensor
+    uses: Uses, offsets: th.Tensor, proposals: th.Tensor, fallback: th.Tensor, q: th.Tensor, levels: th.Tensor
 ) -> th.Tensor:
     """The nearest action tried at which each Q reaches its level, or else the one whose lowest `Q - offset` is highest.
 

@@ -98,9 +98,9 @@ class Combination(SafetyFilter):
         levels = kappas * value + (1 - kappas) * (self.threshold + offsets)
         passes, given, best = (q >= levels).all(1), (proposals, fallback, q, levels), fallback
         if not is_large(case.proposals):
-            best = agreed(uses, *given, offsets)
+            best = agreed(uses, offsets, *given)
         elif len(rows := (~passes).nonzero()[:, 0]):
-            best = best.index_put((rows,), agreed(uses.rows(rows), *(one[rows] for one in given), offsets=offsets))
+            best = best.index_put((rows,), agreed(uses.rows(rows), offsets, *(one[rows] for one in given)))
         return passes, (q - offsets).amin(1), units.clip(units.from_unit(best[:, 0])).float()
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch as th
+from gymnasium.spaces import flatdim
 from torch import nn
 
 from safety_sb3._fingerprint import space_as_data
@@ -123,7 +124,7 @@ class CombinedController(Learned):
         """As far as indices tell it."""
         if self.functions:
             return {}
-        low, high = th.tensor([[-th.inf], [th.inf]], device=self.device).repeat(1, self.observation_space.shape[0])
+        low, high = th.tensor([[-th.inf], [th.inf]], device=self.device).repeat(1, flatdim(self.observation_space))
         for model, view in zip(self.models, self.views, strict=True):
             for (lows, highs), places in ((one, row) for one in model.known_range().values() for row in view.indices):
                 low[places], high[places] = low[places].maximum(lows), high[places].minimum(highs)

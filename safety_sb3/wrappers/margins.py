@@ -132,7 +132,7 @@ class WithMargins(NewMargins):
                 )
         super().__init__(env, terminate)
         self._functions, self.margin_names, self._of_env = functions, names, of_env
-        self._takes, self._drawn = [_taken(*one, env) for one in functions], dict[str, Any]()
+        self._takes, self._drawn = [_taken(name, one, env) for name, one in functions], dict[str, Any]()
         modules = [type(wrapper).__module__ for wrapper in wrappers]
         self._may_skip = not all(module.startswith(("gymnasium.", "safety_sb3.")) for module in modules)
 
