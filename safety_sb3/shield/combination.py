@@ -46,13 +46,17 @@ def combine(
         certificate: What `certify` returned for this combination.
         observation_space: That of the whole observation. By default it ends at the highest index, and with functions
             alone it may have any length.
-        kwargs: `latch`, `emergency_action` and `hold_steps`, as for `SafetyFilter`. Those of the parts are not used.
+        kwargs: `latch`, `release`, `emergency_action` and `hold_steps`, as for `SafetyFilter`. They are the whole's, so
+            if a part latches or has an emergency action, say here what the whole does.
     """
     are_pairs = isinstance(parts, Sequence) and all(isinstance(one, Sequence) and len(one) == 2 for one in parts)
     if not (are_pairs and parts):
         raise ContractError("combine takes a list of pairs, such as [(shield, view), (other, None)].")
     for i, (shield, _) in enumerate(parts):
         _require_part(shield, f"Part {i}", parts[0][0])
+        for names in () if certificate else (("latch", "release"), ("emergency_action",)):
+            if getattr(shield, names[0]) and not kwargs.keys() & names:
+                raise ContractError(f"Part {i} has its own {names[0]}. Give combine {'= or '.join(names)}= too.")
     shields, views = zip(*parts, strict=True)
     thresholds, kappas = [one.threshold for one in shields], [getattr(one, "kappa", 0.0) for one in shields]
     model = CombinedController([one.controller for one in shields], views, thresholds, observation_space)

@@ -140,6 +140,8 @@ def test_parts_with_a_history_see_their_own():
         ([(Side(), None)], "Part 0, a Side, cannot say"),
         ([(SIDE, None), (s3.BarrierFilter(Wall(), 0.1), [0])], "Part 1 has the action space"),
         ([(s3.BarrierFilter(Side()), None)], "no threshold"),
+        ([(s3.ValueFilter(Side(), 0.1, release=0.5), None)], "Give combine latch= or release="),
+        ([(s3.ValueFilter(Side(), 0.1, emergency_action=[0, 0]), None)], "its own emergency_action"),
         ([(SIDE, [0, 1])], r"shape \(2,\), but that filter observes 3"),
         ([(SIDE, [[0, 1, 2], [3]])], "differ in length"),
         ([(SIDE, [0.0, 1.0, 2.0])], "whole numbers"),
