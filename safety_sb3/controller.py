@@ -16,7 +16,8 @@ from torch import nn
 
 from safety_sb3 import backups
 from safety_sb3._fingerprint import hash_of_data, layers_of, space_as_data
-from safety_sb3._observations import Obs, flat, parts, shapes_of
+from safety_sb3._observations import Obs, flat, parts, settled, shapes_of
+from safety_sb3._parameters import require_ranges, split
 from safety_sb3._torch import Watch
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
@@ -353,6 +354,13 @@ def observed_space(controller: Controller) -> spaces.Space:
     return space if memory is None else without(space, [PAST]) if isinstance(space, spaces.Dict) else memory.space
 
 
+def shown_to(driver: Any, space: spaces.Space, obs: Obs) -> Obs:
+    """Observations of this space without their parameters, unless the driver is a model that was trained with them."""
+    is_ours = hasattr(driver, "as_controller")
+    own = observed_space(driver.as_controller()) if is_ours else getattr(driver, "observation_space", None)
+    return obs if getattr(own, "shape", None) == space.shape else split(space, obs)[0]
+
+
 def unread_keys(controller: Controller) -> list[str]:
     """The keys that the env may give too, and that nothing in it reads."""
     return [key for key in controller.traits.critic_only if key not in parts(controller.observation_space)]
@@ -360,10 +368,11 @@ def unread_keys(controller: Controller) -> list[str]:
 
 def require_spaces(controller: Controller, env: BatchedEnv, control: spaces.Space) -> None:
     """Refuse an env whose observations, or whose part `control` of the action, have other shapes."""
-    own = observed_space(controller), controller.action_space
+    own = settled(observed_space(controller), env.observation_space.shape), controller.action_space
     given = without(env.observation_space, unread_keys(controller)), control
+    require_ranges(own[0], given[0])
     if list(map(shapes_of, own)) != list(map(shapes_of, given)):
         raise ContractError(
             f"The model observes {own[0]} and controls {own[1]}, but the env has {env.observation_space} and "
-            f"{control}. Build the env as it was built for training."
+            f"{control}. {getattr(controller, 'shape_remedy', 'Build the env as it was built for training.')}"
         )
