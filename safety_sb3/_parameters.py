@@ -44,7 +44,9 @@ def extended(space: spaces.Space, parameters: Any) -> BoxWithParameters:
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or name in _RESERVED:
             raise ContractError(f"{name!r} cannot name a parameter. Use an ASCII identifier other than {_RESERVED}.")
         is_pair = isinstance(ends, tuple | list | np.ndarray) and len(ends) == 2
-        if not (is_pair and all(isinstance(end, Real) and abs(float(end)) < 1e38 for end in ends) and ends[0] <= ends[1]):
+        if not (
+            is_pair and all(isinstance(end, Real) and abs(float(end)) < 1e38 for end in ends) and ends[0] <= ends[1]
+        ):
             raise ContractError(f"The parameter {name} has the range {ends!r}. Pass two finite numbers, (low, high).")
     ranges = {name: (float(low), float(high)) for name, (low, high) in parameters.items()}
     lows, highs = np.hstack([[space.low, space.high], np.array([*ranges.values()], np.float32).T])
@@ -69,6 +71,9 @@ def joined(space: spaces.Space, obs: Any, given: Mapping[str, Any]) -> Any:
     rows = obs if isinstance(obs, th.Tensor) else np.asarray(from_user(obs))
     rows = rows.float() if isinstance(rows, th.Tensor) else rows.astype(np.float32)
     if not given and rows.shape[-1:] == space.shape:
+        # A tensor is not read back from its device. `masked` stands in for this.
+        for name, column in split(space, rows)[1].items() if isinstance(rows, np.ndarray) else ():
+            _column(name, known := np.ravel(column)[np.isfinite(np.ravel(column))], *ranges[name], known.shape)
         return rows
     if missing := [name for name in ranges if name not in given]:
         low, high = ranges[missing[0]]

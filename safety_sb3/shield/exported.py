@@ -17,7 +17,7 @@ from safety_sb3.shield.decision import BAD_INPUT, LATCH, RANGE, Case, Decision, 
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.actions import as_actions, members
 
-_SETTINGS = "threshold", "latch", "emergency_action", "hold_steps"
+_SETTINGS = "threshold", "latch", "release", "emergency_action", "hold_steps"
 
 
 class ExportedFilter(SafetyFilter):

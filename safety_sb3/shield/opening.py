@@ -116,7 +116,12 @@ class _Recorded(SafetyFilter):
     """A rule of the user's, as the operations that its step took."""
 
     def __init__(self, model: Any, step: Operations, kind: str, settings: dict[str, Any], **common: Any) -> None:
-        super().__init__(model, **common, **{name: settings[name] for name in ("emergency_action", "hold_steps")})
+        own = {name: settings.get(name) for name in ("release", "emergency_action", "hold_steps")}
+        super().__init__(model, **common, **own)
+        if self.release != own["release"]:
+            raise ContractError(
+                f"The certificate is for release={self.release}, and the saved rule has none. Certify it."
+            )
         self._operations, self._kind, self._settings = step, kind, settings
         self._recorded_for = self.threshold, self.latch, super().settings()
 

@@ -12,7 +12,7 @@ from torch import nn
 from safety_sb3._fingerprint import space_as_data
 from safety_sb3.controller import Controller, Learned, Traits, design_fingerprint, name_of
 from safety_sb3.networks.ranges import Range
-from safety_sb3.questions import controls, familiar, values
+from safety_sb3.questions import controls, disturbances, familiar, values
 from safety_sb3.shield.candidates import Candidates, is_large
 from safety_sb3.shield.decision import is_finite
 from safety_sb3.shield.views import View, as_view, whole_space
@@ -80,7 +80,7 @@ def _fallback(model: Controller, seen: th.Tensor) -> th.Tensor:
 
 
 class CombinedController(Learned):
-    """Its value is that of the use which is nearest to its own threshold, and its control is that use's."""
+    """Its value is that of the use which is nearest to its own threshold, and its players are that use's."""
 
     shape_remedy = "A combination takes flat rows that end at its highest index, unless it has an observation_space=."
 
@@ -89,7 +89,9 @@ class CombinedController(Learned):
         space, actions = whole_space(models, views, given), models[0].action_space
         length = max(0 if model.traits.memory is None else model.traits.memory.length for model in models)
         memory = Memory(space, actions, length) if length else None
-        super().__init__(space if memory is None else memory.window_space, actions)
+        against = models[0].disturbance_space
+        against = against if all(model.disturbance_space == against for model in models) else None
+        super().__init__(space if memory is None else memory.window_space, actions, disturbance_space=against)
         self.traits = Traits(" and ".join(dict.fromkeys(map(name_of, models))), memory)
         self.models: Any = nn.ModuleList(model.snapshot().to(model.device) for model in models)
         pairs = enumerate(zip(views, models, strict=True))
@@ -109,6 +111,11 @@ class CombinedController(Learned):
         fallbacks = uses.ask(_fallback, th.tensor(idle_action(self.action_space), device=obs.device))
         action = chosen(fallbacks, self._values(uses).argmin(1, keepdim=True))[:, 0]
         return th.where(is_finite(fallbacks.flatten(1))[:, None], action, th.nan)
+
+    def disturbance(self, obs: th.Tensor) -> th.Tensor:
+        uses = self.uses(obs)
+        idle = th.tensor(idle_action(self.disturbance_space), device=obs.device)
+        return chosen(uses.ask(disturbances, idle), self._values(uses).argmin(1, keepdim=True))[:, 0]
 
     def estimates(self, obs: th.Tensor) -> th.Tensor:
         return self._values(self.uses(obs)).amin(1, keepdim=True)

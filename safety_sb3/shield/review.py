@@ -6,6 +6,8 @@ import numpy as np
 import torch as th
 
 from safety_sb3._observations import batch_length, flat, take_rows
+from safety_sb3._parameters import joined
+from safety_sb3.controller import observed_space
 from safety_sb3.questions import as_observations, familiar, named_values
 from safety_sb3.shield.decision import FilterState, as_floats, as_given, readable
 from safety_sb3.shield.filter import SafetyFilter, step_on_tensors
@@ -32,7 +34,7 @@ class Review(NamedTuple):
 
 
 @th.no_grad()
-def review(shield: SafetyFilter, obs: Any, actions: Any) -> Review:
+def review(shield: SafetyFilter, obs: Any, actions: Any, **parameters: Any) -> Review:
     """Judge each step of one recorded episode, as if the filter had let all earlier steps pass.
 
     A model with `history` thus remembers the recorded actions, and a latch stays open.
@@ -41,15 +43,18 @@ def review(shield: SafetyFilter, obs: Any, actions: Any) -> Review:
         shield: A filter of any kind. Its own latch and memory are left as they are.
         obs: The episode's observations, as a batch in the order of time.
         actions: The action that was taken at each.
+        parameters: The filter's parameters, unless the observations end with them.
     """
     model = (shield := shield.on_trial()).controller
+    obs = joined(observed_space(model), obs, parameters)
     batch, memory, space = as_observations(model, obs)[0], model.traits.memory, model.action_space
     taken = th.as_tensor(as_floats(space, as_given(space, actions, batch_length(batch))), device=model.device)
-    pieces, held = [], shield.initial_state().memory
-    for start in range(0, len(taken), _ROWS):
-        rows = np.arange(start, min(start + _ROWS, len(taken)))
+    pieces, held, plan = [], (first := shield.initial_state()).memory, first.plan
+    # A plan is carried from each step to the next.
+    for start in range(0, len(taken), size := _ROWS if plan is None else 1):
+        rows = np.arange(start, min(start + size, len(taken)))
         now = seen = take_rows(batch, rows)
-        state = FilterState()
+        state = FilterState(plan=plan)
         if memory is not None:
             pasts = []
             for i, row in enumerate(rows):
@@ -57,7 +62,8 @@ def review(shield: SafetyFilter, obs: Any, actions: Any) -> Review:
                 held = memory.after(memory.window(take_rows(now, np.array([i])), held), taken[[row]])
             state = FilterState(memory=th.cat(pasts))
             seen = memory.window(now, state.memory)
-        decision = step_on_tensors(shield, state, now, taken[rows])[0]
+        decision, state = step_on_tensors(shield, state, now, taken[rows])
+        plan = state.plan
         shield.counts.add(decision)
         clean, is_readable = readable(model.observation_space, seen)
         named = named_values(model, clean) if model.margin_names else taken[rows, :0]

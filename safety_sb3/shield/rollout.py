@@ -8,6 +8,7 @@ import torch as th
 from gymnasium.spaces import Box
 
 from safety_sb3._observations import Obs, batch_length, choose_rows, each_row, map_parts, parts, take_rows, to_numpy
+from safety_sb3._parameters import parameters_of
 from safety_sb3.controller import memory_of, name_of, shown_to, statistics_behind
 from safety_sb3.dynamics import as_dynamics
 from safety_sb3.errors import ContractError, require_counts
@@ -235,6 +236,10 @@ def _deviations(noise: Any, space: Any) -> list[float] | None:
     if not (isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)):
         raise ContractError(f"Noise cannot be added to {space}. Leave noise out, and raise the clearance.")
     sizes, n = np.ravel(noise).astype(float), math.prod(space.shape)
-    if len(sizes) not in (1, n) or not ((sizes >= 0) & (sizes < np.inf)).all():
-        raise ContractError(f"noise={noise} is not usable. Pass a deviation >= 0, or one for each of the {n} entries.")
-    return np.broadcast_to(sizes, n).tolist()
+    plain = n - len(parameters_of(space))
+    if len(sizes) not in (1, plain, n) or not ((sizes >= 0) & (sizes < np.inf)).all():
+        raise ContractError(
+            f"noise={noise} is not usable. Pass a deviation >= 0, or one for each of the {plain} entries."
+        )
+    # Parameters are known exactly.
+    return np.pad(np.broadcast_to(sizes[:plain], plain), (0, n - plain)).tolist()

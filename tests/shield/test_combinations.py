@@ -102,6 +102,18 @@ def test_it_is_certified_and_saved_with_a_certificate_of_its_own(view, tmp_path)
             s3.load_filter(tmp_path / "a", **wrong)
 
 
+def test_it_faces_the_adversary_of_the_use_that_is_most_at_risk():
+    class Pushed(Side):
+        def disturbance(self, obs):
+            return obs[:, :1]
+
+    (model := Pushed()).disturbance_space = spaces.Box(-1, 1, (1,))
+    obs, whole = planes(20), s3.combine([(s3.BarrierFilter(model, 0.0), VIEW)]).controller
+    nearest = obs[np.arange(20), obs[:, :, 2].argmin(1)]
+    assert whole.disturbance_space == model.disturbance_space
+    np.testing.assert_array_equal(whole.disturbance(torch.tensor(obs.reshape(20, 9))), nearest[:, :1])
+
+
 def test_a_parts_certificate_is_not_its_own():
     proof = s3.certify(SIDE, Planes(1), **BRIEFLY)
     parts = [(s3.BarrierFilter(Side(), certificate=proof), None)]

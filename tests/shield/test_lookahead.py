@@ -75,6 +75,13 @@ def test_after_a_refusal_the_fallback_has_half_of_a_commitment():
     assert seen == [(-1, True, True), (0, True, False), (0, True, False), (1, False, True)]
 
 
+def test_a_review_of_its_own_episode_finds_nothing_against_the_steps_that_passed():
+    shield, path = looking(Cart(), commit=6, stop_early=True), [np.array([0.6, 0.0])]
+    while not shield(path[-1], [1.0])[1]:
+        path.append(Cart()(path[-1][None], np.ones((1, 1)))[0][0])
+    assert s3.review(shield, np.array(path), np.ones((len(path), 1))).intervened.tolist() == [False] * 12 + [True]
+
+
 def test_stopping_early_simulates_until_the_cart_is_at_rest():
     # After 0.2 s of throttle it needs four steps to stop, and is looked at after five.
     looking(cart := Cart(), commit=4, stop_early=True)([0.0, 0.0], [1.0])

@@ -113,9 +113,12 @@ def test_a_wrong_call_is_refused(shield, obs, given, message):
 
 
 def test_a_value_out_of_range_inside_the_observation_passes_nothing(shield):
-    decision, _ = shield.step(shield.initial_state(2), [[0, 0, 0.9], [0, 0, 0.91]], [[1.0], [1.0]])
+    obs = torch.tensor([[0, 0, 0.9], [0, 0, 0.91]])
+    decision, _ = shield.step(shield.initial_state(2), obs, torch.ones(2, 1))
     assert decision.cause.tolist() == ["", "bad input"]
-    assert shield.covers([[0, 0, 0.9], [0, 0, 0.91]]).tolist() == [True, False]
+    assert shield.covers(obs).tolist() == [True, False]
+    with pytest.raises(s3.ContractError, match="outside its range"):
+        shield(obs.numpy(), [[1.0], [1.0]])
 
 
 def test_a_certificate_needs_the_whole_range_and_an_evaluation_a_part(shield):
@@ -134,6 +137,9 @@ def test_a_look_ahead_shows_them_to_the_dynamics_and_not_to_the_driver():
 
     shield = s3.RolloutFilter(Braking(), dynamics, 5, 0.02, commit=2, driver=full_throttle)
     assert shield([[0.3, 0.6]] * 2, [[1.0]] * 2, wall=[0.5, 0.9])[1].tolist() == [True, False]
+    assert s3.review(shield, [[0.3, 0.6]] * 2, [[1.0]] * 2, wall=[0.9, 0.5]).intervened.tolist() == [False, True]
+    for noise in (0.1, [0.1, 0.1], [0.1] * 3):
+        assert s3.RolloutFilter(Braking(), dynamics, 5, 0.02, noise=noise).noise == [0.1, 0.1, 0]
 
 
 @pytest.mark.parametrize("history", [0, 2])

@@ -176,3 +176,15 @@ def test_a_damaged_file_is_refused(write, message, tmp_path):
     write(tmp_path / "one.filter")
     with pytest.raises(s3.ContractError, match=message):
         s3.load_filter(tmp_path / "one.filter")
+
+
+@pytest.mark.parametrize("saved", [None, 0.2])
+def test_a_saved_rule_refuses_the_certificate_of_another_release(saved, tmp_path):
+    class Mine(s3.ValueFilter):
+        pass
+
+    Mine(Wall(), 0.1, latch=True, release=saved).save(tmp_path / "mine.filter")
+    s3.certify(Mine(Wall(), 0.1, release=0.5), Wall.env(), **PROOF).save(tmp_path / "other.json")
+    assert s3.load_filter(tmp_path / "mine.filter").release == saved
+    with pytest.raises(s3.ContractError, match="release"):
+        s3.load_filter(tmp_path / "mine.filter", tmp_path / "other.json")

@@ -53,8 +53,8 @@ class _Described(s3.SafetyFilter):
     """The filter as `filter.json` has it. Its rule is in the code, so a user's class need not be at hand."""
 
     def __init__(self, model: Any, threshold: float, /, kind: str, latch: bool, **settings: Any) -> None:
-        bad_frames = {name: settings.get(name) for name in ("emergency_action", "hold_steps")}
-        super().__init__(model, threshold, latch=latch, **bad_frames)
+        own = {name: settings.get(name) for name in ("release", "emergency_action", "hold_steps")}
+        super().__init__(model, threshold, latch=latch, **own)
         self._kind, self._settings = kind, settings
 
     @property
