@@ -73,7 +73,7 @@ def joined(space: spaces.Space, obs: Any, given: Mapping[str, Any]) -> Any:
     if not given and rows.shape[-1:] == space.shape:
         # A tensor is not read back from its device. `masked` stands in for this.
         for name, column in split(space, rows)[1].items() if isinstance(rows, np.ndarray) else ():
-            _column(name, known := np.ravel(column)[np.isfinite(np.ravel(column))], *ranges[name], known.shape)
+            _column(name, finite := np.extract(np.isfinite(column), column), *ranges[name], finite.shape)
         return rows
     if missing := [name for name in ranges if name not in given]:
         low, high = ranges[missing[0]]

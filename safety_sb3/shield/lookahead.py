@@ -103,7 +103,7 @@ class Lookahead:
                 arrived[rows] = target(**signals).numpy(force=True)
             if settles is not None and t >= n_driven and (t - n_driven + 1) % GLANCE == 0:
                 arrived[rows] |= settles(obs).numpy(force=True)
-            if not (goes_on := (lowest >= floor).reshape(-1, copies).all(1)[rows // copies] & ~arrived[rows]).all():
+            if not (goes_on := (lowest.reshape(-1, copies).min(1) >= floor)[rows // copies] & ~arrived[rows]).all():
                 rows, obs = rows[goes_on], take_rows(obs, np.flatnonzero(goes_on))
             if not len(rows):
                 break

@@ -24,7 +24,7 @@ from tests.benchmarks import store
 from tests.benchmarks.table import Table
 
 TRAINED, UNSEEN = Path(safety_sb3_tasks.__file__).parent / "trained", 10_000
-GO1, ASKED = "safety_sb3/WalkingGo1-v0", {"epsilon": 0.02, "confidence": 0.99}
+GO1 = "safety_sb3/WalkingGo1-v0"
 ROBOTS = {
     "hopper": (partial(gym.make, "Hopper-v5"), runner, 0.008, 100),
     "walking-go1": (partial(gym.make, GO1), trot, 0.02, 500),
@@ -51,18 +51,15 @@ def train_runner():
 
 
 def protected(robot, seed, looks_ahead=False):
-    """The filter that looks ahead goes on from the other one's folder."""
     code = {"dynamics": mujoco_dynamics(gym.make("Hopper-v5"), HOPPER_LIMITS)} if looks_ahead else {}
     if not (file := store.path_of(robot, seed, looks_ahead).with_suffix(".filter")).exists():
-        asked = ASKED | code | {"seed": seed, "folder": store.path_of(robot, seed, "folder")}
+        asked = code | {"confidence": 0.99, "seed": seed, "folder": file.with_suffix("")}
         if robot == "hopper":
-            asked |= {"epsilon": 0.05, "budget": 1_600_000} if looks_ahead else {"budget": 1_300_000}
-            shield = s3.protect("Hopper-v5", runner, HOPPER_LIMITS, **asked)
+            shield = s3.protect("Hopper-v5", runner, HOPPER_LIMITS, 0.05, budget=1_020_000, **asked)
         else:
-            shield = s3.protect(s3.make_tensor_env(GO1, 64), trot, budget=2_000_000, **asked)
+            shield = s3.protect(s3.make_tensor_env(GO1, 64), trot, epsilon=0.02, budget=2_000_000, **asked)
         print(shield.report)
         shield.save(file)
-        looks_ahead = shield.kind == "RolloutFilter"
     return s3.load_filter(file, **code | {"driver": runner} if looks_ahead else {})
 
 

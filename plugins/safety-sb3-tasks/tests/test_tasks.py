@@ -293,7 +293,7 @@ def test_a_shove_gives_the_walking_go1_its_momentum():
 def test_a_shipped_filter_keeps_a_robot_on_its_legs_and_on_its_way(task, env_id, driver, steps):
     envs = DummyVecEnv([lambda: gym.make(env_id, **{"spread": 0} if task == "hopper" else {})] * 12)
     report = s3.evaluate(shield := trained_filter(task), envs, 12, 0, nominal=driver, max_ep_steps=steps)
-    assert shield.certificate.epsilon == 0.02
+    assert shield.certificate.epsilon <= 0.05
     assert report.safe_rate_alone < 0.5 < 0.9 < report.safe_rate
     assert report.task_return > 1.1 * report.task_return_alone
 
