@@ -64,8 +64,8 @@ def joined(space: spaces.Space, obs: Any, given: Mapping[str, Any]) -> Any:
     """What a user hands in, as the model observes it. An observation that ends with the parameters needs none."""
     ranges = parameters_of(space)
     for name in given.keys() - ranges.keys():
-        known = f"It has {[*ranges]}.{did_you_mean(name, ranges)}" if ranges else "Declare it in with_margins."
-        raise ContractError(f"This filter has no parameter {name!r}. {known}")
+        hint = f"It has {[*ranges]}.{did_you_mean(name, ranges)}" if ranges else "Declare it in with_margins."
+        raise ContractError(f"This filter has no parameter {name!r}. {hint}")
     if not ranges:
         return obs
     rows = obs if isinstance(obs, th.Tensor) else np.asarray(from_user(obs))
