@@ -50,17 +50,22 @@ def train_runner():
     np.savez(TRAINED / "hopper-runner.npz", env.obs_rms.mean, np.sqrt(env.obs_rms.var + env.epsilon), *arrays)
 
 
-def protected(robot, seed, looks_ahead=False):
-    code = {"dynamics": mujoco_dynamics(gym.make("Hopper-v5"), HOPPER_LIMITS)} if looks_ahead else {}
-    if not (file := store.path_of(robot, seed, looks_ahead).with_suffix(".filter")).exists():
-        asked = code | {"confidence": 0.99, "seed": seed, "folder": file.with_suffix("")}
+def protected(robot, seed):
+    if not (file := store.path_of(robot, seed).with_suffix(".filter")).exists():
+        asked = {"confidence": 0.99, "seed": seed, "folder": store.path_of(robot, seed, "folder")}
         if robot == "hopper":
-            shield = s3.protect("Hopper-v5", runner, HOPPER_LIMITS, 0.05, budget=1_020_000, **asked)
+            shield = s3.protect("Hopper-v5", runner, HOPPER_LIMITS, epsilon=0.05, budget=1_020_000, **asked)
         else:
             shield = s3.protect(s3.make_tensor_env(GO1, 64), trot, epsilon=0.02, budget=2_000_000, **asked)
         print(shield.report)
         shield.save(file)
-    return s3.load_filter(file, **code | {"driver": runner} if looks_ahead else {})
+    return s3.load_filter(file)
+
+
+def looking_ahead(shield):
+    dynamics = mujoco_dynamics(gym.make("Hopper-v5"), HOPPER_LIMITS)
+    settings = {"clearance": 0.025, "commit": 7, "driver": runner, "stop_early": True}
+    return s3.RolloutFilter(shield.controller, dynamics, 67, 0.64, **settings)
 
 
 def episodes(robot, shield, n, seed, watch=lambda env: None):
@@ -86,14 +91,14 @@ def measure(robot, seed):
     (*_, dt, n), rows = ROBOTS[robot], []
     shields = {"none": None, "networks": protected(robot, seed)}
     if robot == "hopper":
-        shields["looks ahead"] = protected(robot, seed, looks_ahead=True)
+        shields["looks ahead"] = looking_ahead(shields["networks"])
     for name, shield in shields.items():
         (fell, distance, steps, _), milliseconds = episodes(robot, shield, n, seed), episodes(robot, shield, 1, seed)[3]
         figures = {
             "falls, %": (100 * fell.mean(), ".1f"),
             "distance, m": (distance.mean(), ".1f"),
             "speed, m/s": (distance.sum() / steps.sum() / dt, ".2f"),
-            "env steps to make": (shield.report.steps if shield else 0, ","),
+            "env steps to make": (shields["networks"].report.steps if shield else 0, ","),
             "ms a step, mean": (milliseconds.mean(), ".1f"),
             "99th percentile": (np.quantile(milliseconds, 0.99), ".1f"),
         }
@@ -108,4 +113,4 @@ if __name__ == "__main__":
         train_runner()
     else:
         protected(name, 0)
-        shutil.copy(store.path_of(name, 0, False).with_suffix(".filter"), TRAINED / f"{name}.filter")
+        shutil.copy(store.path_of(name, 0).with_suffix(".filter"), TRAINED / f"{name}.filter")
