@@ -110,8 +110,8 @@ class Candidate:
         tail = edge + (dips[dips >= edge] - edge).mean() * math.log(1 / self.epsilon)
         needed = _RESERVE * max(tail, np.quantile(dips, 1 - self.epsilon / 5, method="higher"))
         raised = self.ladder.rise * threshold * (self.breach_rate > self.epsilon / 5)
-        # A filter that is at work all the time must be let to try a lower one.
-        is_heavy = self.drive.intervention_rate > 2 * self.ladder.busy
+        # A filter that is at work all the time may try a lower one, in trials large enough to show epsilon's failures.
+        is_heavy = self.drive.intervention_rate > 2 * self.ladder.busy and len(self.drive.failed) >= 3 / self.epsilon
         floor = min(self.ladder.lowest * (0.6 if is_heavy else 1), threshold)
         return float(np.clip(max(needed, raised), floor, HIGHEST))
 

@@ -77,7 +77,7 @@ class Finish:
             for n_left in range(_MOST_FURTHER, -1, -1):
                 results.append((best := self._choose(n_left > 0), work.controller, work.candidates, self._seed))
                 plan.extend()
-                if best.is_good or not (n_left and self._has_a_lesson()):
+                if any(one.is_good for one in work.candidates) or not (n_left and self._has_a_lesson()):
                     break
                 if not work.is_rough:
                     work.threshold = min(best.threshold or 0, 2 * work.ladder.exploring)
