@@ -5,13 +5,10 @@ from dataclasses import dataclass
 
 import gymnasium as gym
 import numpy as np
-import stable_baselines3 as sb3
 import torch
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import safety_sb3 as s3
 import safety_sb3_logs as logs
-import safety_sb3_tasks
 import safety_sb3_zoo as zoo
 from safety_sb3.envs import DoubleIntegrator
 from tests.benchmarks.models import train
@@ -152,29 +149,6 @@ def discrete_games(problem, seed):
     return PROBLEMS[problem].grade(model)
 
 
-def behind_filter(seed, **row):
-    shield = safety_sb3_tasks.trained_filter("hopper") if "filter" in row["stock PPO"] else None
-    penalty, episodes = 100.0 * ("penalty" in row["stock PPO"]), []
-    make = lambda: zoo.behind_filter("safety_sb3/HopperLimits-v0", shield, penalty)  # noqa: E731
-    env, totals = VecNormalize(DummyVecEnv([make] * 4)), np.zeros(4)
-
-    def count(given, _globals):
-        for i, (info, is_done) in enumerate(zip(given["infos"], given["dones"], strict=True)):
-            totals[i] += info["task_reward"]
-            if is_done:
-                episodes.append((totals[i], info["failed"]))
-                totals[i] = 0
-        return True
-
-    sb3.PPO("MlpPolicy", env, n_steps=512, batch_size=256, seed=seed).learn(150_000, count)
-    returns, falls = np.array(episodes).T
-    return {
-        "episodes in training": (len(falls), ",.0f"),
-        "falls in training": (falls.sum(), ",.0f"),
-        "return of the last 20 episodes": (returns[-20:].mean(), ",.0f"),
-    }
-
-
 TABLES = {
     "zoo-cart": Table(on_the_cart, [{"learner": name} for name in ON_THE_CART]),
     "quantiles": Table(quantiles, [{"acts on": "the mean"}, {"acts on": "the level 0.05"}]),
@@ -184,7 +158,4 @@ TABLES = {
     "recurrent": Table(recurrent, [{"learner": name} for name in ("PPO", "PPO, history=2", "RecurrentPPO")], (0,)),
     "novelty": Table(novelty, [{"recipe": "klotski-novelty"}, {"recipe": "plain DQN"}], (0,)),
     "discrete-games": Table(discrete_games, [{"problem": "cart, pushed"}, {"problem": "parking, pushed"}], (0,)),
-    "behind-filter": Table(
-        behind_filter, [{"stock PPO": name} for name in ("alone", "with a penalty", "behind the filter")], (0,)
-    ),
 }
