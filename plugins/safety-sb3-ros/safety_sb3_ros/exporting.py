@@ -10,7 +10,7 @@ import typer
 import safety_sb3 as s3
 
 
-def export(shield: s3.SafetyFilter, path: str | os.PathLike[str]) -> None:
+def export(shield: "s3.SafetyFilter", path: str | os.PathLike[str]) -> None:
     """Write what `export_onnx` does, with the last output `start.value`: the state's value, which `covers` judges by.
 
     Args:
