@@ -6,8 +6,8 @@ from pathlib import Path
 import safety_sb3 as s3
 
 SAFETY_SB3_API = 1
-HOPPER_FILTER = Path(__file__).parent / "trained" / "hopper.filter"
-"""The file behind `trained_filter("hopper")`, for recipes."""
+HOPPER_FILTER = Path(__file__).parent / "trained" / "standing-hopper.zip"
+"""A filter for `safety_sb3/Hopper-v0`, which the recipes of stored runs name."""
 _FILTERS = ".filter", ".zip"
 
 

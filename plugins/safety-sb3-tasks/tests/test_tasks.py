@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import gymnasium as gym
 import mujoco
@@ -228,7 +227,7 @@ def test_a_robot_fails_exactly_when_gymnasiums_falls(env_id, stock_id):
 
 
 def test_a_filter_that_was_stored_with_the_hoppers_earlier_margin_still_opens():
-    shield = s3.load_filter(Path(__file__).with_name("stored") / "hopper.zip")
+    shield = trained_filter("standing-hopper")
     assert shield.certificate.env == identify_env(DummyVecEnv([lambda: gym.make(HOPPER)]))
     assert shield.covers(gym.make(HOPPER, spread=0).reset(seed=0)[0])
 

@@ -19,7 +19,7 @@ def episodes(env, n):
 
 def test_the_reward_is_gymnasiums_less_the_penalty():
     pytest.importorskip("safety_sb3_tasks")
-    envs = behind_filter(gym.make("safety_sb3/HopperLimits-v0", spread=0), None, 7), gym.make("Hopper-v5")
+    envs = behind_filter(gym.make("safety_sb3/Hopper-v0", spread=0), None, 7), gym.make("Hopper-v5")
     ours, theirs = (next(episodes(env, 1)) for env in envs)
     assert [step["failed"] for step in ours] == [False] * (len(ours) - 1) + [True]
     np.testing.assert_allclose(

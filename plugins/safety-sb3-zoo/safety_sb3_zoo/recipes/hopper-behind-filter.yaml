@@ -1,6 +1,6 @@
 # It needs safety-sb3-tasks. CumulativePPO1P is SB3's PPO, with SB3's defaults.
 learner: CumulativePPO1P
-env: safety_sb3/HopperLimits-v0
+env: safety_sb3/Hopper-v0
 wrappers:
   # For a filter of your own, give the folder of a run that you have certified with --nominal.
   - safety_sb3_zoo:behind_filter: {shield: "safety_sb3_tasks:HOPPER_FILTER"}
