@@ -50,7 +50,9 @@ def in_c(model, x, folder):
     used = {name: array for name, array in constants.arrays.items() if name in body.reads}
     fields = {"step": body, "start": start, "code": "".join(body.lines), "constants": used, "blocks": BLOCKS}
     fields |= {"first_action": [], "filter": {"emergency_action": []}, "n_memory": 0}
-    (folder / "f.c").write_text(render("filter.c", **fields, mark="", prefix="f", PREFIX="F"))
+    (folder / "f.c").write_text(
+        render("filter.c", **fields, mark="", declared="", parameters=[], prefix="f", PREFIX="F")
+    )
     state = "typedef struct { float value, last_action[1]; int intervened, n_blind, must_stop; } f_state;"
     (folder / "f.h").write_text(f"#define F_START_LEVEL 0\n{state}")
     machines.run("cc", "-std=c99", "-shared", "-fPIC", folder / "f.c", "-o", folder / "f.so", "-lm")
