@@ -65,9 +65,8 @@ def test_a_wrong_learner_fails():
 
 
 FOREIGN_NAMES = {
-    "_buffer",
-    "_num_pushes",
-    "_pointer",
+    # Those of Isaac Lab's buffer of past observations, which has no public way to restore some rows.
+    *("_buffer", "_num_pushes", "_pointer"),
     # SB3's, which its own subclasses override or call.
     *("_predict", "_setup_model", "_excluded_save_params", "_get_torch_save_params", "_update_learning_rate"),
     *("_update_features_extractor", "_get_action_dist_from_latent", "_current_progress_remaining", "_n_updates"),
