@@ -55,6 +55,7 @@ nav:
           - Crane: tasks/crane.md
           - Klotski: tasks/klotski.md
           - Many robots: tasks/swarm.md
+          - A lidar: tasks/rooms.md
   - Concepts:
       - Margins, values and filters: concepts.md
       - The backups: backups.md

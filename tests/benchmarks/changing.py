@@ -1,4 +1,4 @@
-"""Worlds that change: a wall that is a parameter, a crowd, and many robots."""
+"""Worlds that change: a wall that is a parameter, a crowd, many robots, and rooms that are known through a lidar."""
 
 import os
 import statistics
@@ -12,6 +12,7 @@ from matplotlib.collections import EllipseCollection
 
 import safety_sb3 as s3
 from safety_sb3_deploy import export_c, load_c
+from safety_sb3_tasks.rooms import Rooms, roaming
 from safety_sb3_tasks.swarm import ACCELERATION, DIAMETER, Pair, Swarm, cruising, each_neighbour
 from tests import walls
 from tests.benchmarks import store
@@ -21,6 +22,7 @@ UNSEEN, SEEN, CROSSING = 10_000, 6, 300
 LEARNED = {
     "wall": lambda seed: s3.protect(walls.track(256), walls.full_throttle, seed=seed),
     "pair": lambda seed: s3.protect(Pair().as_tensor_env(256, "cpu", 60), cruising, seed=seed),
+    "rooms": lambda seed: s3.protect(Rooms().as_tensor_env(256, "cpu", 150), roaming, seed=seed),
 }
 
 
@@ -168,6 +170,20 @@ def certify_swarm(seed):
     }
 
 
+def measure_rooms(seed):
+    shield = learned("rooms", seed)
+    report = s3.evaluate(shield, Rooms().as_tensor_env(250, "cpu", 150), 1000, UNSEEN + seed, nominal=roaming)
+    print(shield.report)
+    return {
+        "collisions alone, %": (100 * (1 - report.safe_rate_alone), ".1f"),
+        "filtered, %": (100 * (1 - report.safe_rate), ".1f"),
+        "score alone": (report.task_return_alone, ".1f"),
+        "filtered": (report.task_return, ".1f"),
+        "rooms covered, %": (100 * shield.certificate.coverage, ".0f"),
+        "env steps to make": (shield.report.steps, ","),
+    }
+
+
 def animate(path):
     """One crossing alone, and one filtered. A robot turns red when it touches another."""
     shield, swarm, (figure, axes) = combined(0), Swarm(), plt.subplots(1, 2, figsize=(7, 3.7), layout="constrained")
@@ -193,4 +209,5 @@ TABLES = {
     "crowd": ONCE(measure_crowd),
     "swarm": ONCE(measure_swarm),
     "certified-swarm": ONCE(certify_swarm),
+    "rooms": ONCE(measure_rooms),
 }

@@ -1,4 +1,4 @@
-"""The many robots, against geometry."""
+"""The many robots and the rooms, against geometry."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import torch
 from scipy.spatial import distance
 
 import safety_sb3 as s3
+from safety_sb3_tasks.rooms import Rooms
 from safety_sb3_tasks.swarm import Pair, Swarm, cruising, each_neighbour
 
 
@@ -45,3 +46,14 @@ def test_a_neighbour_moves_as_the_other_of_a_pair():
     state, controls = rng.uniform(-1, 1, 12), rng.uniform(-0.5, 0.5, (2, 2))
     after = Pair().step(swarm.observe(state), *controls)
     np.testing.assert_allclose(swarm.observe(swarm.move(state, controls))[2:], after[2:])
+
+
+def test_each_beam_ends_on_the_rooms_edge():
+    rooms, bearings = Rooms(), 2 * np.pi * np.arange(12) / 12
+    for state in rooms.start(np.random.default_rng(0).random((20, 15))):
+        normals, scan = np.array([np.cos(state[3:9]), np.sin(state[3:9])]), rooms.observe(state)[4:]
+        ends = scan[:, None] * np.array([np.cos(bearings), np.sin(bearings)]).T
+        room = (state[9:] - ends @ normals).min(1)
+        np.testing.assert_allclose(room[scan < 4], 0, atol=1e-9)
+        assert (room > -1e-9).all()
+        assert scan.min() - 0.25 == pytest.approx(rooms.g(state), abs=0.11)
