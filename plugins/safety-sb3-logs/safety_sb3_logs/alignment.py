@@ -1,7 +1,6 @@
 """Whether each cell of a CSV stands under its own name. A cell too few or too many moves all that follow it."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -81,8 +80,7 @@ def require_no_lost_cells(table: Table, last_used: int, is_last: np.ndarray) -> 
             "may have moved left. Give it a cell for each column, with an empty one where it has no value."
         )
     if not following and last_used + 1 < named and len(short) == len(table.rows):
-        warnings.warn(
-            f"{table.place(0, named - 1)}: no row reaches this column, so it is taken as empty. If the rows lack "
-            "another one, their values are misread: correct the header.",
-            stacklevel=1,
+        raise s3.ContractError(
+            f"{table.place(0, named - 1)}: no row reaches this column, so the header has a name too many, and it could "
+            "be any of them. Take the name of the missing column out of the header."
         )

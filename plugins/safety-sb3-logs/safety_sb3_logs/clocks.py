@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import safety_sb3 as s3
+from safety_sb3_logs.mixtures import require_one_source
 from safety_sb3_logs.resampling import Series, usual_step
 
 CLOCK = "/clock"
@@ -103,6 +104,8 @@ def timed(tracks: dict[str, Track], observed: Sequence[str], actions: Sequence[s
             times = np.where(is_new, own, times)
         if name in observed:
             _require_one_value(track, name)
+            is_ordered = track.is_stamped and (np.diff(track.stamps) >= 0).all()
+            require_one_source(name, track.stamps if is_ordered else track.arrivals, track.values)
         # A command acts whatever its stamp, but a state that is sent again is no news.
         is_news = is_new | (track.stamps == 0) | (name in actions)
         order = np.argsort(times, kind="stable")

@@ -11,6 +11,7 @@ import numpy as np
 
 import safety_sb3 as s3
 from safety_sb3_logs.log import Log
+from safety_sb3_logs.mixtures import require_steady
 
 Margin = Sequence[str] | Callable[[np.ndarray], Any]
 GAP = 1.5
@@ -129,6 +130,8 @@ def _rows(
     held = {name: _Held(series[name], plan.max_age.get(name), period) for name in plan.names}
     leader = _leader(held, plan, period)
     for name, one in held.items():
+        if name in plan.obs and not one.is_stamped and name not in plan.max_age:
+            require_steady(name, one.times, period)
         one.allow(is_strict=name == leader or (name in plan.obs and one.is_stamped))
     stride = _stride(held[leader].usual, period)
     if not stride and period / 5 < held[leader].usual < period and leader not in plan.max_age:

@@ -326,3 +326,49 @@ def test_messages_that_overtake_several_others_are_no_reset_but_a_small_step_bac
     with pytest.warns(UserWarning, match="backwards"):
         log = read([(t, "/pose", pose(t - 0.07 * (t >= 1), t)) for t in TIMES] + commands())
     assert episodes(log) == TIMES.reshape(2, 50).round(6).tolist()
+
+
+@pytest.mark.parametrize(("hertz", "phase"), [(50, 0.01), (50, 0.003), (49, 0.0071), (33, 0.004), (10, 0.006)])
+@pytest.mark.parametrize("other", [lambda t: 0.0, lambda t: t + 0.5])
+def test_two_publishers_of_one_joint_are_refused(read, hertz, phase, other):
+    times = np.arange(200) / 50
+    sent = [(t, "/joints", joints(t, lift=t)) for t in times]
+    sent += [(t, "/joints", joints(t, lift=other(t))) for t in np.arange(4 * hertz) / hertz + phase]
+    with pytest.raises(s3.ContractError, match="Two publishers"):
+        read(sent + commands(times), obs="/joints:position[lift]")
+
+
+@pytest.mark.parametrize("stamps", ["none", "set back", "their own"])
+def test_a_recorders_clock_that_was_set_back_within_a_file_is_refused(read, stamps):
+    times = np.arange(400) / 50
+    arrivals = times - 1.013 * (times >= 4)
+    kinds = {"none": lambda t, at: number(t), "set back": lambda t, at: pose(at, t), "their own": lambda t, at: pose(t)}
+    sent = [(at, "/pose", kinds[stamps](t, at)) for t, at in zip(times, arrivals, strict=True)]
+    sent += [(at, "/u", number(t)) for t, at in zip(times, arrivals, strict=True)]
+    with pytest.raises(s3.ContractError, match="set back"):
+        read(sent, obs="/pose:data" if stamps == "none" else "/pose:point.x")
+
+
+@pytest.mark.parametrize("jitter", [0, 0.004])
+@pytest.mark.parametrize("kind", ["noise", "flicker", "wrap", "dropouts"])
+def test_one_restless_sensor_is_not_taken_for_two(read, kind, jitter):
+    times, rng = np.arange(1000) / 50, np.random.default_rng(0)
+    noise, coin = rng.normal(0, 0.001, 1000), rng.random(1000)
+    values = {
+        "noise": noise,
+        "flicker": np.arange(1000) % 2 * 0.01,
+        "wrap": (-1.0) ** np.arange(1000) * np.pi + noise,
+        "dropouts": (1 + times) * (coin > 0.15),
+    }[kind]
+    stamps = times + rng.uniform(0, jitter, 1000)
+    sent = [(t, "/joints", joints(t, lift=x)) for t, x in zip(stamps, values, strict=True)]
+    np.testing.assert_allclose(read(sent + commands(times), obs="/joints:position[lift]").obs[:, 0], values, atol=1e-6)
+
+
+@pytest.mark.parametrize("hertz", [50, 100])
+def test_a_state_whose_times_are_lost_in_jitter_is_refused(read, hertz):
+    times = np.arange(400) / hertz
+    late = times + np.random.default_rng(0).uniform(0, 1 / hertz, 400)
+    sent = [(at, "/pose", number(t)) for at, t in zip(late, times, strict=True)] + commands(times)
+    with pytest.raises(s3.ContractError, match="in bunches"):
+        read(sent, obs="/pose:data")

@@ -157,9 +157,9 @@ def test_columns_as_pandas_numbers_them_are_read_and_a_near_miss_is_pointed_out(
     assert (log.obs.tolist(), log.l.tolist()) == ([[1, 2]], [6])
 
 
-def test_a_column_that_no_row_reaches_is_pointed_out(tmp_path):
-    with pytest.warns(UserWarning, match="column note: no row reaches"):
-        assert_same(logs.read_log(written(tmp_path, CLEAN.replace(",l\n", ",l,note\n"))), LOG)
+def test_a_column_that_no_row_reaches_is_refused(tmp_path):
+    with pytest.raises(s3.ContractError, match="column note: no row reaches"):
+        logs.read_log(written(tmp_path, CLEAN.replace(",l\n", ",l,note\n")))
 
 
 AWKWARD = ["g", "l", "episode", "x,y", "=1+1", "@a", "-x", "a;=b", "obs_1", "obs_0", "action", "obs:x", "obs_X", "g[0]"]
