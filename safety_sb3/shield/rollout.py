@@ -24,6 +24,8 @@ from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.user_normalizer import standardized
 
 _RECHECKED, _COPIES = 4, 4
+_FEW = 4
+"""If the committed steps go badly, it tries so many times fewer."""
 
 
 class RolloutFilter(SafetyFilter):
@@ -34,10 +36,10 @@ class RolloutFilter(SafetyFilter):
     is the gameplay filter of Hsu, Nguyen and Fisac (L4DC 2023), here with the value to close the horizon.
 
     With `commit` above 1, a simulation vouches for that many steps of the driver, as in the gatekeeper of Agrawal, Chen
-    and Panagou (IROS 2023). They pass without another while the observations and the proposals are as foreseen. If a
-    proposal is not, and does not pass by itself, the filter finishes the plan that it verified. With no plan left, the
-    fallback then keeps control for half of `commit`. `protect` chooses all
-    these settings by measurement.
+    and Panagou (IROS 2023). They pass without another while the observations and the proposals are as foreseen. If
+    that many go badly, it tries a quarter of them. If a proposal is unforeseen, and does not pass by itself, the filter
+    finishes the plan that it verified. With no plan left, the fallback then keeps control for half of `commit`.
+    `protect` chooses all these settings by measurement.
 
     Args:
         model: A learner in a margin mode.
@@ -171,19 +173,28 @@ class RolloutFilter(SafetyFilter):
         expected = self._forecast(case.obs).to(actions) if self.noise and self._forecast else None
         passes, lowest = holds(plan, th.cat([seen, case.proposals], 1), expected), plan[:, 0, 0, -1].clone()
         if len(rows := np.flatnonzero(~(passes | is_paused(plan)).cpu())):
-            passes[rows], lowest[rows] = self._replanned(plan, rows, case.obs, case.proposals[:, None])
+            passes[rows], lowest[rows] = self._replanned(plan, rows, case.obs, case.proposals[:, None], self.commit)
+        # Near the edge, a few of the driver's steps may go well where all do not. Stepping in later costs it less.
+        if self.commit >= _FEW and len(rows := rows[~passes.numpy(force=True)[rows]]):
+            few = round(self.commit / _FEW)
+            passes[rows], lowest[rows] = self._replanned(plan, rows, case.obs, case.proposals[:, None], few)
         is_adrift = ~(passes | holds(plan, seen) | is_paused(plan))
         # The machine has left its plan. What remains of that may still be a better way out than the fallback.
         if len(rows := np.flatnonzero((is_adrift & plan[:, 0, 0, 0].isfinite()).cpu())):
-            rows = rows[self._replanned(plan, rows, case.obs, plan[:, :, 0, seen.shape[1] : -1])[0].cpu().numpy()]
+            rest = plan[:, :, 0, seen.shape[1] : -1]
+            rows = rows[self._replanned(plan, rows, case.obs, rest, self.commit)[0].cpu().numpy()]
             actions[rows], is_adrift[rows] = plan[rows, 0, 0, seen.shape[1] : -1], False
         plan[is_adrift] = pause_of(plan[is_adrift], lowest[is_adrift])
         return passes, lowest, actions
 
-    def _replanned(self, plan: th.Tensor, rows: np.ndarray, obs: Obs, script: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    def _replanned(
+        self, plan: th.Tensor, rows: np.ndarray, obs: Obs, script: th.Tensor, n_driven: int
+    ) -> tuple[th.Tensor, th.Tensor]:
         """Simulate some rows, and make each future that goes well the plan. Returns which do, and their lowest `g`."""
-        passes, lowest, driven = self._verified(obs := take_rows(obs, rows), script[rows], self.commit)
-        plan[rows] = choose_rows(passes, plan_of(driven, lowest, as_row(obs).shape[1]), plan[rows])
+        passes, lowest, driven = self._verified(obs := take_rows(obs, rows), script[rows], n_driven)
+        steps = plan_of(driven, lowest, as_row(obs).shape[1])
+        steps = th.cat([steps, th.full_like(plan[rows, n_driven:], th.nan)], 1)
+        plan[rows] = choose_rows(passes, steps, plan[rows])
         return passes, lowest
 
     def _verified(self, obs: Obs, script: th.Tensor, n_driven: int) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
