@@ -18,7 +18,7 @@ from safety_sb3.controller import Controller, as_controller
 from safety_sb3.errors import require_counts
 from safety_sb3.learned import RefinedController
 from safety_sb3.networks.privileged import without
-from safety_sb3.refinement.randomness import random_steps, unexplained_share
+from safety_sb3.refinement.randomness import misses_of, random_steps
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping.batching import AnyEnv
@@ -216,7 +216,7 @@ def _randomness(match: Contest, n_steps: int) -> Iterator[Finding]:
         return
     steps = random_steps(match.open_port(get_mode(backups.AVOID)), space, n_steps)
     with outside_inference_mode(), th.enable_grad():
-        share = unexplained_share(steps)
+        share = misses_of(steps).share
     if share:
         history = "a longer history" if has_memory else "history="
         yield Finding(

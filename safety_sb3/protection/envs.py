@@ -22,7 +22,7 @@ from safety_sb3.protection.copies import Copies, Here, Host
 from safety_sb3.protection.deadlines import Deadline
 from safety_sb3.protection.losses import Losses
 from safety_sb3.protection.processes import Processes
-from safety_sb3.refinement.randomness import random_steps, unexplained_share
+from safety_sb3.refinement.randomness import Misses, misses_of, random_steps
 from safety_sb3.registry import REGISTRY, EnvSpec
 from safety_sb3.stepping.allowance import CURRENT
 from safety_sb3.stepping.batching import BatchedEnv, as_batch
@@ -131,12 +131,15 @@ def _probe(host: Host, seed: int, action: Any) -> tuple[np.ndarray | Exception, 
 def memory_for(env: BatchedEnv, control: spaces.Space, n_steps: int) -> tuple[Memory | None, float]:
     """The shortest history that explains what the observation alone does not, and the share that stays unexplained."""
 
-    def share(memory: Memory | None) -> float:
+    def misses(memory: Memory | None) -> Misses:
         space = env.observation_space if memory is None else memory.window_space
-        return unexplained_share(random_steps(open_port(env, SAFETY, memory), space, n_steps))
+        return misses_of(random_steps(open_port(env, SAFETY, memory), space, n_steps))
 
-    best, left = None, share(None)
+    best, left = None, misses(None)
     for length in _HISTORIES if isinstance(env.observation_space, spaces.Box | spaces.Dict) else ():
-        if left and (found := share(memory := Memory(env.observation_space, control, length))) < 0.6 * left:
-            best, left = memory, found
-    return best, left
+        if left.share:
+            found = misses(memory := Memory(env.observation_space, control, length))
+            # With many inputs, an error is slow to settle. So it counts here whether it lasts or not.
+            if len(found.errors) and found.errors[left.is_lasting].max() < 0.6 * left.share:
+                best, left = memory, found
+    return best, left.share

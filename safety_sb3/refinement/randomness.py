@@ -1,5 +1,7 @@
 """Whether an observation and an action decide what follows, judged without any way to set the env's state."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -72,20 +74,36 @@ class _Predictor(nn.Module):
         return offset + gain * self.factor(inputs)
 
 
-def unexplained_share(steps: Table) -> float:
-    """Of the entry that is least predictable, the share of its usual change that no fit explains; 0 if each is.
+class Misses(NamedTuple):
+    """For each entry of the observation, the share of its usual change that a fit misses, and whether that lasts.
+
+    An error that still falls with more data may be the network's own.
+    """
+
+    errors: np.ndarray
+    is_lasting: np.ndarray
+
+    @property
+    def share(self) -> float:
+        """Of the entry that is least predictable, the share that no fit explains; 0 if each is explained."""
+        return min(float(self.errors[self.is_lasting].max(initial=0)), 1.0)
+
+
+def misses_of(steps: Table) -> Misses:
+    """From two fits to these steps, of which one has four times the data.
 
     Medians are taken, since the rare jumps of contacts are hard to fit and yet not random.
     """
     if not len(steps):
-        return 0.0
+        return Misses(np.zeros(0), np.zeros(0, bool))
     inputs, changes, episodes = steps.columns()
+    misses = Misses(np.zeros(changes.shape[1]), np.zeros(changes.shape[1], bool))
     sizes = (changes - changes.median(0).values).abs().median(0).values
     # A change that is lost in the rounding of its entry looks random.
     moves = sizes > 1e-5 * inputs.abs().median(0).values.max()
     is_held_out, is_few = episodes % 5 == 0, episodes % 5 == 1
     if not moves.any() or min(is_held_out.sum(), is_few.sum()) < 200:
-        return 0.0
+        return misses
     features = Features(spaces.Box(-np.inf, np.inf, inputs.shape[1:]))
     features.measure(inputs)
     inputs, targets = features(inputs), (changes - changes.mean(0))[:, moves] / sizes[moves]
@@ -100,6 +118,8 @@ def unexplained_share(steps: Table) -> float:
 
     rough = errors(is_few, _UPDATES // 4)
     if rough.max() < _NOTICEABLE:
-        return 0.0
+        return misses
     fine = errors(~is_held_out, _UPDATES)
-    return float((fine * ((fine > _NOTICEABLE) & (fine > _PLATEAU * rough))).max().clamp(max=1))
+    misses.errors[moves.numpy()] = fine.numpy()
+    misses.is_lasting[moves.numpy()] = ((fine > _NOTICEABLE) & (fine > _PLATEAU * rough)).numpy()
+    return misses

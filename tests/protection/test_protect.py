@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 import safety_sb3 as s3
+from safety_sb3.protection.envs import memory_for
 
 QUICK = {"epsilon": 0.1, "confidence": 0.9, "effort": 0.15, "seed": 0}
 STEPS = 80
@@ -283,3 +284,10 @@ def test_other_kinds_limits_on_a_gymnasium_id(tmp_path):
     shield = s3.protect("Pendulum-v1", driver, {"speed": lambda obs: 7.9 - abs(obs[2])}, budget=100_000, **QUICK)
     assert shield.report.alone.failure_rate > 0.3 > 3 * shield.report.chosen.failure_rate
     s3.export_onnx(shield, tmp_path / "pendulum.onnx")
+
+
+@pytest.mark.parametrize(("delay", "length"), [(0, None), (2, 3), (6, 10)])
+def test_the_memory_is_the_shortest_that_spans_a_delay(delay, length):
+    torch.manual_seed(0)
+    memory, left = memory_for(env := Parking(delay=delay), env.action_space, 4000)
+    assert (memory and memory.length, left) == (length, 0)

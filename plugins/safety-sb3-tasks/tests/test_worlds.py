@@ -6,6 +6,7 @@ import torch
 from scipy.spatial import distance
 
 import safety_sb3 as s3
+from safety_sb3.protection.envs import memory_for
 from safety_sb3_tasks.rooms import Rooms
 from safety_sb3_tasks.swarm import Pair, Swarm, cruising, each_neighbour
 
@@ -57,3 +58,11 @@ def test_each_beam_ends_on_the_rooms_edge():
         np.testing.assert_allclose(room[scan < 4], 0, atol=1e-9)
         assert (room > -1e-9).all()
         assert scan.min() - 0.25 == pytest.approx(rooms.g(state), abs=0.11)
+
+
+def test_a_scan_gets_no_memory_that_only_makes_it_harder_to_fit():
+    for seed in range(3):
+        torch.manual_seed(seed)
+        memory, left = memory_for(env := Rooms().as_tensor_env(256, "cpu", 150), env.action_space, 4000)
+        assert memory is None
+        assert left > 0.1
