@@ -25,8 +25,8 @@ class Pendulum(System):
     def start(self, uniform):
         return (2 * uniform - 1) * like([1, 4], uniform)
 
-    def step(self, state, control):
-        speed = state[..., 1] + 0.02 * (15 * namespace(state).sin(state[..., 0]) + 3 * control)
+    def step(self, state, control, push=0.0):
+        speed = state[..., 1] + 0.02 * (15 * namespace(state).sin(state[..., 0]) + 3 * (control + push))
         return namespace(state).stack([state[..., 0] + 0.02 * speed, speed], -1)
 
     def g(self, state):
@@ -159,6 +159,7 @@ PROBLEMS = {
     "cart, pushed": Problem(DoubleIntegrator(disturbance=0.5), 200),
     "Air3D": Problem(Air3D(), 50, s3.Grid([-21, -21, -np.pi], [21, 21, np.pi], (101, 101, 48), [2]), 40),
     "pendulum": Problem(Pendulum(), 100, s3.Grid([-1.1, -6], [1.1, 6], 401), 150),
+    "pendulum, pushed": Problem(Pendulum(0.5), 100, s3.Grid([-1.1, -6], [1.1, 6], 401), 150),
     "five carts": Problem(FiveCarts(), 100),
     "Dubins": dubins(1),
     "parking": Problem(Parking(), 200, s3.Grid([-1.1, -2.4], [1.1, 2.4], (441, 193)), 200),

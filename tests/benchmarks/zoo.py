@@ -35,6 +35,21 @@ def on_the_cart(learner, seed):
     return CART.grade(model) | {"CPU seconds": (curve[-1][0], ".0f")}
 
 
+UNSTABLE = {name: ON_THE_CART[name] for name in ON_THE_CART if name != "CrossQ"} | {
+    name: (name, {}) for name in ("NoveltyDQN", "NoveltySAC", "GRPO", "DPO")
+}
+
+
+def on_the_pendulum(learner, seed):
+    name = "pendulum, pushed" if learner == "DQN2P" else "pendulum"
+    (algorithm, settings), problem = UNSTABLE.get(learner, ("DQN", {})), PROBLEMS[name]
+    if algorithm not in ("GRPO", "DPO"):
+        return problem.grade(train(name, algorithm, seed, 300_000, **settings)[0])
+    model = s3.get_learner(f"Safety{algorithm}1P")("MlpPolicy", problem.env(64), seed=seed).learn(1_000_000)
+    s3.refine(model, problem.env(1024), improve=False, seed=seed)
+    return problem.grade(model)
+
+
 def quantiles(seed, **row):
     level = {"the mean": None, "the level 0.05": 0.05}[row["acts on"]]
     settings = {"gamma": 1.0, "gamma_anneal": False, "failure_penalty": 0, "act_on_quantile": level}
@@ -151,6 +166,7 @@ def discrete_games(problem, seed):
 
 TABLES = {
     "zoo-cart": Table(on_the_cart, [{"learner": name} for name in ON_THE_CART]),
+    "zoo-pendulum": Table(on_the_pendulum, [{"learner": name} for name in (*UNSTABLE, "DQN2P")], (0,)),
     "quantiles": Table(quantiles, [{"acts on": "the mean"}, {"acts on": "the level 0.05"}]),
     "priority-cost": Table(priority_cost, [{}]),
     "grpo": Table(grpo, [{}]),

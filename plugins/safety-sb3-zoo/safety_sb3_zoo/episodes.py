@@ -108,7 +108,8 @@ class EpisodeLearner(s3.OnePlayer, s3.OnPolicyLearner, WithoutCritic):
     """A learner that compares whole episodes. It has no value until `refine` fits one.
 
     Each round, every env plays `group_size` episodes after the same seed. They form a group, and share their start if
-    the env can be seeded. An episode's outcome is the mode's backup, folded over its steps.
+    the env can be seeded. An episode's outcome is the mode's backup, folded over its steps. Without a target, those
+    that fail rank below all others, and among themselves by how long they lasted.
 
     Args:
         policy: `"MlpPolicy"`, `"CnnPolicy"`, `"MultiInputPolicy"` or an actor-critic policy class.
@@ -167,7 +168,12 @@ class EpisodeLearner(s3.OnePlayer, s3.OnPolicyLearner, WithoutCritic):
         for t in reversed(range(len(g))):
             signals = {name: tensor(buffer.signals[name][t]) for name in mode.signals}
             outcome = mode.target(g[t], outcome, ~is_last[t], self.gamma, signals)
-        is_own = (is_last.cumsum(0) - is_last.long() == 0) & tensor(buffer.policy_mask)
+        is_first = is_last.cumsum(0) - is_last.long() == 0
+        if mode.keeps_pessimism:
+            # A failure's margin only says how far its last step overshot. The later it comes, the nearer to a save.
+            lasted = is_first.sum(0) - len(g) + outcome.tanh()
+            outcome = th.where((mode.failed(g) & is_first).any(0), lasted - 1, outcome)
+        is_own = is_first & tensor(buffer.policy_mask)
         numbers = member * self.n_envs + th.arange(self.n_envs, device=self.device).expand_as(g)
         actions = tensor(buffer.actions).float().reshape(*g.shape, *(-1,) * len(self.action_space.shape or ()))
         return Episodes(_each(tensor, buffer.observations), actions, numbers).take(is_own), outcome

@@ -124,8 +124,9 @@ class QuantileRegression(DQN):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        # Within this distance the loss is quadratic and fits expectiles. Scaled margins are smaller than the usual 1.
-        kappa = 0.005 if self.learning_mode.is_margin else 1.0
+        # Within this distance the loss is quadratic and fits expectiles, which pulls the tails in. For a margin, that
+        # would make the low levels too hopeful.
+        kappa = 0.0 if self.learning_mode.is_margin else 1.0
         for _ in range(gradient_steps):
             batch, levels = self.replay_buffer.sample(batch_size), _drawn_levels(batch_size, self.device)
             errors = (

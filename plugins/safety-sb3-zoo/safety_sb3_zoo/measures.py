@@ -16,17 +16,18 @@ class VisitCounts:
         self._visits: Counter[int] = Counter()
         self._factors = np.random.default_rng(0).integers(2**63, size=width) | 1
 
-    def _keys(self, rows: th.Tensor) -> list[int]:
+    def hashes(self, rows: th.Tensor) -> list[int]:
+        """What each row is known by."""
         # Adding 0 turns -0.0 into 0.0. Whole numbers end in zero bits as floats, which the shift fills.
         bits = (rows.numpy(force=True) + np.float32(0)).view(np.uint32).astype(np.int64)
         return ((bits ^ bits >> 20) @ self._factors).tolist()
 
     def __call__(self, rows: th.Tensor) -> th.Tensor:
-        return th.tensor([self._visits[key] + 1.0 for key in self._keys(rows)], device=rows.device).rsqrt()
+        return th.tensor([self._visits[key] + 1.0 for key in self.hashes(rows)], device=rows.device).rsqrt()
 
     def visit(self, rows: th.Tensor) -> None:
         """Count these rows."""
-        self._visits.update(self._keys(rows))
+        self._visits.update(self.hashes(rows))
 
     def state_dict(self) -> dict[str, th.Tensor]:
         """The hashes and their counts."""

@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 import safety_sb3 as s3
 from safety_sb3_zoo import restarts
 from safety_sb3_zoo.measures import Distillation, VisitCounts
+from safety_sb3_zoo.returning import Guide, with_lessons
 
 _MEASURES = {"counts": VisitCounts, "distillation": Distillation}
 _BOX_CANDIDATES = 8
@@ -27,11 +28,13 @@ class NoveltySeeker(s3.OffPolicyLearner):
             By default counts, unless the observation has floats.
         novel_actions: The share of steps that take the action which is newest in their state.
         novel_starts: The share of episodes that start from a rarely seen state, in place of the env's own start. It
-            needs an env with an attribute `state` and a method `place`, as every `System` has. By default 0.5 on such
-            an env, and otherwise 0.
+            needs an env with an attribute `state` and a method `place`, as every `System` has, or a deterministic one
+            that `NoveltyDQN` can map. By default 0.5 on such an env, and otherwise 0.
         bonus: For Cumulative only: the reward that is added for arriving in a new state. By default 0.1.
         kwargs: The algorithm's keywords, and those of every learner.
     """
+
+    _is_mapped = False
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class NoveltySeeker(s3.OffPolicyLearner):
         return [*networks, "state_novelty", "action_novelty"], variables
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_archive", "_placed_env"]
+        return [*super()._excluded_save_params(), "_archive", "_placed_env", "_moved", "_guide"]
 
     def _rows(self, obs: Any) -> th.Tensor:
         """The observations as flat rows, without any history."""
@@ -103,7 +106,7 @@ class NoveltySeeker(s3.OffPolicyLearner):
         self.state_novelty.visit(rows)
         if self._placed_env is not self.env and not ended.all():
             self._placed_env, self._restart_share = self.env, self._share_of_restarts(rows, ~ended)  # type: ignore[assignment]
-        moves = ended & (np.random.random(len(ended)) < self._restart_share)
+        self._moved = moves = ended & (np.random.random(len(ended)) < self._restart_share)
         if not (self._restart_share and (is_new.any() or moves.any())):
             return None
         states = restarts.states_of(self.env)
@@ -121,7 +124,7 @@ class NoveltySeeker(s3.OffPolicyLearner):
             again = self._rows(restarts.place(self.env, restarts.states_of(self.env)))
             if again.shape == rows.shape and th.allclose(again[running], rows[running], atol=1e-6):
                 return self.novel_starts or 0.5
-        if self.novel_starts is None:
+        if self.novel_starts is None or self._is_mapped:
             return 0.0
         raise s3.ContractError(
             "novel_starts needs an env whose method place(state) gives the observation that belongs to its attribute "
@@ -138,9 +141,57 @@ class NoveltySeeker(s3.OffPolicyLearner):
 
 
 class AbstractNoveltyDQN(NoveltySeeker, s3.AbstractDQN):
-    """DQN that explores by novelty, in the mode given as `mode=`. Parameters as for `NoveltySeeker`."""
+    """DQN that explores by novelty, in the mode given as `mode=`. Parameters as for `NoveltySeeker`.
+
+    With counts, it maps the env for as long as that proves deterministic. The map is not saved.
+    """
 
     algorithm = "NoveltyDQN"
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._guide: Any = None
+
+    @property
+    def _is_mapped(self) -> bool:  # type: ignore[override]
+        is_plain = not (self.history or self.get_vec_normalize_env())
+        is_countable = self.novelty == "counts" and isinstance(self.replay_buffer, s3.ReachAvoidReplayBuffer)
+        return is_plain and is_countable and (self._guide is None or self._guide.atlas.is_true)
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._guide = None
+
+    def explore(self, obs: Any, actions: th.Tensor) -> th.Tensor:
+        if not self._is_mapped:
+            return super().explore(obs, actions)
+        self._guide = self._guide or Guide(self.n_envs, int(self.action_space.n))  # type: ignore[attr-defined]
+        # Placing an env is quicker than leading it back.
+        returns = 0.0 if self._restart_share else 0.5 if self.novel_starts is None else self.novel_starts
+        keys, chosen = self.state_novelty.hashes(self._rows(obs)), actions.numpy(force=True).ravel()
+        steered = self._guide.steer(keys, chosen, returns, self.novel_actions)
+        return th.as_tensor(steered).to(actions).view_as(actions)
+
+    def after_step(self, arrived: Any, ended: np.ndarray, failed: np.ndarray) -> Any:
+        placed = super().after_step(arrived, ended, failed)
+        if self._is_mapped:
+            self._guide.begins = ended if placed is None else ended & ~self._moved
+            self._guide.arrivals = self.state_novelty.hashes(self._rows(arrived))
+        return placed
+
+    def _on_step(self) -> None:
+        super()._on_step()
+        if self._is_mapped:
+            self._guide.note(self.replay_buffer, self.learning_mode)
+
+    @th.no_grad()
+    def sample_targets(self, buffer: Any, batch_size: int) -> ReplayBufferSamples:
+        # A buffer that weighs its rows expects the batch to be its own.
+        has_lessons = self._is_mapped and self._guide and self._guide.lessons and not buffer.is_weighted
+        if not (has_lessons and (n := batch_size // 4)):
+            return super().sample_targets(buffer, batch_size)
+        usual, lessons = super().sample_targets(buffer, batch_size - 2 * n), super().sample_targets(self._guide.lessons, n)
+        return with_lessons(usual, lessons, self.q_net(lessons.observations))
 
 
 class AbstractNoveltySAC(NoveltySeeker, s3.AbstractSAC1P):
