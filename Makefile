@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-slow test-quick test-oldest test-sims test-board test-ros check docs bench
+.PHONY: demo test test-slow test-quick test-oldest test-sims test-board test-ros test-velocity check docs bench
 
 demo: .venv/.installed ## Protect a pilot that overshoots, draw the result and export the filter
 	$(BIN)/safety-sb3 demo
@@ -58,6 +58,13 @@ test-ros: .venv-ros/.installed .venv-ros/cart.onnx ## Test the ROS 2 node agains
 	$(ALONE) sh -ec 'ip link set lo up; SAFETY_SB3_ROS=$(CURDIR)/.venv-ros \
 		.venv-ros/bin/python -m pytest --noconftest -rP --show-capture=stdout plugins/safety-sb3-ros/tests/test_live.py'
 
+ROBOT ?= half-cheetah
+
+test-velocity: .venv/.installed-dev .venv-safety-gym/.installed ## Train a guarded policy, and play it in Safety-Gymnasium
+	mkdir -p runs/velocity
+	OMP_NUM_THREADS=1 SAFETY_SB3_BENCHMARKS=runs/velocity $(BIN)/python -m tests.benchmarks.velocity $(ROBOT)
+	.venv-safety-gym/bin/python plugins/safety-sb3-tasks/tests/in_safety_gymnasium.py runs/velocity/$(ROBOT).json
+
 check: .venv/.installed-dev ## Lint, check types and imports, and build the docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -92,6 +99,13 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv-sims
 	.venv-sims/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable . pytest \
 		--editable 'plugins/safety-sb3-sims[brax,envpool,maniskill,mjlab,playground,vmas]' 'mjlab==1.6.*' 'mujoco-mjx==3.11.*'
+	@touch $@
+
+# Safety-Gymnasium does not import on a later Python.
+.venv-safety-gym/.installed:
+	@command -v micromamba || { echo "This needs micromamba: https://mamba.readthedocs.io"; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-safety-gym --channel conda-forge python=3.10 pip
+	.venv-safety-gym/bin/python -m pip install --quiet --no-compile safety-gymnasium==1.0.0 onnxruntime
 	@touch $@
 
 # This rclpy is a third party's build, and only for tests.

@@ -100,9 +100,15 @@ class SafeSuccessRateEvalCallback(BaseCallback):
             print(f"After {self.num_timesteps} steps: {report}")
 
 
+def return_of(model: Any, report: EvaluationReport) -> float:
+    """The mean sum of what the learner takes as its reward."""
+    is_task = getattr(model, "learns_task", False) and report.task_return is not None
+    return report.task_return if is_task else report.mean_return  # type: ignore[return-value]
+
+
 def rank_of(model: Any, report: EvaluationReport) -> tuple[float, float]:
     """Higher for the better of two evaluations."""
-    return report.success_rate, report.safe_rate if model.learning_mode.is_margin else report.mean_return
+    return report.success_rate, report.safe_rate if model.learning_mode.is_margin else return_of(model, report)
 
 
 def log_report(model: Any, report: EvaluationReport) -> None:
@@ -113,4 +119,4 @@ def log_report(model: Any, report: EvaluationReport) -> None:
             model.logger.record(f"eval/{name}_rate{suffix}", figure)
     model.logger.record("eval/lowest_margin", report.lowest_margin)
     model.logger.record("eval/mean_ep_length", report.mean_length)
-    model.logger.record("eval/mean_reward", report.mean_return)
+    model.logger.record("eval/mean_reward", return_of(model, report))

@@ -57,7 +57,8 @@ def evaluate(
             else subject.shield(chosen.model, kind, kappa, certificate=chosen.certificate())
         )
         report = s3.evaluate(played, chosen.envs(episodes), episodes, seed, nominal=driver, **play)
-        reward = "" if chosen.model.learning_mode.is_margin else f"\n{'mean return':<14}{report.mean_return:7.4g}"
+        is_told = chosen.model.learning_mode.is_margin or getattr(chosen.model, "learns_task", False)
+        reward = "" if is_told else f"\n{'mean return':<14}{report.mean_return:7.4g}"
         options.show(f"{report}{reward}", report, as_json)
         return
     results = s3.evaluate_starts(

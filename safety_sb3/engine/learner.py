@@ -74,6 +74,8 @@ class Learner(DeclaresMode, GammaAnnealMixin, Answering):
     n_players: ClassVar[int] = 1
     has_critic: ClassVar[bool] = True
     """False for an algorithm that learns no value. Its `network_value` gives NaN, and `refine` fits it a value."""
+    learns_task: ClassVar[bool] = False
+    """True for a Cumulative algorithm that takes an env with margins, and maximises the `task_reward` kept there."""
 
     _awaits_seed = False
     """Whether it was loaded, and has not seeded the global generators since."""

@@ -1,6 +1,7 @@
 """The things that a recipe names: learners, envs, wrappers, and the classes and objects among keywords."""
 
 import inspect
+import os
 import pkgutil
 import re
 import sys
@@ -18,10 +19,13 @@ from safety_sb3 import wrappers
 from safety_sb3.engine import codec
 from safety_sb3.engine.keywords import keywords_of
 from safety_sb3.errors import ContractError, did_you_mean
+from safety_sb3.experiments.certified import load_filter
 from safety_sb3.experiments.keywords import BadEntryError, Kinds, at, declared_by, require_known, takes_text, typed
 from safety_sb3.experiments.recipe import ProtectionRecipe, Recipe, learner_name
 from safety_sb3.experiments.yaml_file import MaybeThousands
+from safety_sb3.files.moved import MOVED_WRAPPERS
 from safety_sb3.registry import REGISTRY, EnvSpec, get_learner, get_mode
+from safety_sb3.wrappers.filtered import TaskReward
 
 _CODE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 _WRAPPERS = (
@@ -30,6 +34,7 @@ _WRAPPERS = (
     "repeat_actions",
     "with_delay",
     "with_disturbance",
+    "with_filter",
     "with_margins",
     "with_noise",
     "with_starts",
@@ -121,15 +126,27 @@ def _wrapper_call(entry: Any) -> tuple[str, Any, dict[str, Any]]:
     name, keywords = (entry, None) if isinstance(entry, str) else next(iter(entry.items()))
     if not isinstance(keywords := keywords or {}, dict):
         raise ContractError(f"{name} is given {keywords!r}. Give it a mapping of keywords.")
+    known = MOVED_WRAPPERS.get(name, name)
     if name not in _WRAPPERS and not re.search("[.:]", name):
         raise ContractError(
             f"no wrapper is named {name!r}.{did_you_mean(name, _WRAPPERS)} Use one of {', '.join(_WRAPPERS)}, "
             "or module:attribute."
         )
-    function = getattr(wrappers, name) if name in _WRAPPERS else imported(name)
+    function = getattr(wrappers, known) if known in _WRAPPERS else imported(name)
+    function = _with_stored_filter if function is wrappers.with_filter else function
     with at(name):
         _check_call(function, name, keywords, None)
     return name, function, keywords
+
+
+def _with_stored_filter(
+    env: Any, shield: Any, penalty: float = 0.0, intervention_penalty: float = 0.0, reward: Any = "task"
+) -> Any:
+    """`with_filter`, where a recipe names the filter by its file or its run, or has null to compare with none."""
+    if shield is None:
+        return TaskReward.around(env, penalty)
+    shield = load_filter(shield) if isinstance(shield, str | os.PathLike) else shield
+    return wrappers.with_filter(env, shield, penalty, intervention_penalty=intervention_penalty, reward=reward)
 
 
 def _check_call(function: Any, name: str, keywords: dict[str, Any], *leading: Any) -> None:

@@ -11,6 +11,8 @@ MOVED = {
     "safety_sb3.engine.soap": "safety_sb3.updates.soap",
     "safety_sb3.league.two_players": "safety_sb3.engine.two_players",
 }
+MOVED_WRAPPERS = {f"safety_sb3_zoo{way}behind_filter": "with_filter" for way in (":", ".", ".behind:", ".behind.")}
+"""The same for the wrappers that stored recipes name."""
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from safety_sb3.stepping.final_steps import keeping_final_steps
 from safety_sb3.stepping.margins import as_column, as_number, as_row, as_table
 from safety_sb3.stepping.memory import Memory, forgotten
 from safety_sb3.stepping.precision import Digits, digits_of
-from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
+from safety_sb3.stepping.reward_wrappers import NO_MARGIN, refuse_reward_wrappers
 from safety_sb3.tensor_env import Flags, TensorVecEnv
 
 _FLOAT = np.dtype(np.float32)
@@ -114,6 +114,10 @@ class Port(ABC):
             self._allowance.spend(self.n_envs)
         self.n_steps += 1
         step, is_finite = self._step(self.units.clip(actions.to(self.device).reshape(self.n_envs, -1)))
+        if self.mode.is_margin and self._gives_no_margin(step):
+            raise ContractError(
+                "with_filter gave back the task's reward, and a margin is needed. Pass reward='margin'."
+            )
         if not is_finite:
             self._require_finite({"the reward": step.g, **step.signals, "executed_action": step.executed_action})
             self._require_finite_obs(step.next_obs)
@@ -127,6 +131,9 @@ class Port(ABC):
                 step.obs = memory.window(obs, forgotten(state, step.dones))
             self._window = step.obs
         return step
+
+    def _gives_no_margin(self, step: Step) -> bool:
+        return NO_MARGIN in step.info_keys and any(info.get(NO_MARGIN) for info in step.infos)
 
     def _require_precision(self, given: Obs, g: Any = None, dones: Any = None) -> None:
         self._digits = [one for one in self._digits or () if len(one.entries)]
@@ -294,6 +301,9 @@ class TensorPort(Port):
     def __init__(self, env: TensorVecEnv, mode: Mode) -> None:
         super().__init__(env, mode, env.device)
         self._infos: list[dict[str, Any]] = [{} for _ in range(self.n_envs)]
+
+    def _gives_no_margin(self, step: Step) -> bool:
+        return getattr(self.env, NO_MARGIN, False)
 
     def endings(self, step: Step) -> dict[str, Any]:
         dones, timeouts = ((column != 0).as_subclass(Flags) for column in step.flags_on_device)

@@ -18,7 +18,7 @@ from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import layers, refuse_bare_simulator
 from safety_sb3.stepping.game import split
 from safety_sb3.stepping.margins import as_column, as_names, as_number, as_row, as_table
-from safety_sb3.stepping.reward_wrappers import gym_wrappers
+from safety_sb3.stepping.reward_wrappers import NO_MARGIN, gym_wrappers
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper, copied
 
 Wrappable: TypeAlias = gym.Env | TensorVecEnv | str
@@ -222,7 +222,12 @@ class _OnTensors(Layer, TensorWrapper):
             for name, flags in (("dones", raw_dones), ("timeouts", raw_timeouts))
         )
         offered = {name: value for name in _ATTRIBUTES if isinstance(value := getattr(env, name, None), th.Tensor)}
-        info = {**offered, "l_x": l_x, "executed_action": env.executed_action}
+        info = {
+            **offered,
+            "l_x": l_x,
+            "executed_action": env.executed_action,
+            NO_MARGIN: getattr(env, NO_MARGIN, False),
+        }
         obs = copied(self._current) if env.final_obs is None else choose_rows(dones, env.final_obs, self._current)
         return Outcome(obs, copied(g), dones, timeouts, copied(info), env.final_obs is not None)
 

@@ -1,6 +1,7 @@
 """An env behind a safety filter, so that a task policy can learn while it is shielded."""
 
-from typing import Any
+import math
+from typing import Any, Literal
 
 import torch as th
 from gymnasium import spaces
@@ -17,14 +18,21 @@ from safety_sb3.shield.filter import SafetyFilter, step_on_tensors
 from safety_sb3.shield.provenance import identify_env, simulator_name
 from safety_sb3.stepping.batching import as_batch, channels_first
 from safety_sb3.stepping.game import has_disturbance, split
-from safety_sb3.stepping.reward_wrappers import RUNNING_NORMALIZERS
+from safety_sb3.stepping.reward_wrappers import NO_MARGIN, RUNNING_NORMALIZERS
 from safety_sb3.tensor_env import TensorVecNormalize, copied
 from safety_sb3.wrappers._layer import Layer, Outcome, Wrappable, attribute, described, joined, wrappers_of
 
 
 @described
-def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
-    """Pass every action through a filter. The reward, which may be any task's, is left as it is.
+def with_filter(
+    env: Wrappable,
+    shield: SafetyFilter,
+    penalty: float = 0.0,
+    *,
+    intervention_penalty: float = 0.0,
+    reward: Literal["task", "margin"] = "task",
+) -> Any:
+    """An env for any library's learner: every action passes through a filter, and the reward is the task's.
 
     What ran is reported as `executed_action`, which this library's replay stores. Each env has a latch and a memory
     of its own, so many may share one filter, which then counts for all in its process. On a game, only the control is
@@ -34,14 +42,24 @@ def with_filter(env: Wrappable, shield: SafetyFilter) -> Any:
         env: A Gymnasium env, its id, or a `TensorVecEnv`, which observes and acts as the filter's model was trained
             to. Put any normalising wrapper outside.
         shield: A filter of any kind. Its certificate, if it has one, must have been made on this env.
+        penalty: What is subtracted from the reward of a step that fails.
+        intervention_penalty: The same for a step in which the filter acts, so that the policy does not lean on it.
+        reward: `"task"` gives back the one that `with_margins` put aside, and leaves any other as it is. `"margin"`
+            keeps the margin, for a Safety or ReachAvoid learner and for `evaluate`.
 
     Returns:
-        An env of the same kind. A Gymnasium one sets `info["intervened"]`. A tensor one has the attribute
-            `intervened`, and logs `env/intervention_rate`.
+        An env of the same kind. A Gymnasium one sets `info["intervened"]`, and where it gives back a reward, `g` and
+            `failed`. A tensor one has those as attributes, and logs `env/intervention_rate`.
     """
+    if reward not in ("task", "margin"):
+        raise ContractError(f"reward={reward!r} is unknown. Pass 'task' or 'margin'.")
+    if not (0 <= penalty < math.inf and 0 <= intervention_penalty < math.inf):
+        raise ContractError(f"Pass penalties of 0 or more, not {penalty} and {intervention_penalty}.")
+    if reward == "margin" and (penalty or intervention_penalty):
+        raise ContractError("A penalty on a margin would move its zero level. Leave it out, or reward='margin'.")
     if not isinstance(shield, SafetyFilter):
         raise ContractError(f"A {type(shield).__name__} is not a filter. Pass safety_sb3.BarrierFilter(model, ...).")
-    filtered = Filtered.around(env, shield)
+    filtered = Filtered.around(env, shield, reward == "task", penalty, intervention_penalty)
     shield.require_ready()
     _refuse_another_env(filtered, shield)
     return filtered
@@ -61,11 +79,34 @@ def _refuse_another_env(env: Any, shield: SafetyFilter) -> None:
         )
 
 
-class Filtered(Layer):
+class TaskReward(Layer):
+    """Gives back the reward that was put aside for the margin, less the penalties."""
+
+    def __init__(self, env: Any, penalty: float, intervention_penalty: float = 0.0) -> None:
+        super().__init__(env)
+        self._penalty, self._intervention_penalty = penalty, intervention_penalty
+
+    def _step(self, action: Any) -> Outcome:
+        return self._rewarded(self._step_env(action))
+
+    def _rewarded(self, step: Outcome) -> Outcome:
+        if (kept := step.info.get("task_reward")) is not None and not step.info.get(NO_MARGIN):
+            step.info |= {"g": step.reward, "failed": (failed := step.reward < 0), NO_MARGIN: True}
+            step.reward = self._margin("task_reward", kept) - self._penalty * failed
+        elif self._penalty:
+            raise ContractError("Without margins no step fails, so penalty= is of no use. Apply with_margins first.")
+        if self._intervention_penalty:
+            step.info[NO_MARGIN] = True
+            step.reward = step.reward - self._intervention_penalty * step.info["intervened"]
+        return step
+
+
+class Filtered(TaskReward):
     """What `with_filter` returns."""
 
-    def __init__(self, env: Any, shield: SafetyFilter) -> None:
-        super().__init__(env)
+    def __init__(self, env: Any, shield: SafetyFilter, gives_task: bool, *penalties: float) -> None:
+        super().__init__(env, *penalties)
+        self._gives_task = gives_task
         model, own = shield.controller, shield.controller.action_space
         is_game = model.disturbance_space is not None and has_disturbance(own, env.action_space)
         self.shield, self._dim = shield, attribute(env, "ctrl_action_dim") or (spaces.flatdim(own) if is_game else None)
@@ -104,7 +145,7 @@ class Filtered(Layer):
         if (executed := step.info.get("executed_action")) is not None:
             self._state = self.shield.remember(self._state, copied(self._flat(executed)))
         step.info |= {"executed_action": safe if executed is None else executed, "intervened": intervened}
-        return step
+        return self._rewarded(step) if self._gives_task else step
 
     def _metrics(self) -> dict[str, Any]:
         return {"intervention_rate": self.shield.intervention_rate}

@@ -13,7 +13,7 @@ from safety_sb3._parameters import parameters_of, split, taken_by
 from safety_sb3._swap import swapped
 from safety_sb3.errors import ContractError
 from safety_sb3.stepping.margins import as_names
-from safety_sb3.stepping.reward_wrappers import HIDDEN_FAILURES, RUNNING_NORMALIZERS, refuse_frame_skips
+from safety_sb3.stepping.reward_wrappers import HIDDEN_FAILURES, NO_MARGIN, RUNNING_NORMALIZERS, refuse_frame_skips
 from safety_sb3.tensor_env import TensorVecNormalize, copied
 from safety_sb3.wrappers._layer import Layer, Outcome, Wrappable, described, wrappers_of
 from safety_sb3.wrappers.hardware import Noisy
@@ -100,6 +100,8 @@ class NewMargins(Layer):
 
     def _with_g(self, step: Outcome, g: Array) -> Outcome:
         step.reward = g
+        if step.info.get(NO_MARGIN):
+            step.info[NO_MARGIN] = False
         if self._terminate:
             self._restart((failed := g < 0) & ~step.dones)
             step.dones, step.timeouts = step.dones | failed, step.timeouts & ~failed

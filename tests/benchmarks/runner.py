@@ -34,6 +34,7 @@ from tests.benchmarks import (
     speed,
     store,
     tasks,
+    velocity,
     zoo,
 )
 from tests.benchmarks.pictures import PICTURES
@@ -62,9 +63,11 @@ MODULES = (
     shipped,
     legs,
     from_logs,
+    velocity,
     zoo,
 )
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}
+CURVES = {"accuracy": {"error_by_time": safe_sets.draw_curves}, "velocity": {"velocity": velocity.draw_curves}}
 
 
 def measured(name, row, seed):
@@ -76,7 +79,7 @@ def write(name, text):
     pages = [page for page in DOCS.rglob("*.md") if f"<!-- {name} -->" in page.read_text()]
     assert len(pages) == 1, f"{len(pages)} pages of the docs have a place marked <!-- {name} -->"
     pages[0].write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda found: found[1] + text, pages[0].read_text()))
-    for picture, draw in (PICTURES | {"accuracy": {"error_by_time": safe_sets.draw_curves}}).get(name, {}).items():
+    for picture, draw in (PICTURES | CURVES).get(name, {}).items():
         draw().savefig(DOCS / "images" / f"{picture}.png", dpi=110)
     if name == "swarm":
         changing.animate(DOCS / "images" / "swarm.gif")

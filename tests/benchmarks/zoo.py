@@ -133,6 +133,8 @@ def novelty(recipe, seed):
     if recipe == "plain DQN":
         changes |= {"hyperparameters.novel_actions": 0, "hyperparameters.novel_starts": 0}
     model = s3.make_learner(s3.load_recipe("klotski-novelty", changes))
+    if recipe == "by steps alone":
+        model.env.__class__ = type("Sealed", (type(model.env),), {"place": property()})
     env, depths = model.env, model.env.puzzle.depths
     seen, solved = np.zeros(len(depths), bool), []
 
@@ -146,16 +148,16 @@ def novelty(recipe, seed):
     alone = gym.make("safety_sb3/Klotski-v0", classic=True)
     obs, info = alone.reset()
     nearest = info["depth"]
-    for _ in range(300):
+    n_moves, is_solved = 0, False
+    while n_moves < 300 and not is_solved:
         obs, _, is_solved, _, info = alone.step(model.predict(obs, deterministic=True)[0])
-        nearest = min(nearest, info["depth"])
-        if is_solved:
-            break
+        nearest, n_moves = min(nearest, info["depth"]), n_moves + 1
     return {
         "states seen": (seen.sum(), ",.0f"),
         "nearest to a solution in training, moves": (0 if solved else depths[seen].min(), ".0f"),
         "solutions found": (len(solved), ",.0f"),
         "nearest by the learned controller": (nearest, ".0f"),
+        "its moves": (n_moves if is_solved else np.inf, ".0f"),
     }
 
 
@@ -172,6 +174,6 @@ TABLES = {
     "grpo": Table(grpo, [{}]),
     "dpo": Table(dpo, [{}]),
     "recurrent": Table(recurrent, [{"learner": name} for name in ("PPO", "PPO, history=2", "RecurrentPPO")], (0,)),
-    "novelty": Table(novelty, [{"recipe": "klotski-novelty"}, {"recipe": "plain DQN"}], (0,)),
+    "novelty": Table(novelty, [{"recipe": one} for one in ("klotski-novelty", "by steps alone", "plain DQN")], (0,)),
     "discrete-games": Table(discrete_games, [{"problem": "cart, pushed"}, {"problem": "parking, pushed"}], (0,)),
 }

@@ -42,13 +42,24 @@ def looking(cart, horizon=50, **settings):
     return s3.RolloutFilter(Brakes(), cart, horizon, 0.5, clearance=0.02, **settings)
 
 
-def test_a_commitment_passes_exactly_what_can_still_stop_after_it():
+@pytest.mark.parametrize(("commit", "fewest"), [(3, 3), (8, 2)])
+def test_a_commitment_passes_exactly_what_can_still_stop_after_its_fewest_steps(commit, fewest):
     obs = np.random.default_rng(0).uniform([-0.5, 0], [1, 1.2], (400, 2))
-    # Six steps of full throttle, and then the stopping distance.
-    room = 0.98 - (obs[:, 0] + 0.3 * obs[:, 1] + 0.045 + (obs[:, 1] + 0.3) ** 2 / 2)
+    # So long at full throttle, and then the stopping distance.
+    t = 0.05 * fewest
+    room = 0.98 - (obs[:, 0] + t * obs[:, 1] + t**2 / 2 + (obs[:, 1] + t) ** 2 / 2)
     for settings in ({}, {"stop_early": True}, {"driver": lambda obs: np.ones((len(obs), 1))}):
-        intervened = looking(Cart(), commit=6, **settings)(obs, np.ones((400, 1)))[1]
+        intervened = looking(Cart(), commit=commit, **settings)(obs, np.ones((400, 1)))[1]
         np.testing.assert_array_equal(intervened[abs(room) > 0.005], room[abs(room) > 0.005] < 0)
+
+
+def test_a_shorter_commitment_vouches_for_its_own_steps_alone():
+    shield, obs, seen = looking(cart := Cart(), commit=8), np.array([[0.7, 0.5]]), []
+    for _ in range(3):
+        action, intervened = shield(obs, [[1.0]])
+        seen.append((intervened[0], cart.used() > 0))
+        obs = Cart()(obs, action)[0]
+    assert seen == [(False, True), (False, False), (True, True)]
 
 
 def test_steps_that_were_foreseen_are_not_simulated_again():

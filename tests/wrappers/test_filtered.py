@@ -80,3 +80,46 @@ def test_an_env_that_does_not_fit_is_refused():
     env.reset()
     env.step_tensor(torch.tensor([[torch.nan], [0.5]]))
     assert env.intervened.tolist() == [True, False]
+
+
+def paid_to_push(kind, shield, *args, **kwargs):
+    """The script's rewards are the task's. Its second step is where the filter acts, and its third fails."""
+    script = Script([5, 6, 7, 8])
+    model = known(script, value=lambda obs: (obs[:, 1] - 1).abs() - 0.5, control=lambda obs: 0 * obs[:, :1])
+    env = Tensorized([script]) if kind == "tensor" else script
+    env = s3.with_margins(env, lambda obs: 2.5 - obs[..., 1], terminate=False)
+    return s3.with_filter(env, shield or s3.ValueFilter(model, 0), *args, **kwargs)
+
+
+def rewards_of(env):
+    env = env.as_numpy() if isinstance(env, s3.TensorVecEnv) else batch("numpy", [env])
+    env.reset()
+    return [float(env.step(np.ones((1, 1), np.float32))[1][0]) for _ in range(3)]
+
+
+def test_it_gives_back_the_tasks_reward_less_the_penalties(kind):
+    assert rewards_of(paid_to_push(kind, None)) == [5, 6, 7]
+    assert rewards_of(paid_to_push(kind, None, 10, intervention_penalty=2)) == [5, 4, -3]
+    assert rewards_of(paid_to_push(kind, None, reward="margin")) == [1.5, 0.5, -0.5]
+
+
+def test_a_tasks_reward_is_never_taken_for_a_margin(kind):
+    for wrap in (lambda env: env, lambda env: s3.with_noise(env, observation=0.1)):
+        with pytest.raises(s3.ContractError, match="reward='margin'"):
+            quick("Safety", "SAC", wrap(paid_to_push(kind, None))).learn(4)
+    again = s3.with_margins(paid_to_push(kind, None), lambda obs: 9 - obs[..., 1], terminate=False)
+    assert float(quick("Safety", "SAC", again).learn(1).replay_buffer.rewards[0, 0]) == 8
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"reward": "g"}, "unknown"), ({"penalty": -1}, "0 or more"), ({"reward": "margin", "penalty": 1}, "zero level")],
+)
+def test_penalties_that_make_no_sense_are_refused(settings, cause):
+    with pytest.raises(s3.ContractError, match=cause):
+        paid_to_push("numpy", None, **settings)
+
+
+def test_a_penalty_without_margins_is_refused():
+    with pytest.raises(s3.ContractError, match="with_margins"):
+        rewards_of(s3.with_filter(CART, s3.ValueFilter(perfect_cart(True), 0), 1))

@@ -1,5 +1,6 @@
 """Batched simulators as safety_sb3 envs. Importing this imports none of them."""
 
+from safety_sb3_sims.costs import from_costs
 from safety_sb3_sims.envpool import from_envpool
 from safety_sb3_sims.isaac_lab import from_isaac_lab
 from safety_sb3_sims.jax import from_brax, from_playground
@@ -10,6 +11,7 @@ from safety_sb3_sims.vmas import from_vmas
 
 __all__ = [
     "from_brax",
+    "from_costs",
     "from_envpool",
     "from_isaac_lab",
     "from_maniskill",

@@ -42,6 +42,9 @@ def safety_sb3_envs() -> list[s3.EnvSpec]:
         s3.EnvSpec("safety_sb3/WalkingGo1-v0", f"{__name__}.walking:make", 500, f"{__name__}.walking:make_tensors"),
         s3.EnvSpec("safety_sb3/Crane-v0", f"{__name__}.crane:make", 200, f"{__name__}.crane:make_tensors"),
         s3.EnvSpec("safety_sb3/Klotski-v0", f"{__name__}.klotski:Klotski", 300, f"{__name__}.klotski_batch:Klotskis"),
+        s3.EnvSpec("safety_sb3/HalfCheetahVelocity-v0", f"{__name__}.velocity:half_cheetah", 1000),
+        s3.EnvSpec("safety_sb3/HopperVelocity-v0", f"{__name__}.velocity:hopper", 1000),
+        s3.EnvSpec("safety_sb3/Walker2dVelocity-v0", f"{__name__}.velocity:walker", 1000),
     ]
 
 

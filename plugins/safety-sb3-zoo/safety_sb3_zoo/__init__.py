@@ -23,6 +23,13 @@ def safety_sb3_algorithms() -> list[s3.AlgorithmSpec]:
 
 
 @s3.hookimpl
+def safety_sb3_learners() -> list[s3.LearnerSpec]:
+    """Those that learn a task behind their own filter, which only makes sense in one mode."""
+    names = "CumulativeGuardedSAC1P", "CumulativeGuardedPPO1P"
+    return [s3.LearnerSpec(name, f"{__name__}.guarded:{name}") for name in names]
+
+
+@s3.hookimpl
 def safety_sb3_classes() -> list[s3.ClassSpec]:
     """The replay buffer."""
     return [s3.ClassSpec("PrioritizedReplayBuffer", f"{__name__}.prioritized:PrioritizedReplayBuffer")]

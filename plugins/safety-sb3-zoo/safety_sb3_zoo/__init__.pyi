@@ -1,4 +1,3 @@
-from .behind import behind_filter as behind_filter
 from .dpo import AbstractDPO as AbstractDPO
 from .grpo import AbstractGRPO as AbstractGRPO
 from .iqn import AbstractIQN as AbstractIQN

@@ -190,7 +190,10 @@ class AbstractNoveltyDQN(NoveltySeeker, s3.AbstractDQN):
         has_lessons = self._is_mapped and self._guide and self._guide.lessons and not buffer.is_weighted
         if not (has_lessons and (n := batch_size // 4)):
             return super().sample_targets(buffer, batch_size)
-        usual, lessons = super().sample_targets(buffer, batch_size - 2 * n), super().sample_targets(self._guide.lessons, n)
+        usual, lessons = (
+            super().sample_targets(buffer, batch_size - 2 * n),
+            super().sample_targets(self._guide.lessons, n),
+        )
         return with_lessons(usual, lessons, self.q_net(lessons.observations))
 
 

@@ -14,8 +14,8 @@ PAIR = json.dumps({"chosen": LEFT, "rejected": RIGHT})
 
 
 @pytest.mark.parametrize("kind", ["numpy", "tensor"])
-def test_a_group_shares_its_start_and_is_ranked_by_its_lowest_margin(kind):
-    rounds, env = [], s3.make_tensor_env(CART, 8)
+def test_a_group_shares_its_start_and_is_ranked_by_its_lowest_margin_or_by_how_long_it_lasted(kind):
+    rounds, failures, env = [], [], s3.make_tensor_env(CART, 8)
     model = s3.SafetyGRPO1P("MlpPolicy", env if kind == "tensor" else env.as_numpy(), n_steps=20, seed=0)
     model.losses = lambda *played: rounds.append(played) or iter(())
     model.learn(2 * 4 * 8 * 20)
@@ -26,7 +26,14 @@ def test_a_group_shares_its_start_and_is_ranked_by_its_lowest_margin(kind):
         assert not np.ptp(firsts[-1], axis=0).any()
         for i, (seen, outcome) in enumerate(zip(states, outcomes.flatten(), strict=True)):
             pushes = steps.actions[steps.episode == i, 0].clamp(-1, 1).double().numpy()
-            assert outcome == pytest.approx(env.system.g(env.system.step(seen, pushes)).min(), abs=1e-5)
+            if (lowest := env.system.g(env.system.step(seen, pushes)).min()) >= 0:
+                assert outcome == pytest.approx(lowest, abs=1e-5)
+            else:
+                failures.append((float(outcome), len(seen)))
+    lengths = [length for _, length in sorted(failures)]
+    assert lengths == sorted(lengths)
+    assert lengths[0] < lengths[-1]
+    assert max(failures)[0] < 0
     assert len(np.unique(np.concatenate(firsts)[..., 0])) == 16
 
 

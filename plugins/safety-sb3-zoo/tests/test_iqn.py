@@ -21,7 +21,10 @@ def test_the_quantiles_are_calibrated():
 
 
 def test_acting_on_a_low_quantile_takes_the_road_that_never_fails():
-    assert Roads.below(0, learned(act_on_quantile=0.02)[1]) == 0
+    model, roads = learned(act_on_quantile=0.02)
+    assert Roads.below(0, roads) == 0
+    # Its outcomes lie close together, so a loss that pulls the tails in would show.
+    assert Roads.below(model.value(Roads.OBSERVATIONS[0], quantile=0.05), roads) < 0.08
 
 
 def test_a_certificate_does_not_pass_to_a_controller_that_acts_on_another_level():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import safety_sb3 as s3
+from safety_sb3_zoo.atlas import Atlas
 from safety_sb3_zoo.measures import Distillation, VisitCounts
 
 
@@ -66,3 +67,53 @@ def test_starts_are_not_moved_behind_a_wrapper_that_changes_the_observation():
     env = s3.with_noise(gym.make("safety_sb3/DoubleIntegrator-v0"), observation=0.1)
     with pytest.raises(s3.ContractError, match="novel_starts=0"):
         s3.SafetyNoveltySAC1P("MlpPolicy", env, novel_starts=0.5).learn(20)
+
+
+class SealedLock(Lock):
+    """It has only `reset` and `step`. A wrong key may have another effect, by chance."""
+
+    KEYS = np.random.default_rng(0).integers(3, size=25)
+    observation_space, place = gym.spaces.Discrete(25), property()
+
+    def __init__(self, slips=0.0):
+        self.slips = slips
+
+    def reset(self, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.state = 0
+        return 0, {}
+
+    def step(self, action):
+        is_right = action == self.KEYS[self.state] and self.np_random.random() >= self.slips
+        self.state = (self.state + 1) * int(is_right)
+        return self.state, 1.0, self.state == 24, False, {"l_x": 1.0 if self.state == 24 else -1.0}
+
+
+def test_it_returns_by_steps_alone_and_its_controller_replays_the_way():
+    settings = {"novel_starts": 0.9, "novel_actions": 1, "learning_starts": 500, "seed": 0}
+    model = s3.ReachAvoidNoveltyDQN1P("MlpPolicy", gym.wrappers.TimeLimit(SealedLock(), 30), **settings).learn(4000)
+    np.testing.assert_array_equal(model.predict(np.arange(24), deterministic=True)[0], SealedLock.KEYS[:24])
+
+
+def test_a_random_env_is_not_learned_from_a_lucky_way():
+    env = gym.wrappers.TimeLimit(SealedLock(slips=0.2), 30)
+    assert not s3.ReachAvoidNoveltyDQN1P("MlpPolicy", env, learning_starts=500, seed=0).learn(300)._is_mapped
+
+
+def test_the_maps_ways_are_the_shortest_and_pass_no_failure():
+    rng, atlas = np.random.default_rng(0), Atlas(3)
+    successors, fails = rng.integers(1, 61, (61, 3)), rng.random((61, 3)) < 0.2
+    atlas.numbers(list(range(60)))
+    steps = np.array([(state, action, successors[state, action]) for state in range(1, 61) for action in range(3)])
+    atlas.add(steps, fails[1:].ravel(), (steps[:, 2] == 60) & ~fails[1:].ravel(), lambda _: None)
+    distances = np.where(np.arange(61) == 60, 0, np.inf)
+    for _ in range(60):
+        distances[:60] = 1 + np.where(fails, np.inf, distances[successors]).min(1)[:60]
+    assert np.isfinite(distances).sum() > 30
+    for start in range(1, 60):
+        way, state = atlas.way_to_goal(start), start
+        assert (len(way) or np.inf) == distances[start]
+        for move in way:
+            assert move.state == state
+            assert not fails[move]
+            state = successors[move]

@@ -3,7 +3,7 @@ learner: CumulativePPO1P
 env: safety_sb3/Hopper-v0
 wrappers:
   # For a filter of your own, give the folder of a run that you have certified with --nominal.
-  - safety_sb3_zoo:behind_filter: {shield: "safety_sb3_tasks:HOPPER_FILTER"}
+  - with_filter: {shield: "safety_sb3_tasks:HOPPER_FILTER"}
 n_envs: 4
 steps: 150_000
 hyperparameters:

@@ -1,0 +1,138 @@
+"""Safety-Gymnasium's velocity tasks: a guarded learner, and a Lagrangian one with the same settings.
+
+`SAFETY_SB3_BENCHMARKS=FOLDER python -m tests.benchmarks.velocity ROBOT` exports a policy for the real package.
+"""
+
+import json
+import sys
+from functools import partial
+
+import numpy as np
+from matplotlib.figure import Figure
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+import safety_sb3 as s3
+from safety_sb3.wrappers.filtered import TaskReward
+from tests.benchmarks import store
+from tests.benchmarks.table import Table
+
+ROBOTS, LEARNERS, SEEDS = ("half-cheetah", "hopper"), ("guarded", "Lagrangian"), (0,)
+UNSEEN, EPISODES, EVERY = 10_000, 32, 32_000
+COST_LIMIT = 25 / 1000
+"""For each step, as in the published baselines."""
+
+
+class Tally(BaseCallback):
+    """Every so often, the steps, the mean return of the episodes that ended since, and all violations so far."""
+
+    def __init__(self, n_envs):
+        super().__init__()
+        self.curve, self.running, self.ended, self.violations = [], np.zeros(n_envs), [], 0
+
+    def _on_step(self):
+        guard = getattr(self.model, "guard", None)
+        infos = (guard.venv if guard else self.training_env).buf_infos
+        self.rewards, self.costs = (np.array([info[key] for info in infos]) for key in ("task_reward", "cost"))
+        self.running += self.rewards
+        self.ended += self.running[dones := np.array(self.locals["dones"])].tolist()
+        self.running[dones], self.violations = 0, self.violations + int(self.costs.sum())
+        if self.num_timesteps % EVERY == 0 and self.ended:
+            self.curve.append((self.num_timesteps, np.mean(self.ended), self.violations))
+            self.ended = []
+            print(*np.round(self.curve[-1]), guard.metrics() if guard else self.price, flush=True)
+        return True
+
+
+class Lagrangian(Tally):
+    """Dual ascent on the price of a violation (Ray et al., 2019). Replay is repriced, so that no reward is stale."""
+
+    price = 0.0
+
+    def _on_training_start(self):
+        self.paid, self.broke = np.zeros((2, *self.model.replay_buffer.rewards.shape), np.float32)
+
+    def _on_step(self):
+        super()._on_step()
+        buffer = self.model.replay_buffer
+        self.paid[buffer.pos], self.broke[buffer.pos] = self.rewards, self.costs
+        self.price = max(self.price + 1e-4 * (self.costs - COST_LIMIT).sum(), 0)
+        return True
+
+    def _on_rollout_end(self):
+        buffer = self.model.replay_buffer
+        rows = slice(None) if self.n_calls % 32 == 0 else buffer.pos - 1
+        buffer.rewards[rows] = self.paid[rows] - self.price * self.broke[rows]
+
+
+def make_env(robot, n, wrap=lambda env: env):
+    return DummyVecEnv([lambda: wrap(s3.make_env(f"{robot}-velocity"))] * n)
+
+
+def train(robot, learner, seed, file):
+    recipe = s3.load_recipe(f"{robot}-velocity", {"seed": seed})
+    if learner == "Lagrangian":
+        recipe = recipe.model_copy(update={"learner": "CumulativeSAC1P"})
+        (model := s3.make_learner(recipe)).set_env(
+            make_env(robot, recipe.n_envs, lambda env: TaskReward.around(env, 0))
+        )
+    else:
+        model = s3.make_learner(recipe)
+    model.learn(recipe.steps, tally := (Tally if learner == "guarded" else Lagrangian)(recipe.n_envs)).save(file)
+    return tally.curve, tally.violations
+
+
+def trained(robot, learner, seed):
+    file = store.path_of("velocity model", robot, learner, seed).with_suffix(".zip")
+    curve, violations = store.once(partial(train, robot, learner, seed, file), "velocity curve", robot, learner, seed)
+    return s3.load(file), curve, violations
+
+
+def played(robot, model, shield):
+    """The mean return and cost of new episodes."""
+    (env := make_env(robot, EPISODES)).seed(UNSEEN)
+    obs, playing, totals = env.reset(), np.ones(EPISODES, bool), np.zeros(2)
+    while playing.any():
+        actions = model.predict(obs, deterministic=True)[0]
+        obs, _, dones, infos = env.step(actions if shield is None else shield(obs, actions)[0])
+        totals += playing @ np.array([(info["task_reward"], info["cost"]) for info in infos])
+        playing &= ~dones
+    return totals / EPISODES
+
+
+def measure(robot, learner, seed):
+    model, _, violations = trained(robot, learner, seed)
+    bare = played(robot, model, None)
+    deployed = played(robot, model, model.shield) if learner == "guarded" else bare
+    return {
+        "return": (deployed[0], ",.0f"),
+        "cost": (deployed[1], ".2f"),
+        "cost without a filter": (bare[1], ".2f"),
+        "violations in training": (violations, ",.0f"),
+    }
+
+
+def draw_curves():
+    figure = Figure((8, 2.6 * len(ROBOTS)), layout="constrained")
+    for robot, row in zip(ROBOTS, figure.subplots(len(ROBOTS), 2, squeeze=False), strict=True):
+        for learner, colour in zip(LEARNERS, ("C0", "C1"), strict=True):
+            for seed in SEEDS:
+                steps, *columns = np.transpose(trained(robot, learner, seed)[1])
+                for axes, column in zip(row, columns, strict=True):
+                    axes.plot(steps / 1e6, column, colour, label=learner * (seed == SEEDS[0]))
+        row[0].set(title=robot, ylabel="return in training", xlabel="million steps")
+        row[1].set(title=robot, ylabel="violations so far", xlabel="million steps", yscale="log")
+    figure.axes[0].legend()
+    return figure
+
+
+TABLES = {"velocity": Table(measure, [{"robot": one, "learner": other} for one in ROBOTS for other in LEARNERS], SEEDS)}
+
+if __name__ == "__main__":
+    model, folder = trained(robot := sys.argv[1], "guarded", 0)[0], store.path_of("x").parent
+    files = {name: str(folder / f"{robot}-{name}.onnx") for name in ("policy", "filter")}
+    s3.export_onnx(model, files["policy"])
+    s3.export_onnx(shield := model.shield, files["filter"])
+    task = s3.load_recipe(f"{robot}-velocity").env.replace("safety_sb3/", "Safety").replace("v0", "v1")
+    ours = played(robot, model, shield).tolist()
+    (folder / f"{robot}.json").write_text(json.dumps(files | {"task": task, "ours": ours}))
