@@ -19,7 +19,6 @@ from safety_sb3 import wrappers
 from safety_sb3.engine import codec
 from safety_sb3.engine.keywords import keywords_of
 from safety_sb3.errors import ContractError, did_you_mean
-from safety_sb3.experiments.certified import load_filter
 from safety_sb3.experiments.keywords import BadEntryError, Kinds, at, declared_by, require_known, takes_text, typed
 from safety_sb3.experiments.recipe import ProtectionRecipe, Recipe, learner_name
 from safety_sb3.experiments.yaml_file import MaybeThousands
@@ -145,7 +144,8 @@ def _with_stored_filter(
     """`with_filter`, where a recipe names the filter by its file or its run, or has null to compare with none."""
     if shield is None:
         return TaskReward.around(env, penalty)
-    shield = load_filter(shield) if isinstance(shield, str | os.PathLike) else shield
+    # By name, since a run's filter needs the run's recipe, which needs this module.
+    shield = imported("safety_sb3:load_filter")(shield) if isinstance(shield, str | os.PathLike) else shield
     return wrappers.with_filter(env, shield, penalty, intervention_penalty=intervention_penalty, reward=reward)
 
 

@@ -29,7 +29,7 @@ def _room(env: Any) -> float:
 def _task(robot: str, limit: float, terminate: bool = False, **kwargs: Any) -> gym.Env:
     """The margin is the room below the limit, in m/s. As in the original, the episode goes on past it by default."""
     # Not by gym.make, which warns that there is a v5.
-    env = load_env_creator(str(gym.spec(f"{robot}-v4").entry_point))(**kwargs)
+    env: Any = load_env_creator(str(gym.spec(f"{robot}-v4").entry_point))(**kwargs)
     return s3.with_margins(_Speedometer(env, limit), _room, of="env", terminate=terminate)
 
 

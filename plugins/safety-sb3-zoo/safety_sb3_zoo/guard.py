@@ -33,10 +33,11 @@ class Spaces(s3.TensorVecEnv):
 
     margin_names: tuple[str, ...] = ()
 
-    def reset(self, *_: Any) -> Any:
+    def reset(self) -> Any:
         raise s3.ContractError("This model has no env to learn from. Pass env= to load, or call set_env.")
 
-    step_tensor = reset
+    def step_tensor(self, actions: th.Tensor) -> Any:
+        return self.reset()
 
 
 def _on(device: th.device, obs: Any) -> Any:
@@ -57,11 +58,14 @@ class Guard(s3.TensorVecEnv):
     def __init__(self, env: Any, terms: Terms, device: th.device) -> None:
         super().__init__(env.num_envs, env.observation_space, env.action_space, device)
         self.venv, self._terms = env, terms
-        self.keeper = new_keeper(env, device=device, **terms.filter_kwargs)
         self.figures = {"steps": 0, "failures": 0, "interventions": 0, "level": _FIRST, "margin": 0.0, "reward": 0.0}
         self.certificate: s3.Certificate | None = None
         self.helper: s3.SafetyFilter | None = None
         self._logged = dict(self.figures)
+
+    def renew_keeper(self) -> None:
+        """Give it an untrained safety learner."""
+        self.keeper = new_keeper(self.venv, device=self.device, **self._terms.filter_kwargs)
 
     def filter(self) -> s3.BarrierFilter:
         """As it stands."""
@@ -129,7 +133,7 @@ class Guard(s3.TensorVecEnv):
         """The inverse of `state_dict`."""
         if isinstance(self.venv, Spaces):
             self.venv.margin_names = tuple(state["keeper"]["names"])
-            self.keeper = new_keeper(self.venv, device=self.device, **self._terms.filter_kwargs)
+            self.renew_keeper()
         self.keeper.load_state_dict(state["keeper"])
         self.figures, self._logged = dict(state["figures"]), dict(state["figures"])
         self.certificate = state["certificate"] and s3.Certificate.from_json(state["certificate"])

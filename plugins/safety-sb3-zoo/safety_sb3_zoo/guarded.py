@@ -31,6 +31,7 @@ class Guarded:
     observation_space: Any
     action_space: Any
     _current_progress_remaining: float
+    _wrap_env: Any
 
     def __init__(
         self,
@@ -57,10 +58,11 @@ class Guarded:
 
     def _setup_model(self) -> None:
         given = self.env.venv if isinstance(self.env, Guard) else self.env
-        self.set_random_seed(self.seed)
         self.guard = self._guarding(given or Spaces(1, self.observation_space, self.action_space, self.device))
         self.env = given and self.guard
         super()._setup_model()  # type: ignore[misc]
+        # Only now, since that has seeded the generators.
+        self.guard.renew_keeper()
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Go on with another env of the same spaces. The filter keeps what it has learned, but not its steps.
@@ -70,6 +72,7 @@ class Guarded:
             force_reset: Ignored, since new episodes always begin.
         """
         guard = self._guarding(env.venv if isinstance(env, Guard) else self._wrap_env(env))
+        guard.renew_keeper()
         guard.load_state_dict(self.guard.state_dict())
         super().set_env(guard)  # type: ignore[misc]
         guard.helper, self.guard = self.guard.helper, guard

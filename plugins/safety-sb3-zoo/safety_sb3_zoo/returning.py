@@ -42,7 +42,7 @@ class Guide:
         A share `returns` of the episodes begins with a known way, and a share `tries` of the other steps is new.
         """
         self._states = states = self.atlas.numbers(keys)
-        for i in np.flatnonzero(self.begins):
+        for i in np.flatnonzero(self.begins).tolist():
             self._ways[i], start = [], int(states[i])
             if len(self._starts) < _MOST_STARTS:
                 self._starts[start] = None
@@ -79,8 +79,8 @@ class Guide:
                 len(moves), *spaces, buffer.device, n_steps=_FOLD, mode=buffer.mode, **buffer.options
             )
             for move in moves:
-                step, signals = self.atlas.wins.get(move) or self.atlas.moves[move]
-                self.lessons.add(*step, np.array([move in self.atlas.wins]), **signals)
+                (obs, arrived, action, g), signals = self.atlas.wins.get(move) or self.atlas.moves[move]
+                self.lessons.add(obs, arrived, action, g, np.array([move in self.atlas.wins]), **signals)
 
 
 def with_lessons(usual: ReplayBufferSamples, lessons: ReplayBufferSamples, q: th.Tensor) -> ReplayBufferSamples:

@@ -85,6 +85,11 @@ def test_a_run_is_judged_by_the_tasks_return():
     assert rank_of(model, judge.last_report)[1] == judge.last_report.task_return < 25 < judge.last_report.mean_return
 
 
+def test_a_seed_repeats_the_filter_too():
+    first, second = (s3.CumulativeGuardedPPO1P("MlpPolicy", task(), n_steps=8, **SMALL).learn(256) for _ in "ab")
+    assert first.shield.controller.fingerprint() == second.shield.controller.fingerprint()
+
+
 def test_each_failure_raises_the_threshold():
     settings = {"failure_rate": 0, "learning_starts": 10**6, "filter_kwargs": {"learning_starts": 0, "batch_size": 8}}
     doomed = s3.with_margins(s3.with_starts(s3.make_tensor_env(CART, 16), [[0.5, 2.0]]), LIMITS)
