@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from safety_sb3._observations import map_parts, storage_dtype, to_numpy
+from safety_sb3.errors import NO_MARGIN
 
 
 class BatchView(VecEnv):
@@ -67,6 +68,8 @@ class NumpyView(BatchView):
         columns = {"l_x": l_x, "executed_action": env.executed_action, "margins": margins}
         if isinstance(mask := getattr(env, "policy_mask", None), th.Tensor):
             columns["policy_mask"] = mask
+        if getattr(env, NO_MARGIN, False):
+            columns[NO_MARGIN] = th.ones_like(dones)
         for key, column in columns.items():
             if column is not None:
                 for info, value in zip(infos, to_numpy(column), strict=True):

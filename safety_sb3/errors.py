@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
+NO_MARGIN = "reward_is_no_margin"
+"""The key of an info, or the attribute of a tensor env, by which `with_filter` has a port refuse its reward as one."""
+
 
 class ContractError(ValueError):
     """An environment, a setting or a file would give a wrong result. The message names the cause and the remedy."""

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from safety_sb3._arrays import namespace, upload
 from safety_sb3._observations import Obs, choose_rows, from_user, map_parts, parts, storage_dtype
 from safety_sb3._torch import keep_freed_memory
-from safety_sb3.errors import ContractError
+from safety_sb3.errors import NO_MARGIN, ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.allowance import CURRENT
@@ -23,7 +23,7 @@ from safety_sb3.stepping.final_steps import keeping_final_steps
 from safety_sb3.stepping.margins import as_column, as_number, as_row, as_table
 from safety_sb3.stepping.memory import Memory, forgotten
 from safety_sb3.stepping.precision import Digits, digits_of
-from safety_sb3.stepping.reward_wrappers import NO_MARGIN, refuse_reward_wrappers
+from safety_sb3.stepping.reward_wrappers import refuse_reward_wrappers
 from safety_sb3.tensor_env import Flags, TensorVecEnv
 
 _FLOAT = np.dtype(np.float32)

@@ -27,8 +27,6 @@ _FRAME_SKIPS = (
     *filter(None, [vars(gym.wrappers).get("RepeatAction")]),
 )
 RUNNING_NORMALIZERS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
-NO_MARGIN = "reward_is_no_margin"
-"""The key of an info, or the attribute of a tensor env, by which `with_filter` says so."""
 HIDDEN_FAILURES = (
     "miss the failures between two decisions. Apply with_margins first, or your own, and then repeat_actions."
 )

@@ -12,13 +12,13 @@ import torch as th
 
 from safety_sb3._arrays import Array, namespace
 from safety_sb3._observations import Obs, choose_rows, from_user, storage_dtype
-from safety_sb3.errors import ContractError
+from safety_sb3.errors import NO_MARGIN, ContractError
 from safety_sb3.shield.provenance import CHANGES, describe_call
 from safety_sb3.stepping.arena import derived_seed
 from safety_sb3.stepping.batching import layers, refuse_bare_simulator
 from safety_sb3.stepping.game import split
 from safety_sb3.stepping.margins import as_column, as_names, as_number, as_row, as_table
-from safety_sb3.stepping.reward_wrappers import NO_MARGIN, gym_wrappers
+from safety_sb3.stepping.reward_wrappers import gym_wrappers
 from safety_sb3.tensor_env import TensorStep, TensorVecEnv, TensorWrapper, copied
 
 Wrappable: TypeAlias = gym.Env | TensorVecEnv | str

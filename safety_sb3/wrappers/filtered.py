@@ -10,7 +10,7 @@ from safety_sb3._arrays import Array
 from safety_sb3._observations import Obs, map_parts, settled, to_device
 from safety_sb3._parameters import require_ranges
 from safety_sb3.controller import observed_space, unread_keys
-from safety_sb3.errors import ContractError
+from safety_sb3.errors import NO_MARGIN, ContractError
 from safety_sb3.networks.privileged import without
 from safety_sb3.shield.counts import warn_of
 from safety_sb3.shield.decision import FilterState
@@ -18,7 +18,7 @@ from safety_sb3.shield.filter import SafetyFilter, step_on_tensors
 from safety_sb3.shield.provenance import identify_env, simulator_name
 from safety_sb3.stepping.batching import as_batch, channels_first
 from safety_sb3.stepping.game import has_disturbance, split
-from safety_sb3.stepping.reward_wrappers import NO_MARGIN, RUNNING_NORMALIZERS
+from safety_sb3.stepping.reward_wrappers import RUNNING_NORMALIZERS
 from safety_sb3.tensor_env import TensorVecNormalize, copied
 from safety_sb3.wrappers._layer import Layer, Outcome, Wrappable, attribute, described, joined, wrappers_of
 

@@ -11,9 +11,9 @@ from safety_sb3._arrays import Array, namespace
 from safety_sb3._observations import Obs
 from safety_sb3._parameters import parameters_of, split, taken_by
 from safety_sb3._swap import swapped
-from safety_sb3.errors import ContractError
+from safety_sb3.errors import NO_MARGIN, ContractError
 from safety_sb3.stepping.margins import as_names
-from safety_sb3.stepping.reward_wrappers import HIDDEN_FAILURES, NO_MARGIN, RUNNING_NORMALIZERS, refuse_frame_skips
+from safety_sb3.stepping.reward_wrappers import HIDDEN_FAILURES, RUNNING_NORMALIZERS, refuse_frame_skips
 from safety_sb3.tensor_env import TensorVecNormalize, copied
 from safety_sb3.wrappers._layer import Layer, Outcome, Wrappable, described, wrappers_of
 from safety_sb3.wrappers.hardware import Noisy
@@ -100,8 +100,6 @@ class NewMargins(Layer):
 
     def _with_g(self, step: Outcome, g: Array) -> Outcome:
         step.reward = g
-        if step.info.get(NO_MARGIN):
-            step.info[NO_MARGIN] = False
         if self._terminate:
             self._restart((failed := g < 0) & ~step.dones)
             step.dones, step.timeouts = step.dones | failed, step.timeouts & ~failed
@@ -179,6 +177,8 @@ class WithMargins(NewMargins):
         for envs, before_reset in reversed(resets):
             margins = self._choose(envs, before_reset, margins)
         step.info["task_reward"], limits = step.reward, margins[..., : len(self.margin_names) or 1]
+        if step.info.get(NO_MARGIN):
+            step.info[NO_MARGIN] = False
         if margins.shape != limits.shape:
             step.info["l_x"] = margins[..., -1][()]
         if self.margin_names:

@@ -104,7 +104,8 @@ def test_it_gives_back_the_tasks_reward_less_the_penalties(kind):
 
 
 def test_a_tasks_reward_is_never_taken_for_a_margin(kind):
-    for wrap in (lambda env: env, lambda env: s3.with_noise(env, observation=0.1)):
+    views = [s3.TensorVecEnv.as_numpy] * (kind == "tensor")
+    for wrap in (lambda env: env, lambda env: s3.with_noise(env, observation=0.1), *views):
         with pytest.raises(s3.ContractError, match="reward='margin'"):
             quick("Safety", "SAC", wrap(paid_to_push(kind, None))).learn(4)
     again = s3.with_margins(paid_to_push(kind, None), lambda obs: 9 - obs[..., 1], terminate=False)

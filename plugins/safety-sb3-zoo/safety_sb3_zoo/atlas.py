@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-MOST_STEPS = 2**24
-"""Pairs of a state and an action. Further states are left off the map."""
+_MOST_STEPS, _MOST_MOVES = 2**24, 2**18
+"""Pairs of a state and an action, and those that change the state. Further states are left off the map."""
 _UNTRIED, _ENDS, _WINS = -1, -2, -3
 _STALE = 1500
 """The ways are sought anew after a step of all envs for each so many states, which keeps the cost of a step level."""
@@ -41,7 +41,7 @@ class Atlas:
 
     def numbers(self, keys: list[int]) -> np.ndarray:
         """Of the states with these hashes. New ones are put on the map while there is room."""
-        if (len(self._numbers) + len(keys) + 1) * self._next.shape[1] > MOST_STEPS:
+        if (len(self._numbers) + len(keys) + 1) * self._next.shape[1] > _MOST_STEPS or len(self.moves) > _MOST_MOVES:
             return np.array([self._numbers.get(key, 0) for key in keys])
         found = np.array([self._numbers.setdefault(key, len(self._numbers) + 1) for key in keys])
         while len(self._next) <= len(self._numbers):
