@@ -70,7 +70,7 @@ FOREIGN_NAMES = {
     # SB3's, which its own subclasses override or call.
     *("_predict", "_setup_model", "_excluded_save_params", "_get_torch_save_params", "_update_learning_rate"),
     *("_update_features_extractor", "_get_action_dist_from_latent", "_current_progress_remaining", "_n_updates"),
-    "_logger",
+    *("_logger", "_last_obs", "_on_step", "_setup_learn", "_update_current_progress_remaining", "_wrap_env"),
     # Gymnasium's, Python's, Playground's and Isaac Lab's.
     *("_get_obs", "_replace", "_config", "_reset_idx"),
 }

@@ -64,7 +64,7 @@ def assert_are_the_walls(names, steps):
         lambda env: env,
         partial(s3.with_disturbance, bound=0.1),
         partial(s3.incremental_actions, max_change=0.5),
-        lambda env: s3.with_filter(env, s3.ValueFilter(quick("Safety", "SAC", gym.make(CART)), -9)),
+        lambda env: s3.with_filter(env, s3.ValueFilter(quick("Safety", "SAC", gym.make(CART)), -9), reward="margin"),
     ],
 )
 def test_they_belong_to_the_state_arrived_in(kind, wrap):

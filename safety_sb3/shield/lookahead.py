@@ -130,7 +130,7 @@ def plan_of(driven: th.Tensor, lowest: th.Tensor, n_seen: int) -> th.Tensor:
     may also be off by the spread of the copies.
     """
     centre = driven.median(1).values
-    change = centre.diff(dim=1).abs().nan_to_num().amax(1, keepdim=True)
+    change = centre.diff(dim=1, prepend=centre[:, :1]).abs().nan_to_num().amax(1, keepdim=True)
     reach, (low, high) = _SLACK * change + _ROUNDING * centre.abs(), driven[..., :n_seen].aminmax(dim=1)
     centre[..., :n_seen], reach[..., :n_seen] = (low + high) / 2, reach[..., :n_seen] + high - low
     plan = th.stack([centre, reach], 2)

@@ -199,7 +199,8 @@ class _Meter(Watcher):
             self._n_changes += int(counted.sum())
         self._last, self._goes_on = controls, envs.copy()
         ids, failed = self._ids[envs], self._port.mode.failed(step.g)
-        rewards = (task_rewards(self._port.env, step) if self._port.mode.is_margin else step.g)[envs]
+        kept = task_rewards(self._port.env, step)
+        rewards = (kept if self._port.mode.is_margin else np.where(np.isnan(kept), step.g, kept))[envs]
         self.returns[ids] += rewards
         self._lengths[ids] += 1
         self.failed_at[ids] = np.where(failed[envs], self._lengths[ids], np.inf)

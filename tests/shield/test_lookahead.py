@@ -42,7 +42,7 @@ def looking(cart, horizon=50, **settings):
     return s3.RolloutFilter(Brakes(), cart, horizon, 0.5, clearance=0.02, **settings)
 
 
-@pytest.mark.parametrize(("commit", "fewest"), [(3, 3), (8, 2)])
+@pytest.mark.parametrize(("commit", "fewest"), [(3, 3), (4, 1), (8, 2)])
 def test_a_commitment_passes_exactly_what_can_still_stop_after_its_fewest_steps(commit, fewest):
     obs = np.random.default_rng(0).uniform([-0.5, 0], [1, 1.2], (400, 2))
     # So long at full throttle, and then the stopping distance.

@@ -50,11 +50,11 @@ class _Follower(s3.OffPolicyLearner):
 
     def state_dict(self) -> dict[str, Any]:
         """All but its replay buffer."""
-        return {"parameters": self.get_parameters(), "updates": self._n_updates, "names": [*self._margin_names]}
+        return {"parameters": self.get_parameters(), "updates": self._n_updates, "names": [*self.margin_names]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
-        if (names := tuple(state["names"])) != self._margin_names:
+        if (names := tuple(state["names"])) != self.margin_names:
             raise s3.ContractError(f"The filter has learned the margins {names}. Use an env that names the same ones.")
         self.set_parameters(state["parameters"])
         self._n_updates = state["updates"]
