@@ -67,7 +67,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.setattr(certification, "_goal", lambda *_, **__: Goal(0.2, 0.1, 200))
     protect, briefly = s3.protect, {"effort": 0.01, "epsilon": 0.3, "confidence": 0.9, "horizon": 10}
     # A filter that has hardly learned covers no start of a swarm.
-    briefly["effort"] *= 10 if page.endswith("swarm.md") else 1
+    briefly |= {"effort": 0.3, "horizon": 60} if page.endswith("swarm.md") else {}
     monkeypatch.setattr(s3, "protect", lambda *args, **kwargs: protect(*args, **kwargs | briefly), raising=False)
     monkeypatch.chdir(tmp_path)
     names = {}
