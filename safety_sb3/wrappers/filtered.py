@@ -56,7 +56,7 @@ def with_filter(
     if not (0 <= penalty < math.inf and 0 <= intervention_penalty < math.inf):
         raise ContractError(f"Pass penalties of 0 or more, not {penalty} and {intervention_penalty}.")
     if reward == "margin" and (penalty or intervention_penalty):
-        raise ContractError("A penalty on a margin would move its zero level. Leave it out, or reward='margin'.")
+        raise ContractError("A penalty on a margin would move its zero level. Leave it out, or pass reward='task'.")
     if not isinstance(shield, SafetyFilter):
         raise ContractError(f"A {type(shield).__name__} is not a filter. Pass safety_sb3.BarrierFilter(model, ...).")
     filtered = Filtered.around(env, shield, reward == "task", penalty, intervention_penalty)

@@ -67,11 +67,16 @@ class Guard(s3.TensorVecEnv):
         """Give it an untrained safety learner."""
         self.keeper = new_keeper(self.venv, device=self.device, **self._terms.filter_kwargs)
 
+    @property
+    def threshold(self) -> float:
+        """The filter's, in the margins' units."""
+        return self.figures["level"] * self.figures["margin"]
+
     def filter(self) -> s3.BarrierFilter:
         """As it stands."""
         if self.certificate is not None:
             return s3.BarrierFilter(self.keeper, certificate=self.certificate)
-        return s3.BarrierFilter(self.keeper, self.figures["level"] * self.figures["margin"], _KAPPA)
+        return s3.BarrierFilter(self.keeper, self.threshold, _KAPPA)
 
     def seed(self, seed: int | None = None) -> None:
         self.venv.seed(seed)
@@ -87,7 +92,7 @@ class Guard(s3.TensorVecEnv):
     def step_tensor(self, actions: th.Tensor) -> Any:
         self.certificate, intervened = None, th.zeros(self.num_envs, dtype=th.bool, device=self.device)
         if self.keeper.has_learned:
-            self._filter.threshold = self.figures["level"] * self.figures["margin"]
+            self._filter.threshold = self.threshold
             actions, intervened, *_ = self._filter.step(s3.FilterState(), self._obs, actions)[0]
         if (helper := self.helper if self.keeper.progress < _HANDOVER else None) is not None:
             decision, self._helper_state = helper.step(self._helper_state, self._obs, actions)
@@ -121,7 +126,7 @@ class Guard(s3.TensorVecEnv):
             "failures": now["failures"],
             "intervention_rate": (now["interventions"] - before["interventions"])
             / max(now["steps"] - before["steps"], 1),
-            "threshold": now["level"] * now["margin"],
+            "threshold": self.threshold,
         }
 
     def state_dict(self) -> dict[str, Any]:
