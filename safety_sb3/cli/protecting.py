@@ -21,6 +21,7 @@ _REPORT, _UNCERTIFIED = "report.html", "uncertified.filter"
 _MAY_CHANGE = {"epsilon", "confidence", "budget", "effort", "workers", "deadline", "n_envs", "python_path", "trusted"}
 """While the work is unfinished. What has been learned holds for any of their values."""
 _AS_THEY_ARE = {"epsilon", "confidence", "budget", "early_end", "workers", "seed", "horizon", "effort", "deadline"}
+_AS_THEY_ARE |= {"max_flash", "max_instructions"}
 
 
 def run(source: Source, overrides: Overrides, folder: Path, as_json: bool) -> None:

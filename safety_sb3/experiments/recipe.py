@@ -153,6 +153,8 @@ class ProtectionRecipe(RecipeFile):
     seed: Seed | None = None
     horizon: Count | None = None
     effort: Effort = 1.0
+    max_flash: Count | None = None
+    max_instructions: Count | None = None
     deadline: float | None = None
     python_path: list[str] = []
 

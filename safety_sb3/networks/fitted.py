@@ -16,6 +16,8 @@ from safety_sb3.stepping.actions import ActionUnits
 
 _FARTHEST = 30.0
 """Inputs are clipped at this many deviations, so that nothing overflows."""
+MOST_OUTPUTS = 96
+"""Of the value, unless that leaves a margin fewer than two."""
 
 
 def as_rows(space: spaces.Space, batch: Obs) -> th.Tensor:
@@ -183,7 +185,7 @@ class Outcomes(nn.Module):
 
     def __init__(self, n_states: int, n_columns: int, widest: int | None) -> None:
         super().__init__()
-        self.n_each = min(max(96 // n_columns, 2), 12)
+        self.n_each = min(max(MOST_OUTPUTS // n_columns, 2), 12)
         width = 64 if n_states <= 4 else 96 if n_states <= 24 else 128
         self.network = Network(n_states, self.n_each * n_columns, width, 4 if n_states <= 4 else 5, 0.5, widest)
 

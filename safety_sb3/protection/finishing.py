@@ -10,6 +10,7 @@ from safety_sb3.errors import CertificationError, LostEpisodesError
 from safety_sb3.protection.choosing import Candidate, Rule, best_of, choose, look_ahead
 from safety_sb3.protection.resuming import Folder
 from safety_sb3.protection.sighting import Sight
+from safety_sb3.protection.sizing import size_of
 from safety_sb3.protection.stages import Protection
 from safety_sb3.shield.certificate import Certificate
 from safety_sb3.shield.filter import SafetyFilter
@@ -143,6 +144,11 @@ class Finish:
             work.notes.append(
                 f"The certificate leaves out {percent(1 - certificate.coverage)} of the env's starts, which are valued "
                 "as lost or nearly so. Ask shield.covers(obs) before you start."
+            )
+        if not isinstance(chosen.rule, Sight):
+            flash, instructions = size_of(work.controller.fit)
+            work.notes.append(
+                f"As C on a Cortex-M4F: at most {flash:,} bytes, and {instructions:,} instructions a step."
             )
         shield = work.filter(shield.threshold, chosen.rule, certificate)
         shield.report = self._report(chosen, certificate)

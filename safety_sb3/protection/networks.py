@@ -32,11 +32,11 @@ class _Products(nn.Module):
         return th.addcmul(offset, gain, self.factor(inputs))
 
 
-def new_fit(port: Port, players: list[spaces.Space]) -> Fit:
+def new_fit(port: Port, players: list[spaces.Space], width: int | None) -> Fit:
     """Untrained, for what this port observes."""
     space = port.env.observation_space if port.memory is None else port.memory.window_space
     n_pieces = len(port.margin_names) or min(4 * spaces.flatdim(port.env.observation_space) + 8, MOST_PIECES)
-    fit = Fit(space, players, port.margin_names, n_pieces, False, [True] * len(players))
+    fit = Fit(space, players, port.margin_names, n_pieces, False, [True] * len(players), width=width)
     renew_dynamics(fit, is_rough=False)
     return fit.to(port.device)
 
@@ -44,7 +44,10 @@ def new_fit(port: Port, players: list[spaces.Space]) -> Fit:
 def renew_dynamics(fit: Fit, is_rough: bool) -> None:
     """Give it an untrained network for a step. Contacts take a larger one."""
     n_inputs, n_states = fit.dynamics.linear.shape
-    network = _Products(n_inputs, n_states, 128 if is_rough or n_states > 48 else 64, 3 if is_rough else 2)
+    width = 128 if is_rough or n_states > 48 else 64
+    # All else is learned inside it, so it is the last to be narrowed.
+    width = width if is_rough or fit.width is None else min(width, fit.width // 8 * 12)
+    network = _Products(n_inputs, n_states, width, 3 if is_rough else 2)
     fit.dynamics.rest = network.to(fit.level.device)  # type: ignore[assignment]
 
 

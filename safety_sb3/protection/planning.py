@@ -10,6 +10,7 @@ import numpy as np
 from safety_sb3.errors import CertificationError, ContractError
 from safety_sb3.modes import SAFETY
 from safety_sb3.protection.drives import Drive
+from safety_sb3.protection.sizing import Size
 from safety_sb3.stepping import game
 from safety_sb3.stepping.allowance import Allowance
 from safety_sb3.stepping.batching import BatchedEnv, declared_time_limit
@@ -36,6 +37,7 @@ class Request:
     seed: int
     logged: TransitionBatch | None = None
     dynamics: Any = None
+    size: Size | None = None
 
 
 class Plan:

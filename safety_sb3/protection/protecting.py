@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from itertools import pairwise
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from safety_sb3.protection.losses import Losses
 from safety_sb3.protection.planning import Request
 from safety_sb3.protection.progress import Progress
 from safety_sb3.protection.resuming import Folder
+from safety_sb3.protection.sizing import UNLIMITED, Size
 from safety_sb3.protection.stages import Protection
 from safety_sb3.refinement.refining import require_effort, require_small
 from safety_sb3.shield.filter import SafetyFilter
@@ -52,6 +54,8 @@ def protect(
     log: Any = None,
     horizon: int | None = None,
     effort: float = 1.0,
+    max_flash: float | None = None,
+    max_instructions: float | None = None,
     deadline: float | None = None,
     folder: str | os.PathLike[str] | None = None,
     progress_bar: bool | None = None,
@@ -83,6 +87,9 @@ def protect(
             do not count against the budget. Their margins are not read, since the limits are the env's.
         horizon: The steps within which failures count; by default the env's time limit, or 1,000 if it has none.
         effort: A factor on the gradient steps.
+        max_flash: The most bytes that the filter may take as C on a Cortex-M4F. With neither limit, one that sees up to
+            eight numbers keeps to 128,000 and a million instructions, unless contacts need more. `math.inf` lifts that.
+        max_instructions: The most that one step may take there.
         deadline: The seconds that a step or a reset may always take before it counts as hung; by default 10. An env
             that was seen to be slow gets more. An episode that hangs, raises or gives NaN counts as a failure.
         folder: Where it keeps its work after each stage. The same call with the same folder goes on from there.
@@ -104,6 +111,7 @@ def protect(
         raise ContractError(f"epsilon={epsilon} and confidence={confidence} must both lie between 0 and 1.")
     if deadline is not None and not deadline > 0:
         raise ContractError(f"deadline={deadline} is not usable. Pass a positive number of seconds, or math.inf.")
+    size = _size_limit(max_flash, max_instructions, dynamics)
     if dynamics is not None:
         as_dynamics(dynamics)
     seed = int(np.random.randint(2**31) if seed is None else seed)
@@ -118,11 +126,21 @@ def protect(
         batch = stack.enter_context(arena(given, 1, None, derived_seed(seed, 17)))
         require_small(batch.observation_space, "protect")
         asked = float(epsilon), float(confidence), early_end, horizon and int(horizon), effort, seed
-        request = Request(driver, *asked, None if log is None else logged_steps(log, batch), dynamics)
+        request = Request(driver, *asked, None if log is None else logged_steps(log, batch), dynamics, size)
         shield = _run(Protection(batch, request, allowance, progress), folder, losses)
     if is_shown:
         tqdm.write(str(shield.report))
     return shield
+
+
+def _size_limit(flash: float | None, instructions: float | None, dynamics: Any) -> Size | None:
+    if flash is None and instructions is None:
+        return None if dynamics is None else UNLIMITED
+    if dynamics is not None:
+        raise ContractError("A filter that looks ahead cannot be exported. Leave out dynamics, or the limits on size.")
+    if not all(one is None or (isinstance(one, Real) and one > 0) for one in (flash, instructions)):
+        raise ContractError(f"max_flash={flash!r} and max_instructions={instructions!r} must be positive numbers.")
+    return Size(flash or math.inf, instructions or math.inf)
 
 
 def _run(work: Protection, folder: str | os.PathLike[str] | None, losses: Losses) -> SafetyFilter:

@@ -27,7 +27,7 @@ class Folder:
         driver = work.request.driver
         # Playing changes a driver's memory, which its description would take for another driver.
         name = type(driver).__name__ if hasattr(driver, "reset") else describe_player(driver)
-        self._problem = [identify_env(work.env), name, work.request.early_end]
+        self._problem = [identify_env(work.env), name, work.request.early_end, *(work.request.size or ())]
 
     def save(self, n_done: int) -> None:
         """After so many stages."""

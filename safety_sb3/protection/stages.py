@@ -22,6 +22,7 @@ from safety_sb3.protection.planning import Plan, Request
 from safety_sb3.protection.progress import Progress
 from safety_sb3.protection.rehearsal import Rehearsal
 from safety_sb3.protection.sighting import Sight, errors_of, measured
+from safety_sb3.protection.sizing import UNLIMITED, size_of, widest_within
 from safety_sb3.protection.teaching import Teacher
 from safety_sb3.questions import known_values
 from safety_sb3.refinement.budget import Budget
@@ -62,6 +63,8 @@ class Protection:
         self.threshold, self.is_surprised = SMOOTH.exploring, False
         self.candidates: list[Candidate] = []
         self.controller: Any = None
+        # A limit that nothing can keep is refused before any step.
+        widest_within(request.size, partial(new_fit, open_port(env, SAFETY), self._players))
 
     @property
     def stages(self) -> list[Callable[[], None]]:
@@ -76,7 +79,8 @@ class Protection:
     def build(self, history: int, is_rough: bool, starts: Any = None) -> None:
         """New networks, and an empty store."""
         memory = Memory(self.env.observation_space, self._players[0], history) if history else None
-        self.fit = fit = new_fit(port := open_port(self.env, SAFETY, memory), self._players)
+        of_width = partial(new_fit, port := open_port(self.env, SAFETY, memory), self._players)
+        self.fit = fit = of_width(widest_within(self.request.size, of_width))
         size = min(max(fit.features.size / 10, 0.4), 1.0)
         self._budget = Budget(0, size * self.request.effort, self.progress)
         if (logged := self.request.logged) is not None:
@@ -91,6 +95,8 @@ class Protection:
 
     def _roughen(self) -> None:
         renew_dynamics(self.fit, is_rough=True)
+        if not size_of(self.fit).is_within(self.request.size or UNLIMITED):
+            renew_dynamics(self.fit, is_rough=False)
         self.teacher = Rehearsal(self.fit, self.model, self._budget, self._starts, may_skip=False)
         self.ladder, self.threshold = ROUGH, ROUGH.exploring
 

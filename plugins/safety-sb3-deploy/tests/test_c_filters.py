@@ -14,10 +14,13 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 import safety_sb3 as s3
+from safety_sb3.protection.networks import controller_of
+from safety_sb3.protection.sizing import size_of
 from safety_sb3_deploy import export_c, load_c, program
 from safety_sb3_tasks import trained_filter
 from tests import machines
 from tests.benchmarks import in_c
+from tests.protection.test_sizes import builder
 from tests.toys import CART, Noise, batch, quick, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:An observation")
@@ -255,3 +258,26 @@ def test_the_shipped_quadrotor_filter_fits_a_small_board(tmp_path):
     assert flash <= 128_000
     assert ram <= 16_000
     assert board.nanoseconds.max() <= 1_000_000
+
+
+@needs_board
+@pytest.mark.parametrize(
+    ("name", "kwargs", "width"),
+    [
+        ("PlanarQuadrotor", {}, 36),
+        ("PlanarQuadrotor", {}, 44),
+        ("PlanarQuadrotor", {}, 16),
+        ("DoubleIntegrator", {}, None),
+        ("Quadrotor13", {}, 32),
+        ("Dubins", {"discrete": True}, 24),
+    ],
+)
+def test_the_board_takes_no_more_than_protect_says_and_not_much_less(name, kwargs, width, tmp_path):
+    fit = (build := builder(name, **kwargs))(width)
+    for weights in (*fit.parameters(), fit.dynamics.linear):
+        weights.detach().normal_(0, 0.15)
+    export_c(s3.BarrierFilter(controller_of(fit, build.args[0]), 0.1), tmp_path)
+    obs = np.random.default_rng(0).normal(size=(40, fit.features.size))
+    board, flash, _ = machines.on_board(tmp_path, obs, np.ones((40, *fit.player_spaces[0].shape)))
+    for measured, stated in zip((flash, board.nanoseconds.max()), size_of(fit), strict=True):
+        assert 0.75 * stated < measured <= stated
