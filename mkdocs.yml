@@ -7,61 +7,33 @@ theme:
 extra_css: [style.css]
 nav:
   - Home: index.md
-  - Protect a driver: protect.md
   - Tutorial: tutorial.md
-  - How-to:
-      - Describe the problem:
-          - Wrap a simulator: wrappers.md
-          - Write an env: environments.md
-          - Adapt a batched simulator: simulators.md
-          - Name each limit: named-margins.md
-          - Allow for a disturbance: games.md
-          - Allow for real hardware: hardware.md
-          - Reach a target and stay: stages.md
-          - Reach any goal: goals.md
-          - Learn from logs: logs.md
-      - Learn:
-          - Choose a learner: learners.md
-          - sb3-contrib's learners: contrib.md
-          - The zoo: zoo.md
-          - Save, load and reuse: checkpoints.md
-          - Work from the command line: runs.md
-          - Try many settings: sweeps.md
-      - Refine and check:
-          - Refine a model: refine.md
-          - Evaluate a model: evaluation.md
-          - Compare with the truth: truth.md
-          - Certify a filter: certificates.md
-      - Deploy:
-          - Use a filter: filters.md
-          - Change the world at run time: changing.md
-          - Learn a task behind a filter: behind-a-filter.md
-          - Export to C: deploy.md
-          - Try a filter on logs: replay.md
-          - Run a filter in ROS 2: ros.md
-      - Extend:
-          - Bring your own controller: controllers.md
-          - Bring your own dynamics: dynamics.md
-          - Write a plugin: plugins.md
-          - Come from safety-stable-baselines: migrating.md
-      - Worked examples:
-          - Overview: tasks/index.md
-          - Quadrotor: tasks/planar-quadrotor.md
-          - Quadrotor with 13 states: tasks/quadrotor13.md
-          - Quadruped: tasks/go1.md
-          - Car: tasks/bicycle.md
-          - Inverted pendulum: tasks/inverted-pendulum.md
-          - Hopper: tasks/hopper.md
-          - Crane: tasks/crane.md
-          - Klotski: tasks/klotski.md
-          - Many robots: tasks/swarm.md
-          - A lidar: tasks/rooms.md
-  - Concepts:
-      - Margins, values and filters: concepts.md
-      - The backups: backups.md
+  - Make a filter:
+      - Protect a driver: protect.md
+      - Environments: environments.md
+      - Allow for real hardware: hardware.md
+      - Change the world at run time: changing.md
+      - Worked examples: examples.md
+  - Deploy:
+      - Use a filter: filters.md
+      - Certificates: certificates.md
+      - Export to C: deploy.md
+      - Run a filter in ROS 2: ros.md
+      - Use a robot's logs: logs.md
+  - Research:
+      - Concepts: concepts.md
+      - Choose a learner: learners.md
+      - Allow for a disturbance: games.md
+      - Targets: targets.md
+      - Refine a model: refine.md
+      - Evaluate a model: evaluation.md
+      - Learn a task behind a filter: behind-a-filter.md
+      - More learners: zoo.md
+      - Work from the command line: runs.md
+      - Bring your own parts: controllers.md
+      - Write a plugin: plugins.md
+      - Come from safety-stable-baselines: migrating.md
       - How it works: methods.md
-      - Architecture: architecture.md
-      - Glossary: glossary.md
   - Reference:
       - Python:
           - Learners: reference/learners.md
@@ -86,10 +58,10 @@ nav:
           - ROS 2: reference/ros.md
           - The zoo: reference/zoo.md
       - Rules and figures:
-          - The env contract: contract.md
           - Recipes: recipes.md
           - File formats: formats.md
           - Benchmarks: benchmarks.md
+          - Architecture: architecture.md
 hooks: [docs/hooks.py, docs/keyword_tables.py]
 exclude_docs: |
   *.py

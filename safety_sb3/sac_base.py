@@ -41,6 +41,8 @@ class AbstractSAC(OffPolicyLearner, SAC):
         max_alpha: The highest that the learned temperature may go. None or 0 for no bound. `"auto"` is 0.0005, or
             0.003 with a target, in a margin mode with the default `ent_coef`, and otherwise no bound.
         ctrl_update_period: Critic updates for each update of the actor. By default 2, and 1 for Cumulative.
+        final_target_entropy: The control's target entropy moves to this in the course of training. A policy can then
+            explore at first, and be precise in the end.
         kwargs: The keywords of SB3's `SAC`, and [those of every learner][learner-keywords].
     """
 
@@ -57,12 +59,14 @@ class AbstractSAC(OffPolicyLearner, SAC):
         min_alpha: float | None = None,
         max_alpha: float | Literal["auto"] | None = "auto",
         ctrl_update_period: int | None = None,
+        final_target_entropy: float | None = None,
         **kwargs: Any,
     ) -> None:
         if not 0 <= (min_alpha or 0) <= (math.inf if max_alpha == "auto" else max_alpha or math.inf):
             raise ContractError(f"Pass 0 <= min_alpha <= max_alpha, not {min_alpha} and {max_alpha}.")
         require_counts(ctrl_update_period=ctrl_update_period)
         self.max_alpha: Any = max_alpha
+        self.final_target_entropy = final_target_entropy
         self.min_alpha, self.ctrl_update_period = min_alpha, ctrl_update_period
         super().__init__(policy, env, *args, **kwargs)
 
@@ -156,6 +160,9 @@ class AbstractSAC(OffPolicyLearner, SAC):
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:
         self._set_learning_rates()
+        if (final := self.final_target_entropy) is not None:
+            first = float(self.target_entropy)
+            self._players[0].target_entropy = final + (first - final) * self._current_progress_remaining
         with swapped(self, _target_twins=(update := self._make_update()).target_twins):
             self._take_steps(update, gradient_steps, batch_size)
 

@@ -182,3 +182,15 @@ def test_in_linear_units_sac_bootstraps_from_the_higher_twin_only_where_no_sign_
         network[-1].weight.data.zero_()
         network[-1].bias.data.fill_(value)
     assert model.next_value(torch.zeros(1, 4)).item() == pytest.approx(expected)
+
+
+def test_the_entropy_follows_its_target_from_the_first_to_the_final_one():
+    def spread(**settings):
+        env = s3.make_tensor_env("safety_sb3/DoubleIntegrator-v0", 16)
+        small = {"policy_kwargs": {"net_arch": [16]}, "batch_size": 32, "learning_rate": 0.02, "ent_coef": "auto_0.01"}
+        model = s3.CumulativeSAC1P("MlpPolicy", env, seed=0, gamma=0.5, target_entropy=0, **small, **settings).learn(
+            8000
+        )
+        return -float(model.actor.action_log_prob(env.reset())[1].detach().mean())
+
+    assert spread(final_target_entropy=-6) < -2 < -1 < spread()

@@ -8,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 import gymnasium as gym
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 
 import safety_sb3 as s3
 from safety_sb3.cli import demo
@@ -17,7 +16,7 @@ from tests.benchmarks import store
 from tests.benchmarks.protecting import UNSEEN, fly
 from tests.benchmarks.table import Table
 
-BUDGETS = 30_000, 100_000, 300_000, 1_000_000, 10_000_000
+BUDGETS = 30_000, 300_000
 STEPS, EPISODES, DERATED = 100, 400, 0.5
 
 
@@ -108,24 +107,6 @@ def figures(problem, budget, seed):
 def measure(problem, budget, seed):
     columns = {"failures, %": ".1f", "score kept, %": ".1f", "env steps": ",", "CPU, s": ".0f", "memory, MB": ".0f"}
     return dict(zip(columns, zip(figures(problem, budget, seed), columns.values(), strict=True), strict=True))
-
-
-def draw():
-    figure = Figure((10, 3.1), layout="constrained")
-    panels = figure.subplots(1, 3, sharex=True)
-    for problem, colour in zip(PROBLEMS, ("C0", "C1"), strict=True):
-        alone, *rows = np.array([figures(problem, budget, 0) for budget in (0, *BUDGETS)])
-        for i, panel in enumerate(panels):
-            panel.semilogx(BUDGETS, np.array(rows)[:, i], "o-", color=colour, label=problem, clip_on=False)
-            if i < 2:
-                panel.axhline(alone[i], color=colour, linestyle=":", label=f"{problem}, with no filter")
-    for panel, name in zip(panels, ("failures, %", "score kept, %", "env steps taken"), strict=True):
-        panel.set(xlabel="budget, env steps", ylabel=name)
-    panels[0].set_yscale("symlog", linthresh=1)
-    panels[0].set(ylim=(0, 100), yticks=[0, 1, 5, 20, 100], yticklabels=[0, 1, 5, 20, 100])
-    panels[2].set_yscale("log")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-    return figure
 
 
 ROWS = [{"problem": problem, "budget": budget} for problem in PROBLEMS for budget in (0, *BUDGETS)]

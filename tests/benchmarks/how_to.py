@@ -1,4 +1,4 @@
-"""The first block of docs/wrappers.md, run in full, against the pendulum's own dynamics."""
+"""The first block of docs/environments.md, run in full, against the pendulum's own dynamics."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 import safety_sb3 as s3
 from tests.benchmarks.table import Table
 
-PAGE = Path(__file__).parents[2] / "docs" / "wrappers.md"
+PAGE = Path(__file__).parents[2] / "docs" / "environments.md"
 
 
 def can_be_held(angle, speed):

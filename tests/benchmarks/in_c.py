@@ -29,26 +29,25 @@ def in_python(shield, obs, actions):
     return [np.concatenate(column) for column in zip(*answers, strict=True)]
 
 
-def measure(networks, seed):
-    shield = quadrotor.certified(seed)[0] if networks == "default" else shipped.certified("planar-quadrotor", seed)
-    export_c(shield, folder := store.path_of("c code", networks, seed))
-    obs, actions = inputs(shield, 100_000, UNSEEN + seed)
+def measure(seed):
+    shield = s3.protect(s3.make_tensor_env(quadrotor.ENV, 256), pd_driver, seed=seed)
+    print(shield.report)
+    export_c(shield, folder := store.path_of("c code", seed))
+    obs, actions = inputs(shield, 20_000, UNSEEN + seed)
     host, (safe, intervened) = machines.on_host(folder, obs, actions), in_python(shield, obs, actions)
     assert np.isfinite(host.actions).all()
     gaps = np.abs(host.actions - safe).max(1)
-    singly = np.vstack([in_python(shield, obs[[i]], actions[[i]])[0] for i in range(1000)])
-    n = 100_000 if networks != "default" else 5000
+    n = 5000
     checked = machines.on_host(folder, obs[:n], actions[:n], flags=machines.SANITIZED)
     np.testing.assert_equal(checked[:4], tuple(column[:n] for column in host[:4]))
     board, flash, ram = machines.on_board(folder, obs[:1000], actions[:1000])
     np.testing.assert_equal(board[:4], tuple(column[:1000] for column in host[:4]))
     return {
         "starts certified, %": percent(shield.certificate.coverage),
-        "other decisions": (int((host.intervened != intervened).sum()), "d"),
+        "env steps to make": (shield.report.steps, ","),
+        "other decisions, of 20,000": (int((host.intervened != intervened).sum()), "d"),
         "gap over 1e-4 N, %": percent((gaps > 1e-4).mean(), 0),
-        "in Python alone, %": percent((np.abs(singly - safe[:1000]).max(1) > 1e-4).mean(), 0),
         "over 0.01 N, %": percent((gaps > 0.01).mean(), 2),
-        "µs a step": (np.median(host.nanoseconds) / 1000, ".0f"),
         "flash, kB": (flash / 1000, ".0f"),
         "RAM, kB": (ram / 1000, ".1f"),
         "most instructions a step": (int(board.nanoseconds.max()), ","),
@@ -68,6 +67,6 @@ def certified_in_c(seed):
 
 
 TABLES = {
-    "c": Table(measure, [{"networks": "default"}, {"networks": "width=32"}], (0,)),
+    "c": Table(measure, [{}], (0,)),
     "certified-c": Table(certified_in_c, [{}], (0,)),
 }

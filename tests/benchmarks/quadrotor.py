@@ -2,11 +2,8 @@
 
 import time
 
-import numpy as np
-from matplotlib.figure import Figure
-
 import safety_sb3 as s3
-from safety_sb3_tasks.quadrotor import PlanarQuadrotor, pd_driver
+from safety_sb3_tasks.quadrotor import pd_driver
 from tests.benchmarks.filters import graph_milliseconds
 from tests.benchmarks.store import once
 from tests.benchmarks.table import Table
@@ -47,24 +44,6 @@ def chain(seed):
         "ms a step, ONNX": (graph_milliseconds(shield, [0.8, 1.5, 0, -1, 0, 0], [0, 0])[0], ".3f"),
         "certifying, minutes": (seconds / 60, ".1f"),
     }
-
-
-def _episodes(shield, guard):
-    return s3.record_trajectories(pd_driver, s3.make_tensor_env(ENV, 6), 6, 0, shield=guard, adversary=shield.model)
-
-
-def flights():
-    shield, figure = certified(0)[0], Figure(figsize=(10, 4.9), layout="constrained")
-    for ax, guard in zip(figure.subplots(1, 2), (None, shield), strict=True):
-        PlanarQuadrotor().draw(np.full(6, np.nan), ax)
-        s3.plot_trajectories(_episodes(shield, guard), ax=ax)
-        ax.set(title="Behind the filter" if guard else "The PD controller alone", xlabel="x (m)", ylabel="z (m)")
-    return figure
-
-
-def one_episode():
-    shield = certified(0)[0]
-    return s3.plot_episode(_episodes(shield, shield)[1], shield)
 
 
 TABLES = {"planar-quadrotor": Table(chain, [{}], (0,))}

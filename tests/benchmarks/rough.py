@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnxruntime
 import torch
-from matplotlib.figure import Figure
 
 import safety_sb3 as s3
 from safety_sb3_tasks import trained_filter
@@ -100,14 +99,6 @@ def at_the_edge(risk, seed):
 
 
 RISKS = 0.05, 0.2, 0.5
-
-
-def reliability():
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    for risk, ax in zip(RISKS, figure.subplots(1, len(RISKS), sharey=True), strict=True):
-        s3.plot_reliability(refined_at(risk, 0), icy(2000), 40_000, UNSEEN, bins=60, ax=ax)
-        ax.set(title=f"risk={risk}", xlim=(-0.5, 0.5))
-    return figure
 
 
 def fast_loop(algorithm, hertz, seed):

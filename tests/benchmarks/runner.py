@@ -35,6 +35,7 @@ from tests.benchmarks import (
     store,
     tasks,
     velocity,
+    workers,
     zoo,
 )
 from tests.benchmarks.pictures import PICTURES
@@ -64,10 +65,10 @@ MODULES = (
     legs,
     from_logs,
     velocity,
+    workers,
     zoo,
 )
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}
-CURVES = {"accuracy": {"error_by_time": safe_sets.draw_curves}, "velocity": {"velocity": velocity.draw_curves}}
 
 
 def measured(name, row, seed):
@@ -76,10 +77,9 @@ def measured(name, row, seed):
 
 
 def write(name, text):
-    pages = [page for page in DOCS.rglob("*.md") if f"<!-- {name} -->" in page.read_text()]
-    assert len(pages) == 1, f"{len(pages)} pages of the docs have a place marked <!-- {name} -->"
-    pages[0].write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda found: found[1] + text, pages[0].read_text()))
-    for picture, draw in (PICTURES | CURVES).get(name, {}).items():
+    for page in DOCS.rglob("*.md"):
+        page.write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda found: found[1] + text, page.read_text()))
+    for picture, draw in PICTURES.get(name, {}).items():
         draw().savefig(DOCS / "images" / f"{picture}.png", dpi=110)
     if name == "swarm":
         changing.animate(DOCS / "images" / "swarm.gif")

@@ -1,7 +1,6 @@
 """How good the defaults are."""
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from tests.benchmarks.models import STEPS, train, trained
 from tests.benchmarks.problems import PROBLEMS
@@ -35,23 +34,6 @@ def hsu(algorithm, seed):
         "false failure %": (100 * np.mean(~claims & won), ".1f"),
         "updates": (model._n_updates, ",.0f"),
     }
-
-
-def draw_curves():
-    figure = Figure(figsize=(11, 5.4), layout="constrained")
-    *panels, spare = figure.subplots(2, 4, sharex=True, sharey=True).ravel()
-    for ax, problem in zip(panels, MAIN, strict=True):
-        for algorithm, colour in (("PPO", "#2166ac"), ("SAC", "#e66101")):
-            seconds, wrong = np.array([trained(problem, algorithm, seed)[1] for seed in SEEDS]).T
-            ax.plot(np.median(seconds, axis=1), np.median(wrong, axis=1), color=colour, label=algorithm)
-            ax.fill_between(np.median(seconds, axis=1), wrong.min(axis=1), wrong.max(axis=1), color=colour, alpha=0.2)
-        ax.set(title=problem, yscale="log", yticks=[0.3, 1, 3, 10, 30], yticklabels=["0.3", "1", "3", "10", "30"])
-        ax.grid(alpha=0.3)
-    spare.set_axis_off()
-    spare.legend(*panels[0].get_legend_handles_labels(), loc="center", title="median and range of three seeds")
-    figure.supxlabel("CPU seconds of training")
-    figure.supylabel("wrong sign, %")
-    return figure
 
 
 def pairs(problems, algorithms):

@@ -6,16 +6,12 @@
 import sys
 from pathlib import Path
 
-import mujoco
 import numpy as np
-from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 import safety_sb3 as s3
-import safety_sb3_logs as logs
 import safety_sb3_tasks
 from safety_sb3.cli import app
-from safety_sb3_tasks.go1 import Go1, model_file
 from safety_sb3_tasks.quadrotor import pd_driver
 from tests.benchmarks import store
 from tests.benchmarks.table import Table
@@ -76,60 +72,6 @@ def quadrotor13(seed):
         }
         figures.append(({"model": name}, columns))
     return figures
-
-
-def throws():
-    """Starts that would hit the cylinder soonest, and that the model calls safe."""
-    run, figure = trained("quadrotor13", 0), Figure(figsize=(9, 4.5), layout="constrained")
-    model, system = run.model(), run.make_env().unwrapped.system
-    starts = system.start(np.random.default_rng(0).uniform(size=(20_000, 13)))
-    hits = system.g(starts + 0.5 * np.pad(starts[:, 7:10], [(0, 0), (0, 10)])) < -0.3
-    starts = starts[hits & (model.value(starts) > 0.05)][:10]
-    for ax, player in zip(figure.subplots(1, 2), (lambda obs: np.zeros((len(obs), 4)), model), strict=True):
-        env = s3.with_starts(s3.make_tensor_env(run.recipe.env, len(starts)), lambda _rng, _n: starts)
-        system.draw(np.full(13, np.nan), ax)
-        s3.plot_trajectories(s3.record_trajectories(player, env, len(starts), 0), ax=ax)
-        ax.set(title="The learned controller" if player is model else "Motors off", xlabel="x (m)", ylabel="y (m)")
-        ax.set(xlim=(-3.5, 3.5), ylim=(-3.5, 3.5))
-    return figure
-
-
-def stances():
-    """Five moments of an episode as stick figures, which need no renderer."""
-    shield, system = certified("go1", 0), Go1()
-    model = mujoco.MjModel.from_xml_path(str(model_file()))
-    data, figure = mujoco.MjData(model), Figure(figsize=(11, 3.6), layout="constrained")
-    for axes, guard in zip(figure.subplots(2, 5, sharex=True, sharey=True), (None, shield), strict=True):
-        rng = np.random.default_rng(0)
-        states = [system.start(rng.uniform(size=37))]
-        while len(states) <= 500 and system.g(states[-1]) >= 0:
-            obs, action = np.float32(system.observe(states[-1])), rng.uniform(-0.5, 0.5, 12)
-            action = action if guard is None else guard(obs, action)[0]
-            states.append(system.step(states[-1], action, shield.model.predict_disturbance(obs)))
-        for ax, step in zip(axes, np.linspace(0, len(states) - 1, 5).round().astype(int), strict=True):
-            data.qpos = states[step][:19]
-            mujoco.mj_kinematics(model, data)
-            ahead = data.body("trunk").xmat[[0, 3]] / np.hypot(*data.body("trunk").xmat[[0, 3]])
-            points = np.array(
-                [
-                    [*(data.body(f"{leg}_{part}").xpos for part in ("thigh", "calf")), data.geom(leg).xpos]
-                    for leg in ("FR", "RR", "RL", "FL")
-                ]
-            )
-            along, up = (points[..., :2] - data.qpos[:2]) @ ahead, points[..., 2]
-            ax.plot(along.T, up.T, "o-", color="#555555", markersize=3)
-            ax.fill(along[:, 0], up[:, 0], color="#2166ac", linewidth=8, joinstyle="round", zorder=3)
-            ax.axhline(0, color="black")
-            ax.set(xlim=(-0.42, 0.42), ylim=(-0.03, 0.53), aspect="equal")
-            ax.set_title(f"{'filtered' if guard else 'alone'}, step {step}", fontsize=10)
-            ax.axis("off")
-    return figure
-
-
-def replayed():
-    shield = certified("planar-quadrotor", 0)
-    log = logs.collect(s3.make_env("planar-quadrotor", {"evaluation.env_kwargs.disturbance": 0}), pd_driver, 200, 0)
-    return logs.replay(shield, log).plot()
 
 
 def alone(shield, env, seed):

@@ -17,7 +17,8 @@ from safety_sb3.wrappers.filtered import TaskReward
 from tests.benchmarks import store
 from tests.benchmarks.table import Table
 
-ROBOTS, LEARNERS, SEEDS = ("half-cheetah", "hopper"), ("guarded", "Lagrangian"), (0,)
+ROBOTS, LEARNERS, SEEDS = ("half-cheetah", "hopper"), ("guarded", "Lagrangian"), (0, 1, 2)
+OF_THE_GUARD = {"intervention_cost", "failure_cost", "failure_rate", "filter_kwargs"}
 UNSEEN, EPISODES, EVERY = 10_000, 32, 32_000
 COST_LIMIT = 25 / 1000
 """For each step, as in the published baselines."""
@@ -72,7 +73,8 @@ def make_env(robot, n, wrap=lambda env: env):
 def train(robot, learner, seed, file):
     recipe = s3.load_recipe(f"{robot}-velocity", {"seed": seed})
     if learner == "Lagrangian":
-        recipe = recipe.model_copy(update={"learner": "CumulativeSAC1P"})
+        shared = {name: value for name, value in recipe.hyperparameters.items() if name not in OF_THE_GUARD}
+        recipe = recipe.model_copy(update={"learner": "CumulativeSAC1P", "hyperparameters": shared})
         (model := s3.make_learner(recipe)).set_env(
             make_env(robot, recipe.n_envs, lambda env: TaskReward.around(env, 0))
         )
@@ -105,6 +107,7 @@ def measure(robot, learner, seed):
     bare = played(robot, model, None)
     deployed = played(robot, model, model.shield) if learner == "guarded" else bare
     return {
+        "steps": (model.num_timesteps, ","),
         "return": (deployed[0], ",.0f"),
         "cost": (deployed[1], ".2f"),
         "cost without a filter": (bare[1], ".2f"),

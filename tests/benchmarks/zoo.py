@@ -156,7 +156,7 @@ def novelty(recipe, seed):
         "states seen": (seen.sum(), ",.0f"),
         "nearest to a solution in training, moves": (0 if solved else depths[seen].min(), ".0f"),
         "solutions found": (len(solved), ",.0f"),
-        "nearest by the learned controller": (nearest, ".0f"),
+        "nearest by the learned policy": (nearest, ".0f"),
         "its moves": (n_moves if is_solved else np.inf, ".0f"),
     }
 
@@ -166,7 +166,18 @@ def discrete_games(problem, seed):
     return PROBLEMS[problem].grade(model)
 
 
+PARKERS = {"PPO": 750_000, "SAC": 250_000, "DQN": 500_000}
+
+
+def progress(learner, seed):
+    name, algorithm = "parking, pushed" if learner.endswith("2P") else "parking", learner[:-2]
+    steps = PARKERS[algorithm] * (2 if learner == "DQN2P" else 1)
+    graded = PROBLEMS[name].grade(train(name, algorithm, seed, steps)[0])
+    return {"steps": (steps, ","), "false safe %": graded["false safe %"], "control %": graded["control %"]}
+
+
 TABLES = {
+    "progress": Table(progress, [{"learner": one + players} for one in PARKERS for players in ("1P", "2P")], range(5)),
     "zoo-cart": Table(on_the_cart, [{"learner": name} for name in ON_THE_CART]),
     "zoo-pendulum": Table(on_the_pendulum, [{"learner": name} for name in (*UNSTABLE, "DQN2P")], (0,)),
     "quantiles": Table(quantiles, [{"acts on": "the mean"}, {"acts on": "the level 0.05"}]),
@@ -175,5 +186,5 @@ TABLES = {
     "dpo": Table(dpo, [{}]),
     "recurrent": Table(recurrent, [{"learner": name} for name in ("PPO", "PPO, history=2", "RecurrentPPO")], (0,)),
     "novelty": Table(novelty, [{"recipe": one} for one in ("klotski-novelty", "by steps alone", "plain DQN")], (0,)),
-    "discrete-games": Table(discrete_games, [{"problem": "cart, pushed"}, {"problem": "parking, pushed"}], (0,)),
+    "discrete-games": Table(discrete_games, [{"problem": "cart, pushed"}], (0,)),
 }

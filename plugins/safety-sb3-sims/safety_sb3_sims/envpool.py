@@ -17,7 +17,7 @@ def from_envpool(pool: Any, g: Margins, l: Margin | None = None, **settings: Any
         pool: What `envpool.make_gymnasium` returns, with one player and without `batch_size`.
         g: The safety margin, or a dict of named ones. With `of="simulator"` each gets the last step's `info`.
         l: The target margin.
-        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../simulators.md#keywords).
+        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../environments.md#keywords).
     """
     from envpool.python.gymnasium_envpool import GymnasiumEnvPoolMixin
 

@@ -23,7 +23,7 @@ def from_isaac_lab(env: Any, g: Margins, l: Margin | None = None, **settings: An
         env: A `ManagerBasedRLEnv`, or what `gymnasium.make` returns for one. Direct envs are refused.
         g: The safety margin, or a dict of named ones. With `of="simulator"` each gets the unwrapped env.
         l: The target margin.
-        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../simulators.md#keywords).
+        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../environments.md#keywords).
     """
     base = getattr(env, "unwrapped", env)
     if not all(hasattr(base, name) for name in ("observation_manager", "termination_manager", "_reset_idx")):

@@ -21,7 +21,7 @@ def from_brax(env: Any, num_envs: int, g: Margins, l: Margin | None = None, **se
         num_envs: The number of copies.
         g: The safety margin, or a dict of named ones. With `of="simulator"` each gets the batched `State`.
         l: The target margin.
-        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../simulators.md#keywords).
+        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../environments.md#keywords).
     """
     from brax.envs import Env
 
@@ -40,7 +40,7 @@ def from_playground(env: Any, num_envs: int, g: Margins, l: Margin | None = None
         num_envs: The number of copies.
         g: The safety margin, or a dict of named ones. With `of="simulator"` each gets the batched `State`.
         l: The target margin.
-        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../simulators.md#keywords).
+        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../environments.md#keywords).
     """
     from mujoco_playground import MjxEnv
 

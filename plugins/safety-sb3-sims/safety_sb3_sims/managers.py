@@ -17,7 +17,7 @@ def from_mjlab(env: Any, g: Margins, l: Margin | None = None, **settings: Any) -
         env: A `ManagerBasedRlEnv`, without rsl_rl's wrapper.
         g: The safety margin, or a dict of named ones. With `of="simulator"` each gets `env`, as a reward term does.
         l: The target margin.
-        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../simulators.md#keywords).
+        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../environments.md#keywords).
     """
     from mjlab.envs import ManagerBasedRlEnv
 

@@ -20,7 +20,7 @@ def from_maniskill(env: Any, g: Margins, l: Margin | None = None, **settings: An
             `ManiSkillVectorEnv` around that.
         g: The safety margin, or a dict of named ones. With `of="simulator"` each gets the unwrapped env.
         l: The target margin.
-        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../simulators.md#keywords).
+        settings: `of`, `max_episode_steps`, `action_bound` and `groups`, [as for all](../environments.md#keywords).
     """
     from mani_skill.envs.sapien_env import BaseEnv
     from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv

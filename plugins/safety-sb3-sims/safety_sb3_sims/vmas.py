@@ -20,7 +20,7 @@ def from_vmas(env: Any, g: Margins, l: Margin | None = None, **settings: Any) ->
         env: What `vmas.make_env` returns, with continuous actions and no `wrapper`.
         g: The safety margin, or a dict of named ones. With `of="simulator"` each gets `env`.
         l: The target margin.
-        settings: `of`, `max_episode_steps` and `action_bound`, [as for all](../simulators.md#keywords).
+        settings: `of`, `max_episode_steps` and `action_bound`, [as for all](../environments.md#keywords).
     """
     from vmas.simulator.environment import Environment
 

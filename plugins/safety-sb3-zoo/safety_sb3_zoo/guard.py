@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 
 import safety_sb3 as s3
 from safety_sb3_zoo.keeper import Stepped, new_keeper
@@ -90,7 +91,8 @@ class Guard(s3.TensorVecEnv):
         return self._obs
 
     def step_tensor(self, actions: th.Tensor) -> Any:
-        self.certificate, intervened = None, th.zeros(self.num_envs, dtype=th.bool, device=self.device)
+        self.certificate, proposals = None, actions
+        intervened = th.zeros(self.num_envs, dtype=th.bool, device=self.device)
         if self.keeper.has_learned:
             self._filter.threshold = self.threshold
             actions, intervened, *_ = self._filter.step(s3.FilterState(), self._obs, actions)[0]
@@ -101,10 +103,18 @@ class Guard(s3.TensorVecEnv):
         if helper is not None:
             self._helper_state = helper.restarted(self._helper_state, step.dones)
         self._count(step, stepped_in)
-        costs = self._terms.intervention_cost * stepped_in + self._terms.failure_cost * (step.g < 0)
+        changes = stepped_in * self._distance(proposals, actions)
+        costs = self._terms.intervention_cost * changes + self._terms.failure_cost * (step.g < 0)
         reward = (step.task_reward - self.figures["reward"] * costs).astype(np.float32)
         self._obs, self.final_obs = _on(self.device, step.obs), _on(self.device, step.arrived)
         return self._obs, *(_on(self.device, one) for one in (reward, step.dones, step.timeouts)), None
+
+    def _distance(self, proposals: th.Tensor, actions: th.Tensor) -> np.ndarray | float:
+        """In the unit box, up to 1. A critic would blur a flat price, and the policy would keep far from the limit."""
+        if not isinstance(space := self.action_space, spaces.Box):
+            return 1.0
+        gaps = (actions.flatten(1) - proposals.flatten(1)).numpy(force=True) * 2 / (space.high - space.low).ravel()
+        return np.fmin(np.linalg.norm(gaps, axis=1), 1)
 
     def _count(self, step: Stepped, intervened: np.ndarray) -> None:
         figures, n, n_failed = self.figures, self.num_envs, int((step.g < 0).sum())
@@ -116,8 +126,9 @@ class Guard(s3.TensorVecEnv):
         figures["failures"] += n_failed
         figures["interventions"] += int(intervened.sum())
         if self.keeper.has_learned:
-            # As in adaptive conformal inference (Gibbs and Candès, 2021), this holds the long-run rate at its goal.
-            level = figures["level"] + _RISE * (n_failed - n * self._terms.failure_rate)
+            # As in adaptive conformal inference (Gibbs and Candès, 2021), the rate of failures follows this goal.
+            goal = 3 * (1 - self.keeper.progress) ** 2 * self._terms.failure_rate
+            level = figures["level"] + _RISE * (n_failed - n * goal)
             figures["level"] = min(max(level, 0.0), _HIGHEST)
 
     def metrics(self) -> dict[str, Any]:

@@ -17,10 +17,11 @@ class Guarded:
         policy: As for the algorithm.
         env: An env of any kind with a task's reward and margins, as `with_margins` makes it.
         args: As for the algorithm.
-        intervention_cost: What the policy pays for a step in which the filter acts, in units of a step's mean reward.
-        failure_cost: The same for a step with `g < 0`.
-        failure_rate: The share of the steps that may fail in the long run. Each failure raises the filter's
-            threshold, and it sinks again at the pace that this rate allows.
+        intervention_cost: What the policy pays when the filter acts, in units of a step's mean reward. In a Box, it
+            pays in proportion to the change, and in full for one of half the Box's width.
+        failure_cost: What it pays for a step with `g < 0`, in those units.
+        failure_rate: The share of a run's steps that may fail. Each failure raises the filter's threshold, which sinks
+            again as this allows: fast at first, and hardly at all near the end.
         filter_kwargs: Keywords of the filter's `SafetySAC1P`, or with Discrete actions its `SafetyDQN1P`.
         kwargs: The algorithm's keywords, and those of every learner.
     """

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import safety_sb3 as s3
 
@@ -36,3 +37,19 @@ def test_its_filter_is_certified_against_the_learned_disturbance(game):
     env = s3.make_tensor_env("safety_sb3/DoubleIntegrator-v0", 1000, discrete=True, disturbance=0.5)
     certificate = s3.certify(s3.ValueFilter(game[0], 0.1), env, 0.05, seed=0, nominal="random")
     assert certificate.coverage > 0.2
+
+
+@pytest.mark.parametrize(("name", "lowered"), [("ReachAvoid", [0.05, 0, 0.008]), ("Safety", [0, 0, 0])])
+def test_with_a_target_a_control_loses_a_share_of_its_gap_to_the_best(name, lowered):
+    env = s3.make_tensor_env("safety_sb3/Dubins-v0", 64, discrete=True, disturbance=0.1)
+    model = s3.get_learner(f"{name}DQN2P")("MlpPolicy", env, seed=0, learning_starts=10**6).learn(640)
+    last = model.q_net_target.q_net[-1]
+    last.weight.data.zero_()
+    # The rows' worst entries are 0.1, 0.4 and 0.39.
+    last.bias.data.copy_(torch.tensor([0.9, 0.1, 0.9, 0.4, 0.5, 0.6, 0.7, 0.7, 0.39]))
+    batches = []
+    for sample in (s3.AbstractDQN.sample_targets, type(model).sample_targets):
+        np.random.seed(0)
+        batches.append(sample(model, model.replay_buffer, 100))
+    expected = torch.tensor(lowered, dtype=torch.float32)[batches[0].actions[:, 0].long()]
+    torch.testing.assert_close((batches[0].rewards - batches[1].rewards)[:, 0], expected)

@@ -55,7 +55,9 @@ def test_the_policy_is_paid_the_tasks_reward_less_its_costs_for_its_own_proposal
     assert is_changed.all(1).tolist() == [True] * 10 + [False] * 30
     paid = own.next_observations[:40, :, 0].abs()
     usual = paid.mean(1).cumsum(0)[:, None] / torch.arange(1, 41)[:, None]
-    torch.testing.assert_close(own.rewards[:40], paid - 3 * usual * is_changed, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        own.rewards[:40], paid - 3 * usual * (own.actions[:40, :, 0] - pushes).abs().clamp(max=1), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,19 @@ def test_each_failure_raises_the_threshold():
     assert level > 0.1
     assert model.guard.figures["level"] == pytest.approx(0.1 + 0.002 * (model.n_failures - before))
     assert model.n_failures >= before + 32
+
+
+def test_the_allowance_of_failures_is_spent_early_and_adds_up_to_the_rate():
+    roomy = s3.with_margins(
+        s3.with_starts(s3.make_tensor_env(CART, 16, wall=1000), [[0.0, 0.0]]), lambda obs: 9 + 0 * obs[:, 0]
+    )
+    eager = {"learning_starts": 0, "batch_size": 8}
+    model = s3.CumulativeGuardedSAC1P("MlpPolicy", roomy, failure_rate=0.01, learning_starts=10**6, filter_kwargs=eager)
+    model.guard.keeper._n_updates, levels = 100, []
+    model.learn(1600, lambda *_: levels.append(model.guard.figures["level"]) is None)
+    spent = (0.1 - np.array(levels)) / 0.002
+    assert spent[-1] == pytest.approx(0.01 * 1600, rel=0.03)
+    assert spent[49] == pytest.approx(7 / 8 * spent[-1], rel=0.02)
 
 
 @pytest.mark.parametrize(
