@@ -28,6 +28,8 @@ from safety_sb3.stepping.ports import Port
 from safety_sb3.updates.stock import stock_update
 
 _DRAWN_TOGETHER = 8
+_WIDENING, _WIDEST = 0.8, 0.05
+"""The share of its gap to the best that a discrete control's target loses, and the most, in the networks' units."""
 
 
 class OffPolicyLearner(Replaying):
@@ -216,12 +218,23 @@ class OffPolicyLearner(Replaying):
         if isinstance(buffer, ReachAvoidReplayBuffer):
             calibration = self._value_units()
             targets = calibration.to_network(buffer.targets(batch, calibration.to_env(v_next), self.gamma, calibration))
+            if calibration.edge is not None and self._mode.arrived is not None and not self._units.is_box:
+                targets = targets - self._lost_advantage(batch.observations, batch.actions[:, :1])
         else:
             discounts = self.gamma if batch.discounts is None else batch.discounts
             targets = self._mode.target(batch.rewards, v_next, 1 - batch.dones, discounts, {})
         return ReplayBufferSamples(
             batch.observations, batch.actions, batch.next_observations, th.ones_like(targets), targets
         )
+
+    def _lost_advantage(self, obs: Obs, controls: th.Tensor) -> th.Tensor:
+        """Advantage learning (Bellemare et al., AAAI 2016), which leaves the best control and its value as they are.
+
+        Arriving a step later costs less than a network errs, so without it the policy may wait for ever.
+        """
+        own = self._own_controller()
+        gaps = own.network_value(obs).flatten() - own.network_q(obs, controls).flatten()
+        return (_WIDENING * gaps).clamp(0, _WIDEST)[:, None]
 
     def _batches(
         self, count: int, size: int, reader: Callable[[Obs], th.Tensor] | None

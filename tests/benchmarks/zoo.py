@@ -166,7 +166,7 @@ def discrete_games(problem, seed):
     return PROBLEMS[problem].grade(model)
 
 
-PARKERS = {"PPO": 750_000, "SAC": 250_000, "DQN": 500_000}
+PARKERS = {"DQN": 300_000, "SAC": 200_000, "PPO": 600_000}
 
 
 def progress(learner, seed):

@@ -14,9 +14,6 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 import safety_sb3 as s3
 
-_WIDENING, _WIDEST = 0.8, 0.05
-"""The share of its gap to the best that a control's target loses, and the most, in the networks' units."""
-
 
 def _row_of(table: th.Tensor, controls: th.Tensor) -> th.Tensor:
     return table.take_along_dim(controls.long().reshape(-1, 1, 1), dim=1)[:, 0]
@@ -101,9 +98,6 @@ class AbstractDQN2P(s3.PairOfPlayers, s3.AbstractDQN, MaxMinDQN):
     The env's action is a `MultiDiscrete([controls, disturbances])`, and its `ctrl_action_dim` is 1. The disturbance
     is taken to know the control, which is the cautious reading. It takes the parameters of SB3's `DQN`,
     `ctrl_action_dim`, and those of every learner. It keeps no league.
-
-    With a target, arriving a step later costs less than the network errs, and the control could wait for ever. So
-    it learns advantages (Bellemare et al., AAAI 2016): Q is a little too low for all controls but the best.
     """
 
     policy: Any
@@ -127,11 +121,6 @@ class AbstractDQN2P(s3.PairOfPlayers, s3.AbstractDQN, MaxMinDQN):
 
     def sample_targets(self, buffer: Any, batch_size: int) -> ReplayBufferSamples:
         batch = super().sample_targets(buffer, batch_size)
-        if self.learning_mode.arrived is not None:
-            with th.no_grad():
-                worst = self.q_net_target(batch.observations).reshape(-1, *self.policy.table_shape).amin(dim=2)
-            gaps = worst.amax(dim=1, keepdim=True) - worst.gather(1, batch.actions[:, :1].long())
-            batch = batch._replace(rewards=batch.rewards - (_WIDENING * gaps).clamp(max=_WIDEST))
         return batch._replace(actions=self._outputs(batch.actions))
 
     def network_q(self, obs: Any, actions: th.Tensor) -> th.Tensor:

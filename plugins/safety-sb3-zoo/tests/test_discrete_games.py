@@ -39,17 +39,23 @@ def test_its_filter_is_certified_against_the_learned_disturbance(game):
     assert certificate.coverage > 0.2
 
 
-@pytest.mark.parametrize(("name", "lowered"), [("ReachAvoid", [0.05, 0, 0.008]), ("Safety", [0, 0, 0])])
-def test_with_a_target_a_control_loses_a_share_of_its_gap_to_the_best(name, lowered):
-    env = s3.make_tensor_env("safety_sb3/Dubins-v0", 64, discrete=True, disturbance=0.1)
-    model = s3.get_learner(f"{name}DQN2P")("MlpPolicy", env, seed=0, learning_starts=10**6).learn(640)
-    last = model.q_net_target.q_net[-1]
-    last.weight.data.zero_()
-    # The rows' worst entries are 0.1, 0.4 and 0.39.
-    last.bias.data.copy_(torch.tensor([0.9, 0.1, 0.9, 0.4, 0.5, 0.6, 0.7, 0.7, 0.39]))
+@pytest.mark.parametrize("players", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "settings", "lowered"),
+    [("ReachAvoid", {}, [0.05, 0, 0.008]), ("ReachAvoid", {"failure_penalty": 0}, [0] * 3), ("Safety", {}, [0] * 3)],
+)
+def test_with_a_target_a_control_loses_a_share_of_its_gap_to_the_best(name, settings, lowered, players):
+    env = s3.make_tensor_env("safety_sb3/Dubins-v0", 64, discrete=True, disturbance=0.1 * (players - 1))
+    model = s3.get_learner(f"{name}DQN{players}P")("MlpPolicy", env, learning_starts=10**6, **settings).learn(640)
+    # Each row's worst entry is in its first column, which is all that one player has.
+    table = torch.tensor([[0.1, 0.9, 0.9], [0.4, 0.5, 0.6], [0.39, 0.7, 0.7]])[:, : 3 ** (players - 1)]
+    for network in (model.q_net, model.q_net_target):
+        network.q_net[-1].weight.data.zero_()
+    model.q_net_target.q_net[-1].bias.data.fill_(0.4)
     batches = []
-    for sample in (s3.AbstractDQN.sample_targets, type(model).sample_targets):
+    for outputs in (0 * table, table):
+        model.q_net.q_net[-1].bias.data.copy_(outputs.flatten())
         np.random.seed(0)
-        batches.append(sample(model, model.replay_buffer, 100))
-    expected = torch.tensor(lowered, dtype=torch.float32)[batches[0].actions[:, 0].long()]
+        batches.append(model.sample_targets(model.replay_buffer, 100))
+    expected = torch.tensor(lowered, dtype=torch.float32)[batches[0].actions[:, 0].long() // table.shape[1]]
     torch.testing.assert_close((batches[0].rewards - batches[1].rewards)[:, 0], expected)
