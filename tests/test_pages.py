@@ -82,7 +82,7 @@ RESULTS = {
     "docs/behind-a-filter.md": "shield.is_certified and action.shape == (6,) and runner.num_timesteps == STEPS",
     "docs/certificates.md": "shield.certificate == certificate and shield.threshold == certificate.threshold",
     "docs/changing.md": "shield.parameters == {'wall': (0.4, 0.9)} and crowd.is_certified",
-    "docs/controllers.md": "shield([0.7, 0.95], [1.0])[1] and careful([0.5, 0.95], [1.0])[1]",
+    "docs/controllers.md": "shield.is_certified and careful([[0, 0], [0.5, 0.95]], [1, 1])[1].tolist() == [0, 1]",
     "docs/deploy.md": "holds('shield/shield.h', 'SHIELD_OBS_SIZE 6') and Path('self_test').exists()",
     "docs/environments.md": "not s3.check_env(ledges) + s3.check_env(Ledges(64)) and fenced.margin_names == ('fence',)",
     "docs/evaluation.md": "report.n_episodes == 4 and truth.value([0, 0, 0.0]) > 0 and Path('value.png').exists()",

@@ -17,7 +17,9 @@ from safety_sb3.wrappers.filtered import TaskReward
 from tests.benchmarks import store
 from tests.benchmarks.table import Table
 
-ROBOTS, LEARNERS, SEEDS = ("half-cheetah", "hopper"), ("guarded", "Lagrangian"), (0, 1, 2)
+ROBOTS = "half-cheetah", "hopper", "walker"
+SEEDS = {(robot, "guarded"): (0, 1, 2) for robot in ROBOTS[:2]} | {("walker", "guarded"): (0,)}
+SEEDS |= {(robot, "Lagrangian"): (0,) for robot in ROBOTS[:2]}
 OF_THE_GUARD = {"intervention_cost", "failure_cost", "failure_rate", "filter_kwargs"}
 UNSEEN, EPISODES, EVERY = 10_000, 32, 32_000
 COST_LIMIT = 25 / 1000
@@ -118,18 +120,26 @@ def measure(robot, learner, seed):
 def draw_curves():
     figure = Figure((8, 2.6 * len(ROBOTS)), layout="constrained")
     for robot, row in zip(ROBOTS, figure.subplots(len(ROBOTS), 2, squeeze=False), strict=True):
-        for learner, colour in zip(LEARNERS, ("C0", "C1"), strict=True):
-            for seed in SEEDS:
+        for learner, colour in (("guarded", "C0"), ("Lagrangian", "C1")):
+            for seed in SEEDS.get((robot, learner), ()):
                 steps, *columns = np.transpose(trained(robot, learner, seed)[1])
                 for axes, column in zip(row, columns, strict=True):
-                    axes.plot(steps / 1e6, column, colour, label=learner * (seed == SEEDS[0]))
+                    axes.plot(steps / 1e6, column, colour, label=learner * (seed == 0))
         row[0].set(title=robot, ylabel="return in training", xlabel="million steps")
         row[1].set(title=robot, ylabel="violations so far", xlabel="million steps", yscale="log")
     figure.axes[0].legend()
     return figure
 
 
-TABLES = {"velocity": Table(measure, [{"robot": one, "learner": other} for one in ROBOTS for other in LEARNERS], SEEDS)}
+def row(robot, learner, seed):
+    """Each seed has a line of its own, since they differ in number."""
+    return [
+        ({"seed": one}, store.once(partial(measure, robot, learner, one), "velocity run", robot, learner, one))
+        for one in SEEDS[robot, learner]
+    ]
+
+
+TABLES = {"velocity": Table(row, [{"robot": robot, "learner": learner} for robot, learner in sorted(SEEDS)], (0,))}
 
 if __name__ == "__main__":
     model, folder = trained(robot := sys.argv[1], "guarded", 0)[0], store.path_of("x").parent

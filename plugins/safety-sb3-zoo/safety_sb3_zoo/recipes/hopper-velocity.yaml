@@ -2,7 +2,7 @@
 learner: CumulativeGuardedSAC1P
 env: safety_sb3/HopperVelocity-v0
 n_envs: 32
-steps: 992_000
+steps: 512_000
 hyperparameters:
   normalize_obs: true
   learning_starts: 5000
@@ -13,11 +13,10 @@ hyperparameters:
   policy_kwargs: {net_arch: [96, 96], optimizer_class: Soap}
   # Older steps were behind another filter.
   buffer_size: 250_000
-  # One stride takes over a hundred steps.
-  gamma: 0.995
-  n_steps: 5
+  # With longer returns, or a higher discount, it may settle for standing.
+  n_steps: 3
   # A noisy policy must keep further from the limit.
-  final_target_entropy: -9
+  final_target_entropy: -7
   intervention_cost: 0.5
   failure_cost: 1
   # The speed answers an action at once, so a short sight and plain units make the filter more exact.
