@@ -26,10 +26,11 @@ from safety_sb3.networks.copies import frozen_copy
 from safety_sb3.networks.privileged import without
 from safety_sb3.registry import get_mode
 from safety_sb3.stepping.actions import require_usable_actions
-from safety_sb3.stepping.batching import BatchedEnv, channels_first
+from safety_sb3.stepping.batching import BatchedEnv, channels_first, margin_names_of
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.memory import PAST, Memory
 from safety_sb3.stepping.user_normalizer import Statistics, fits, learned_behind
+from safety_sb3.tensor_env import TensorVecEnv
 
 
 @dataclass(frozen=True)
@@ -368,6 +369,13 @@ def unread_keys(controller: Controller) -> list[str]:
 
 def require_spaces(controller: Controller, env: BatchedEnv, control: spaces.Space) -> None:
     """Refuse an env whose observations, or whose part `control` of the action, have other shapes."""
+    # protect takes an env and its limits apart, so that env is easily passed on with its score as the reward.
+    is_bare = not (isinstance(env, TensorVecEnv) or margin_names_of(env))
+    if is_bare and controller.traits.learner == "protect" and controller.margin_names:
+        raise ContractError(
+            f"The filter is for the limits {controller.margin_names}, and this env names none, so its reward would be "
+            "read as the margin. Pass safety_sb3.with_margins(env, limits)."
+        )
     own = settled(observed_space(controller), env.observation_space.shape), controller.action_space
     given = without(env.observation_space, unread_keys(controller)), control
     require_ranges(own[0], given[0])

@@ -159,8 +159,10 @@ class Finish:
         seen = f"The best filter failed in {int(drive.failed.sum()):,} of {len(drive.failed):,} episodes of its trial"
         if (broke := drive.failed & ~drive.lost).any():
             seen += f", most often on the limit {names[np.bincount(drive.lowest[broke].argmin(1)).argmax()]!r}"
+        if (alone := self._alone) is not None:
+            seen += f". The driver alone failed in {int(alone.drive.failed.sum()):,} of {len(alone.drive.failed):,}"
         if not (drive.start_value >= 0).any():
-            return f"{seen}, and values no start as safe. Check the margins' signs with check_env."
+            return f"{seen}. No start is valued as safe. Check the margins' signs with check_env."
         if best.failure_rate <= self._request.epsilon:
             return f"{seen}. Pass a larger {'budget or ' * is_capped}epsilon, or a higher effort."
         return (

@@ -98,7 +98,7 @@ class Plan:
         needed = round(1.2 * (self.certificate_steps(horizon) + 4 * self._env.num_envs * horizon))
         if needed > (budget := self.allowance.limit):
             epsilon = self._request.epsilon * 2 * needed / budget
-            other = f", or epsilon={epsilon:.2g}" if epsilon < 0.5 else ", or an env of fewer copies"
+            other = f", or epsilon={epsilon:.2g}" if epsilon < 0.5 else ", or a shorter horizon"
             raise CertificationError(
                 f"budget={budget:_} cannot hold a certificate at epsilon={self._request.epsilon:g}, which takes "
                 f"at least {self.certificate_episodes:,} episodes of {horizon:,} steps in "

@@ -82,7 +82,11 @@ class _Given:
             return controls(self._nominal.eval(), obs)
         given, n = to_numpy(standardized(obs, self._statistics)), batch_length(obs)
         # One that hands its state back is reset through that.
-        actions = (self._watched if self._watched and self._state is None else self._ask)(given)
+        try:
+            actions = (self._watched if self._watched and self._state is None else self._ask)(given)
+        except (TypeError, ValueError, IndexError) as error:
+            error.add_note(f"The driver was given a batch of {n} observations. It must return a row for each.")
+            raise
         self._is_new[:] = False
         if np.shape(actions := from_user(actions))[:1] != (n,):
             raise ContractError(f"{n} observations got actions of shape {np.shape(actions)}. Give a row for each.")
