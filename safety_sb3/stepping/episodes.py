@@ -63,8 +63,8 @@ def refuse_early_end(length: int) -> NoReturn:
     """For an episode that the env ended with `g >= 0`, if the user has not said what that means."""
     raise ContractError(
         f"The env ended an episode after {length} steps, with g >= 0 and before any time limit. Say what that means: "
-        "pass early_end='safe' if it is a landing or a finished job, or early_end='failure' if it is a crash. If it is a "
-        "time limit, let the env report it as truncated. A recipe for training takes it as evaluation.early_end."
+        "pass early_end='safe' if it is a landing or a finished job, or early_end='failure' if it is a crash. If it "
+        "is a time limit, let the env report it as truncated. A recipe for training takes it as evaluation.early_end."
     )
 
 
