@@ -18,7 +18,7 @@ from tests.benchmarks import store
 from tests.benchmarks.table import Table
 
 ROBOTS = "half-cheetah", "hopper", "walker"
-SEEDS = {(robot, "guarded"): (0,) for robot in ROBOTS} | {("half-cheetah", "guarded"): (0, 1, 2)}
+SEEDS = {(robot, "guarded"): (0, 1, 2) for robot in ROBOTS[:2]} | {("walker", "guarded"): (0,)}
 SEEDS |= {(robot, "Lagrangian"): (0,) for robot in ROBOTS[:2]}
 OF_THE_GUARD = {"intervention_cost", "failure_cost", "failure_rate", "filter_kwargs"}
 UNSEEN, EPISODES, EVERY = 10_000, 32, 32_000
