@@ -35,7 +35,7 @@ def test_the_doubt_is_low_in_the_data_and_high_outside():
 
 
 def test_a_log_stands_in_for_steps_of_the_env():
-    shield = s3.protect(env := Parking(8), eager, budget=12_000, log=log_of(), **QUICK)
+    shield = s3.protect(env := Parking(8), eager, budget=12_000, log=log_of(), **QUICK | {"effort": 0.3})
     assert shield.report.steps == env.n_steps <= 12_000
     assert "20,000 logged steps" in str(shield.report)
     failed, score = played(Parking(500), eager, shield)
