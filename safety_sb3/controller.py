@@ -370,8 +370,8 @@ def unread_keys(controller: Controller) -> list[str]:
 def require_spaces(controller: Controller, env: BatchedEnv, control: spaces.Space) -> None:
     """Refuse an env whose observations, or whose part `control` of the action, have other shapes."""
     # protect takes an env and its limits apart, so that env is easily passed on with its score as the reward.
-    is_bare = not (isinstance(env, TensorVecEnv) or margin_names_of(env))
-    if is_bare and controller.traits.learner == "protect" and controller.margin_names:
+    has_limits = controller.traits.learner == "protect" and controller.margin_names
+    if has_limits and not (isinstance(env, TensorVecEnv) or margin_names_of(env)):
         raise ContractError(
             f"The filter is for the limits {controller.margin_names}, and this env names none, so its reward would be "
             "read as the margin. Pass safety_sb3.with_margins(env, limits)."

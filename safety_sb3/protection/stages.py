@@ -63,8 +63,9 @@ class Protection:
         self.threshold, self.is_surprised = SMOOTH.exploring, False
         self.candidates: list[Candidate] = []
         self.controller: Any = None
-        # A limit that nothing can keep is refused before any step.
-        widest_within(request.size, partial(new_fit, open_port(env, SAFETY), self._players))
+        if request.size is not None:
+            # A limit that nothing can keep is refused before any step.
+            widest_within(request.size, partial(new_fit, open_port(env, SAFETY), self._players))
 
     @property
     def stages(self) -> list[Callable[[], None]]:

@@ -77,7 +77,7 @@ def measured(name, row, seed):
 
 
 def write(name, text):
-    for page in DOCS.rglob("*.md"):
+    for page in (one for one in DOCS.rglob("*.md") if f"<!-- {name} -->" in one.read_text()):
         page.write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda found: found[1] + text, page.read_text()))
     for picture, draw in PICTURES.get(name, {}).items():
         draw().savefig(DOCS / "images" / f"{picture}.png", dpi=110)
