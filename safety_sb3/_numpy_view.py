@@ -66,8 +66,9 @@ class NumpyView(BatchView):
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": bool(flag)} for flag in timeouts.tolist()]
         margins = getattr(env, "margins", None) if getattr(env, "margin_names", None) else None
         columns = {"l_x": l_x, "executed_action": env.executed_action, "margins": margins}
-        if isinstance(mask := getattr(env, "policy_mask", None), th.Tensor):
-            columns["policy_mask"] = mask
+        for key in ("policy_mask", "task_reward"):
+            if isinstance(column := getattr(env, key, None), th.Tensor):
+                columns[key] = column
         if getattr(env, NO_MARGIN, False):
             columns[NO_MARGIN] = th.ones_like(dones)
         for key, column in columns.items():

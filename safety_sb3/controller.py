@@ -25,7 +25,7 @@ from safety_sb3.networks import ranges
 from safety_sb3.networks.copies import frozen_copy
 from safety_sb3.networks.privileged import without
 from safety_sb3.registry import get_mode
-from safety_sb3.stepping.actions import require_usable_actions
+from safety_sb3.stepping.actions import require_usable_actions, require_zero_start
 from safety_sb3.stepping.batching import BatchedEnv, channels_first, margin_names_of
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.memory import PAST, Memory
@@ -84,6 +84,8 @@ class Controller(nn.Module, ABC):
     ) -> None:
         super().__init__()
         require_usable_actions(action_space)
+        for space in (disturbance_space, *parts(observation_space).values()):
+            require_zero_start(space)
         self.observation_space, self.action_space = channels_first(observation_space), action_space
         self.mode, self.disturbance_space = get_mode(mode), disturbance_space
 

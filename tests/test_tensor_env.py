@@ -7,6 +7,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 import safety_sb3 as s3
+from safety_sb3.envs.craft import Craft, pd_pilot
 from tests.toys import CAR, CART, Noise, Script, Tensorized, batch, quick, reference
 
 
@@ -20,6 +21,13 @@ def test_as_numpy_is_a_vec_env_with_sb3s_conventions():
     np.testing.assert_equal(ours.reset(), stock.reset())
     found, expected = ([env.step(np.zeros((1, 1))) for _ in range(5)] for env in (ours, stock))
     np.testing.assert_equal(found, expected)
+
+
+def test_as_numpy_keeps_the_tasks_reward():
+    envs = [Craft().as_tensor_env(8, "cpu", 9), Craft().as_tensor_env(8, "cpu", 9).as_numpy()]
+    tensor, view = (s3.evaluate(pd_pilot, env, 8, seed=0).task_return for env in envs)
+    assert view == pytest.approx(tensor)
+    assert tensor is not None
 
 
 def test_sb3s_evaluate_policy_runs_on_it():

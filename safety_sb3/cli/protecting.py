@@ -18,18 +18,18 @@ from safety_sb3.experiments.recipe import ProtectionRecipe
 from safety_sb3.experiments.run import claimed, require_unused
 
 _REPORT, _UNCERTIFIED = "report.html", "uncertified.filter"
-_MAY_CHANGE = {"epsilon", "confidence", "budget", "effort", "workers", "deadline", "n_envs", "python_path", "trusted"}
+_MAY_CHANGE = {"epsilon", "confidence", "budget", "effort", "workers", "deadline", "n_envs", "python_path"}
 """While the work is unfinished. What has been learned holds for any of their values."""
 _AS_THEY_ARE = {"epsilon", "confidence", "budget", "early_end", "workers", "seed", "horizon", "effort", "deadline"}
 _AS_THEY_ARE |= {"max_flash", "max_instructions"}
 
 
-def run(source: Source, overrides: Overrides, folder: Path, as_json: bool) -> None:
+def run(source: Source, overrides: Overrides, folder: Path, trusted: bool, as_json: bool) -> None:
     """Begin in the folder, or go on there, and print the result."""
     # With its progress, protect prints the report itself.
     is_shown = sys.stderr.isatty() and not as_json
     with reading(source, overrides, ProtectionRecipe) as recipe:
-        driver = subject.player(recipe.driver, ("random", "hostile"), recipe.trusted)
+        driver = subject.player(recipe.driver, ("random", "hostile"), trusted)
         if not (folder / PROTECTION).exists():
             require_unused(folder)
         with claimed(folder):
@@ -50,7 +50,7 @@ def _agreed(recipe: ProtectionRecipe, folder: Path) -> ProtectionRecipe:
     if is_finished or (folder / "stage.pt").exists():
         earlier = validated(yaml_file.read(folder / PROTECTION), ProtectionRecipe)
     seed = next(one for one in (recipe.seed, earlier.seed, secrets.randbelow(2**30)) if one is not None)
-    free = {"python_path", "workers", "trusted"} if is_finished else _MAY_CHANGE
+    free = {"python_path", "workers"} if is_finished else _MAY_CHANGE
     before, now = earlier.model_dump(exclude=free), recipe.model_dump(exclude=free)
     if changed := [key for key in now if now[key] != before[key] and (key, now[key]) != ("seed", None)]:
         held = ", ".join(f"{key}={before[key]}" for key in changed)

@@ -51,7 +51,7 @@ def protect(
     from safety_sb3.cli import protecting
 
     with resumable(out):
-        protecting.run(recipe, [*(settings or ()), *["trusted=true"] * trusted], out.expanduser(), as_json)
+        protecting.run(recipe, settings or [], out.expanduser(), trusted, as_json)
 
 
 def resume(
@@ -59,6 +59,7 @@ def resume(
     time_budget: TimeBudget = None,
     address: options.Address = None,
     workers: Workers = None,
+    trusted: Annotated[bool, typer.Option("--trusted", help="For protect: allow a driver with code in it.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Go on with a run up to its recipe's steps, or with a sweep or protect, from the newest checkpoints."""
@@ -71,7 +72,7 @@ def resume(
         elif is_protect:
             from safety_sb3.cli import protecting
 
-            protecting.run(folder / "protect.yaml", (), folder, as_json)
+            protecting.run(folder / "protect.yaml", (), folder, trusted, as_json)
         else:
             _print_run(s3.resume(folder, time_budget=time_budget, watch=_print_row), as_json)
 

@@ -17,6 +17,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 
 from safety_sb3._arrays import upload
 from safety_sb3._observations import Obs, to_device
+from safety_sb3._swap import swapped
 from safety_sb3.buffers_replay import ReachAvoidReplayBuffer
 from safety_sb3.engine import defaults
 from safety_sb3.engine.replaying import Replaying
@@ -25,7 +26,6 @@ from safety_sb3.errors import ContractError
 from safety_sb3.networks.actors import Player
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.ports import Port
-from safety_sb3.updates.stock import stock_update
 
 _DRAWN_TOGETHER = 8
 _WIDENING, _WIDEST = 0.8, 0.05
@@ -265,7 +265,9 @@ class OffPolicyLearner(Replaying):
 
     def _update(self, gradient_steps: int, batch_size: int) -> None:
         view = SimpleNamespace(sample=lambda size, env=None, own=self.replay_buffer: self.sample_targets(own, size))
-        stock_update(self, partial(super().train, gradient_steps, batch_size), replay_buffer=view)
+        # SB3's update reads the buffer from an attribute, and has no hook for the targets.
+        with swapped(self, replay_buffer=view):
+            super().train(gradient_steps, batch_size)
 
     def q_value(self, obs: Any, control: Any, state: Any = None) -> np.ndarray:
         """The value of taking `control` now and following the learned controller afterwards, in the margins' units.

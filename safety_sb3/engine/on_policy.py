@@ -13,6 +13,7 @@ from torch import nn
 
 from safety_sb3._arrays import upload
 from safety_sb3._observations import Obs, flat, map_parts, take_rows, to_device
+from safety_sb3._swap import swapped
 from safety_sb3.buffers_rollout import rollout_buffer_classes
 from safety_sb3.engine import defaults
 from safety_sb3.engine.checkpoints import Checkpointed
@@ -23,7 +24,6 @@ from safety_sb3.registry import get_mode
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.storage.rollout import ModeRolloutBuffer, with_final_advantages
 from safety_sb3.tensor_env import TensorVecEnv
-from safety_sb3.updates.stock import stock_update
 
 
 class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
@@ -219,7 +219,8 @@ class OnPolicyLearner(Checkpointed, OnPolicyAlgorithm):
             if is_asked := getattr(self, "normalize_advantage", False):
                 settings = {"normalize_advantage": False}
             view.get = lambda batch_size=None: (with_final_advantages(one, is_asked) for one in get(batch_size))
-        stock_update(self, super().train, rollout_buffer=view, **settings)
+        with swapped(self, rollout_buffer=view, **settings):
+            super().train()
 
     @property
     def q_value(self) -> Callable[..., np.ndarray]:

@@ -36,10 +36,11 @@ def is_tensor(recipe: Recipe) -> bool:
     return bool(offer and offer.spec.tensor_target) and not (recipe.wrappers or recipe.episode_metrics)
 
 
-def file_hashes(keywords: dict[str, Any]) -> dict[str, str]:
-    """The SHA-256 of each file that an env's keyword names, such as a fitted simulator."""
-    hashes = {}
-    for path in (value for value in keywords.values() if isinstance(value, str) and os.path.isfile(value)):
+def file_hashes(keywords: dict[str, Any], wrappers: Sequence[Any] = ()) -> dict[str, str]:
+    """The SHA-256 of each file that a keyword of an env or a wrapper names, such as a fitted simulator or a filter."""
+    hashes, calls = {}, [own for entry in wrappers if isinstance(entry, dict) for own in entry.values() if own]
+    values = [value for own in (keywords, *calls) for value in own.values()]
+    for path in (value for value in values if isinstance(value, str) and os.path.isfile(value)):
         with open(path, "rb") as file:
             hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
     return hashes
@@ -47,11 +48,11 @@ def file_hashes(keywords: dict[str, Any]) -> dict[str, str]:
 
 def _require_same_files(recipe: Recipe) -> None:
     recorded = recipe.file_hashes or {}
-    for path, digest in (file_hashes(recipe.env_kwargs) if recorded else {}).items():
+    for path, digest in (file_hashes(recipe.env_kwargs, recipe.wrappers) if recorded else {}).items():
         if recorded.get(path, digest) != digest:
             raise ContractError(
                 f"{path} has changed since the run began, so this is not the env that it was trained on. Put the "
-                "earlier file back, or name that among the env's keywords. If the change is meant, set "
+                "earlier file back, or name that in its place. If the change is meant, set "
                 "`file_hashes: {}` in the recipe."
             )
 

@@ -71,8 +71,10 @@ def load_filter(
     run = run_of(path)
     file = model_file(run) if run is not None and path.is_dir() else path
     remedy = f"Make one with: safety-sb3 certify {path} --nominal DRIVER --filter barrier"
-    if path.suffix == ".filter" or code:
+    if path.suffix == ".filter":
         raise ContractError(f"{path} is damaged, cut off or no saved filter. Use another copy.")
+    if code:
+        raise ContractError(f"{path} is not a saved filter, and only one of those takes {', '.join(code)}.")
     if not (proof_file := Path(certificate or beside(file, CERTIFICATE, run is not None))).is_file():
         raise ContractError(f"There is no certificate at {proof_file}. {remedy}")
     model = load(file, trusted=trusted) if run is None else load_model(run, file, trusted)

@@ -70,7 +70,7 @@ def _found(runs: Runs) -> Iterator[Run]:
         if isinstance(run, Run):
             yield run
         else:
-            inside = sorted(file.parent for file in Path(run).rglob(STATE))
+            inside = sorted(file.parent for file in Path(run).expanduser().rglob(STATE))
             yield from map(Run, inside or [Path(run)])
 
 

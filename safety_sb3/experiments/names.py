@@ -27,17 +27,7 @@ from safety_sb3.registry import REGISTRY, EnvSpec, get_learner, get_mode
 from safety_sb3.wrappers.filtered import TaskReward
 
 _CODE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
-_WRAPPERS = (
-    "flatten_actions",
-    "incremental_actions",
-    "repeat_actions",
-    "with_delay",
-    "with_disturbance",
-    "with_filter",
-    "with_margins",
-    "with_noise",
-    "with_starts",
-)
+_WRAPPERS = wrappers.__all__
 _SET_BY_THE_RUN = {
     "env": "Set env at the top of the recipe.",
     "seed": "Set seed at the top of the recipe.",

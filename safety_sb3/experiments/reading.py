@@ -157,8 +157,21 @@ def _locate(recipe: Recipe | ProtectionRecipe, data: dict[str, Any], folder: Pat
     data["python_path"] = list(dict.fromkeys(given or local))
     if isinstance(recipe, Recipe) and recipe.warm_start is not None:
         data["warm_start"]["model"] = _absolute(recipe.warm_start.model, folder)
+    # A run's own recipe stays as it was recorded, or its env would count as edited.
+    for entry in () if data.get("versions") else _filter_keywords(data):
+        entry["shield"] = _absolute(entry["shield"], folder)
     if isinstance(recipe, ProtectionRecipe) and not (names.names_code(recipe.driver) or recipe.driver in NAMED):
         data["driver"] = _absolute(recipe.driver, folder)
+
+
+def _filter_keywords(value: Any) -> Iterator[dict[str, Any]]:
+    """Those of each `with_filter` in some data that names its filter by a path."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if key == "with_filter" and isinstance(item, dict) and isinstance(item.get("shield"), str):
+                yield from () if names.names_code(item["shield"]) else [item]
+            else:
+                yield from _filter_keywords(item)
 
 
 def _absolute(model: str, folder: Path) -> str:

@@ -38,7 +38,13 @@ Keywords = dict[str, JsonValue]
 Reduction = Literal["last", "sum", "mean", "min", "max"]
 
 
-class Section(BaseModel):
+class Record(BaseModel):
+    """Data that can be stored as JSON. pydantic would otherwise write an infinite setting as null."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class Section(Record):
     """A mapping with known keys. A key without a value is one that was left out."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -142,7 +148,6 @@ class ProtectionRecipe(RecipeFile):
     wrappers: list[JsonValue] = []
     n_envs: Count | None = None
     driver: str
-    trusted: bool = False
     limits: dict[str, str] = {}
     log: str | None = None
     epsilon: Share = 0.01

@@ -9,14 +9,14 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError
 
 from safety_sb3.diagnosis import Finding
 from safety_sb3.errors import ContractError
 from safety_sb3.experiments import building, names, yaml_file
 from safety_sb3.experiments.history import read_rows
 from safety_sb3.experiments.reading import validated
-from safety_sb3.experiments.recipe import Recipe
+from safety_sb3.experiments.recipe import Recipe, Record
 from safety_sb3.experiments.stopping import resume_command
 from safety_sb3.files.atomic import write_atomically
 from safety_sb3.loading import load, load_with_settings
@@ -25,10 +25,10 @@ RECIPE, STATE, PLAN, CHECKPOINTS, LOCK = "recipe.yaml", "run.json", "sweep.json"
 MODEL, BEST = "model.zip", "best_model.zip"
 REFINED = "refined_model.zip"
 """A file of its own, so that the checkpoints, and any certificate for them, stay as they are."""
-_Record = TypeVar("_Record", bound=BaseModel)
+_Record = TypeVar("_Record", bound=Record)
 
 
-def write_record(record: BaseModel, path: Path) -> None:
+def write_record(record: Record, path: Path) -> None:
     """Store it as JSON."""
     with write_atomically(path) as file:
         file.write(record.model_dump_json(indent=1).encode())
@@ -44,7 +44,7 @@ def read_record(kind: type[_Record], path: Path, remedy: str = "Restore it") -> 
         raise ContractError(f"{path} {cause}.") from error
 
 
-class Mark(BaseModel):
+class Mark(Record):
     """A checkpoint, and how far the run's history had got with it."""
 
     file: str
@@ -55,10 +55,8 @@ class Mark(BaseModel):
     ends_stage: bool
 
 
-class State(BaseModel):
+class State(Record):
     """What `run.json` holds. It is written after the files that it names."""
-
-    model_config = ConfigDict(ser_json_inf_nan="constants")
 
     format_version: Literal[1] = 1
     finished: bool = False

@@ -128,8 +128,9 @@ def resolve(recipe: Recipe) -> Recipe:
     plugins = {plugin.source: plugin.version for plugin in REGISTRY.accepted}
     installed = {"python": platform.python_version(), **versions(), **plugins}
     seed = secrets.randbelow(2**30) if recipe.seed is None else recipe.seed
-    sections: tuple[Any, ...] = (*parts_of(recipe), recipe.evaluation)
-    hashes = {path: digest for one in sections for path, digest in building.file_hashes(one.env_kwargs).items()}
+    hashes = building.file_hashes(recipe.evaluation.env_kwargs)
+    for part in parts_of(recipe):
+        hashes |= building.file_hashes(part.env_kwargs, part.wrappers)
     recorded = {} if recipe.file_hashes == {} else hashes or None
     return recipe.model_copy(update={"seed": seed, "versions": installed, "file_hashes": recorded})
 

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from filelock import FileLock
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import Field, JsonValue
 
 from safety_sb3.errors import CertificationError, ContractError
 from safety_sb3.experiments import building, yaml_file
 from safety_sb3.experiments.history import STEPS, Row
 from safety_sb3.experiments.reading import load_recipe
-from safety_sb3.experiments.recipe import Count, Recipe, Whole
+from safety_sb3.experiments.recipe import Count, Recipe, Record, Whole
 from safety_sb3.experiments.recorder import EVALUATION_SEED
 from safety_sb3.experiments.run import LOCK, RECIPE, Run, model_file, read_record, reopen, write_record
 from safety_sb3.experiments.training import resume, train
@@ -31,7 +31,7 @@ _SCORED_EPISODES = 1000
 _IF_DAMAGED = "Delete it, and that trial goes on from its runs"
 
 
-class Plan(BaseModel):
+class Plan(Record):
     """The arguments of `sweep` that decide its result."""
 
     format_version: Literal[1] = 1
@@ -70,7 +70,7 @@ def _range(key: str, text: str) -> tuple[str, list[Any]]:
     return kind, values
 
 
-class Trial(BaseModel):
+class Trial(Record):
     """One setting of a sweep, on some seeds.
 
     Attributes:

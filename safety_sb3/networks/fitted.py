@@ -108,6 +108,21 @@ class Network(nn.Module):
         return self.last(hidden) + self.skip(inputs)
 
 
+class Products(nn.Module):
+    """A network whose output is a gain on a linear map, and an offset.
+
+    Mechanics is full of such products. A plain network makes no headway on a thrust times a rotation.
+    """
+
+    def __init__(self, inputs: int, outputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.network, self.factor = Network(inputs, 2 * outputs, width, depth), nn.Linear(inputs, outputs, bias=False)
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        offset, gain = self.network(inputs).chunk(2, -1)
+        return th.addcmul(offset, gain, self.factor(inputs))
+
+
 class Actor(nn.Module):
     """From states to actions in [-1, 1]. It clips where a tanh would squash, so that it reaches the bounds."""
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from safety_sb3._observations import map_parts
-from safety_sb3.errors import ContractError
+from safety_sb3.errors import NO_MARGIN, ContractError
 from safety_sb3.protection.deadlines import Deadline
 from safety_sb3.protection.losses import MOST_RESETS, Losses, NotFiniteError, is_finite
 from safety_sb3.stepping.arena import derived_seed
@@ -21,7 +21,7 @@ from safety_sb3.stepping.ports import BROKEN
 from safety_sb3.tensor_env import copied
 
 _CHECKED = "margins", "executed_action"
-_READ = *_CHECKED, "task_reward", "l_x"
+_READ = *_CHECKED, "task_reward", "l_x", NO_MARGIN
 """Of an info. The rest may be large, or unable to leave its process."""
 
 

@@ -12,7 +12,7 @@ from safety_sb3.networks.fitted import Fit, as_rows
 from safety_sb3.protection.modelling import StepModel
 from safety_sb3.shield.filter import SafetyFilter
 from safety_sb3.stepping import game
-from safety_sb3.stepping.episodes import Watcher, refuse_early_end, run_episodes
+from safety_sb3.stepping.episodes import Watcher, blame_nearest_limit, refuse_early_end, run_episodes
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import BROKEN, Port, Step
 from safety_sb3.stepping.task_rewards import task_rewards
@@ -174,9 +174,8 @@ class _Play(Watcher):
             if track.early_end is None:
                 refuse_early_end(self._ages[rows][is_early][0])
             if track.early_end == "failure":
-                # The limit that was nearest is taken to have broken.
                 self.crashed[ids[is_early]] = True
-                margins[is_early, margins[is_early].argmin(1)] = -0.05 * np.abs(margins).mean()
+                blame_nearest_limit(margins, is_early)
         for i in ids[ids < len(self.traces)].tolist():
             self.traces[i].append((float(step.g[i]), bool(self._driver.intervened[i])))
         if not (is_sound := ~step.broken[rows]).any():

@@ -5,31 +5,15 @@ from typing import Any
 
 import torch as th
 from gymnasium import spaces
-from torch import nn
 
 from safety_sb3._fingerprint import space_as_data
 from safety_sb3._observations import Obs
 from safety_sb3.controller import Learned, Traits
 from safety_sb3.errors import ContractError
 from safety_sb3.learned import RefinedController
-from safety_sb3.networks.fitted import Fit, Network
+from safety_sb3.networks.fitted import Fit, Products
 from safety_sb3.refinement.one_step import MOST_PIECES
 from safety_sb3.stepping.ports import Port
-
-
-class _Products(nn.Module):
-    """A network whose output is a gain on a linear map, and an offset. Mechanics is full of such products."""
-
-    def __init__(self, n_inputs: int, n_outputs: int, width: int, depth: int) -> None:
-        super().__init__()
-        self.network, self.factor = (
-            Network(n_inputs, 2 * n_outputs, width, depth),
-            nn.Linear(n_inputs, n_outputs, bias=False),
-        )
-
-    def forward(self, inputs: th.Tensor) -> th.Tensor:
-        offset, gain = self.network(inputs).chunk(2, -1)
-        return th.addcmul(offset, gain, self.factor(inputs))
 
 
 def new_fit(port: Port, players: list[spaces.Space], width: int | None) -> Fit:
@@ -47,7 +31,7 @@ def renew_dynamics(fit: Fit, is_rough: bool) -> None:
     width = 128 if is_rough or n_states > 48 else 64
     # All else is learned inside it, so it is the last to be narrowed.
     width = width if is_rough or fit.width is None else min(width, fit.width // 8 * 12)
-    network = _Products(n_inputs, n_states, width, 3 if is_rough else 2)
+    network = Products(n_inputs, n_states, width, 3 if is_rough else 2)
     fit.dynamics.rest = network.to(fit.level.device)  # type: ignore[assignment]
 
 

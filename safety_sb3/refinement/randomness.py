@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from torch import nn
 
 from safety_sb3._observations import Obs, batch_length
-from safety_sb3.networks.fitted import Features, Network, as_rows
+from safety_sb3.networks.fitted import Features, Products, as_rows
 from safety_sb3.refinement.descent import Descent, quantile_loss, some_rows
 from safety_sb3.stepping.episodes import Watcher, run_episodes
 from safety_sb3.stepping.memory import PAST, newest
@@ -62,18 +61,6 @@ def random_steps(port: Port, space: spaces.Space, n_steps: int) -> Table:
     return steps
 
 
-class _Predictor(nn.Module):
-    """A network with a product in it. A plain one makes no headway on a thrust times a rotation, and calls it noise."""
-
-    def __init__(self, n_inputs: int, n_outputs: int) -> None:
-        super().__init__()
-        self.network, self.factor = Network(n_inputs, 2 * n_outputs, 64, 3), nn.Linear(n_inputs, n_outputs, bias=False)
-
-    def forward(self, inputs: th.Tensor) -> th.Tensor:
-        offset, gain = self.network(inputs).chunk(2, 1)
-        return offset + gain * self.factor(inputs)
-
-
 class Misses(NamedTuple):
     """For each entry of the observation, the share of its usual change that a fit misses, and whether that lasts.
 
@@ -109,7 +96,7 @@ def misses_of(steps: Table) -> Misses:
     inputs, targets = features(inputs), (changes - changes.mean(0))[:, moves] / sizes[moves]
 
     def errors(rows: th.Tensor, n_updates: int) -> th.Tensor:
-        network, given, wanted = _Predictor(inputs.shape[1], targets.shape[1]), inputs[rows], targets[rows]
+        network, given, wanted = Products(inputs.shape[1], targets.shape[1], 64, 3), inputs[rows], targets[rows]
         descent = Descent(network.parameters(), 1e-2)
         for update in range(n_updates):
             i = some_rows(given, 256)

@@ -11,7 +11,7 @@ import torch as th
 from safety_sb3._observations import Obs, batch_length, take_rows, to_device
 from safety_sb3.networks.fitted import Fit, as_rows
 from safety_sb3.refinement.budget import Budget, Ledger
-from safety_sb3.stepping.episodes import Watcher, ends_early, run_episodes
+from safety_sb3.stepping.episodes import Watcher, blame_nearest_limit, ends_early, run_episodes
 from safety_sb3.stepping.game import Act
 from safety_sb3.stepping.ports import Port, Step
 from safety_sb3.transitions import MOST_NUMBERS, TransitionBatch
@@ -133,8 +133,7 @@ class _Play(Watcher):
             self._fit.features.seen.update(take_rows(obs, np.flatnonzero(envs)))
             before, after = (as_rows(self._fit.features.space, one) for one in (obs, step.next_obs))
             margins = (step.g[:, None] if step.margins is None else step.margins).copy()
-            # The limit that was nearest is taken to have broken.
-            margins[crashed, margins[crashed].argmin(1)] = -0.05 * np.abs(margins).mean() - 1e-6
+            blame_nearest_limit(margins, crashed)
             ends = (step.dones & ~step.timeouts) | (step.g < 0)
             columns = before, self._actions, after, margins, signals, ends, step.lost, self._episodes
             self._steps.append(tuple(column[: self._n_playing] for column in columns))

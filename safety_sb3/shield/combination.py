@@ -78,6 +78,8 @@ def _require_part(shield: Any, name: str, first: SafetyFilter) -> None:
     space, memory = observed_space(model), model.traits.memory
     if not (isinstance(space, spaces.Box) and len(space.shape) == 1) or (memory is not None and not memory.length):
         raise ContractError(f"{name} observes {space}, or is recurrent. Train it on a flat Box, with any history=.")
+    if model.mode.strict and not (shield.threshold or 0) > 0:
+        raise ContractError(f"{name} has a strict mode, where a value of 0 is no win. Give it a threshold above 0.")
     if ends_at_target(model):
         raise ContractError(f"{name} says nothing of what follows an arrival. Call refine(model, env, nominal=driver).")
 

@@ -24,7 +24,7 @@ class Quick:
     """It compiles once, at the first step of a few rows, so that no later step stalls. After a change it declines."""
 
     def __init__(self) -> None:
-        self._is_new, self._n = True, 0
+        self._is_new, self._n = True, -1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Quick, ()

@@ -11,8 +11,18 @@ from safety_sb3._observations import storage_dtype
 from safety_sb3.errors import ContractError
 
 
+def require_zero_start(space: spaces.Space | None) -> None:
+    """Refuse categories that are not their own indices."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.start.any():
+        raise ContractError(
+            f"{space} does not count from 0, which the networks and the filters assume. Shift it with Gymnasium's "
+            "TransformAction or TransformObservation wrapper."
+        )
+
+
 def require_usable_actions(space: spaces.Space) -> None:
     """Refuse an action space that no learner can act in."""
+    require_zero_start(space)
     if isinstance(space, spaces.Dict | spaces.Tuple):
         raise ContractError(f"The action space {space} is not flat. Wrap the env in safety_sb3.flatten_actions.")
     if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary) and len(space.shape) != 1:

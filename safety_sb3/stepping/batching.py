@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from safety_sb3._observations import Obs, from_parts, parts
 from safety_sb3.errors import ContractError
-from safety_sb3.stepping.actions import require_usable_actions
+from safety_sb3.stepping.actions import require_usable_actions, require_zero_start
 from safety_sb3.stepping.gym_vector import GymVectorView
 from safety_sb3.stepping.margins import as_names, as_number
 from safety_sb3.tensor_env import TensorVecEnv, TensorWrapper
@@ -119,12 +119,8 @@ def as_batch(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Bat
             PlainReward(made) if isinstance(made, gym.Env) else made, verbose, monitor_wrapper
         )
     require_usable_actions(batch.action_space)
-    for space in (batch.action_space, *parts(batch.observation_space).values()):
-        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.start.any():
-            raise ContractError(
-                f"{space} does not count from 0, which SB3's networks assume. Shift it with Gymnasium's "
-                "TransformAction or TransformObservation wrapper."
-            )
+    for space in parts(batch.observation_space).values():
+        require_zero_start(space)
     return batch
 
 

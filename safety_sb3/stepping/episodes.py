@@ -80,6 +80,11 @@ def ends_early(step: Step, mode: Mode) -> np.ndarray:
     return ends
 
 
+def blame_nearest_limit(margins: np.ndarray, crashed: np.ndarray) -> None:
+    """In the rows of steps that ended as failures with no limit broken, put the lowest margin below 0."""
+    margins[crashed, margins[crashed].argmin(1)] = -0.05 * np.abs(margins).mean() - 1e-6
+
+
 def _judge_early_ends(episodes: np.ndarray, early_end: str | None, horizon: int) -> None:
     if early_end is None:
         # A win that hangs on such an end needs the user's word, unless the time was up anyway.

@@ -16,24 +16,51 @@ from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.critic_obs import with_critic_obs
-from safety_sb3.stepping.memory import longest, seen_with
+from safety_sb3.stepping.memory import Memory, longest, seen_with
 from safety_sb3.stepping.ports import Port, open_port
 from safety_sb3.verify.clocks import Memoryless
 
 
-class Contest:
+class BareContest:
+    """An env on which a controller that is no learner is to be played."""
+
+    def __init__(self, env: BatchedEnv, memory: Memory | None = None) -> None:
+        self.env, self._memory, self._watched = env, memory, dict[int, Memoryless]()
+
+    def open_port(self, mode: Mode) -> Port:
+        """A port that remembers enough for the model, and for the adversaries that `against` has been given."""
+        return open_port(self.env, mode, self._memory)
+
+    def against(self, adversary: Any, control: game.Act, only_one: bool = False) -> list[game.Act]:
+        """The joint policy to play. An env that is a game says so, or its adversary does."""
+        is_idle = adversary is None or (isinstance(adversary, str) and adversary in ("auto", "none"))
+        if is_idle and game.declared_control_dim(self.env) is None:
+            return [control]
+        dim = game.control_dim(self.env, getattr(adversary, "ctrl_action_dim", None))
+        return [self._joint(control, None if is_idle else adversary, dim)]
+
+    def _joint(self, control: game.Act, adversary: Any, dim: int) -> game.Act:
+        self._memory = longest(self._memory, memory_of(adversary))
+        if callable(adversary) and not (hasattr(adversary, "traits") or hasattr(adversary, "as_controller")):
+            # One record over all uses, or a clock could run out unnoticed in a few short ones.
+            watched = Memoryless(adversary, adversary, "Put a disturbance that depends on time into the env.")
+            adversary = self._watched.setdefault(id(adversary), watched)
+        return game.together(control, opponent(adversary, self.env, dim))
+
+
+class Contest(BareContest):
     """A model that is ready to be played on an env."""
 
     def __init__(self, model: Any, env: BatchedEnv, deterministic: bool = True) -> None:
-        self.env, self._name = env, name_of(model.as_controller())
+        self._name = name_of(model.as_controller())
         self.controller: Controller = model.as_controller().for_env(env, deterministic)
+        super().__init__(env, self.controller.traits.memory)
         self.has_disturbance = game.has_disturbance(self.controller.action_space, env.action_space)
         is_declared = self.controller.disturbance_space is not None or game.declared_control_dim(env) is not None
         self.is_game = self.has_disturbance and is_declared
         # Only in a margin mode does the value's sign claim anything.
         self.value = self._through(partial(known_values, self.controller)) if self.controller.mode.is_margin else None
-        self.control, self._memory = self._through(partial(controls, self.controller)), self.controller.traits.memory
-        self._watched: dict[int, Memoryless] = {}
+        self.control = self._through(partial(controls, self.controller))
 
     def seen(self, obs: Obs) -> Obs:
         """What the controller takes of the observations of `open_port`."""
@@ -43,10 +70,6 @@ class Contest:
 
     def _through(self, act: game.Act) -> game.Act:
         return lambda obs: act(self.seen(obs))
-
-    def open_port(self, mode: Mode) -> Port:
-        """A port that remembers enough for the model, and for the adversaries that `against` has been given."""
-        return open_port(self.env, mode, self._memory)
 
     def against(self, adversary: Any, control: game.Act | None = None, only_one: bool = False) -> list[game.Act]:
         """The joint policies to play: `control`, or the model's, with each disturbance that `adversary` stands for."""
@@ -70,12 +93,7 @@ class Contest:
         controlled, here = game.split(env.action_space, dim)
         require_spaces(model, env, controlled)
         if name not in ("learned", "worst") and not (name == "auto" and own):
-            self._memory = longest(self._memory, memory_of(adversary))
-            if callable(adversary) and not (hasattr(adversary, "traits") or hasattr(adversary, "as_controller")):
-                # One record over all uses, or a clock could run out unnoticed in a few short ones.
-                watched = Memoryless(adversary, adversary, "Put a disturbance that depends on time into the env.")
-                adversary = self._watched.setdefault(id(adversary), watched)
-            return [game.together(control, opponent(None if name == "auto" else adversary, env, dim))]
+            return [self._joint(control, None if name == "auto" else adversary, dim)]
         opponents = model.past_disturbances() if name == "worst" else [partial(disturbances, model)]
         if not (own and opponents):
             needs = "a two-player model trained with use_leaderboard=True" if name == "worst" else "a two-player model"
@@ -95,12 +113,3 @@ def contest(
     """The model on the env, which is given back as it was. `user` names the tool, for its refusals."""
     with arena(env, n_episodes, outer_statistics(as_controller(model, user)), seed) as batch:
         yield Contest(model, with_critic_obs(batch, model.as_controller().traits.critic_only), deterministic)
-
-
-def with_adversary(control: game.Act, env: BatchedEnv, adversary: Any) -> game.Act:
-    """The joint policy of a controller that is no learner. An env that is a game says so, or its adversary does."""
-    is_idle = adversary is None or (isinstance(adversary, str) and adversary in ("auto", "none"))
-    given = getattr(adversary, "ctrl_action_dim", None)
-    if is_idle and game.declared_control_dim(env) is None:
-        return control
-    return game.together(control, opponent(None if is_idle else adversary, env, game.control_dim(env, given)))

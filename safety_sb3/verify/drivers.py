@@ -16,9 +16,9 @@ from safety_sb3.questions import controls
 from safety_sb3.shield.decision import Decision, FilterState, as_floats, as_given
 from safety_sb3.shield.filter import SafetyFilter, step_on_tensors
 from safety_sb3.shield.quick import FEW
-from safety_sb3.stepping.actions import ActionUnits
 from safety_sb3.stepping.batching import BatchedEnv
 from safety_sb3.stepping.episodes import Watcher
+from safety_sb3.stepping.game import scripted
 from safety_sb3.stepping.memory import forgotten, newest
 from safety_sb3.stepping.ports import Step
 from safety_sb3.stepping.user_normalizer import standardized
@@ -93,19 +93,6 @@ class _Given:
         return th.tensor(np.reshape(actions, (n, -1)), dtype=th.float32)
 
 
-class _Random:
-    """Draws uniformly at each step."""
-
-    def __init__(self, space: spaces.Space) -> None:
-        self._units = ActionUnits(space, th.device("cpu"))
-
-    def reset(self, envs: np.ndarray) -> None:
-        pass
-
-    def __call__(self, obs: Obs) -> th.Tensor:
-        return self._units.from_unit(self._units.uniform(batch_length(obs))).float()
-
-
 class Driver(Watcher):
     """Plays `nominal`. When an episode begins, it clears that controller's memory and opens the filter's latch.
 
@@ -128,14 +115,15 @@ class Driver(Watcher):
         self.shield, self._space = None if shield is None else shield.on_trial(), env.observation_space
         if isinstance(nominal, str) and self.shield is not None:
             space = self.shield.controller.action_space
-            self._propose = _Random(space) if nominal == "random" else Hostile(self.shield, env.num_envs)
+            self._propose = scripted(nominal, space) if nominal == "random" else Hostile(self.shield, env.num_envs)
         self._state = FilterState() if shield is None else shield.initial_state(env.num_envs)
         self.intervened, self._had_intervened, self._is_first = np.zeros((3, env.num_envs), bool)
         self.n_steps = self.n_interventions = self.n_switches = self.n_not_finite = 0
 
     def starts(self, envs: np.ndarray, values: np.ndarray) -> np.ndarray:
         self.intervened[envs], self._is_first[envs] = False, True
-        self._propose.reset(envs | ~self.playing)
+        if hasattr(self._propose, "reset"):
+            self._propose.reset(envs | ~self.playing)
         if self.shield is not None:
             self._state = self.shield.restarted(self._state, th.tensor(envs))
         return envs
@@ -145,7 +133,7 @@ class Driver(Watcher):
         now, shield = newest(self._space, obs), self.shield
         memory = None if shield is None else shield.controller.traits.memory
         is_hostile = isinstance(self._propose, Hostile)
-        self.proposals = self._propose(memory.narrowed(obs) if is_hostile and memory is not None else now)
+        self.proposals = self._propose(memory.narrowed(obs) if is_hostile and memory is not None else now).float()
         if shield is None:
             return self.proposals
         space, device, rows = shield.controller.action_space, shield.controller.device, np.flatnonzero(self.playing)

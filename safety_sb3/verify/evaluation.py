@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -13,7 +12,6 @@ from stable_baselines3.common.preprocessing import get_action_dim
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, flat
-from safety_sb3.controller import memory_of
 from safety_sb3.errors import ContractError
 from safety_sb3.modes import Mode
 from safety_sb3.registry import get_mode
@@ -23,10 +21,10 @@ from safety_sb3.stepping import game
 from safety_sb3.stepping.arena import arena, derived_seed, reseed
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.episodes import Watcher, run_episodes
-from safety_sb3.stepping.ports import Port, Step, open_port
+from safety_sb3.stepping.ports import Port, Step
 from safety_sb3.stepping.task_rewards import task_rewards
 from safety_sb3.verify import independence
-from safety_sb3.verify.contests import contest, with_adversary
+from safety_sb3.verify.contests import BareContest, contest
 from safety_sb3.verify.drivers import Driver
 from safety_sb3.verify.report import EvaluationReport, summarize
 
@@ -158,10 +156,9 @@ def _players(
             yield players
     else:
         with arena(env, n_episodes, None, seed) as batch:
-            driver = Driver(model, None, batch)
+            driver, bare = Driver(model, None, batch), BareContest(batch)
             n_controls = game.declared_control_dim(batch) or get_action_dim(batch.action_space)
-            opener = partial(open_port, batch, memory=memory_of(adversary))
-            yield _Players(batch, opener, [with_adversary(driver.act, batch, adversary)], n_controls, driver)
+            yield _Players(batch, bare.open_port, bare.against(adversary, driver.act), n_controls, driver)
 
 
 class _Meter(Watcher):

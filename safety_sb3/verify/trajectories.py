@@ -8,7 +8,6 @@ import torch as th
 
 from safety_sb3 import backups
 from safety_sb3._observations import Obs, choose_rows, device_of, from_user, map_parts, to_numpy
-from safety_sb3.controller import memory_of
 from safety_sb3.errors import require_counts
 from safety_sb3.registry import get_mode
 from safety_sb3.shield.filter import SafetyFilter
@@ -16,8 +15,8 @@ from safety_sb3.stepping.arena import arena
 from safety_sb3.stepping.batching import AnyEnv, BatchedEnv
 from safety_sb3.stepping.episodes import run_episodes
 from safety_sb3.stepping.memory import newest
-from safety_sb3.stepping.ports import Step, open_port
-from safety_sb3.verify.contests import Contest, with_adversary
+from safety_sb3.stepping.ports import Step
+from safety_sb3.verify.contests import BareContest, Contest
 from safety_sb3.verify.drivers import Driver
 
 
@@ -124,10 +123,7 @@ def record_trajectories(
     model, mode = controller if shield is None else shield.controller, get_mode(backups.AVOID)
     with arena(env, n_episodes, None, seed) as batch:
         recorder = _Recorder(controller, shield, batch)
-        if hasattr(model, "as_controller"):
-            (act,) = (match := Contest(model, batch)).against(adversary, recorder.act, only_one=True)
-            port = match.open_port(mode)
-        else:
-            act, port = with_adversary(recorder.act, batch, adversary), open_port(batch, mode, memory_of(adversary))
-        run_episodes(port, act, None, n_episodes, max_ep_steps, watcher=recorder)
+        match = Contest(model, batch) if hasattr(model, "as_controller") else BareContest(batch)
+        (act,) = match.against(adversary, recorder.act, only_one=True)
+        run_episodes(match.open_port(mode), act, None, n_episodes, max_ep_steps, watcher=recorder)
     return recorder.trajectories()

@@ -1,6 +1,7 @@
 """Real sweeps, on Rays that listen on the loopback address only."""
 
 import json
+import math
 import os
 import signal
 import socket
@@ -10,7 +11,7 @@ import sys
 import pytest
 
 import safety_sb3 as s3
-from safety_sb3.experiments.trials import read_trials
+from safety_sb3.experiments.trials import Plan, Trial, read_trials
 from safety_sb3.experiments.yaml_file import MaybeThousands
 from tests.clusters import ray_environment
 from tests.experiments.plants import COUNTER, PPO, command, wait_for
@@ -159,3 +160,12 @@ def test_a_missing_extra_gives_its_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(s3.ContractError, match=r"pip install '\.\[tune\]'"):
         s3.sweep(PPO, tmp_path)
+
+
+def test_an_infinite_setting_is_stored_as_it_is():
+    trial = Trial(settings={"hyperparameters.max_grad_norm": math.inf}, seeds=[0])
+    assert Trial.model_validate_json(trial.model_dump_json()) == trial
+    recipe = s3.load_recipe(PPO, {"hyperparameters.max_grad_norm": math.inf})
+    settings = {"seeds": [0], "search": {}, "trials": 1, "metric": "success", "early_stop": False}
+    plan = Plan(recipe=recipe, grid={"a": [1, math.inf]}, epsilon=0.1, confidence=0.9, **settings)
+    assert Plan.model_validate_json(plan.model_dump_json()) == plan

@@ -195,3 +195,21 @@ def test_a_name_stays_text_in_a_command_and_in_a_plot(interrupted, tmp_path):
     assert str(caught.value).endswith(f"safety-sb3 resume {shlex.quote(str(folder))}")
     edit(folder, "max_episode_steps: 20", "cost: $a_$")
     s3.plot_runs([interrupted, folder]).draw_without_rendering()
+
+
+def test_a_recipes_filter_is_the_one_beside_it_and_may_not_change(tmp_path, monkeypatch):
+    model = s3.make_learner(s3.load_recipe(SAC)).learn(96)
+    s3.ValueFilter(model, 0.1).save(tmp_path / "cart.filter")
+    recipe = SAC | {"steps": 64, "wrappers": [{"with_filter": {"shield": "cart.filter", "reward": "margin"}}]}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    monkeypatch.chdir(tmp_path.parent)
+    run = s3.train(tmp_path / "recipe.yaml", tmp_path / "run")
+    s3.ValueFilter(model, 0.2).save(tmp_path / "cart.filter")
+    with pytest.raises(s3.ContractError, match=r"cart\.filter has changed"):
+        run.make_env()
+
+
+def test_a_recipe_for_protect_cannot_trust_its_own_driver(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"env": CAR, "driver": "random", "trusted": True}))
+    result = CliRunner().invoke(app, ["protect", str(tmp_path / "recipe.yaml"), "--out", str(tmp_path / "out")])
+    assert "unknown key 'trusted'" in " ".join(f"{result.output} {result.exception}".split())

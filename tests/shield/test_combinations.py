@@ -1,5 +1,7 @@
 """Several filters as one, against limits whose common answer is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -191,3 +193,11 @@ def test_a_learned_one_decides_alike_in_torch_in_a_control_loop_and_as_a_graph(t
     s3.export_onnx(shield, tmp_path / "a.onnx")
     actions = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"obs": obs, "action": proposals})[0]
     np.testing.assert_allclose(actions, wanted.action, atol=0.01)
+
+
+def test_a_strict_part_needs_a_threshold_above_zero():
+    model = Side()
+    model.mode = replace(model.mode, strict=True)
+    with pytest.raises(s3.ContractError, match="threshold above 0"):
+        s3.combine([(s3.ValueFilter(model, 0.0), None)])
+    assert s3.combine([(s3.ValueFilter(model, 0.1), None)]).threshold == 0.1

@@ -150,3 +150,11 @@ def test_after_a_change_torch_takes_over_and_nothing_compiles_again(runs):
         decision = shield.step(s3.FilterState(), rows, 0 * rows[..., :1] + proposal)[0]
         np.testing.assert_allclose(decision.value, model.q_value(rows, proposal), atol=1e-6)
     assert len(runs) == 1
+
+
+def test_actions_that_do_not_count_from_zero_are_refused():
+    class Brake(s3.Controller):
+        control = value = staticmethod(lambda obs: -torch.ones(len(obs)))
+
+    with pytest.raises(s3.ContractError, match="does not count from 0"):
+        Brake(spaces.Box(-1, 1, (1,)), spaces.Discrete(3, start=-1))

@@ -122,3 +122,15 @@ def test_a_one_player_learner_trains_against_a_fixed_disturbance(kind):
     # It learns from its own part of the action, and from the margin that both parts caused.
     np.testing.assert_allclose(6 + 4 * model.replay_buffer.actions[:32].ravel(), controls, rtol=1e-5)
     np.testing.assert_allclose(model.replay_buffer.rewards[:32].ravel(), controls - 6, atol=1e-5)
+
+
+@pytest.mark.parametrize("tool", [s3.evaluate, s3.record_trajectories])
+def test_an_adversary_with_a_clock_is_refused_against_a_function_too(tool):
+    calls = [0]
+
+    def early_gust(obs):
+        calls[0] += 1
+        return np.full((len(obs), 1), 0.03 * (calls[0] < 3))
+
+    with pytest.raises(s3.ContractError, match="depends on time"):
+        tool(np.zeros_like, gusts(), 200, adversary=early_gust)
