@@ -139,7 +139,11 @@ class Actor(nn.Module):
 
 
 class Chooser(Actor):
-    """For categories: it scores each, and puts out the best as `as_rows` would."""
+    """For categories: it scores each, and puts out the best as `as_rows` would.
+
+    Its gradient is that of a soft choice. With none, a gradient along an episode would miss that the actor corrects
+    itself, and on an unstable system would show only the fastest way to fall.
+    """
 
     def __init__(self, n_states: int, space: Any, widest: int | None) -> None:
         super().__init__(n_states, spaces.flatdim(space), widest)
@@ -148,10 +152,13 @@ class Chooser(Actor):
 
     def forward(self, states: th.Tensor) -> th.Tensor:
         scores = self.unclipped(states)
-        if self._is_binary:
-            return (scores > 0).float()
-        blocks = scores.split(self._counts, 1)
-        return th.cat([one.argmax(1, True) == th.arange(one.shape[1], device=one.device) for one in blocks], 1).float()
+        blocks = () if self._is_binary else scores.split(self._counts, 1)
+        marks = [one.argmax(1, True) == th.arange(one.shape[1], device=one.device) for one in blocks]
+        chosen = (th.cat(marks, 1) if blocks else scores > 0).float()
+        if not (states.requires_grad and scores.requires_grad):
+            return chosen
+        soft = th.cat([one.softmax(1) for one in blocks], 1) if blocks else scores.sigmoid()
+        return chosen + (soft - soft.detach())
 
     def advantages(self, slopes: th.Tensor) -> th.Tensor:
         blocks = slopes.split(self._counts, -1) if not self._is_binary else ()

@@ -225,6 +225,19 @@ def test_other_kinds_discrete_actions_and_a_dict():
     assert score > 45
 
 
+def test_other_kinds_discrete_actions_on_an_unstable_system():
+    """The fallback must lean the pole towards the track's middle, before it can go there."""
+
+    def driver(obs):
+        return (obs[:, 2] + 0.02 * obs[:, 3] + 0.01 > 0).astype(int)
+
+    limits = {"pole": lambda obs: 0.2 - abs(obs[2]), "track": lambda obs: 1 - abs(obs[0])}
+    shield = s3.protect("CartPole-v1", driver, limits, 0.1, 0.9, 150_000, horizon=200, seed=0)
+    report = s3.evaluate(shield, s3.with_margins("CartPole-v1", limits), 50, 1, nominal=driver, max_ep_steps=200)
+    assert report.safe_rate_alone < 0.9
+    assert report.safe_rate > 0.95
+
+
 def test_other_kinds_a_delay_and_a_driver_with_memory():
     class Smooth:
         last = np.zeros((500, 1))
