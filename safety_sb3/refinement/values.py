@@ -65,9 +65,9 @@ def label(fit: Fit, played: Round, lookahead: int, density: float) -> Labels:
     is_known = (counts & steps.ends).any(0) | (length - age >= lookahead)
     if fit.has_target:
         has_arrived = outcomes[..., -1] >= 0
-        is_known = is_known | (
-            ~has_arrived & (length >= lookahead) if fit.runs_on else has_arrived | (length >= lookahead)
-        )
+        # A controller that arrived and left may have been on its way back.
+        never_arrives = ~(has_arrived & (age >= 0)).any(0) & (length >= lookahead)
+        is_known = is_known | (never_arrives if fit.runs_on else has_arrived | (length >= lookahead))
     kept = counts & (age >= 0) & is_known & (th.rand_like(steps.obs[..., 0]) * (age + 1) < density)
     return Labels(fit.features.standardize(steps.obs[kept]), outcomes[kept], age[kept], kept.nonzero()[:, 1])
 
