@@ -128,14 +128,18 @@ def _generate_dots(_context: Any, builder: Any, _signature: Any, arguments: Any)
     for _ in range(LANES.bit_length() - 1):
         pairs = zip(sums[::2], sums[1::2], strict=True)
         sums = [builder.fadd(*(builder.shuffle_vector(x, y, half) for half in halves)) for x, y in pairs]
-    short, results = _Vectors(builder, VECTORS, n), _rows(builder, c, c_row, m)
+    short, results = _Vectors(builder, VECTORS), _rows(builder, c, c_row, m)
     rows = short.totals(ROWS)
     for i, row in enumerate(rows):
         register, lane = divmod(i * VECTORS, LANES)
         builder.store(builder.shuffle_vector(sums[register], whole.zero, _indices(range(lane, lane + VECTORS))), row)
-    short.add_old(rows, results, keep)
-    for row, result in zip(rows, results, strict=True):
-        short.store(builder.load(row), result)
+    # On some processors a store with a mask takes as long as the rest of a small tile.
+    with builder.if_else(builder.icmp_signed("<", n, _INDEX(VECTORS))) as branches:
+        for branch, count in zip(branches, (n, None), strict=True):
+            with branch:
+                (vectors := _Vectors(builder, VECTORS, count)).add_old(rows, results, keep)
+                for row, result in zip(rows, results, strict=True):
+                    vectors.store(builder.load(row), result)
 
 
 @intrinsic

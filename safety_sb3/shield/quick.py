@@ -17,7 +17,8 @@ from safety_sb3.shield.decision import Decision, FilterState
 from safety_sb3.shield.tracing import frozen_trial, present, session_for, tracing, unpacked, whole_step
 from safety_sb3.shield.vouching import is_built_in
 
-FEW = 8
+FEW = 32
+"""The most rows that it compiles for. A graph seeks a better action in every row, and torch only where needed."""
 
 
 class Quick:
