@@ -111,7 +111,7 @@ class Certificate:
         shown |= {name: value for name, value in self.settings.items() if value is not None}
         rows = {
             "failure": self.failure,
-            "controller": "the learned one, with no filter" if self.nominal is None else f"{self.nominal}{drove}",
+            "driver": "the learned policy, with no filter" if self.nominal is None else f"{self.nominal}{drove}",
             "filter": self.filter and "a latching " * self.latch + describe_call(self.filter, **shown),
             "adversary": self.adversary,
             "starts": self.starts,

@@ -35,7 +35,7 @@ class _Scene:
         ]
         (self._heads,) = ax.plot([], [], "o", color=_FREE, markersize=3.5)
         (self._crashes,) = ax.plot([], [], "X", color=_CRASH, markeredgecolor="white", markersize=10, label="failure")
-        handles.append(Line2D([], [], color=_FREE, label="controller drives"))
+        handles.append(Line2D([], [], color=_FREE, label="driver acts"))
         if any(episode.intervened.any() for episode in trajectories):
             handles.append(Line2D([], [], color=_FILTERED, label="filter intervenes"))
         add_legend(ax, handles + [self._crashes] * any(episode.failed for episode in trajectories))

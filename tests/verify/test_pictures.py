@@ -69,7 +69,7 @@ def test_interventions_and_failures_are_marked_and_animated(tmp_path):
     first, second, third = lines.get_colors().tolist()
     assert first == third != second
     assert figure.axes[0].lines[-1].get_xydata().tolist() == [[6, 7]]
-    assert labels(figure) == ["start", "controller drives", "filter intervenes", "failure"]
+    assert labels(figure) == ["start", "driver acts", "filter intervenes", "failure"]
     s3.animate_trajectories([episode], tmp_path / "run.gif")
     with Image.open(tmp_path / "run.gif") as image:
         assert image.n_frames == 4
