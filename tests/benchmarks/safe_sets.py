@@ -11,8 +11,8 @@ MAIN = ["cart", "cart, pushed", "Air3D", "pendulum", "five carts", "Dubins", "pa
 SEEDS = (0, 1, 2)
 
 
-def graded(problem, model, curve):
-    return PROBLEMS[problem].grade(model) | {"CPU seconds": (curve[-1][0], ".0f")}
+def graded(problem, model, seconds):
+    return PROBLEMS[problem].grade(model) | {"CPU seconds": (seconds, ".0f")}
 
 
 def accuracy(problem, algorithm, seed):

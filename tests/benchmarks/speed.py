@@ -13,6 +13,7 @@ import torch
 
 import safety_sb3 as s3
 from tests.benchmarks.models import train
+from tests.benchmarks.problems import PROBLEMS
 from tests.benchmarks.table import Table
 from tests.toys import CART
 
@@ -144,11 +145,11 @@ def cost(problem, algorithm, seed):
         stock.learn(16 * 15, reset_num_timesteps=False)
         return (time.process_time() - start) * 5000 / (15 * 8)
 
-    before, (seconds, wrong), after = unit(), train(problem, algorithm, seed)[1][-1], unit()
+    before, (model, seconds), after = unit(), train(problem, algorithm, seed), unit()
     return {
         "CPU seconds": (seconds, ".0f"),
         "cost": (2 * seconds / (before + after), ".2f"),
-        "wrong sign %": (wrong, ".1f"),
+        "wrong sign %": (PROBLEMS[problem].wrong_sign(model), ".1f"),
     }
 
 

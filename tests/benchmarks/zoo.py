@@ -31,8 +31,8 @@ ON_THE_CART = {
 
 def on_the_cart(learner, seed):
     algorithm, settings = ON_THE_CART[learner]
-    model, curve = train("cart", algorithm, seed, 300_000, **settings)
-    return CART.grade(model) | {"CPU seconds": (curve[-1][0], ".0f")}
+    model, seconds = train("cart", algorithm, seed, 300_000, **settings)
+    return CART.grade(model) | {"CPU seconds": (seconds, ".0f")}
 
 
 UNSTABLE = {name: ON_THE_CART[name] for name in ON_THE_CART if name != "CrossQ"} | {
