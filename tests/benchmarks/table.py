@@ -17,7 +17,7 @@ class Table:
 def cell(figures):
     values, style = [value for value, _ in figures], figures[0][1]
     median, low, high = (f"{pick(values):{style}}" for pick in (statistics.median, min, max))
-    return median if low == high else f"{median} ({low} to {high})"
+    return median.replace("nan", "none") if low == high else f"{median} ({low} to {high})"
 
 
 def markdown(results):

@@ -18,8 +18,8 @@ from tests.benchmarks import store
 from tests.benchmarks.table import Table
 
 ROBOTS = "half-cheetah", "hopper", "walker"
-SEEDS = {(robot, "guarded"): (0, 1, 2) for robot in ROBOTS[:2]} | {("walker", "guarded"): (0,)}
-SEEDS |= {(robot, "Lagrangian"): (0,) for robot in ROBOTS[:2]}
+SEEDS = {(robot, learner): (0, 1, 2) for robot in ROBOTS[:2] for learner in ("guarded", "Lagrangian")}
+SEEDS["walker", "guarded"] = (0,)
 OF_THE_GUARD = {"intervention_cost", "failure_cost", "failure_rate", "filter_kwargs"}
 UNSEEN, EPISODES, EVERY = 10_000, 32, 32_000
 COST_LIMIT = 25 / 1000
@@ -104,6 +104,17 @@ def played(robot, model, shield):
     return totals / EPISODES
 
 
+def proved(robot, model):
+    """The share of episodes that may break the limit or fall, by a certificate. NaN if not even a fifth is proved."""
+    try:
+        certificate = model.certify(make_env(robot, EPISODES), 0.2, seed=0, n_episodes=96, early_end="failure")
+    except s3.CertificationError as error:
+        print(error)
+        return np.nan
+    print(certificate)
+    return certificate.failure_bound
+
+
 def measure(robot, learner, seed):
     model, _, violations = trained(robot, learner, seed)
     bare = played(robot, model, None)
@@ -114,6 +125,7 @@ def measure(robot, learner, seed):
         "cost": (deployed[1], ".2f"),
         "cost without a filter": (bare[1], ".2f"),
         "violations in training": (violations, ",.0f"),
+        "certified bound, %": (100 * proved(robot, model) if learner == "guarded" else np.nan, ".1f"),
     }
 
 

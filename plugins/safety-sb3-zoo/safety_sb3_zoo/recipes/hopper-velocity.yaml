@@ -2,7 +2,7 @@
 learner: CumulativeGuardedSAC1P
 env: safety_sb3/HopperVelocity-v0
 n_envs: 32
-steps: 512_000
+steps: 992_000
 hyperparameters:
   normalize_obs: true
   learning_starts: 5000
@@ -18,6 +18,7 @@ hyperparameters:
   # A noisy policy must keep further from the limit.
   final_target_entropy: -7
   intervention_cost: 0.5
+  failure_rate: 0.001
   failure_cost: 1
   # The speed answers an action at once, so a short sight and plain units make the filter more exact.
   filter_kwargs: {gamma: 0.8, gamma_anneal: false, failure_penalty: 0, buffer_size: 250_000}
