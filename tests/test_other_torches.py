@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import safety_sb3 as s3
 from safety_sb3 import _torch, kernels
+from safety_sb3.shield.quick import FEW
 from tests.toys import quick, reference
 
 
@@ -52,7 +53,7 @@ def test_a_device_without_float64_learns_and_filters(monkeypatch, algorithm, wra
     with NoFloat64():
         model = quick("Safety", algorithm, wrap(reference(algorithm, "tensor"))).learn(32)
         # Fewer rows would go to onnxruntime, which only a model on the CPU does.
-        assert s3.ValueFilter(model, 99)(np.zeros((9, 4), np.float32), np.zeros(9))[1].all()
+        assert s3.ValueFilter(model, 99)(np.zeros((FEW + 1, 4), np.float32), np.zeros(FEW + 1))[1].all()
 
 
 @pytest.fixture

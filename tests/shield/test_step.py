@@ -37,10 +37,10 @@ def test_each_cause_is_named_and_counted():
 @pytest.mark.parametrize("as_batch", [np.array, torch.tensor])
 def test_a_step_changes_nothing_and_calling_is_stepping(as_batch):
     model = quick("Safety", "SAC", s3.make_tensor_env(CART, 8), history=2, policy_kwargs={"net_arch": [8]}).learn(64)
-    rows = np.random.default_rng(0).uniform(-0.5, 0.5, (4, 20, 3)).astype(np.float32)
+    rows = np.random.default_rng(0).uniform(-0.5, 0.5, (4, 40, 3)).astype(np.float32)
     rows[2, :3, 0] = np.nan
     shield = s3.ValueFilter(model, np.quantile(model.q_value(rows[0, :, :2], rows[0, :, 2:]), 0.3), latch=True)
-    state, decisions = shield.initial_state(20), []
+    state, decisions = shield.initial_state(40), []
     for row in rows:
         given = state, as_batch(row[:, :2]), as_batch(row[:, 2:])
         kept, first = deepcopy(given), shield.step(*given)
