@@ -166,7 +166,8 @@ def discrete_games(problem, seed):
     return PROBLEMS[problem].grade(model)
 
 
-PARKERS = {"DQN": 300_000, "SAC": 200_000, "PPO": 600_000}
+PARKERS = {"DQN": 300_000, "SAC": 200_000, "PPO": 600_000, "A2C": 1_000_000, "IQN": 300_000, "QRDQN": 300_000}
+GAMES = "DQN", "SAC", "PPO"
 
 
 def progress(learner, seed):
@@ -177,7 +178,9 @@ def progress(learner, seed):
 
 
 TABLES = {
-    "progress": Table(progress, [{"learner": one + players} for one in PARKERS for players in ("1P", "2P")], range(5)),
+    "progress": Table(
+        progress, [{"learner": f"{one}{n}P"} for one in PARKERS for n in (1, 2)[: 1 + (one in GAMES)]], range(5)
+    ),
     "zoo-cart": Table(on_the_cart, [{"learner": name} for name in ON_THE_CART]),
     "zoo-pendulum": Table(on_the_pendulum, [{"learner": name} for name in (*UNSTABLE, "DQN2P")], (0,)),
     "quantiles": Table(quantiles, [{"acts on": "the mean"}, {"acts on": "the level 0.05"}]),
