@@ -10,7 +10,7 @@ from safety_sb3._torch import may_have_hooks
 from safety_sb3.kernels import is_addressable, kept
 from safety_sb3.kernels.elementary import ONE, ZERO, clamp, f32
 from safety_sb3.kernels.jit import FLOAT, floats, inner, kernel, record
-from safety_sb3.kernels.products import PLAIN, dots, multiply
+from safety_sb3.kernels.products import PLAIN, dots, multiply, transposed
 from safety_sb3.updates import soap
 from safety_sb3.updates.plain import parameters_of
 
@@ -52,7 +52,7 @@ class CompiledStepper:
             _soap_refresh(matrices, soap.RIDGE, work)
         else:
             layout.turn(t)
-        return _soap_step(places, matrices, rate, beta1, beta2, t)
+        return _soap_step(places, matrices, work, rate, beta1, beta2, t)
 
     def _find_tables(self) -> Any:
         optimizer, (group, *others) = self._optimizer, self._optimizer.param_groups
@@ -159,13 +159,16 @@ def _soap_gather(
     for matrix in matrices[: len(matrices) if observes else 0]:
         m, n, grad = matrix.rows, matrix.columns, (matrix.grad, matrix.columns)
         if matrix.left:
-            dots(grad, grad, (matrix.left_covariance, m), (m, m, n), memory)
+            turned = transposed(matrix.grad, m, n, matrix.rotated)
+            multiply((matrix.grad, n, 1), turned, (matrix.left_covariance, m), (m, m, n), memory, PLAIN)
         if matrix.right:
             multiply((matrix.grad, 1, n), grad, (matrix.right_covariance, n), (n, n, m), memory, PLAIN)
 
 
 @kernel
-def _soap_step(places: np.ndarray, matrices: np.ndarray, rate: float, beta1: float, beta2: float, t: int) -> None:
+def _soap_step(
+    places: np.ndarray, matrices: np.ndarray, work: np.ndarray, rate: float, beta1: float, beta2: float, t: int
+) -> None:
     correction = math.sqrt(1 - beta2 ** float(t)) / (1 - beta1 ** float(t))
     most, size, weight1, weight2 = f32(3 / correction), f32(rate * correction), f32(1 - beta1), f32(1 - beta2)
     for matrix in matrices:
@@ -186,7 +189,8 @@ def _soap_step(places: np.ndarray, matrices: np.ndarray, rate: float, beta1: flo
             multiply((matrix.left, m, 1), (here, n), (there, n), (m, n, m), 0.0, PLAIN)
             here, there = there, here
         if matrix.right:
-            dots((here, n), (matrix.right, n), (there, n), (m, n, n), 0.0)
+            back = transposed(matrix.right, n, n, np.int64(work.ctypes.data))
+            multiply((here, n, 1), back, (there, n), (m, n, n), 0.0, PLAIN)
     for own in places:
         for i in range(own.size // own.width):
             parameter, step = floats(own.parameter + FLOAT * i * own.width), floats(own.place + FLOAT * i * own.stride)

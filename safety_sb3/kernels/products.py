@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from safety_sb3.kernels.jit import FLOAT, inner
-from safety_sb3.kernels.tiles import LANES, ROWS, VECTORS, dots_tile, last_tile, wide_tile
+from safety_sb3.kernels.jit import FLOAT, floats, inner
+from safety_sb3.kernels.tiles import DOT_ROWS, LANES, ROWS, VECTORS, dots_tile, last_tile, wide_tile
 
 Matrix = tuple[int, int]
 """An address, and the stride from row to row. The entries of a row are adjacent."""
@@ -45,7 +45,16 @@ def multiply(
 def dots(a: Matrix, b: Matrix, c: Matrix, shape: tuple[int, int, int], keep: float) -> None:
     """`c = keep c + a bᵀ`."""
     m, n, k = shape
-    for i in range(0, m, ROWS):
+    for i in range(0, m, DOT_ROWS):
         for j in range(0, n, VECTORS):
             left, right, result = a[0] + FLOAT * i * a[1], b[0] + FLOAT * j * b[1], c[0] + FLOAT * (i * c[1] + j)
             dots_tile(left, a[1], right, b[1], result, c[1], m - i, n - j, k, keep)
+
+
+@inner
+def transposed(a: int, m: int, n: int, room: int) -> Matrix:
+    """A copy of an `m × n` matrix's transpose. Where the sums are short, that and `multiply` are faster than `dots`."""
+    for j in range(n):
+        for i in range(m):
+            floats(room)[j * m + i] = floats(a)[i * n + j]
+    return room, m

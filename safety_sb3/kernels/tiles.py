@@ -13,7 +13,8 @@ from numba.extending import intrinsic
 _FEATURES = config.CPU_FEATURES if config.CPU_FEATURES is not None else binding.get_host_cpu_features().flatten()
 LANES, VECTORS = (16, 4) if "+avx512f" in _FEATURES else (8, 2) if "+avx" in _FEATURES else (4, 2)
 """The floats in a register, and the registers in a row of a tile."""
-ROWS = 4
+ROWS, DOT_ROWS = 6, 4
+"""A product waits for the one before it in its register, so a tile needs ten or more to keep the processor busy."""
 _REAL, _INDEX, _SMALL = ir.FloatType(), ir.IntType(64), ir.IntType(32)
 
 
@@ -111,8 +112,8 @@ wide_tile, last_tile = _product_tile(LANES * VECTORS, False), _product_tile(LANE
 def _generate_dots(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
     a, a_row, b, b_row, c, c_row, m, n, k, keep = arguments
     whole, rest = _Vectors(builder, LANES), builder.srem(k, _INDEX(LANES))
-    lefts, rights = _rows(builder, a, a_row, m), _rows(builder, b, b_row, n, VECTORS)
-    totals, end = whole.totals(ROWS * VECTORS), builder.sub(k, rest)
+    lefts, rights = _rows(builder, a, a_row, m, DOT_ROWS), _rows(builder, b, b_row, n, VECTORS)
+    totals, end = whole.totals(DOT_ROWS * VECTORS), builder.sub(k, rest)
 
     def add_products(vectors: _Vectors, column: Any) -> None:
         xs, ys = ([vectors.load(row, column) for row in rows] for rows in (lefts, rights))
@@ -128,8 +129,8 @@ def _generate_dots(_context: Any, builder: Any, _signature: Any, arguments: Any)
     for _ in range(LANES.bit_length() - 1):
         pairs = zip(sums[::2], sums[1::2], strict=True)
         sums = [builder.fadd(*(builder.shuffle_vector(x, y, half) for half in halves)) for x, y in pairs]
-    short, results = _Vectors(builder, VECTORS), _rows(builder, c, c_row, m)
-    rows = short.totals(ROWS)
+    short, results = _Vectors(builder, VECTORS), _rows(builder, c, c_row, m, DOT_ROWS)
+    rows = short.totals(DOT_ROWS)
     for i, row in enumerate(rows):
         register, lane = divmod(i * VECTORS, LANES)
         builder.store(builder.shuffle_vector(sums[register], whole.zero, _indices(range(lane, lane + VECTORS))), row)
@@ -144,5 +145,5 @@ def _generate_dots(_context: Any, builder: Any, _signature: Any, arguments: Any)
 
 @intrinsic
 def dots_tile(_context, a, a_row, b, b_row, c, c_row, m, n, k, keep):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
-    """The first `ROWS` rows and `VECTORS` columns of `products.dots`."""
+    """The first `DOT_ROWS` rows and `VECTORS` columns of `products.dots`."""
     return types.void(*[types.int64] * 9, types.float32), _generate_dots
