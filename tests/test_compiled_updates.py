@@ -65,7 +65,7 @@ def test_a_fitted_network_has_the_values_and_the_gradients_of_autograd(sizes, sh
         plain = torch.no_grad()(network)(2 * x)
         return plain, twice, *torch.autograd.grad(chained, moved, pull), *torch.autograd.grad(twice, parameters, pull)
 
-    expected = passes()
+    expected, threads = passes(), torch.get_num_threads()
     with kernels.compiled(network):
         assert "_Pass" in network(x.flatten(0, -2)).grad_fn.name()
         for own, other in zip(passes() + passes(), expected * 2, strict=True):
@@ -73,6 +73,7 @@ def test_a_fitted_network_has_the_values_and_the_gradients_of_autograd(sizes, sh
         with pytest.raises(TypeError, match="cannot be copied"):
             deepcopy(network)
     assert "forward" not in vars(network)
+    assert torch.get_num_threads() == threads
 
 
 def test_a_fit_ends_where_it_does_without_the_kernels(monkeypatch):

@@ -61,6 +61,9 @@ def compiled(*modules: nn.Module) -> Iterator[None]:
         for one in (one for module in modules for one in module.modules()):
             if type(one) is Network and "forward" not in vars(one) and _suit(list(one.parameters())):
                 stack.enter_context(swapped(one, forward=import_module(f"{__name__}.residual").Passes(one)))
+                # What is left to torch gains nothing from threads, and they wait for each other on a busy machine.
+                stack.callback(th.set_num_threads, th.get_num_threads())
+                th.set_num_threads(1)
         yield
 
 
