@@ -76,6 +76,15 @@ def test_a_fitted_network_has_the_values_and_the_gradients_of_autograd(sizes, sh
     assert torch.get_num_threads() == threads
 
 
+def test_batches_of_many_sizes_share_a_few_tapes():
+    network, x = fitted.Network(2, 1, 8, 2), torch.randn(16 * 256, 2)
+    with kernels.compiled(network):
+        for n in range(1, len(x), 100):
+            network(x[:n]).sum().backward()
+        n_pieces = sum(len(tape) for tapes in network.forward._spare.values() for tape in tapes)
+    assert n_pieces <= 2 * (2 * 16)
+
+
 def test_a_fit_ends_where_it_does_without_the_kernels(monkeypatch):
     def fitted_once():
         torch.manual_seed(0)

@@ -34,7 +34,8 @@ class Passes:
 
     def tape(self, n_rows: int) -> np.ndarray:
         """For each piece of a batch, a sheet for each hidden layer."""
-        spare = self._spare[n_pieces := max(-(-n_rows // PIECE), 1)]
+        # In powers of two, or batches of ever new sizes would each leave a tape behind.
+        spare = self._spare[n_pieces := 1 << (max(n_rows - 1, 0) // PIECE).bit_length()]
         if not spare:
             spare.append(sheets(self._width, n_pieces * self._depth).reshape(n_pieces, self._depth, -1, STRIDE))
         return spare.pop()
