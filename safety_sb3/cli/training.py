@@ -66,6 +66,8 @@ def resume(
     is_sweep, is_protect = (folder / "sweep.json").exists(), (folder / "protect.yaml").exists()
     if (time_budget is not None and (is_sweep or is_protect)) or ((address or workers) and not is_sweep):
         raise s3.ContractError("Pass --time-budget only for training, and --address or --workers only for a sweep.")
+    if trusted and not is_protect:
+        raise s3.ContractError(f"--trusted is only for a folder of protect, and {folder} is none. Leave it out.")
     with resumable(folder):
         if is_sweep:
             _print_sweep(s3.resume_sweep(folder, address=address, workers=workers, watch=_print_trial), folder, as_json)

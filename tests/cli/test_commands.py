@@ -47,6 +47,7 @@ def test_train_and_resume_say_where_the_run_stands():
     assert [one["kind"] for one in told.pop("findings")] == [one.kind for one in s3.Run("new").findings]
     assert told == {"run": "new", "finished": True, "steps": s3.Run("new").steps, "seed": 5}
     assert "with seed 5" in run("resume new").stdout
+    assert "--trusted is only for a folder of protect" in run("resume new --trusted", 1).stderr
 
 
 def test_evaluate_gives_what_the_function_gives_on_the_runs_env():
