@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-slow test-quick test-oldest test-sims test-board test-ros test-velocity check docs bench
+.PHONY: demo test test-slow test-quick test-oldest test-sims test-board test-ros test-velocity check check-types check-others docs bench
 
 demo: .venv/.installed ## Protect a pilot that overshoots, draw the result and export the filter
 	$(BIN)/safety-sb3 demo
@@ -66,9 +66,14 @@ test-velocity: .venv/.installed-dev .venv-safety-gym/.installed ## Train a guard
 	.venv-safety-gym/bin/python plugins/safety-sb3-tasks/tests/in_safety_gymnasium.py runs/velocity/$(ROBOT).json
 
 check: .venv/.installed-dev ## Lint, check types and imports, and build the docs
+	@$(MAKE) --no-print-directory --jobs=2 check-types check-others
+
+check-types:
+	$(BIN)/mypy
+
+check-others:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/mkdocs build --strict
 
