@@ -1,9 +1,8 @@
-"""The running hopper and the walking Go1, alone and behind the filters of `protect`.
+"""The running hopper and the walking Go1, alone and behind the shipped filters, which `protect` made.
 
 `SAFETY_SB3_BENCHMARKS=FOLDER python -m tests.benchmarks.legs NAME` makes the `runner` anew, or ships a robot's filter.
 """
 
-import shutil
 import sys
 import time
 from functools import partial
@@ -50,16 +49,14 @@ def train_runner():
     np.savez(TRAINED / "hopper-runner.npz", env.obs_rms.mean, np.sqrt(env.obs_rms.var + env.epsilon), *arrays)
 
 
-def protected(robot, seed):
-    if not (file := store.path_of(robot, seed).with_suffix(".filter")).exists():
-        asked = {"confidence": 0.99, "seed": seed, "folder": store.path_of(robot, seed, "folder")}
-        if robot == "hopper":
-            shield = s3.protect("Hopper-v5", runner, HOPPER_LIMITS, epsilon=0.05, budget=1_020_000, **asked)
-        else:
-            shield = s3.protect(s3.make_tensor_env(GO1, 64), trot, epsilon=0.02, budget=2_000_000, **asked)
-        print(shield.report)
-        shield.save(file)
-    return s3.load_filter(file)
+def ship(robot):
+    asked = {"confidence": 0.99, "seed": 0, "folder": store.path_of(robot, "folder")}
+    if robot == "hopper":
+        shield = s3.protect("Hopper-v5", runner, HOPPER_LIMITS, epsilon=0.05, budget=1_020_000, **asked)
+    else:
+        shield = s3.protect(s3.make_tensor_env(GO1, 64), trot, epsilon=0.02, budget=2_000_000, **asked)
+    print(shield.report)
+    shield.save(TRAINED / f"{robot}.filter")
 
 
 def looking_ahead(shield):
@@ -89,7 +86,7 @@ def episodes(robot, shield, n, seed, watch=lambda env: None):
 
 def measure(robot, seed):
     (*_, dt, n), rows = ROBOTS[robot], []
-    shields = {"none": None, "networks": protected(robot, seed)}
+    shields = {"none": None, "networks": safety_sb3_tasks.trained_filter(robot)}
     if robot == "hopper":
         shields["looks ahead"] = looking_ahead(shields["networks"])
     for name, shield in shields.items():
@@ -112,5 +109,4 @@ if __name__ == "__main__":
     if (name := sys.argv[1]) == "runner":
         train_runner()
     else:
-        protected(name, 0)
-        shutil.copy(store.path_of(name, 0).with_suffix(".filter"), TRAINED / f"{name}.filter")
+        ship(name)

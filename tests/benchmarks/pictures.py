@@ -4,6 +4,7 @@ import gymnasium as gym
 import mujoco
 from matplotlib.figure import Figure
 
+from safety_sb3_tasks import trained_filter
 from safety_sb3_tasks.go1 import model_file
 from tests.benchmarks import legs, protecting, velocity
 
@@ -27,7 +28,7 @@ def on_legs(name):
         spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[30, 30, 1], rgba=[0.85, 0.85, 0.85, 1])
     data, paths = mujoco.MjData(model := spec.compile()), {"alone": [], "filtered": []}
     model.vis.headlight.ambient = 0.5
-    for path, shield in zip(paths.values(), (None, legs.protected(name, 0)), strict=True):
+    for path, shield in zip(paths.values(), (None, trained_filter(name)), strict=True):
         keep = (lambda env: env.data.qpos) if is_hopper else (lambda env: env.state[:19])
         legs.episodes(name, shield, 1, 0, lambda env, path=path, keep=keep: path.append(keep(env).copy()))
     fall, last = (len(path) - 1 for path in paths.values())
