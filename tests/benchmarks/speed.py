@@ -73,7 +73,9 @@ def throughput(algorithm, width, seed):
             "ours without numba": uncompiled(learning(ours, every_step, optimizer_class=s3.Soap)),
             "SBX": learning(getattr(sbx, algorithm)),
             "products alone": lambda: products(algorithm, width, updates),
-        }
+        },
+        # The fastest take a tenth of a second a round, and differ by less than one round's noise.
+        rounds=25 if width == 64 else 5,
     )
     stock = seconds.pop("SB3")
     return {"SB3, ms an update": (1000 * stock / updates, ".1f")} | {k: (stock / s, ".1f") for k, s in seconds.items()}
