@@ -1,5 +1,6 @@
 """Copies of an env in processes. Each has its own, so that one which dies or hangs takes no other episode with it."""
 
+import math
 import os
 import pickle
 import signal
@@ -28,7 +29,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 
 
 class Processes:
-    """A `Host` of `n` copies, of which at most `workers` run at a time. `like` is one more, in this process."""
+    """A `Host` of `n` copies, of which at most `workers` have a core. `like` is one more, in this process."""
 
     def __init__(self, make: Callable[[], gym.Env], like: gym.Env, n: int, workers: int, deadline: Deadline) -> None:
         self.n, self.envs, self._workers, self._deadline = n, [like], workers, deadline
@@ -61,8 +62,11 @@ class Processes:
 
     def run(self, job: str, given: dict[int, Any]) -> dict[int, Any]:
         waiting, running, results = [*given][::-1], dict[Any, tuple[int, str, float]](), {}
+        # With no core to spare for this process, cores would idle until it had handed them their next copy. So all
+        # start together, and the system gives them turns, which makes each call last longer.
+        turns = math.ceil(len(given) / self._workers) if self._workers >= (os.cpu_count() or math.inf) else 1
         while waiting or running:
-            while waiting and len(running) < self._workers:
+            while waiting and len(running) < turns * self._workers:
                 pipe = self._pipe(i := waiting.pop())
                 # If it has died since its last answer, reading shows that.
                 with suppress(OSError):
@@ -74,14 +78,14 @@ class Processes:
             for pipe, (i, kind, start) in [*running.items()]:
                 if pipe in ready:
                     results[i] = self._answer(i)
-                elif now - start > self._deadline.seconds(kind):
+                elif now - start > turns * self._deadline.seconds(kind):
                     self._kill(i)
                     results[i] = self._deadline.missed(kind)
                 else:
                     continue
                 del running[pipe]
                 if not isinstance(results[i], Exception):
-                    self._deadline.record(kind, time.monotonic() - start)
+                    self._deadline.record(kind, (time.monotonic() - start) / turns)
                     self._warm.add((i, job))
         return results
 

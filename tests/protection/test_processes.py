@@ -7,11 +7,13 @@ import subprocess
 import sys
 import threading
 from functools import partial
+from multiprocessing.connection import wait
 
 import numpy as np
 import pytest
 import torch
 
+from safety_sb3.protection import processes
 from safety_sb3.shield.provenance import describe_env
 from safety_sb3.stepping.batching import declared_time_limit
 from safety_sb3.stepping.task_rewards import task_rewards
@@ -132,3 +134,12 @@ def test_a_script_needs_no_guard_and_leaves_no_process_behind(how, tmp_path):
                     break
         finally:
             run.kill()
+
+
+@pytest.mark.parametrize(("cores", "most"), [(3, 2), (None, 2), (2, 8)])
+def test_more_copies_than_workers_start_together_only_if_no_more_can_have_a_core(spread, monkeypatch, cores, most):
+    running = []
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    monkeypatch.setattr(processes, "wait", lambda pipes, timeout: running.append(len(pipes)) or wait(pipes, timeout))
+    assert broken_at(steps_of(spread[0], 3)) == []
+    assert max(running) == most
