@@ -9,6 +9,7 @@ from functools import reduce
 from itertools import chain
 from typing import Any, Self
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -209,13 +210,13 @@ class Learned(Controller):
         return super().q(obs, control)
 
     def value(self, obs: Obs) -> th.Tensor:
-        return self.where_known(obs, self.estimates(obs).amin(1))
+        return self.where_known(obs, self.estimates(only_tensors(obs)).amin(1))
 
     def margin_values(self, obs: Obs) -> th.Tensor:
-        return self.where_known(obs, self.estimates(obs))
+        return self.where_known(obs, self.estimates(only_tensors(obs)))
 
     def q(self, obs: Obs, control: th.Tensor) -> th.Tensor:
-        return self.where_known(obs, self.estimate_q(obs, control))
+        return self.where_known(obs, self.estimate_q(only_tensors(obs), control))
 
     def where_known(self, obs: Obs, values: th.Tensor) -> th.Tensor:
         """The values, with NaN in the rows where they would claim something of a state that is not familiar."""
@@ -271,6 +272,16 @@ class Learned(Controller):
     def q_at(self, obs: Obs) -> Callable[[th.Tensor], th.Tensor] | None:
         """A shortcut from `(n, k, width)` controls in the unit box to their `estimate_q`, if it has one."""
         return None
+
+
+def only_tensors(obs: Obs) -> Obs:
+    """A learner's methods of the same names take arrays, and a filter's `model` may be either."""
+    if any(isinstance(part, np.ndarray | list | tuple) for part in parts(obs).values()):
+        raise ContractError(
+            "This is a Controller, whose methods take a tensor with a row for each observation. Pass "
+            "torch.as_tensor(rows), or ask its filter: shield.covers(obs) and shield.step take arrays."
+        )
+    return obs
 
 
 def _everywhere(obs: Obs) -> th.Tensor:

@@ -121,6 +121,17 @@ def test_format_1_decides_as_the_checkpoint_that_it_was_saved_from():
     np.testing.assert_allclose(stored.decisions(shield), wanted["decisions"]["wrapped"], atol=2e-3)
 
 
+@pytest.mark.parametrize("method", ["value", "margin_values", "control"])
+@pytest.mark.parametrize("path", [STORED, DATA / "format2" / "SafetySAC2P.zip"], ids=["saved", "refined"])
+def test_a_filters_controller_says_that_it_takes_tensors(path, method):
+    controller = s3.load_filter(path).controller
+    rows = np.zeros((3, *controller.observation_space.shape), np.float32)
+    assert len(getattr(controller, method)(torch.as_tensor(rows))) == 3
+    for given in (rows, rows.tolist()):
+        with pytest.raises(s3.ContractError, match=r"torch\.as_tensor"):
+            getattr(controller, method)(given)
+
+
 def test_a_loaded_filter_is_certified_and_exported(tmp_path):
     shield, original = s3.load_filter(STORED), s3.BarrierFilter(s3.load(DATA / "certified2" / "wrapped.zip"))
     vars(original).update(shield.settings(), threshold=shield.threshold, latch=shield.latch)
