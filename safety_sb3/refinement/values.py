@@ -18,6 +18,8 @@ FALSE_SAFE = 0.006
 BOLDEST, WARIEST = 0.5, 0.05
 """But a state right at the level fails with a probability between these. A share alone would let many easy states
 excuse hopeless ones, and would leave no state safe in a noisy env."""
+_CLEARLY = 3.0
+"""In standard errors."""
 THRESHOLDS = 0.15
 """A filter's threshold is seldom certified above this, in units of a margin's scale."""
 _RESCORE = 250
@@ -137,7 +139,11 @@ def set_level(fit: Fit, states: th.Tensor, outcomes: th.Tensor, risk: float | No
         count = int((failures <= FALSE_SAFE * called).nonzero().max())
         count = min(max(count, best_count(WARIEST)), best_count(BOLDEST))
     else:
-        count = best_count(risk)
+        count, own = best_count(risk), int((said >= 0).sum())
+        # The best of many levels has had luck. One below 0 must add states that fail clearly less often than allowed.
+        if (added := count - own) > 0:
+            spared = risk * added - int(failures[count] - failures[own])
+            count = count if spared > _CLEARLY * math.sqrt(added * risk * (1 - risk)) else own
     # Any level between two neighbours does as well as another. The nearest to 0 moves the fit least.
     highest = float(said[count - 1]) if count else th.inf
     lowest = float(said[count]) + 1e-6 if count < len(said) else -th.inf

@@ -32,4 +32,4 @@ def before_and_after(problem, states, seed):
 
 
 ROWS = [{"problem": name, "states": system.state_dim} for name, system in PROBLEMS.items()]
-TABLES = {"dimension": Table(before_and_after, ROWS, (0,))}
+TABLES = {"dimension": Table(before_and_after, ROWS)}
