@@ -14,8 +14,6 @@ from torch import nn
 
 import safety_sb3 as s3
 from safety_sb3 import kernels
-from safety_sb3.networks import fitted
-from safety_sb3.refinement.descent import Descent
 from safety_sb3.updates.soap import RIDGE, Soap
 from tests.test_fast_updates import OBSERVATIONS, WIDE, is_compiled
 from tests.toys import Noise, quick, reference, same_weights
@@ -48,59 +46,6 @@ def test_a_network_gives_what_its_modules_do(activation, rows):
     x[-1, 0] = torch.nan if rows > 1 else 0
     expected = nn.Sequential(*hidden, head)(x).detach()
     np.testing.assert_allclose(Network(sheets(3), [(hidden, [head])])(x.numpy()), expected, rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("shape", [(0,), (1,), (17,), (600,), (3, 100)])
-@pytest.mark.parametrize("sizes", [(3, 1, 8, 1), (5, 40, 19, 2), (70, 2, 67, 5)])
-def test_a_fitted_network_has_the_values_and_the_gradients_of_autograd(sizes, shape):
-    torch.manual_seed(0)
-    network, x = fitted.Network(*sizes), 3 * torch.randn(*shape, sizes[0])
-    nn.init.normal_(network.skip.weight)
-    pull, parameters = torch.randn(*shape, sizes[1]), list(network.parameters())
-
-    def passes():
-        # Several passes wait for their gradients at once, and one in between keeps no record.
-        moved, twice = x.clone().requires_grad_(), network(x) + network(-x)
-        chained = network(moved) * network(moved.sin())
-        plain = torch.no_grad()(network)(2 * x)
-        return plain, twice, *torch.autograd.grad(chained, moved, pull), *torch.autograd.grad(twice, parameters, pull)
-
-    expected, threads = passes(), torch.get_num_threads()
-    with kernels.compiled(network):
-        assert "_Pass" in network(x.flatten(0, -2)).grad_fn.name()
-        for own, other in zip(passes() + passes(), expected * 2, strict=True):
-            torch.testing.assert_close(own, other, rtol=1e-4, atol=1e-5 * (1 + other.norm().item()))
-        with pytest.raises(TypeError, match="cannot be copied"):
-            deepcopy(network)
-    assert "forward" not in vars(network)
-    assert torch.get_num_threads() == threads
-
-
-def test_batches_of_many_sizes_share_a_few_tapes():
-    network, x = fitted.Network(2, 1, 8, 2), torch.randn(16 * 256, 2)
-    with kernels.compiled(network):
-        for n in range(1, len(x), 100):
-            network(x[:n]).sum().backward()
-        n_pieces = sum(len(tape) for tapes in network.forward._spare.values() for tape in tapes)
-    assert n_pieces <= 2 * (2 * 16)
-
-
-def test_a_fit_ends_where_it_does_without_the_kernels(monkeypatch):
-    def fitted_once():
-        torch.manual_seed(0)
-        network, x = fitted.Network(2, 1, 16, 3), torch.randn(300, 2)
-        descent = Descent(network.parameters(), 1e-2)
-        with kernels.compiled(network):
-            for update in range(60):
-                descent.step((network(x) - x.prod(1, keepdim=True)).square().mean(), update / 60)
-                network.zero_grad()
-        return network(x).detach()
-
-    compiled = fitted_once()
-    monkeypatch.setenv("SAFETY_SB3_COMPILE", "0")
-    torch.testing.assert_close(compiled, plain := fitted_once(), rtol=0, atol=1e-4)
-    assert plain.std() > 0.2
-    assert not torch.equal(compiled, plain)
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.5])

@@ -5,8 +5,7 @@ This module alone decides whether they are used. The others in its folder import
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,8 +15,6 @@ from weakref import WeakKeyDictionary
 import torch as th
 from torch import nn
 
-from safety_sb3._swap import swapped
-from safety_sb3.networks.fitted import Network
 from safety_sb3.updates.plain import stamp_of
 
 FIRST_STEP = 200
@@ -49,32 +46,6 @@ def networks_for(
         return None
     has_threads = th.get_num_threads() > 2
     return kept(policy, algorithm, (stamp, has_threads and batch_size), build)
-
-
-@contextmanager
-def compiled(*modules: nn.Module) -> Iterator[None]:
-    """Within it, the fitted networks in these modules run in kernels. Their parameters must be changed in place.
-
-    A pass then has a gradient for its inputs if they need one, and only otherwise for its parameters.
-    """
-    with ExitStack() as stack:
-        for one in (one for module in modules for one in module.modules()):
-            if type(one) is Network and "forward" not in vars(one) and _suit(list(one.parameters())):
-                stack.enter_context(swapped(one, forward=import_module(f"{__name__}.residual").Passes(one)))
-                # What is left to torch gains nothing from threads, and they wait for each other on a busy machine.
-                stack.callback(th.set_num_threads, th.get_num_threads())
-                th.set_num_threads(1)
-        yield
-
-
-def stepper_for(optimizer: th.optim.Optimizer, grads: dict[th.Tensor, th.Tensor]) -> Any:
-    """What steps an optimiser by the gradients that stay in `grads`: a kernel, or the optimiser itself."""
-    is_compiled = _suit(list(grads))
-    return import_module(f"{__name__}.optimizers").CompiledStepper(optimizer, grads) if is_compiled else optimizer
-
-
-def _suit(parameters: list[Any]) -> bool:
-    return all(map(is_addressable, parameters)) and are_available()
 
 
 def kept(owner: Any, name: Any, stamp: Any, build: Callable[[], _Built]) -> _Built:

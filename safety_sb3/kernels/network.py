@@ -129,14 +129,6 @@ def load(sheet: np.ndarray, batch: np.ndarray, start: int, n: int) -> None:
 
 
 @inner
-def store(sheet: np.ndarray, batch: np.ndarray, start: int, n: int) -> None:
-    """The inverse of `load`."""
-    for i in range(batch.shape[1]):
-        for j in range(n):
-            batch[start + j, i] = sheet[i, j]
-
-
-@inner
 def forward(layers: np.ndarray, n: int) -> None:
     """From the first `n` columns of the input to those of the outputs."""
     for layer in layers:
@@ -216,4 +208,6 @@ def _evaluate(layers: np.ndarray, inputs: np.ndarray, outputs: np.ndarray, batch
         n = min(PIECE, len(batch) - start)
         load(inputs[0], batch, start, n)
         forward(layers, n)
-        store(outputs[0], out, start, n)
+        for i in range(out.shape[1]):
+            for j in range(n):
+                out[start + j, i] = outputs[0, i, j]

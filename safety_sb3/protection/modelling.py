@@ -7,7 +7,6 @@ import numpy as np
 import torch as th
 
 from safety_sb3.errors import ContractError
-from safety_sb3.kernels import compiled
 from safety_sb3.networks.ensemble import Ensemble
 from safety_sb3.networks.fitted import Fit, Network
 from safety_sb3.refinement.budget import Budget
@@ -34,7 +33,7 @@ class StepModel(OneStep):
         self._logged, self._is_testing, self._is_checked = logged, False, False
         self._regression: Regression | None = None
         n_inputs, n_states = fit.dynamics.linear.shape
-        self.log_size = Network(n_inputs, n_states, 64, 2, -2.0).to(fit.level.device)
+        self._log_size = Network(n_inputs, n_states, 64, 2, -2.0).to(fit.level.device)
         self.lasting = fit.level.new_zeros(n_states)
 
     def moves(self) -> TransitionBatch:
@@ -146,12 +145,11 @@ class StepModel(OneStep):
         """
         batch, n_updates = self.moves(), self._budget.updates(250)
         inputs, errors = self._errors(batch.take(some_rows(batch.obs, 60_000)))
-        descent, sizes = Descent(self.log_size.parameters(), 6e-3), (errors / self._fit.dynamics.spread).abs()
-        with compiled(self.log_size):
-            for update in self._budget.counted("Learning the model's errors", n_updates):
-                logs = self.log_size(inputs[i := some_rows(inputs)]).clamp(min=-12)
-                # The likelihood of a Laplace distribution, which is highest at the mean size.
-                descent.step((logs + (sizes[i] * (-logs).exp()).clamp(max=30)).mean(), update / n_updates)
+        descent, sizes = Descent(self._log_size.parameters(), 6e-3), (errors / self._fit.dynamics.spread).abs()
+        for update in self._budget.counted("Learning the model's errors", n_updates):
+            logs = self._log_size(inputs[i := some_rows(inputs)]).clamp(min=-12)
+            # The likelihood of a Laplace distribution, which is highest at the mean size.
+            descent.step((logs + (sizes[i] * (-logs).exp()).clamp(max=30)).mean(), update / n_updates)
 
         if n := min(len(batch.obs), 64_000) // n_steps:
             inputs, errors = self._errors(batch.take(batch.episode.argsort(stable=True)[-n * n_steps :]))
@@ -163,7 +161,7 @@ class StepModel(OneStep):
     @th.no_grad()
     def deviations(self, states: th.Tensor, actions: th.Tensor) -> th.Tensor:
         """Those of normal noise of that mean size."""
-        sizes = self.log_size(th.cat([states, actions], 1)).clamp(max=1).exp() * self._fit.dynamics.spread
+        sizes = self._log_size(th.cat([states, actions], 1)).clamp(max=1).exp() * self._fit.dynamics.spread
         return (np.pi / 2) ** 0.5 * sizes
 
 

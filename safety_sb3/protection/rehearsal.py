@@ -4,7 +4,6 @@ from copy import deepcopy
 
 import torch as th
 
-from safety_sb3.kernels import compiled
 from safety_sb3.networks.fitted import Chooser
 from safety_sb3.protection.teaching import Teacher
 from safety_sb3.refinement.descent import Descent, in_batches, nearness, some_rows
@@ -42,12 +41,10 @@ class Rehearsal(Teacher):
             self._valuing, self._later = Descent(fit.outcomes.parameters(), _RATE, 0.9), deepcopy(fit.outcomes)
         real, n_updates = self._real_states(), budget.updates(400 * fallback)
         ends = [real[0][:1]]
-        with compiled(fit, self._later, self._model.log_size):
-            for update in budget.counted("Learning the fallback", n_updates):
-                if update % _RESCORE == 0:
-                    (starts, priority), ends = self._candidates(real, th.cat(ends)), ends[:1]
-                chosen = starts[th.multinomial(priority, _STRETCHES, True)]
-                ends.append(self._update(chosen, value * update / n_updates))
+        for update in budget.counted("Learning the fallback", n_updates):
+            if update % _RESCORE == 0:
+                (starts, priority), ends = self._candidates(real, th.cat(ends)), ends[:1]
+            ends.append(self._update(starts[th.multinomial(priority, _STRETCHES, True)], value * update / n_updates))
         self.has_value = True
         fit_q(fit, self._model, budget, 0.2)
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch as th
 
-from safety_sb3.kernels import compiled
 from safety_sb3.networks.fitted import Fit
 from safety_sb3.protection.modelling import StepModel
 from safety_sb3.refinement.budget import Budget
@@ -37,21 +36,22 @@ class Teacher:
         # The first fallback goes where no step has been, and must be let to go there.
         if self.has_value:
             self._model.learn_doubt()
-        real, movers = self._real_states(), [*range(len(self._actors))]
+        real = self._real_states()
+        if fallback:
+            starts = self._pushed(*real, 100_000)
+            run = Imagination(
+                fit, self._actors, [*range(len(self._actors))], starts, horizon, budget, self._may_skip, None
+            )
+            run.bounds = self._bounds
+            run.train("Learning the fallback", 1000 * fallback, first=0.5 * self.has_value)
         labels, n_passes = Table(1_500_000), 1 if self.has_value else 2
-        with compiled(fit):
-            if fallback:
-                starts = self._pushed(*real, 100_000)
-                run = Imagination(fit, self._actors, movers, starts, horizon, budget, self._may_skip, None)
-                run.bounds = self._bounds
-                run.train("Learning the fallback", 1000 * fallback, first=0.5 * self.has_value)
-            for _ in range(n_passes):
-                for starts in self._near_the_edge(real, budget.updates(60_000 * value / n_passes)).split(2048):
-                    labels.add(*self._labelled(starts, 2 * horizon))
-                visited, outcomes, weights = labels.columns()
-                fit_value(fit, visited, outcomes, weights, 0.5, budget.updates(4000 * value / n_passes), budget, True)
-                self.has_value = True
-            fit_q(fit, self._model, budget, 0.5 * value)
+        for _ in range(n_passes):
+            for starts in self._near_the_edge(real, budget.updates(60_000 * value / n_passes)).split(2048):
+                labels.add(*self._labelled(starts, 2 * horizon))
+            visited, outcomes, weights = labels.columns()
+            fit_value(fit, visited, outcomes, weights, 0.5, budget.updates(4000 * value / n_passes), budget, True)
+            self.has_value = True
+        fit_q(fit, self._model, budget, 0.5 * value)
 
     def _real_states(self) -> tuple[th.Tensor, th.Tensor]:
         """Safe ones and their actions, the newest last. A tenth are starts, which a certificate is about."""

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 
 import torch as th
 
-from safety_sb3 import kernels
 from safety_sb3.updates.soap import Soap
 
 BATCH = 512
@@ -15,17 +14,16 @@ class Descent:
     """SOAP, with a learning rate that warms up, holds, and falls to nothing at the end."""
 
     def __init__(self, parameters: Iterable[th.Tensor], rate: float, momentum: float = 0.95) -> None:
-        self._grads, self._rate, self._n_steps = {p: th.zeros_like(p) for p in parameters}, rate, 0
-        self._optimizer = Soap(list(self._grads), rate, (momentum, 0.99))
-        self._stepper = kernels.stepper_for(self._optimizer, self._grads)
+        self._parameters, self._rate, self._n_steps = list(parameters), rate, 0
+        self._optimizer = Soap(self._parameters, rate, (momentum, 0.99))
 
     def step(self, loss: th.Tensor, progress: float) -> None:
         """One step down `loss`, at a share `progress` of the run."""
         self._n_steps += 1
         self._optimizer.param_groups[0]["lr"] = self._rate * min(self._n_steps / 20, 1, 1.5 * (1 - progress) + 0.005)
-        for (parameter, kept), grad in zip(self._grads.items(), th.autograd.grad(loss, [*self._grads]), strict=True):
-            parameter.grad = kept.copy_(grad)
-        self._stepper.step()
+        self._optimizer.zero_grad()
+        loss.backward(inputs=self._parameters)
+        self._optimizer.step()
 
 
 def some_rows(column: th.Tensor, n: int = BATCH) -> th.Tensor:

@@ -5,7 +5,6 @@ import math
 import torch as th
 from torch import nn
 
-from safety_sb3.kernels import compiled
 from safety_sb3.networks.fitted import Actor, Fit
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import Descent, nearness, some_rows
@@ -58,14 +57,13 @@ class Imagination:
         self._stride = math.ceil(self.horizon / _MOST_STEPS) if self._may_skip else 1
         self._n_steps = min(math.ceil(self.horizon / self._stride), 3 * _MOST_STEPS)
         n_updates = self._budget.updates(full * (last - first) * 30 / max(self._n_steps, 30))
-        with compiled(self._fit, *self._actors):
-            for update in self._budget.counted(job, n_updates):
-                progress = first + (last - first) * update / n_updates
-                width = _WIDEST * (_NARROWEST / _WIDEST) ** progress
-                if update % _RESCORE == 0:
-                    candidates, priority = self._candidates(width)
-                chosen = th.multinomial(priority, _TRAJECTORIES, replacement=True)
-                self._update(candidates[chosen], priority[chosen], width, progress)
+        for update in self._budget.counted(job, n_updates):
+            progress = first + (last - first) * update / n_updates
+            width = _WIDEST * (_NARROWEST / _WIDEST) ** progress
+            if update % _RESCORE == 0:
+                candidates, priority = self._candidates(width)
+            chosen = th.multinomial(priority, _TRAJECTORIES, replacement=True)
+            self._update(candidates[chosen], priority[chosen], width, progress)
 
     def _play(self, starts: th.Tensor, nudges: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
         """The states, one more than there are steps, and the steps' margins. A start may be followed by its drift."""

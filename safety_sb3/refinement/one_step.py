@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch as th
 
-from safety_sb3.kernels import compiled
 from safety_sb3.networks.fitted import Fit
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import Descent, in_batches, nearness, quantile_loss, some_rows
@@ -96,11 +95,10 @@ class OneStep:
             left = (change - inputs @ dynamics.linear).square().mean(0).sqrt()
             dynamics.spread.copy_(left + 1e-3 * change.abs().mean(0) + 1e-9)
         descent = Descent(dynamics.parameters(), 8e-3)
-        with compiled(dynamics):
-            for update in self._budget.counted("Learning the dynamics", n_updates):
-                i = some_rows(states)
-                error = (dynamics(states[i], actions[i]) - arrivals[i]) / dynamics.spread
-                descent.step(quantile_loss(error, 0.5, 0.1).mean(), update / n_updates)
+        for update in self._budget.counted("Learning the dynamics", n_updates):
+            i = some_rows(states)
+            error = (dynamics(states[i], actions[i]) - arrivals[i]) / dynamics.spread
+            descent.step(quantile_loss(error, 0.5, 0.1).mean(), update / n_updates)
 
     def _margin_rows(self, margins: th.Tensor) -> Callable[[], th.Tensor]:
         """What draws the steps of an update."""
@@ -113,14 +111,13 @@ class OneStep:
         margins = margins / (fit.scales if fit.margin_names else fit.scales[[0, -1][: margins.shape[1]]])
         descent, actions = Descent(fit.margins.parameters(), rate), actions * self.reads_actions
         draw = self._margin_rows(margins)
-        with compiled(fit.margins):
-            for update in self._budget.counted("Learning the margins", n_updates):
-                i, progress = draw(), update / n_updates
-                predicted = fit.margins(arrivals[i], actions[i])
-                if not fit.margin_names:
-                    lowest = _soft_minimum(predicted[:, :n_pieces], softness * 0.03**progress)
-                    predicted = th.cat([lowest, predicted[:, n_pieces:]], 1)
-                descent.step(_margin_loss(predicted, margins[i]), progress)
+        for update in self._budget.counted("Learning the margins", n_updates):
+            i, progress = draw(), update / n_updates
+            predicted = fit.margins(arrivals[i], actions[i])
+            if not fit.margin_names:
+                lowest = _soft_minimum(predicted[:, :n_pieces], softness * 0.03**progress)
+                predicted = th.cat([lowest, predicted[:, n_pieces:]], 1)
+            descent.step(_margin_loss(predicted, margins[i]), progress)
         if not self.reads_actions:
             for layer in (fit.margins.network.first, fit.margins.network.skip):
                 layer.weight.detach()[:, arrivals.shape[1] :] = 0

@@ -7,7 +7,6 @@ import torch as th
 from gymnasium import spaces
 
 from safety_sb3._observations import Obs, batch_length
-from safety_sb3.kernels import compiled
 from safety_sb3.networks.fitted import Features, Products, as_rows
 from safety_sb3.refinement.descent import Descent, quantile_loss, some_rows
 from safety_sb3.stepping.episodes import Watcher, run_episodes
@@ -99,10 +98,9 @@ def misses_of(steps: Table) -> Misses:
     def errors(rows: th.Tensor, n_updates: int) -> th.Tensor:
         network, given, wanted = Products(inputs.shape[1], targets.shape[1], 64, 3), inputs[rows], targets[rows]
         descent = Descent(network.parameters(), 1e-2)
-        with compiled(network):
-            for update in range(n_updates):
-                i = some_rows(given, 256)
-                descent.step(quantile_loss(network(given[i]) - wanted[i], 0.5, 0.1).mean(), update / n_updates)
+        for update in range(n_updates):
+            i = some_rows(given, 256)
+            descent.step(quantile_loss(network(given[i]) - wanted[i], 0.5, 0.1).mean(), update / n_updates)
         return (network(inputs[is_held_out]).detach() - targets[is_held_out]).abs().median(0).values
 
     rough = errors(is_few, _UPDATES // 4)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch as th
 from torch.nn import functional as F
 
-from safety_sb3.kernels import compiled
 from safety_sb3.networks.fitted import Fit
 from safety_sb3.refinement.budget import Budget
 from safety_sb3.refinement.descent import BATCH, Descent, in_batches, nearness, quantile_loss, some_rows
@@ -109,18 +108,17 @@ def fit_value(
     """
     descent = Descent(fit.outcomes.parameters(), 6e-3)
     centre, width = (THRESHOLDS / 3, 2 * THRESHOLDS / 3) if is_for_filter else (0.0, 0.05)
-    with compiled(fit.outcomes):
-        for update in budget.counted("Fitting the value", n_updates):
-            if update % _RESCORE == 0:
-                n_batches = min(_RESCORE, n_updates - update)
-                candidates = some_rows(states, min(BATCH * n_batches, 4 * len(states)))
-                priority = weights[candidates]
-                if update:
-                    said = in_batches(fit.outcomes, states[candidates]).amin(1)
-                    priority = priority * (nearness(said - centre, width) + 0.02)
-                batches = candidates[th.multinomial(priority, BATCH * n_batches, replacement=True)].view(n_batches, -1)
-            i = batches[update % _RESCORE]
-            descent.step(_value_loss(fit.outcomes(states[i]), outcomes[i], quantile), update / n_updates)
+    for update in budget.counted("Fitting the value", n_updates):
+        if update % _RESCORE == 0:
+            n_batches = min(_RESCORE, n_updates - update)
+            candidates = some_rows(states, min(BATCH * n_batches, 4 * len(states)))
+            priority = weights[candidates]
+            if update:
+                said = in_batches(fit.outcomes, states[candidates]).amin(1)
+                priority = priority * (nearness(said - centre, width) + 0.02)
+            batches = candidates[th.multinomial(priority, BATCH * n_batches, replacement=True)].view(n_batches, -1)
+        i = batches[update % _RESCORE]
+        descent.step(_value_loss(fit.outcomes(states[i]), outcomes[i], quantile), update / n_updates)
 
 
 def set_level(fit: Fit, states: th.Tensor, outcomes: th.Tensor, risk: float | None) -> None:
@@ -163,12 +161,11 @@ def fit_q(fit: Fit, one_step: OneStep, budget: Budget, effort: float = 1.0) -> N
     priority = nearness(th.minimum(real, predicted).amin(1), 0.15) + 0.05 + is_wrong
     descent, n_updates = Descent(fit.correction.parameters(), 8e-3), budget.updates(1000 * effort)
     batches = th.multinomial(priority, BATCH * min(n_updates, 1000), replacement=True).view(-1, BATCH)
-    with compiled(fit.correction):
-        for update in budget.counted("Fitting Q", n_updates):
-            i = batches[update % len(batches)]
-            other_actions = th.cat([states[i], actions[i].roll(1, 0)], 1)
-            own, other = fit.correction(th.cat([inputs[i], other_actions])).chunk(2)
-            q = predicted[i] + own
-            # A low quantile, so that Q errs towards unsafe where the next state is random or hard to predict.
-            loss = quantile_loss(q - real[i], 0.25, 0.005) + _FLATNESS * (own - other).abs()
-            descent.step((loss * (_emphasis(q, real[i]) + 0.05)).sum(1).mean(), update / n_updates)
+    for update in budget.counted("Fitting Q", n_updates):
+        i = batches[update % len(batches)]
+        other_actions = th.cat([states[i], actions[i].roll(1, 0)], 1)
+        own, other = fit.correction(th.cat([inputs[i], other_actions])).chunk(2)
+        q = predicted[i] + own
+        # A low quantile, so that Q errs towards unsafe where the next state is random or hard to predict.
+        loss = quantile_loss(q - real[i], 0.25, 0.005) + _FLATNESS * (own - other).abs()
+        descent.step((loss * (_emphasis(q, real[i]) + 0.05)).sum(1).mean(), update / n_updates)
