@@ -36,11 +36,11 @@ class Deadline:
         if seconds > self._slowest.get(kind, -1.0):
             self._slowest[kind] = seconds
 
-    def missed(self, kind: str) -> TimeoutError:
-        """The error for a call that has not."""
+    def missed(self, kind: str, turns: int = 1) -> TimeoutError:
+        """The error for a call that has not, though it was given this many deadlines since it shared its core."""
         return TimeoutError(
-            f"The simulator's {kind} hung for {self.seconds(kind):.3g} seconds. If it was only slow, pass a larger "
-            "deadline."
+            f"The simulator's {kind} hung for {turns * self.seconds(kind):.3g} seconds. If it was only slow, pass a "
+            "larger deadline."
         )
 
     def call(self, kind: str, function: Callable[..., Any], *args: Any) -> Any:

@@ -80,7 +80,7 @@ class Processes:
                     results[i] = self._answer(i)
                 elif now - start > turns * self._deadline.seconds(kind):
                     self._kill(i)
-                    results[i] = self._deadline.missed(kind)
+                    results[i] = self._deadline.missed(kind, turns)
                 else:
                     continue
                 del running[pipe]
