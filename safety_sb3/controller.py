@@ -5,7 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import reduce, wraps
 from itertools import chain
 from typing import Any, Self
 
@@ -191,6 +191,21 @@ class Controller(nn.Module, ABC):
         return self.fingerprint()
 
 
+def _on_tensors(method: Callable[..., th.Tensor]) -> Any:
+    """A learner's methods of the same names take arrays, and a filter's `model` may be either."""
+
+    @wraps(method)
+    def checked(self: Controller, obs: Obs, *args: Any, **kwargs: Any) -> th.Tensor:
+        if any(isinstance(part, np.ndarray | list | tuple) for part in parts(obs).values()):
+            raise ContractError(
+                "This is a Controller, whose methods take a tensor with a row for each observation. Pass "
+                "torch.as_tensor(rows), or ask its filter: shield.covers(obs) and shield.step take arrays."
+            )
+        return method(self, obs, *args, **kwargs)
+
+    return checked
+
+
 class Learned(Controller):
     """A controller of this library's making. Its values are NaN wherever it is not familiar with the state.
 
@@ -201,6 +216,11 @@ class Learned(Controller):
     """False if its networks are as they were built, and would call states safe."""
     _watch: Watch | None = None
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in vars(cls).keys() & {"control", "disturbance", "value", "is_familiar"}:
+            setattr(cls, name, _on_tensors(vars(cls)[name]))
+
     @abstractmethod
     def estimates(self, obs: Obs) -> th.Tensor:
         """`margin_values` as the networks give them, whether or not they know the state."""
@@ -209,14 +229,17 @@ class Learned(Controller):
         """The same for `q`."""
         return super().q(obs, control)
 
+    @_on_tensors
     def value(self, obs: Obs) -> th.Tensor:
-        return self.where_known(obs, self.estimates(only_tensors(obs)).amin(1))
+        return self.where_known(obs, self.estimates(obs).amin(1))
 
+    @_on_tensors
     def margin_values(self, obs: Obs) -> th.Tensor:
-        return self.where_known(obs, self.estimates(only_tensors(obs)))
+        return self.where_known(obs, self.estimates(obs))
 
+    @_on_tensors
     def q(self, obs: Obs, control: th.Tensor) -> th.Tensor:
-        return self.where_known(obs, self.estimate_q(only_tensors(obs), control))
+        return self.where_known(obs, self.estimate_q(obs, control))
 
     def where_known(self, obs: Obs, values: th.Tensor) -> th.Tensor:
         """The values, with NaN in the rows where they would claim something of a state that is not familiar."""
@@ -229,6 +252,7 @@ class Learned(Controller):
     def has_q(self) -> bool:
         return type(self).estimate_q is not Learned.estimate_q
 
+    @_on_tensors
     def is_familiar(self, obs: Obs) -> th.Tensor:
         is_within = super().is_familiar(obs)
         return is_within if self.has_learned else th.zeros_like(is_within)
@@ -272,16 +296,6 @@ class Learned(Controller):
     def q_at(self, obs: Obs) -> Callable[[th.Tensor], th.Tensor] | None:
         """A shortcut from `(n, k, width)` controls in the unit box to their `estimate_q`, if it has one."""
         return None
-
-
-def only_tensors(obs: Obs) -> Obs:
-    """A learner's methods of the same names take arrays, and a filter's `model` may be either."""
-    if any(isinstance(part, np.ndarray | list | tuple) for part in parts(obs).values()):
-        raise ContractError(
-            "This is a Controller, whose methods take a tensor with a row for each observation. Pass "
-            "torch.as_tensor(rows), or ask its filter: shield.covers(obs) and shield.step take arrays."
-        )
-    return obs
 
 
 def _everywhere(obs: Obs) -> th.Tensor:

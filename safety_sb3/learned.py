@@ -12,7 +12,7 @@ from safety_sb3._fingerprint import layers_of, space_as_data
 from safety_sb3._observations import Obs, flat
 from safety_sb3._swap import has_swapped_methods
 from safety_sb3._torch import has_forward_hooks
-from safety_sb3.controller import Controller, Learned, design_fingerprint, only_tensors
+from safety_sb3.controller import Controller, Learned, design_fingerprint
 from safety_sb3.modes import Mode
 from safety_sb3.networks import ranges
 from safety_sb3.networks.actors import Player, join
@@ -195,7 +195,7 @@ class RefinedController(Learned):
         return self.base.policy
 
     def _inputs(self, obs: Obs) -> Obs:
-        return standardized(only_tensors(obs), None if self.fit.in_env_units else self.statistics)
+        return standardized(obs, None if self.fit.in_env_units else self.statistics)
 
     def control(self, obs: Obs) -> th.Tensor:
         return self.fit.act(0, self._inputs(obs)) if self.fit.acts_for(0) else controls(self.base, obs)

@@ -12,7 +12,7 @@ import torch as th
 
 from safety_sb3._observations import AnyWidth, Obs, flat, from_parts, parts
 from safety_sb3._version import __version__
-from safety_sb3.controller import Controller, Learned, Traits, design_fingerprint, name_of, observed_space, only_tensors
+from safety_sb3.controller import Controller, Learned, Traits, design_fingerprint, name_of, observed_space
 from safety_sb3.errors import ContractError, one_line
 from safety_sb3.files.atomic import File, write_atomically
 from safety_sb3.files.codec import Codec
@@ -167,7 +167,7 @@ class StoredController(Learned):
         self.traits = Traits(**traits | {"memory": memory, "critic_only": tuple(traits["critic_only"])})
 
     def _ask(self, name: str, obs: Obs, control: th.Tensor | None = None) -> th.Tensor:
-        rows = [parts(only_tensors(obs))[key] for key in parts(self.observation_space)]
+        rows = [parts(obs)[key] for key in parts(self.observation_space)]
         if control is None:
             control = rows[0].new_zeros(rows[0].shape[0], math.prod(self.action_space.shape), dtype=th.float32)
         return self.operations([*rows, control], [self._described["answers"].index(name)])[0]

@@ -121,15 +121,21 @@ def test_format_1_decides_as_the_checkpoint_that_it_was_saved_from():
     np.testing.assert_allclose(stored.decisions(shield), wanted["decisions"]["wrapped"], atol=2e-3)
 
 
-@pytest.mark.parametrize("method", ["value", "margin_values", "control"])
-@pytest.mark.parametrize("path", [STORED, DATA / "format2" / "SafetySAC2P.zip"], ids=["saved", "refined"])
-def test_a_filters_controller_says_that_it_takes_tensors(path, method):
-    controller = s3.load_filter(path).controller
-    rows = np.zeros((3, *controller.observation_space.shape), np.float32)
-    assert len(getattr(controller, method)(torch.as_tensor(rows))) == 3
+@pytest.mark.parametrize("method", ["value", "margin_values", "q", "control", "disturbance", "is_familiar"])
+@pytest.mark.parametrize("kind", ["saved", "refined", "unrefined", "combined"])
+def test_a_filters_controller_says_that_it_takes_tensors(kind, method):
+    shield = s3.load_filter(STORED if kind == "saved" else DATA / "format2" / "SafetySAC2P.zip")
+    controller = (s3.combine([(shield, [0, 1])]) if kind == "combined" else shield).controller
+    controller = controller.base if kind == "unrefined" else controller
+    rows, controls = (
+        np.zeros((3, *controller.observation_space.shape), np.float32),
+        [torch.zeros(3, 1)] * (method == "q"),
+    )
+    if method != "disturbance" or controller.disturbance_space is not None:
+        assert len(getattr(controller, method)(torch.as_tensor(rows), *controls)) == 3
     for given in (rows, rows.tolist()):
         with pytest.raises(s3.ContractError, match=r"torch\.as_tensor"):
-            getattr(controller, method)(given)
+            getattr(controller, method)(given, *controls)
 
 
 def test_a_loaded_filter_is_certified_and_exported(tmp_path):
