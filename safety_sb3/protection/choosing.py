@@ -13,6 +13,8 @@ from safety_sb3.protection.sighting import Sight
 from safety_sb3.shield.report import Trial
 
 HIGHEST = 0.8
+ENOUGH = 100
+"""The episodes in a trial that show the tail of the dips. Rounding to whole rounds may take a third off."""
 _RESERVE = 1.25
 """On the deepest dip that is expected, since that is only estimated."""
 _TRIES, _HOPELESS = 5, 0.5
@@ -112,7 +114,9 @@ class Candidate:
         raised = self.ladder.rise * threshold * (self.breach_rate > self.epsilon / 5)
         # A filter that is at work all the time may try a lower one, in trials large enough to show epsilon's failures.
         is_heavy = self.drive.intervention_rate > 2 * self.ladder.busy and len(self.drive.failed) >= 3 / self.epsilon
-        floor = min(self.ladder.lowest * (0.6 if is_heavy else 1), threshold)
+        # Trials are small where steps are scarce, so that there may be no second attempt at a certificate.
+        least = self.ladder.lowest if len(self.drive.failed) >= 2 / 3 * ENOUGH else self.ladder.first
+        floor = min(least * (0.6 if is_heavy else 1), threshold)
         return float(np.clip(max(needed, raised), floor, HIGHEST))
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 
 from safety_sb3._percent import percent
 from safety_sb3.errors import CertificationError, LostEpisodesError
-from safety_sb3.protection.choosing import Candidate, Rule, best_of, choose, look_ahead
+from safety_sb3.protection.choosing import ENOUGH, Candidate, Rule, best_of, choose, look_ahead
 from safety_sb3.protection.resuming import Folder
 from safety_sb3.protection.sighting import Sight
 from safety_sb3.protection.sizing import size_of
@@ -99,8 +99,8 @@ class Finish:
 
     def _choose(self, may_learn: bool) -> Candidate:
         work, plan, n_envs = self._work, self._plan, self._work.env.num_envs
-        # So many show the tail of the dips, but the steps must do for some six trials.
-        n = min(max(2 / self._request.epsilon, 100), max(plan.spare(), 0) / 6 / plan.episode_steps)
+        # The steps must do for some six trials.
+        n = min(max(2 / self._request.epsilon, ENOUGH), max(plan.spare(), 0) / 6 / plan.episode_steps)
         n, self._seed = n_envs * max(round(n / n_envs), 1), derived_seed(self._request.seed, plan.allowance.used)
 
         def attempt(threshold: float, rule: Rule) -> Candidate | None:
